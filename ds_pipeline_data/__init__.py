@@ -1,0 +1,36 @@
+"""Any DataLoader as the iterator that DeepSpeed's pipeline engine wants, exact across resumes and layouts."""
+
+from .batches.loss import causal_lm_loss, causal_lm_terms
+from .checkpoint.folder import Checkpoint, find_checkpoint, list_checkpoints
+from .errors import DataError, ResumeError
+from .feed.conformance import Rehearsal, check_resume
+from .feed.evaluation import Evaluation, evaluate
+from .feed.ledger import rows_of_step
+from .feed.pipeline_data import PipelineData, wrap
+from .feed.votes import Step
+from .sources.mixture import mix
+from .sources.protocol import Shard
+from .sources.recognise import steps_per_epoch
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Checkpoint",
+    "DataError",
+    "Evaluation",
+    "PipelineData",
+    "Rehearsal",
+    "ResumeError",
+    "Shard",
+    "Step",
+    "causal_lm_loss",
+    "causal_lm_terms",
+    "check_resume",
+    "evaluate",
+    "find_checkpoint",
+    "list_checkpoints",
+    "mix",
+    "rows_of_step",
+    "steps_per_epoch",
+    "wrap",
+]

@@ -1,0 +1,1 @@
+"""From a loader's batch to the engine's pair: fields, padding and the loss scale."""

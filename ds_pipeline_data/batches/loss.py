@@ -1,0 +1,46 @@
+"""Counting loss terms, so that a step's loss is that of one big batch; and the causal-LM loss built on it."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from ..errors import DataError
+from .micro_batch import MicroBatch
+
+IGNORED = -100
+
+
+def count_terms(batch: MicroBatch, loss_terms: Callable[[Any], Any]) -> float:
+    if (labels := batch.labels()) is None:
+        raise DataError("loss_terms= counts in the labels, but none are selected. Pass inputs= and labels= too.")
+    terms = loss_terms(labels)
+    try:
+        count = float(terms)
+    except (TypeError, ValueError, RuntimeError):
+        count = math.nan
+    if not 0 <= count < math.inf:
+        raise DataError(f"loss_terms returned {terms!r}. It must return one finite number, 0 or more.")
+    return count
+
+
+def loss_scale(micro_batches: int, terms: float) -> torch.Tensor:
+    """Undoes the engine's mean over all replicas' micro-batches, and divides by the step's terms instead."""
+    return torch.tensor(micro_batches / terms if terms else 0.0, dtype=torch.float32)
+
+
+def causal_lm_terms(labels: torch.Tensor) -> int:
+    """For `loss_terms=`: the tokens that `causal_lm_loss` predicts."""
+    return int((labels[..., 1:] != IGNORED).sum())
+
+
+def causal_lm_loss(logits: torch.Tensor, labels_and_scale: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
+    """A `loss_fn`: next-token cross-entropy. As in transformers, labels line up with the inputs, and -100 is ignored."""
+    if not isinstance(labels_and_scale, tuple) or len(labels_and_scale) != 2:
+        raise DataError("causal_lm_loss takes (labels, scale). Pass one labels tensor, and loss_terms=causal_lm_terms.")
+    labels, scale = labels_and_scale
+    targets = functional.pad(labels[..., 1:], (0, 1), value=IGNORED)
+    total = functional.cross_entropy(logits.flatten(0, -2).float(), targets.flatten().long(), reduction="sum")
+    return total * scale

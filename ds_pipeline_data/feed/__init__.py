@@ -1,0 +1,1 @@
+"""`wrap`, `steps` and `evaluate`: sources, batches and ranks, composed."""

@@ -1,0 +1,16 @@
+"""The library's logger, which is heard even when the program has set up no logging."""
+
+import logging
+import sys
+
+
+class _UnlessConfigured(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if not logging.getLogger().handlers:
+            level = "" if record.levelno <= logging.INFO else f"{record.levelname}: "
+            print(f"[ds_pipeline_data] {level}{record.getMessage()}", file=sys.stderr, flush=True)
+
+
+log = logging.getLogger("ds_pipeline_data")
+log.setLevel(logging.INFO)
+log.addHandler(_UnlessConfigured())

@@ -1,0 +1,1 @@
+"""Who reads, who receives, and the channel between them."""

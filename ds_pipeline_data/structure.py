@@ -1,0 +1,77 @@
+"""Looking into a sample or a batch of any shape."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+_SHOWN = 24
+
+
+class Ragged(list[torch.Tensor]):
+    """The rows of one field, left unstacked by collation because their lengths differ."""
+
+
+def children(value: Any) -> dict[Any, Any] | None:
+    """What a container holds, by key, position or attribute. None for anything else."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return dict(zip(value._fields, value, strict=True))
+    if isinstance(value, list | tuple) and not isinstance(value, Ragged):
+        return dict(enumerate(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if hasattr(value, "__dict__") and not is_array(value):
+        public = {name: held for name, held in vars(value).items() if not name.startswith("_")}
+        if any(is_array(held) for held in public.values()):
+            return public
+    return None
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | np.ndarray)
+
+
+def _is_flat_list(value: Any) -> bool:
+    return isinstance(value, list) and len(value) > 4 and all(isinstance(v, int | float | str) for v in value)
+
+
+def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each field with its dotted path. A long list of numbers or strings counts as one field."""
+    held = None if _is_flat_list(value) else children(value)
+    if held is None:
+        yield path, value
+        return
+    for name, child in held.items():
+        yield from leaves(child, f"{path}.{name}" if path else str(name))
+
+
+def row_count(batch: Any) -> int | None:
+    """The first dimension of the batch's first tensor."""
+    for _, leaf in leaves(batch):
+        if isinstance(leaf, Ragged) or (is_array(leaf) and leaf.ndim):
+            return len(leaf)
+    return None
+
+
+def kind_of(value: Any) -> str:
+    """A value in a word: `int64[4, 128]`, `str`, `None`."""
+    if getattr(value, "is_nested", False):
+        return "nested tensor"
+    if is_array(value):
+        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+    if isinstance(value, Ragged):
+        return "rows of " + ", ".join(kind_of(row) for row in value[:4])
+    if isinstance(value, list | tuple):
+        return f"{type(value).__name__} of {len(value)}"
+    return "None" if value is None else type(value).__name__
+
+
+def describe(batch: Any) -> str:
+    """One indented line with every field of a batch, for error messages."""
+    fields = [f"{path or 'the batch'}: {kind_of(leaf)}" for path, leaf in leaves(batch)]
+    more = [f"and {len(fields) - _SHOWN} more"] if len(fields) > _SHOWN else []
+    return "\n  " + ("   ".join(fields[:_SHOWN] + more) or "(empty)")

@@ -1,0 +1,103 @@
+"""Running a function on several fresh ranks of the real engine, under a timeout."""
+
+import contextlib
+import logging
+import multiprocessing
+import multiprocessing.connection
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+
+# The server doesn't inherit sys.path in time for its imports.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(TESTS)]))
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["preload"])
+
+
+@dataclass
+class Job:
+    results: list
+    errors: list
+    logs: list
+    exit_codes: list
+    seconds: float
+
+    @property
+    def log(self):
+        return "\n".join(self.logs)
+
+
+def _rank(rank, world, folder, function, arguments, options):
+    os.setsid()
+    output = os.open(f"{folder}/{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    os.dup2(output, 2)
+    logging.getLogger().handlers.clear()
+    multiprocessing.set_start_method("fork", force=True)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_SIZE=str(world))
+    import deepspeed
+    import torch.distributed as dist
+    from deepspeed.accelerator import get_accelerator
+
+    from ds_pipeline_data.upstream import skip_shared_memory_op
+
+    skip_shared_memory_op()
+    backend = get_accelerator().communication_backend_name()
+    dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=world)
+    deepspeed.init_distributed(backend)
+    try:
+        outcome = function(*arguments, **options), None
+    except Exception:
+        outcome = None, traceback.format_exc()
+    Path(f"{folder}/{rank}.result").write_bytes(pickle.dumps(outcome))
+    sys.exit(1 if outcome[1] else 0)
+
+
+def _alive_in(sessions):
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, ProcessLookupError):
+            if os.getsid(process.pid) in sessions and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+def launch(world, function, *arguments, timeout=120, may_fail=False, **options):
+    """Fails if a rank fails (unless it may), if the job hangs, or if it leaves a process or shared memory behind."""
+    with tempfile.TemporaryDirectory() as folder:
+        ranks = [
+            _context.Process(target=_rank, args=(rank, world, folder, function, arguments, options))
+            for rank in range(world)
+        ]
+        for rank in ranks:
+            rank.start()
+        began = time.monotonic()
+        for rank in ranks:
+            rank.join(max(0, began + timeout - time.monotonic()))
+        seconds, hung = time.monotonic() - began, any(rank.is_alive() for rank in ranks)
+        sessions = {rank.pid for rank in ranks}
+        _, left = psutil.wait_procs(_alive_in(sessions), timeout=0 if hung else 5)
+        left = _alive_in(sessions) if left else []
+        for process in left:
+            process.send_signal(signal.SIGKILL)
+        paths = [Path(f"{folder}/{rank}.result") for rank in range(world)]
+        outcomes = [pickle.loads(path.read_bytes()) if path.exists() else (None, "it died") for path in paths]
+        logs = [Path(f"{folder}/{rank}.log").read_text() for rank in range(world)]
+    job = Job(*map(list, zip(*outcomes, strict=True)), logs, [rank.exitcode for rank in ranks], seconds)
+    report = "\n".join(f"--- rank {rank}\n{logs[rank][-1500:]}{job.errors[rank] or ''}" for rank in range(world))
+    assert not hung, f"the job hung\n{report}"
+    assert may_fail or not (any(job.errors) or any(job.exit_codes)), f"exit codes {job.exit_codes}\n{report}"
+    assert not left, f"processes outlived the job: {left}"
+    assert not [path for pid in sessions for path in Path("/dev/shm").glob(f"torch_{pid}_*")]
+    return job
