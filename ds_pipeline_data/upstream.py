@@ -110,6 +110,17 @@ def skip_shared_memory_op() -> None:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
+def pipeline_module_with_costs(costs: list[int], **arguments: Any) -> Any:
+    """A PipelineModule partitioned by these costs. To count parameters, DeepSpeed would build every layer."""
+    from deepspeed.pipe import PipelineModule
+
+    class CostedPipelineModule(PipelineModule):
+        def _count_layer_params(self) -> list[int]:
+            return costs
+
+    return CostedPipelineModule(partition_method="parameters", **arguments)
+
+
 def is_dual_pipe(engine: Any) -> bool:
     return hasattr(engine.module, "phase_bounds")
 

@@ -44,7 +44,7 @@ def restore(
         if on_mismatch != "restart" or not isinstance(error, MismatchError):
             for way_back in undo:
                 way_back()
-            raise (ResumeError(str(error)) if not isinstance(error, ResumeError) else error) from None
+            raise ResumeError(str(error)) from error.__cause__
         if leader is not None:
             leader.move_to(leader.ledger, None, loaded=True)
         if team.layout.speaks:

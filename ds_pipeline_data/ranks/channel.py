@@ -13,6 +13,8 @@ from ..errors import DataError
 FRAME_BYTES = 512
 _LENGTH_BYTES = 8
 _MESSAGES, _TENSORS = 0, 1
+# Kept for good, like torch's own groups: a forked worker would crash if its garbage collector freed one.
+_groups: list[Any] = []
 
 
 def frames(message: Any) -> list[torch.Tensor]:
@@ -29,6 +31,7 @@ class Channel:
         self.messages_sent = self.bytes_sent = 0
         # Made without `new_group`, which every rank of the job would have to call for every group.
         self._group: Any = dist.ProcessGroupGloo(dist.PrefixStore(name, store), member, size, connect)
+        _groups.append(self._group)
 
     def post(self, message: Any, member: int) -> list[Any]:
         """Begin to send. The result is for `wait`."""

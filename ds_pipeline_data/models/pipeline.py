@@ -1,0 +1,62 @@
+"""A split model as DeepSpeed's PipelineModule, of which each rank builds and loads only its own layers."""
+
+from typing import Any
+
+import torch
+
+from .. import upstream
+from ..batches.loss import causal_lm_loss
+from ..errors import DataError
+from .layers import DecoderLayer, tied_head
+from .splitting import TIE, SplitModel
+from .weights import drawn, pretrained
+
+
+def pipeline_module(
+    model: SplitModel,
+    stages: int,
+    *,
+    weights: str | None = None,
+    seed: int = 0,
+    dtype: torch.dtype = torch.float32,
+    partition: str = "parameters",
+    activation_checkpointing: bool = False,
+) -> Any:
+    """`weights` is a hub name or a folder; without one they are drawn from `seed`. The loss is `causal_lm_loss`."""
+    from deepspeed.pipe import LayerSpec, TiedLayerSpec
+
+    skeleton = model.skeleton
+    fill = drawn(skeleton, seed, dtype) if weights is None else pretrained(skeleton, weights, dtype)
+    specs = [LayerSpec(plan.kind, skeleton, plan.names, fill, plan.decoder_index) for plan in model.plans]
+    if skeleton.tied:
+        first = model.plans[0]
+        for place, forward in ((0, None), (-1, tied_head)):
+            arguments = first.kind, skeleton, first.names, fill
+            specs[place] = TiedLayerSpec(TIE, *arguments, forward_fn=forward, tied_weight_attr="held.0.weight")
+    module = upstream.pipeline_module_with_costs(
+        layer_costs(model, stages, partition),
+        layers=specs,
+        num_stages=stages,
+        loss_fn=causal_lm_loss,
+        activation_checkpoint_interval=int(activation_checkpointing),
+        checkpointable_layers=[DecoderLayer.__name__],
+    )
+    for parameter in module.parameters():
+        # Without this mark, DeepSpeed clips by the norm of the first stage's gradients alone.
+        parameter.model_parallel = not parameter.ds_pipe_replicated
+    return module
+
+
+def layer_costs(model: SplitModel, stages: int, partition: str) -> list[int]:
+    """What the partition evens out: parameters, or with "layers" the number of decoder layers."""
+    from deepspeed.runtime.utils import partition_balanced
+
+    sizes = model.sizes()
+    costs = sizes if partition == "parameters" else [int(plan.kind is DecoderLayer) for plan in model.plans]
+    edges = partition_balanced(costs, stages)
+    if not all(sum(sizes[start:stop]) for start, stop in zip(edges, edges[1:], strict=False)):
+        raise DataError(
+            f"model.stages is {stages}, which leaves a stage without weights: the model has "
+            f"{model.skeleton.layer_count} decoder layers. Use fewer stages."
+        )
+    return costs
