@@ -12,6 +12,8 @@ from .splitting import TIE, SplitModel
 from .weights import drawn, pretrained
 
 
+# With gradients on, DeepSpeed's broadcast of the tied weights would join the autograd graph.
+@torch.no_grad()
 def pipeline_module(
     model: SplitModel,
     stages: int,
