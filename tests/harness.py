@@ -14,15 +14,10 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
+import local_ranks
 import psutil
 
-TESTS = Path(__file__).parent
-ROOT = TESTS.parent
-
-# The server doesn't inherit sys.path in time for its imports.
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(TESTS)]))
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["preload"])
+ROOT = Path(__file__).parent.parent
 
 
 @dataclass
@@ -38,24 +33,11 @@ class Job:
         return "\n".join(self.logs)
 
 
-def _rank(rank, world, folder, function, arguments, options):
+def _rank(rank, world, folder, before, function, arguments, options):
     os.setsid()
-    output = os.open(f"{folder}/{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    os.dup2(output, 2)
-    logging.getLogger().handlers.clear()
-    multiprocessing.set_start_method("fork", force=True)
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_SIZE=str(world))
-    import deepspeed
-    import torch.distributed as dist
-    from deepspeed.accelerator import get_accelerator
-
-    from ds_pipeline_data.upstream import skip_shared_memory_op
-
-    skip_shared_memory_op()
-    backend = get_accelerator().communication_backend_name()
-    dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=world)
-    deepspeed.init_distributed(backend)
+    os.dup2(os.open(f"{folder}/{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    before(rank)
+    local_ranks.join(rank, world, folder)
     try:
         outcome = function(*arguments, **options), None
     except Exception:
@@ -73,11 +55,11 @@ def _alive_in(sessions):
     return found
 
 
-def launch(world, function, *arguments, timeout=120, may_fail=False, **options):
+def launch(world, function, *arguments, timeout=120, may_fail=False, before=int, **options):
     """Fails if a rank fails (unless it may), if the job hangs, or if it leaves a process or shared memory behind."""
     with tempfile.TemporaryDirectory() as folder:
         ranks = [
-            _context.Process(target=_rank, args=(rank, world, folder, function, arguments, options))
+            local_ranks.context.Process(target=_rank, args=(rank, world, folder, before, function, arguments, options))
             for rank in range(world)
         ]
         for rank in ranks:

@@ -1,19 +1,20 @@
-"""Imported once by the fork server, so that each rank starts in a fraction of a second."""
+"""What the fork server of `local_ranks` does once, so that no rank has to."""
 
 import contextlib
 import importlib
+
+from ds_pipeline_data.upstream import skip_shared_memory_op
 
 for name in [
     "deepspeed",
     "torch._dynamo",
     "deepspeed.runtime.zero.muon.muon_optimizer",
-    "ds_pipeline_data",
     "datasets",
     "pytest",
     "transformers.models.llama.modeling_llama",
-    "transformers.models.gpt2.modeling_gpt2",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
 ]:
     with contextlib.suppress(ImportError):
         importlib.import_module(name)
+skip_shared_memory_op()

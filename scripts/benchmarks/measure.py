@@ -1,0 +1,65 @@
+"""Timing contenders in turn, and reporting ratios."""
+
+import importlib.util
+import itertools
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import ds_pipeline_data as dpd
+
+Times = dict[str, list[float]]
+
+
+def has(package: str) -> bool:
+    if importlib.util.find_spec(package) is None:
+        print(f"({package} isn't installed, and is left out)")
+    return importlib.util.find_spec(package) is not None
+
+
+def interleaved(contenders: dict[str, Callable[[], Any]], rounds: int, before: Callable[[], Any] = int) -> Times:
+    """Each round times every contender once, in an order that rotates. Two more rounds warm them up."""
+    times: Times = {name: [] for name in contenders}
+    order = deque(contenders)
+    for _ in range(rounds + 2):
+        order.rotate()
+        for name in order:
+            before()
+            began = time.perf_counter()
+            contenders[name]()
+            times[name].append(time.perf_counter() - began)
+    return {name: taken[2:] for name, taken in times.items()}
+
+
+def taking(batches: Iterator[Any], count: int) -> Callable[[], Any]:
+    return lambda: deque(itertools.islice(batches, count), maxlen=0)
+
+
+def ours(source: Any, size: int, per_step: int, **options: Any) -> Iterator[Any]:
+    """All that a reader does for each micro-batch: order, seeds, selection, and the checks of each step."""
+    rehearsal = dpd.Rehearsal(source, micro_batch_size=size, micro_batches=per_step, **options)
+    try:
+        for _, batches in rehearsal.steps():
+            yield from batches
+    finally:
+        rehearsal.close()
+
+
+def report(label: str, above: Sequence[float], below: Sequence[float], note: str = "") -> None:
+    ratios = [one / other for one, other in zip(above, below, strict=True)]
+    low, middle, high = statistics.quantiles(ratios, method="inclusive")
+    print(f"{label:58} {middle:7.3f}  [{low:.3f}, {high:.3f}]  {note}", flush=True)
+
+
+def reset_peak_memory() -> int:
+    """Returns the bytes that are resident now."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak_memory()
+
+
+def peak_memory() -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith("VmHWM"))

@@ -1,0 +1,92 @@
+"""The YAML file and its overrides."""
+
+import pytest
+from harness import ROOT
+
+from ds_pipeline_data.train.config import ConfigError, dump_config, load_config
+from ds_pipeline_data.train.engine import learning_rate_factor
+from ds_pipeline_data.train.schema import Train
+from ds_pipeline_data.train.validation import accumulation_steps
+
+QUICKSTART = ROOT / "configs/quickstart.yaml"
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.stepz=3", "train.stepz isn't a key. The nearest valid key is train.steps"),
+        ("steps=3", "nearest valid key is train.steps"),
+        ("data.sources.docs.wieght=1", "nearest valid key is data.sources.docs.weight"),
+        ("train.steps=many", "train.steps: Value 'many'"),
+        ("train.steps=2.5", "train.steps: Value '2.5'"),
+        ("train.steps=0", "train.steps is 0. It must be above 0"),
+        ("train.lr=.nan", "train.lr is nan"),
+        ("train.decay=cos", "train.decay is 'cos'. Use one of none, linear, cosine"),
+        ("train.micro_batch_size=5", "multiple of train.micro_batch_size, 5"),
+        ("train=3", "train must hold keys"),
+        ("train.steps", "must be key=value"),
+        ("train.betas=[1", "isn't valid YAML"),
+        ("data.sources.docs.prompt=q", "prompt and data.sources.docs.completion go together"),
+        ("data.sources.docs.validation=1", "data.sources.docs.validation is 1"),
+        ("data.sources.more.weight=1", "data.sources.more.path is None"),
+        ("data.skip_steps=[[5,2]]", "data.skip_steps is"),
+        ("stop.signals=[SIGKILL]", "stop.signals is 'SIGKILL'"),
+        ("deepspeed.train_batch_size=8", "Set train.global_batch_size instead"),
+        ("deepspeed.zero_optimization.stage=2", "only 0 or 1"),
+    ],
+)
+def test_a_bad_key_or_value_is_refused_with_its_path(override, message):
+    with pytest.raises(ConfigError, match=message):
+        load_config(QUICKSTART, [override])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"train:\n\tsteps: 3\n", "line 2 isn't valid YAML"),
+        (b"seed: 1\nseed: 2\n", "line 2.*duplicate key"),
+        (b"- a\n", "keys and values"),
+        (b"seed: 1\n# caf\xe9\n", "line 2 isn't UTF-8"),
+        (b"output_dir: 2024_01\n", "output_dir must be text.*202401.*quotes"),
+        (b"output_dir: ???\n", "output_dir"),
+        (b"", "output_dir"),
+        (b"#" * 2**21, "limit of 1 MiB"),
+        (None, "No such file"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_file_is_refused(tmp_path, content, message):
+    if content is not None:
+        (tmp_path / "run.yaml").write_bytes(content)
+    with pytest.raises(ConfigError, match=f"run.yaml.*{message}"):
+        load_config(tmp_path / "run.yaml")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_like_a_clean_one(tmp_path, encoding):
+    (path := tmp_path / "run.yaml").write_bytes((QUICKSTART.read_text() + "\neval:\n").replace("\n", "\r\n\r\n").encode(encoding))
+    assert load_config(path) == load_config(QUICKSTART)
+
+
+def test_text_stays_text_in_overrides_and_in_the_saved_config(tmp_path):
+    config = load_config(QUICKSTART, ["output_dir=007", "data.sources.docs.text=no", r"data.chat_template={{ a }}: \${b} #c"])
+    assert (config.output_dir, config.data.sources["docs"].text, config.data.chat_template) == ("007", "no", "{{ a }}: ${b} #c")
+    (tmp_path / "saved.yaml").write_text(dump_config(config))
+    assert load_config(tmp_path / "saved.yaml") == config
+
+
+def test_accumulation_steps_follow_from_the_global_batch():
+    config = load_config(QUICKSTART)
+    assert [accumulation_steps(config, ranks) for ranks in (2, 4, 8)] == [4, 2, 1]
+    for ranks, message in [(3, "model.stages is 2.*3 ranks"), (6, "multiple of 9")]:
+        with pytest.raises(ValueError, match=message):
+            accumulation_steps(config, ranks)
+
+
+def test_the_learning_rate_warms_up_and_decays():
+    def factors(decay):
+        return [learning_rate_factor(Train(warmup_steps=2, decay=decay, final_lr_ratio=0.2), 6, done) for done in range(7)]
+
+    assert factors("none") == [0.5, 1, 1, 1, 1, 1, 1]
+    assert factors("linear") == pytest.approx([0.5, 1, 0.8, 0.6, 0.4, 0.2, 0.2])
+    assert factors("cosine") == pytest.approx([0.5, 1, 0.883, 0.6, 0.317, 0.2, 0.2], abs=1e-3)

@@ -1,0 +1,101 @@
+"""A Hugging Face model, split, against the same model whole."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+import ds_pipeline_data as dpd
+from ds_pipeline_data.models import model_config, split_model
+from ds_pipeline_data.models.weights import drawn, pretrained
+
+SMALL = {"vocab_size": 257, "hidden_size": 24, "num_hidden_layers": 3, "num_attention_heads": 2, "bos_token_id": 1, "eos_token_id": 1}
+MODERN = {"intermediate_size": 40, "num_key_value_heads": 1}
+FAMILIES = {
+    "gpt2": {},
+    "llama": {**MODERN, "tie_word_embeddings": True},
+    "qwen3": {**MODERN, "head_dim": 8},
+    "mistral": {**MODERN, "sliding_window": 3},
+    "gpt_neox": {"intermediate_size": 40},
+    "gemma3_text": {
+        **MODERN,
+        "head_dim": 8,
+        "sliding_window": 3,
+        "final_logit_softcapping": 0.5,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    },
+    "phi": {"intermediate_size": 40},
+    "opt": {"ffn_dim": 40, "word_embed_proj_dim": 16},
+    "falcon": {},
+    "bloom": {},
+}
+KEEP_DOCUMENTS_APART = ["gpt2", "llama", "qwen3", "mistral", "gpt_neox", "gemma3_text", "phi"]
+
+
+def config_of(family, **changes):
+    return model_config(None, {"model_type": family, **SMALL, **FAMILIES.get(family, {}), **changes})
+
+
+def saved_model(family, folder, **options):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config_of(family)).eval().requires_grad_(False)
+    for parameter in model.parameters():
+        parameter.add_(torch.randn_like(parameter) / 10)
+    model.save_pretrained(folder, **options)
+    return model
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_equal_the_unsplit_models_on_plain_padded_and_packed_rows(family, tmp_path):
+    whole = saved_model(family, tmp_path, max_shard_size="20KB")
+    split = split_model(model_config(str(tmp_path)), packed=family in KEEP_DOCUMENTS_APART)
+    fill = pretrained(split.skeleton, str(tmp_path), torch.float32)
+    tokens = torch.randint(2, 257, (2, 12))
+    torch.testing.assert_close(split.logits(fill, tokens), whole(tokens, use_cache=False).logits, atol=0, rtol=0)
+
+    mask = (torch.arange(12) < 8).long().repeat(2, 1)
+    padded = split.logits(fill, (tokens * mask, torch.arange(12) * mask))
+    torch.testing.assert_close(padded[:, :8], whole(tokens * mask, attention_mask=mask).logits[:, :8])
+    if family in KEEP_DOCUMENTS_APART:
+        positions = torch.cat([torch.arange(5), torch.arange(7)]).repeat(2, 1)
+        apart = torch.cat([whole(document).logits for document in tokens.split([5, 7], 1)], 1)
+        torch.testing.assert_close(split.logits(fill, (tokens, positions)), apart)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "packed", "message"),
+    [
+        ("mixtral", MODERN, False, "mixtral can't be split.*auxiliary loss.*router_aux_loss_coef"),
+        ("bloom", {}, True, "bloom can't be split.*attend to each other.*packing: none"),
+        ("bert", {"is_decoder": True}, False, "bert can't be split"),
+    ],
+)
+def test_a_model_that_cannot_be_split_faithfully_is_refused_by_name(family, changes, packed, message):
+    with pytest.raises(dpd.DataError, match=message):
+        split_model(config_of(family, **changes), packed=packed)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma3_text"])
+def test_fresh_weights_follow_the_familys_own_rules(family):
+    config = config_of(family, hidden_size=128)
+    whole, split = AutoModelForCausalLM.from_config(config).state_dict(), split_model(config)
+    for plan in split.plans:
+        for name, weight in split.build(plan, drawn(split.skeleton, 0, torch.float32)).weights().items():
+            torch.testing.assert_close([weight.mean(), weight.std()], [whole[name].mean(), whole[name].std()], atol=3e-3, rtol=0.1)
+
+
+def test_wrong_settings_and_weights_are_refused(tmp_path):
+    with pytest.raises(dpd.DataError, match=r"hiden_size isn't a setting of llama.*hidden_size"):
+        config_of("llama", hiden_size=8)
+    with pytest.raises(dpd.DataError, match=r"'lama'.*such as llama"):
+        config_of("lama")
+    saved_model("llama", tmp_path)
+    file = tmp_path / "model.safetensors"
+    skeleton = split_model(model_config(str(tmp_path))).skeleton
+    with pytest.raises(dpd.DataError, match=r"stores model.embed_tokens.weight as \[257, 24\]"):
+        pretrained(split_model(model_config(str(tmp_path), {"vocab_size": 300})).skeleton, str(tmp_path), torch.float32)
+    save_file({name: weight.clone() for name, weight in load_file(file).items() if "1.mlp" not in name}, file)
+    for damage, message in [(int, r"lacks the weights.*layers.1.mlp"), (lambda: file.write_bytes(b"x" * 99), "can't be read"), (file.unlink, "safetensors")]:
+        damage()
+        with pytest.raises(dpd.DataError, match=message):
+            pretrained(skeleton, str(tmp_path), torch.float32)
