@@ -107,7 +107,8 @@ def skip_shared_memory_op() -> None:
     """Keep DeepSpeed from compiling its CPU collectives, which takes 40 s and a compiler."""
     import deepspeed
 
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # Not by attribute, which in recent releases would first probe every op, for 1.5 s.
+    vars(deepspeed.ops).setdefault("__compatible_ops__", {})["deepspeed_shm_comm"] = False
 
 
 def pipeline_module_with_costs(costs: list[int], **arguments: Any) -> Any:

@@ -1,6 +1,7 @@
 """Running a function on several fresh ranks of the real engine, under a timeout."""
 
 import contextlib
+import faulthandler
 import logging
 import multiprocessing
 import multiprocessing.connection
@@ -11,6 +12,7 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,6 +38,8 @@ class Job:
 def _rank(rank, world, folder, before, function, arguments, options):
     os.setsid()
     os.dup2(os.open(f"{folder}/{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    faulthandler.register(signal.SIGWINCH, 2, all_threads=False)
+    warnings.filterwarnings("ignore", ".*(c10d::broadcast_|all_gather_into_tensor)")
     before(rank)
     local_ranks.join(rank, world, folder)
     try:
@@ -68,6 +72,10 @@ def launch(world, function, *arguments, timeout=120, may_fail=False, before=int,
         for rank in ranks:
             rank.join(max(0, began + timeout - time.monotonic()))
         seconds, hung = time.monotonic() - began, any(rank.is_alive() for rank in ranks)
+        for rank in ranks:
+            if rank.is_alive():
+                os.kill(rank.pid, signal.SIGWINCH)  # For its stack.
+                rank.join(0.2)
         sessions = {rank.pid for rank in ranks}
         _, left = psutil.wait_procs(_alive_in(sessions), timeout=0 if hung else 5)
         left = _alive_in(sessions) if left else []
@@ -77,7 +85,7 @@ def launch(world, function, *arguments, timeout=120, may_fail=False, before=int,
         outcomes = [pickle.loads(path.read_bytes()) if path.exists() else (None, "it died") for path in paths]
         logs = [Path(f"{folder}/{rank}.log").read_text() for rank in range(world)]
     job = Job(*map(list, zip(*outcomes, strict=True)), logs, [rank.exitcode for rank in ranks], seconds)
-    report = "\n".join(f"--- rank {rank}\n{logs[rank][-1500:]}{job.errors[rank] or ''}" for rank in range(world))
+    report = "\n".join(f"--- rank {rank}\n{logs[rank][-2500:]}{job.errors[rank] or ''}" for rank in range(world))
     assert not hung, f"the job hung\n{report}"
     assert may_fail or not (any(job.errors) or any(job.exit_codes)), f"exit codes {job.exit_codes}\n{report}"
     assert not left, f"processes outlived the job: {left}"

@@ -336,3 +336,21 @@ def test_a_stream_gives_every_token_once_and_resumes_from_its_own_state(tmp_path
     report = dpd.check_resume(lambda: DataLoader(TextStream(spec, TOKENIZER, 16), 2), micro_batch_size=2, epochs=2, inputs="input_ids")
     assert report.steps > 10
     assert "Replay" not in caplog.text
+
+
+@pytest.mark.parametrize("fields", [{"inputs": ("input_ids", "position_ids"), "labels": "labels"}, {"inputs": "input_ids"}])
+def test_gathering_token_rows_gives_what_reading_them_one_by_one_gives(tmp_path, caplog, fields):
+    class OneByOne(TokenRows):
+        pass
+
+    def run(kind, first=1):
+        rows = kind(megatron_files(tmp_path / f"{first}", [list(range(first, first + 398))], [0, 1]), 4)
+        return dpd.Rehearsal(rows, micro_batch_size=2, micro_batches=3, **fields)
+
+    quick, slow = run(TokenRows), run(OneByOne)
+    assert [type(each._leader.reader.source).__name__ for each in (quick, slow)] == ["Gathered", "Indexed"]
+    assert repr(list(quick.steps(epochs=3))) == repr(list(slow.steps(epochs=3)))
+    assert quick.state_dict() == slow.state_dict()
+    for first in (1, 2):
+        run(TokenRows, first).load_state_dict(quick.state_dict())
+        assert ("THE DATA HAS CHANGED" in caplog.text) == (first == 2)

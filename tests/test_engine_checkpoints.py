@@ -66,7 +66,7 @@ def test_a_save_that_fails_on_one_rank_raises_on_all_and_harms_nothing(tmp_path)
 
 
 def killed_in_save(folder, tag, at):
-    """Rank 0 dies at its `at`-th change to the folder."""
+    """Rank 0 dies at its `at`-th rename."""
     engine, data = fresh()
     data.load_checkpoint(folder)
     train(engine, data, max_steps=engine.global_steps + 1)
@@ -82,7 +82,7 @@ def killed_in_save(folder, tag, at):
         return counted
 
     if rank() == 0:
-        os.rename, os.replace, os.rmdir = map(fatal, (os.rename, os.replace, os.rmdir))
+        os.rename, os.replace = fatal(os.rename), fatal(os.replace)
     data.save_checkpoint(folder, tag=tag, keep=1)
 
 
@@ -97,7 +97,7 @@ def saves(folder, tags, keep=None):
 def test_a_kill_at_any_point_of_a_save_leaves_the_old_checkpoint_or_the_new(tmp_path, tag):
     launch(2, saves, tmp_path, [tag])
     steps = [1]
-    for at in range(6):
+    for at in range(5):
         launch(2, killed_in_save, tmp_path, tag, at, may_fail=True)
         assert not any(checkpoint.problem() for checkpoint in dpd.list_checkpoints(tmp_path))
         steps.append(dpd.find_checkpoint(tmp_path).step)

@@ -10,6 +10,7 @@ from torch import nn
 from toys import FIELDS, WIDTH, Block, Rows, error_of, losses, make_engine, train
 
 import ds_pipeline_data as dpd
+from ds_pipeline_data import upstream
 
 CASES = [
     *itertools.product([0, 1], ["fp32", "bf16"], ["adamw"]),
@@ -35,16 +36,17 @@ def tied_model():
     return [TiedLayerSpec("table", Table), *blocks, TiedLayerSpec("table", Table, forward_fn=lambda table, x: x @ table.weight.T)]
 
 
-def grouped(kind):
+def grouped(kind, uneven):
     def make(module):
         named = dict(module.named_parameters())
-        # Only some stages have the first group, so a group's number differs from stage to stage.
+        # With a group that only one stage has, the others' numbers differ by stage. ZeRO can't train so.
+        apart = [named.pop(name) for name in list(named) if uneven and name.startswith("4.")]
         groups = [
-            {"params": [p for name, p in named.items() if name.startswith("4.")], "lr": 0.02},
-            {"params": [p for name, p in named.items() if not name.startswith("4.") and p.ndim == 2], "weight_decay": 0.1},
-            {"params": [p for name, p in named.items() if not name.startswith("4.") and p.ndim == 1], "lr": 0.003, "weight_decay": 0},
+            {"params": apart, "lr": 0.02},
+            {"params": [p for p in named.values() if p.ndim == 2], "weight_decay": 0.1},
+            {"params": [p for p in named.values() if p.ndim == 1], "lr": 0.003, "weight_decay": 0},
         ]
-        groups = [group for group in groups if any(p.requires_grad for p in group["params"])]
+        groups = [group for group in groups if group["params"]]
         return torch.optim.AdamW(groups, lr=0.01) if kind == "adamw" else torch.optim.SGD(groups, lr=0.01, momentum=0.9)
 
     return make
@@ -60,7 +62,7 @@ def build(stages, zero, precision, kind, **options):
     if "gradients" in precision:
         config["data_types"] = {"grad_accum_dtype": "fp32"}
     per_step = 6 * stages // torch.distributed.get_world_size()
-    options = {"layers": tied_model(), "optimizer": grouped(kind), "scheduler": warm_then_decay, **options}
+    options = {"layers": tied_model(), "optimizer": grouped(kind, (zero, kind) == (0, "sgd")), "scheduler": warm_then_decay, **options}
     engine = make_engine(stages, 2, per_step, config=config, **options)
     return engine, dpd.wrap(Rows(50, noisy=True), engine, **FIELDS, seed=0)
 
@@ -85,11 +87,14 @@ def every_case(stages, source, destination, swap_zero=False):
     """Loads from `source`, or trains 3 steps; saves to `destination`; then trains 10 more."""
     results = {}
     for number, (zero, precision, kind) in enumerate(CASES):
-        swapped = swap_zero and "gradients" not in precision
+        swapped = swap_zero and kind == "adamw"
         engine, data = build(stages, 1 - zero if swapped else zero, precision, kind)
         if source is None:
             train(engine, data, max_steps=3)
             engine.skipped_steps = 2
+            if zero:
+                # In training, ZeRO links its accessors to the first group's state alone.
+                upstream.relink_optimizer_state(engine.optimizer)
         else:
             data.load_checkpoint(source / str(number))
         state = by_name(engine)
@@ -172,13 +177,13 @@ def refusals(folder):
         assert data.state_dict()["step"] == engine.global_steps == 0
         return error
 
-    elastic = {"config": {"zero_optimization": {"stage": 1, "elastic_checkpoint": True}}}
+    foreign = {"optimizer": lambda module: torch.optim.AdamW([*module.parameters(), nn.Parameter(torch.ones(1))])}
     wide = [*map(Block, range(3)), nn.Sequential(nn.Linear(WIDTH, WIDTH))]
     frozen = [Block(index).requires_grad_(index % 2 == 0) for index in range(4)]
     expected = {
         "plain": saved("plain"),
         "factored": saved("factored", optimizer=adafactor),
-        "elastic": saved("elastic", **elastic),
+        "foreign": saved("foreign", **foreign),
     }
     saved("frozen", layers=frozen, optimizer=lambda module: torch.optim.AdamW(p for p in module.parameters() if p.requires_grad))
     return expected, {
@@ -186,8 +191,8 @@ def refusals(folder):
         "factored, moved": attempt("factored", 1, optimizer=adafactor),
         "factored, afresh": attempt("factored", 1, {"load_optimizer_states": False}, optimizer=adafactor, per_step=1),
         "module only": attempt("plain", 1, {"load_module_only": True}, per_step=1),
-        "elastic, same layout": attempt("elastic", 2, **elastic),
-        "elastic, moved": attempt("elastic", 1, **elastic),
+        "foreign, same layout": attempt("foreign", 2, **foreign),
+        "foreign, moved": attempt("foreign", 1, **foreign),
         "tensor": attempt("plain", 1, tensor_ranks=2),
         "optimizer": attempt("plain", 2, optimizer=adafactor),
         "scheduler": attempt("plain", 2, scheduler=warm_then_decay),
@@ -200,11 +205,11 @@ def refusals(folder):
 def test_what_cannot_move_is_refused_by_name_before_anything_is_loaded(tmp_path):
     for expected, found in launch(2, refusals, tmp_path).results:
         assert found["factored, same layout"] == expected["factored"]
-        assert found["elastic, same layout"] == expected["elastic"]
+        assert found["foreign, same layout"] == expected["foreign"]
         assert "Adafactor keeps 'row_var'" in found["factored, moved"]
         assert found["factored, afresh"][0] == pytest.approx(expected["factored"][0], abs=1e-6)
         assert found["module only"][0] == pytest.approx(expected["plain"][0], abs=1e-6)
-        assert "elastic_checkpoint" in found["elastic, moved"]
+        assert "parameters outside the stage" in found["foreign, moved"]
         assert "tensor-parallel degree of 1, and this job has 2" in found["tensor"]
         assert "optimizer AdamW, and this engine has Adafactor" in found["optimizer"]
         assert "scheduler None, and this engine has SequentialLR" in found["scheduler"]

@@ -87,11 +87,11 @@ def test_a_killed_run_resumes_bit_for_bit_and_then_on_other_layouts(run, whole, 
     assert run(2, tmp_path, "train.steps=18").losses == whole[1].losses[:18]
     run(2, tmp_path, "train.steps=24", "model.stages=1", "deepspeed.zero_optimization.stage=1")
     for _ in range(2):
-        assert run(4, tmp_path, "model.stages=4", "model.partition=layers").losses == pytest.approx(whole[1].losses, abs=1e-4)
+        assert run(4, tmp_path, "model.stages=4", "deepspeed.zero_optimization.stage=1").losses == pytest.approx(whole[1].losses, abs=1e-4)
 
 
 def test_bf16_zero_activation_checkpointing_and_monitors_are_set_from_yaml(run, whole, tmp_path):
-    assert run(2, tmp_path / "a", "train.steps=4", "model.activation_checkpointing=true").losses == whole[1].losses[:4]
+    assert run(2, tmp_path / "a", "train.steps=4", "model.activation_checkpointing=true", "model.partition=layers").losses == whole[1].losses[:4]
     monitors = [f"deepspeed.{name}={{enabled: true, output_path: {tmp_path}, job_name: {name}}}" for name in ("csv_monitor", "tensorboard")]
     settings = ["deepspeed.bf16.enabled=true", "deepspeed.zero_optimization.stage=1", "data.sources.docs.validation=0.2", "eval.max_samples=5"]
     job = run(4, tmp_path / "b", "train.steps=4", "train.decay=linear", "train.warmup_steps=2", "eval.every=3", *settings, *monitors)
@@ -245,4 +245,4 @@ def test_check_takes_a_loader_and_its_exit_codes_tell_config_from_data(tmp_path,
     assert "differs" in ask(capsys, "check", "my_loaders:bad", "inputs=row", code=1)["error"]
     assert "module:function" in ask(capsys, "check", "my_loaders:absent", code=2)["error"]
     assert "train.steps" in ask(capsys, "check", QUICKSTART, "train.stepz=1", code=2)["error"]
-    assert "without weights" in ask(capsys, "check", QUICKSTART, "model.stages=8", code=1)["error"]
+    assert "4 decoder layers" in ask(capsys, "check", QUICKSTART, "model.stages=8", code=1)["error"]

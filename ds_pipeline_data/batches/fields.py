@@ -30,7 +30,10 @@ class Fields:
         self._pad, self._varying = {str(name): fill for name, fill in pad.items()}, {str(name) for name in varying}
         selectors = [one for side in (inputs, labels) for one in (side if isinstance(side, tuple | list) else [side])]
         self._runs_user_code = prepare is not None or any(map(callable, selectors))
+        self._keys = [one for one in selectors if one is not None]
+        self.selects_by_name = prepare is None and bool(self._keys) and all(type(one) is str for one in self._keys)
         self._forms: dict[Any, Form] = {}
+        self._form_by_name: Form | None = None
         # Whether the engine has a batch function, which takes the loader's batch as it is.
         self.wants_raw: Callable[[], bool] = lambda: False
         self.pin: Callable[[torch.Tensor], torch.Tensor] | None = None
@@ -46,6 +49,15 @@ class Fields:
             if self._prepare is not None and (batch := self._prepare(batch)) is None:
                 raise DataError("prepare returned None. It must return the batch, even if it changes it in place.")
             return self._select(batch, False)
+
+    def select_columns(self, column: Callable[[str], Any]) -> list[MicroBatch]:
+        """`select` for many batches, when it `selects_by_name`. `column(name)` is a new array with that field of each."""
+        own = torch.from_numpy if self.pin is None else lambda values: self.pin(torch.from_numpy(values))
+        columns = {name: list(map(own, column(name))) for name in set(self._keys)}
+        if self._form_by_name is None:
+            self._form_by_name = self._select({name: held[0] for name, held in columns.items()}, True).form
+        form = self._form_by_name
+        return [MicroBatch(list(tensors), form) for tensors in zip(*(columns[name] for name in self._keys), strict=True)]
 
     def _select(self, batch: Any, ours: bool) -> MicroBatch:
         if self._inputs is not None:

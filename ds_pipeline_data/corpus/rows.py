@@ -73,6 +73,24 @@ class TokenRows(Dataset[Row]):
         start = self._start + range(len(self))[row] * self._length
         return row_of([_example(self._file, start, min(start + self._length, self._stop), self._vocabulary)], self._length)
 
+    def gather_rows(self, rows: NDArray[np.int64], field: str) -> NDArray[np.int64]:
+        """One field of many whole rows. The padded last row raises, and is read the usual way."""
+        if field == "position_ids":
+            return np.tile(np.arange(self._length), (*rows.shape, 1))
+        if field not in PADDING or self._file.targets is not None:
+            raise KeyError(field)
+        tokens = self._whole_rows[rows]
+        _check_vocabulary(tokens, self._vocabulary, self._file)
+        values = tokens.astype(np.int64)
+        if field == "labels":
+            values[..., 0] = IGNORED
+        return values
+
+    @property
+    def _whole_rows(self) -> NDArray[Any]:
+        stop = self._stop - (self._stop - self._start) % self._length
+        return self._file.tokens[self._start : stop].reshape(-1, self._length)
+
 
 class PackedRows(Dataset[Row]):
     """Whole examples of a token file in rows, by a plan on disk: each row's end, and each example's span."""

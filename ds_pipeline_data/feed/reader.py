@@ -46,6 +46,7 @@ class Reader:
             items_per_step=1 if whole_steps else micro_batches,
             finish=self._split if whole_steps else self.fields.select,
             watch=self.watch,
+            finish_columns=self.fields.select_columns if self.fields.selects_by_name and not (whole_steps or once) else None,
             whole_steps=whole_steps,
             skip_bad_samples=options.on_error == "skip",
             ragged=bool(options.pad),

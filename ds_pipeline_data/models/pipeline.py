@@ -50,15 +50,18 @@ def pipeline_module(
 
 
 def layer_costs(model: SplitModel, stages: int, partition: str) -> list[int]:
-    """What the partition evens out: parameters, or with "layers" the number of decoder layers."""
-    from deepspeed.runtime.utils import partition_balanced
+    """What the partition evens out: parameters, or with "layers" the number of decoder layers.
 
-    sizes = model.sizes()
-    costs = sizes if partition == "parameters" else [int(plan.kind is DecoderLayer) for plan in model.plans]
-    edges = partition_balanced(costs, stages)
-    if not all(sum(sizes[start:stop]) for start, stop in zip(edges, edges[1:], strict=False)):
+    The model's ends are charged to the decoder layers next to them, so that every stage gets one of those. A stage
+    with only an embedding would lack a parameter group, and ZeRO hangs unless all stages have as many.
+    """
+    decoders = [place for place, plan in enumerate(model.plans) if plan.kind is DecoderLayer]
+    if stages > len(decoders):
         raise DataError(
-            f"model.stages is {stages}, which leaves a stage without weights: the model has "
-            f"{model.skeleton.layer_count} decoder layers. Use fewer stages."
+            f"model.stages is {stages}, but each stage needs one of the model's {len(decoders)} decoder layers. "
+            "Use fewer stages."
         )
-    return costs
+    costs = [0] * len(model.plans)
+    for place, size in enumerate(model.sizes()):
+        costs[min(max(place, decoders[0]), decoders[-1])] += size
+    return costs if partition == "parameters" else [min(cost, 1) for cost in costs]

@@ -42,6 +42,10 @@ class Loading:
     prefetch_factor: int | None = None
     timeout: float = 0
 
+    @property
+    def is_default(self) -> bool:
+        return self.collate is default_collate and self.batched and not self.workers
+
     @staticmethod
     def of(loader: DataLoader[Any]) -> "Loading":
         return Loading(

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from fractions import Fraction
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..errors import DataError, MismatchError
 from ..log import log
@@ -19,6 +20,9 @@ from .samples import Answer, Request
 # Small at first, for a quick start; then large enough to spread numpy's cost per call.
 _FIRST_BLOCK_ROWS = 64
 _BLOCK_ROWS = 8192
+
+# Positions, and the rows there, with one line for each micro-batch.
+Block = tuple[NDArray[np.int64], NDArray[np.int64]]
 
 
 class Indexed:
@@ -49,7 +53,8 @@ class Indexed:
         self._order = Order(self.length, self._seed, self._shuffle)
         self._digests.clear()
         worker_seed = key(self._seed, "workers", self._reading.replica, self._position)
-        self._fetcher = Fetcher(self._loading, self._reading, self.name, self._requests(turns), self._keep, worker_seed)
+        requests = self._requests(self._blocks_to_request(self._blocks(turns)))
+        self._fetcher = Fetcher(self._loading, self._reading, self.name, requests, self._keep, worker_seed)
         self._bulk_rows = self._rows if self._fetcher.reader.reads_in_bulk else None
         expected = state.get("next") if state and state["length"] == self.length else None
         self._expected = expected if expected and expected["bulk_rows"] == self._bulk_rows else None
@@ -72,17 +77,21 @@ class Indexed:
         epoch, offset = divmod(state["position"], state["length"])
         return int(epoch * self.length + min(offset, self.length))
 
-    def _requests(self, turns: Iterator[int]) -> Iterator[Request]:
-        sample_key, batch_key = key(self._seed, "sample"), key(self._seed, "batch")
-        block, made = _FIRST_BLOCK_ROWS, 0
+    def _blocks(self, turns: Iterator[int]) -> Iterator[Block]:
+        block = _FIRST_BLOCK_ROWS
         while self.length and (numbers := list(itertools.islice(turns, max(1, block // self._rows)))):
             block = min(block * 4, _BLOCK_ROWS)
-            starts = self._position + np.array(numbers) * self._rows
-            positions = starts[:, None] + np.arange(self._rows)
-            seeds = np.column_stack([draws(sample_key, positions), draws(batch_key, starts)]).tolist()
-            for start, rows, row_seeds in zip(
-                starts.tolist(), self._order.rows(positions).tolist(), seeds, strict=True
-            ):
+            positions = (self._position + np.array(numbers) * self._rows)[:, None] + np.arange(self._rows)
+            yield positions, self._order.rows(positions)
+
+    def _blocks_to_request(self, blocks: Iterator[Block]) -> Iterator[Block]:
+        return blocks
+
+    def _requests(self, blocks: Iterator[Block]) -> Iterator[Request]:
+        sample_key, batch_key, made = key(self._seed, "sample"), key(self._seed, "batch"), 0
+        for positions, block in blocks:
+            seeds = np.column_stack([draws(sample_key, positions), draws(batch_key, positions[:, 0])]).tolist()
+            for start, rows, row_seeds in zip(positions[:, 0].tolist(), block.tolist(), seeds, strict=True):
                 epoch, offset = divmod(start, self.length)
                 request = Request(rows, row_seeds, start, epoch)
                 if self._reading.once:

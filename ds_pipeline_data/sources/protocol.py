@@ -31,6 +31,8 @@ class Reading:
     # (batch, its seed, whether nobody else holds its memory) -> what is kept until the engine takes it
     finish: Callable[[Any, int, bool], Any]
     watch: Watch
+    # The same for several items at once, given a function from a field's name to its values in all of them.
+    finish_columns: Callable[[Callable[[str], Any]], list[Any]] | None = None
     whole_steps: bool = False
     skip_bad_samples: bool = False
     ragged: bool = False

@@ -20,6 +20,7 @@ from torch.utils.data import (
 
 from ..errors import DataError
 from .fetcher import Loading
+from .gathered import Gathered, can_gather
 from .indexed import Indexed, checked_length
 from .mixture import Mix, Mixture
 from .nesting import nested, refuse_wrong_split, split_count, stated_seed
@@ -202,7 +203,7 @@ class Recogniser:
         reading = self._reading
         if _is_map(source):
             shuffle = self._shuffle is not False
-            return Indexed(Loading(source), reading, name, shard, rows=reading.item_rows, shuffle=shuffle)
+            return self._indexed(Loading(source), name, shard, reading.item_rows, shuffle)
         parts = nested(source)
         if isinstance(source, DataLoader):
             self.pin_memory |= source.pin_memory
@@ -226,7 +227,11 @@ class Recogniser:
             return Sampled(source, loading, reading, name, shard)
         self._check_shuffle(plain.shuffle, name)
         rows = 1 if plain.batch_size is None else plain.batch_size if reading.once else reading.item_rows
-        return Indexed(loading, reading, name, shard, rows=rows, shuffle=plain.shuffle)
+        return self._indexed(loading, name, shard, rows, plain.shuffle)
+
+    def _indexed(self, loading: Loading, name: str, shard: Shard | None, rows: int, shuffle: bool) -> Indexed:
+        kind = Gathered if can_gather(loading, self._reading) else Indexed
+        return kind(loading, self._reading, name, shard, rows=rows, shuffle=shuffle)
 
     def _check_batch_size(self, loader: DataLoader[Any], name: str, shard: Shard | None) -> None:
         reading, batches = self._reading, loader.batch_sampler

@@ -37,9 +37,7 @@ class Tape:
 
     def start(self, seed: int, turns: Iterator[int], state: State | None, lenient: bool) -> None:
         self._seed = seed
-        if self._player.passes_opened:
-            self._passes.close(kill=self._failure is not None)
-            self._passes.reset()
+        self.close()
         self._turns = turns
         # Turns that a failed attempt at a resume has used up, and the next attempt needs again.
         self._turns_seen: list[int] | None = []
@@ -144,7 +142,9 @@ class Tape:
             self._released += 1
 
     def close(self) -> None:
+        """Leaves the user's source where it was found, for whoever reads it next."""
         self._passes.close(kill=self._failure is not None)
+        self._passes.reset()
 
     # Saving and resuming
 

@@ -1,0 +1,125 @@
+"""The documentation's examples run, and its tables are complete."""
+
+import dataclasses
+import inspect
+import json
+import os
+import re
+
+import numpy as np
+import pytest
+import torch
+import webdataset as wds
+from harness import ROOT, launch
+from test_engine_loss import language_model, ragged_rows
+from torch.utils.data import DataLoader
+from toys import Rows, StatefulRowStream, make_engine, sample
+
+import ds_pipeline_data as dpd
+from ds_pipeline_data import corpus, models
+from ds_pipeline_data.train import config, schema
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def page(name):
+    return next(path for path in PAGES if path.name == name).read_text()
+
+
+def examples(name):
+    return re.findall(r"```python\n(.*?)```", page(name), re.DOTALL)
+
+
+def test_only_these_pages_have_examples():
+    assert {path.name for path in PAGES if examples(path.name)} == {"README.md", "api.md", "sources.md"}
+
+
+def recipes(folder, resuming):
+    os.environ["HF_DATASETS_CACHE"] = str(folder / "cache")
+    found = []
+    for number, code in enumerate(examples("sources.md")):
+        engine = make_engine(2, loss_fn=lambda output, labels: (output - labels.clamp(0)).square().mean())
+        given = {"dataset": Rows(20, noisy=True), "stream": StatefulRowStream(range(20)), "weights": range(1, 21)}
+        given.update(files=str(folder / "*.jsonl"), tars=sorted(map(str, folder.glob("*.tar"))), token_prefix=folder / "tokens")
+        exec(code, scope := {"dpd": dpd, "torch": torch, "DataLoader": DataLoader, "engine": engine, **given})
+        if "data" not in scope:
+            found.append(scope["report"].steps)
+            continue
+        with scope["data"] as data:
+            if not resuming:
+                engine.train_batch(data), engine.train_batch(data)
+                data.save_checkpoint(folder / str(number))
+            else:
+                data.load_checkpoint(folder / str(number))
+            found.append([engine.train_batch(data).item() for _ in data.steps(max_steps=5)])
+    return found
+
+
+def test_every_recipe_trains_and_resumes(tmp_path):
+    for file in range(4):
+        rows = [{name: sample(row)[name].numpy() for name in "xy"} for row in range(file, 32, 4)]
+        (tmp_path / f"{file}.jsonl").write_text("".join(json.dumps(row, default=np.ndarray.tolist) + "\n" for row in rows))
+        with wds.TarWriter(str(tmp_path / f"{file}.tar")) as tar:
+            for key, row in enumerate(rows):
+                tar.write({"__key__": str(key), "x.npy": row["x"], "y.npy": row["y"]})
+    with corpus.TokenFileWriter(tmp_path / "tokens", 10) as writer:
+        writer.add(np.arange(180) % 7)
+    whole, resumed = (launch(4, recipes, tmp_path, resuming).results for resuming in (False, True))
+    assert resumed == whole
+    assert len(whole[0]) == 12
+
+
+def loops(folder):
+    import deepspeed
+
+    os.chdir(folder)
+    shared = {"dpd": dpd, "torch": torch, "DataLoader": DataLoader, "deepspeed": deepspeed, "PipelineModule": deepspeed.pipe.PipelineModule}
+    samples = [{"image": row["x"], "input_ids": row["row"], "attention_mask": 1, "labels": row["y"]} for row in map(sample, range(8))]
+    loader, engine = DataLoader(samples, 2, shuffle=True), make_engine(2)
+    exec(examples("README.md")[0], {"loader": loader, "engine": engine})
+
+    rows = [{"input_ids": row["ids"], "labels": row["labels"]} for row in ragged_rows(12)]
+    given = {"layers": language_model(), "uneven_rows": rows[:9], "held_out_rows": rows[9:]}
+    exec(examples("api.md")[0], scope := {**shared, **given, "config": {"train_micro_batch_size_per_gpu": 2}})
+    return engine.global_steps, scope["result"].samples, [found.row for found in scope["rows"]]
+
+
+def test_the_loops_in_the_readme_and_the_api_run(tmp_path):
+    assert launch(2, loops, tmp_path).results == [(6, 3, [4, 5])] * 2
+    assert [dpd.find_checkpoint(tmp_path / "runs" / name).step for name in ("a", "text")] == [6, 9]
+
+
+def vision_language(folder, steps):
+    import vision_language
+
+    return vision_language.main(["--steps", str(steps), "--output", str(folder)])
+
+
+def test_the_vision_language_script_learns_and_resumes(tmp_path):
+    whole = launch(2, vision_language, tmp_path / "whole", 12).results[0]
+    assert [loss for steps in (5, 12) for loss in launch(2, vision_language, tmp_path / "run", steps).results[0]] == whole
+    assert whole[-1] < whole[0] / 2
+
+
+def test_every_public_name_and_option_is_documented():
+    members = [name for name in vars(dpd.PipelineData) if not name.startswith("_")]
+    options = [*inspect.signature(dpd.wrap).parameters, *(field.name for field in dataclasses.fields(dpd.Step))]
+    names = [*dpd.__all__, *corpus.__all__, *models.__all__, *members, *options]
+    assert [name for name in names if not re.search(rf"[`(, ]{name}[`(,]", page("api.md"))] == []
+    assert {p.kind for p in list(inspect.signature(dpd.wrap).parameters.values())[2:]} == {inspect.Parameter.KEYWORD_ONLY}
+
+
+def test_every_yaml_key_and_config_is_documented():
+    keys = [*config._paths(schema.Config, ""), *config._paths(schema.Source, ""), *(path.name for path in ROOT.glob("configs/*"))]
+    assert [key for key in keys if f"`{key}`" not in page("yaml.md") and f"`{key}." not in page("yaml.md")] == []
+
+
+def test_troubleshooting_quotes_messages_that_exist():
+    source = re.sub(r'"\s+f?"', "", "".join(path.read_text() for path in ROOT.glob("ds_pipeline_data/**/*.py")))
+    ours = page("troubleshooting.md").split("## From")[1]
+    assert [quoted for quoted in re.findall(r"^\| `(.*?)`", ours, re.MULTILINE) if quoted not in source] == []
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(path):
+    assert [link for link in re.findall(r"\]\(([^)#]+)", path.read_text()) if not (path.parent / link).exists()] == []
