@@ -156,8 +156,12 @@ def differences(lives: list[list[list[dict[str, Any]]]], whole: list[list[dict[s
         for rank, trace in enumerate(traces):
             steps = [line for line in trace if "step" in line]
             if steps and not saved < steps[0]["step"] <= reached + 1:
-                problems.append(f"life {number} began at step {steps[0]['step']}, with {saved} saved and {reached} reached")
-            problems += [f"life {number}, rank {rank}: {line}" for line in steps if line != expected[rank][line["step"]]]
+                problems.append(
+                    f"life {number} began at step {steps[0]['step']}, with {saved} saved and {reached} reached"
+                )
+            problems += [
+                f"life {number}, rank {rank}: {line}" for line in steps if line != expected[rank][line["step"]]
+            ]
         saved = max([saved, *(line.get("saved", 0) for trace in traces for line in trace)])
         reached = max([reached, *(line.get("step", 0) for trace in traces for line in trace)])
     return problems

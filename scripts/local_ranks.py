@@ -43,7 +43,9 @@ def _rank(rank: int, world: int, folder: str, function: Callable[..., Any], argu
 def run(world: int, function: Callable[..., Any], *arguments: Any) -> list[Any]:
     """What `function` returns on each rank."""
     with tempfile.TemporaryDirectory() as folder:
-        ranks = [context.Process(target=_rank, args=(rank, world, folder, function, arguments)) for rank in range(world)]
+        ranks = [
+            context.Process(target=_rank, args=(rank, world, folder, function, arguments)) for rank in range(world)
+        ]
         for rank in ranks:
             rank.start()
         for rank in ranks:

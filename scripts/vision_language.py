@@ -69,7 +69,9 @@ def main(arguments: list[str] | None = None) -> list[float]:
     layers = [Embed(), Block(), Block(), lambda inputs: inputs[0], nn.Linear(WIDTH, 256)]
     module = PipelineModule(layers, min(2, torch.distributed.get_world_size()), loss_fn=dpd.causal_lm_loss)
     config = {"train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 2}
-    engine = deepspeed.initialize(model=module, optimizer=torch.optim.AdamW(module.parameters(), 0.01), config=config)[0]
+    engine = deepspeed.initialize(model=module, optimizer=torch.optim.AdamW(module.parameters(), 0.01), config=config)[
+        0
+    ]
 
     loader = DataLoader(Swatches(), batch_size=4, shuffle=True, collate_fn=collate, num_workers=1)
     fields = {"inputs": (0, 1, 3), "labels": 2, "pad": {1: 0, 2: -100, 3: 0}, "loss_terms": dpd.causal_lm_terms}

@@ -2,9 +2,6 @@
 
 import contextlib
 import faulthandler
-import logging
-import multiprocessing
-import multiprocessing.connection
 import os
 import pickle
 import signal

@@ -38,7 +38,9 @@ class Readers:
         shares = []
         for reader in self.readers:
             batches = [batch.for_engine()[0] for batch in reader.next_step()[0]]
-            shares.append([(row, *noise) for b in batches for row, noise in zip(b[1].tolist(), b[2].tolist(), strict=True)])
+            shares.append(
+                [(row, *noise) for b in batches for row, noise in zip(b[1].tolist(), b[2].tolist(), strict=True)]
+            )
             reader.source.witness(reader.used + reader.step_items)
             for _ in batches:
                 reader.hand_over()

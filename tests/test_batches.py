@@ -51,7 +51,11 @@ def codes(half):
         (Record(A, {"y": Y}), {"inputs": "a", "labels": "inner.y"}, (0, 3)),
         (Named(A, Y), {"inputs": "y", "labels": 0}, (3, 0)),
         ((A.numpy()[::-1], Y.numpy().astype(">i4")), {}, (0, 3)),
-        ({"a": A}, {"inputs": lambda batch: (batch["a"] + 1, batch["a"]), "labels": lambda batch: batch["a"] + 3}, ((1, 0), 3)),
+        (
+            {"a": A},
+            {"inputs": lambda batch: (batch["a"] + 1, batch["a"]), "labels": lambda batch: batch["a"] + 3},
+            ((1, 0), 3),
+        ),
         (A, {"prepare": lambda batch: (batch + 2, batch + 3)}, (2, 3)),
     ],
 )
@@ -121,10 +125,14 @@ def test_uneven_rows_without_pad_name_the_field_and_the_rows():
 def test_only_the_shapes_of_inputs_that_are_not_varying_must_agree():
     def shapes(varying):
         fields = Fields(("ids", "frames"), "y", None, {}, varying)
-        return common_shapes([fields.select({"ids": A, "frames": torch.zeros(2, n), "y": torch.zeros(n)}, 0, True) for n in (5, 9)])
+        return common_shapes(
+            [fields.select({"ids": A, "frames": torch.zeros(2, n), "y": torch.zeros(n)}, 0, True) for n in (5, 9)]
+        )
 
     assert shapes(["frames"]).names == ("ids",)
-    with pytest.raises(dpd.DataError, match=r"'frames' is float32\[2, 5\].*float32\[2, 9\].*pad=.*dynamic_shape.*varying"):
+    with pytest.raises(
+        dpd.DataError, match=r"'frames' is float32\[2, 5\].*float32\[2, 9\].*pad=.*dynamic_shape.*varying"
+    ):
         shapes([])
 
 
@@ -132,14 +140,24 @@ def test_the_scale_makes_a_mean_of_micro_batches_the_mean_of_all_terms():
     labels = [torch.tensor(row).expand(2, 3) for row in ([5, 1, -100], [-100] * 3, [1, 2, 3])]
     logits = torch.randn(3, 2, 3, 8, generator=torch.Generator().manual_seed(0))
     step = step_of(list(zip(logits, labels, strict=True)), 3, loss_terms=dpd.causal_lm_terms)
-    expected = torch.nn.functional.cross_entropy(logits[:, :, :-1].reshape(-1, 8), torch.stack(labels)[..., 1:].flatten())
+    expected = torch.nn.functional.cross_entropy(
+        logits[:, :, :-1].reshape(-1, 8), torch.stack(labels)[..., 1:].flatten()
+    )
     assert (sum(dpd.causal_lm_loss(*pair) for pair in step) / 3).item() == pytest.approx(expected.item())
     assert dpd.causal_lm_loss(*step_of([(logits[0], labels[1])], loss_terms=dpd.causal_lm_terms)[0]) == 0
 
 
-@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.bfloat16, torch.int64, torch.float64, torch.complex64])
+@pytest.mark.parametrize(
+    "dtype", [torch.bool, torch.uint8, torch.bfloat16, torch.int64, torch.float64, torch.complex64]
+)
 def test_tensors_cross_in_a_parcel_unchanged(dtype):
-    tensors = [torch.tensor(1), torch.zeros(0, 3), torch.arange(6).view(2, 3).t(), torch.ones(3), torch.ones(LARGE_BYTES)]
+    tensors = [
+        torch.tensor(1),
+        torch.zeros(0, 3),
+        torch.arange(6).view(2, 3).t(),
+        torch.ones(3),
+        torch.ones(LARGE_BYTES),
+    ]
     parcel = Parcel()
     parcel.add({"text": "stays", "tensors": [tensor.to(dtype) for tensor in tensors]})
     arrived = unpack(parcel.skeletons[0], parcel.small, parcel.large)

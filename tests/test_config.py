@@ -64,13 +64,21 @@ def test_a_bad_file_is_refused(tmp_path, content, message):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows_reads_like_a_clean_one(tmp_path, encoding):
-    (path := tmp_path / "run.yaml").write_bytes((QUICKSTART.read_text() + "\neval:\n").replace("\n", "\r\n\r\n").encode(encoding))
+    (path := tmp_path / "run.yaml").write_bytes(
+        (QUICKSTART.read_text() + "\neval:\n").replace("\n", "\r\n\r\n").encode(encoding)
+    )
     assert load_config(path) == load_config(QUICKSTART)
 
 
 def test_text_stays_text_in_overrides_and_in_the_saved_config(tmp_path):
-    config = load_config(QUICKSTART, ["output_dir=007", "data.sources.docs.text=no", r"data.chat_template={{ a }}: \${b} #c"])
-    assert (config.output_dir, config.data.sources["docs"].text, config.data.chat_template) == ("007", "no", "{{ a }}: ${b} #c")
+    config = load_config(
+        QUICKSTART, ["output_dir=007", "data.sources.docs.text=no", r"data.chat_template={{ a }}: \${b} #c"]
+    )
+    assert (config.output_dir, config.data.sources["docs"].text, config.data.chat_template) == (
+        "007",
+        "no",
+        "{{ a }}: ${b} #c",
+    )
     (tmp_path / "saved.yaml").write_text(dump_config(config))
     assert load_config(tmp_path / "saved.yaml") == config
 
@@ -85,7 +93,9 @@ def test_accumulation_steps_follow_from_the_global_batch():
 
 def test_the_learning_rate_warms_up_and_decays():
     def factors(decay):
-        return [learning_rate_factor(Train(warmup_steps=2, decay=decay, final_lr_ratio=0.2), 6, done) for done in range(7)]
+        return [
+            learning_rate_factor(Train(warmup_steps=2, decay=decay, final_lr_ratio=0.2), 6, done) for done in range(7)
+        ]
 
     assert factors("none") == [0.5, 1, 1, 1, 1, 1, 1]
     assert factors("linear") == pytest.approx([0.5, 1, 0.8, 0.6, 0.4, 0.2, 0.2])

@@ -19,7 +19,17 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import ds_pipeline_data as dpd
-from ds_pipeline_data.corpus import CorpusSpec, TextStream, TokenFile, TokenFileWriter, TokenRows, load_tokenizer, open_corpus, streaming, text_files
+from ds_pipeline_data.corpus import (
+    CorpusSpec,
+    TextStream,
+    TokenFile,
+    TokenFileWriter,
+    TokenRows,
+    load_tokenizer,
+    open_corpus,
+    streaming,
+    text_files,
+)
 from ds_pipeline_data.corpus.best_fit import best_fit
 from ds_pipeline_data.corpus.examples import entries
 from ds_pipeline_data.corpus.inputs import find_inputs
@@ -110,7 +120,11 @@ def test_parquet_gzip_globs_other_encodings_and_dataset_folders(tmp_path, monkey
     ("name", "content", "message"),
     [
         ("a.jsonl", b'{"q": "1", "a": "2"}\n\n{"q": "1", "a": \n', "a.jsonl, line 3: this isn't JSON"),
-        ("a.jsonl", b'{"q": "1", "a": "2"}\n{"q": "1", "b": "2"}', r"line 2: there is no column 'a', only \['q', 'b'\]"),
+        (
+            "a.jsonl",
+            b'{"q": "1", "a": "2"}\n{"q": "1", "b": "2"}',
+            r"line 2: there is no column 'a', only \['q', 'b'\]",
+        ),
         ("a.jsonl", b'{"q": "1", "a": null}', "line 1: column 'a' is None, not text"),
         ("a.jsonl", b'["q", "a"]', "line 1: a record must be an object"),
         ("a.jsonl", b'\n{"q": "caf\xe9", "a": ""}', "line 2: the byte 0xe9.*encoding: cp1252"),
@@ -129,7 +143,9 @@ def test_parquet_gzip_globs_other_encodings_and_dataset_folders(tmp_path, monkey
         ("absent/*.txt", None, "no file matches"),
     ],
 )
-def test_a_bad_file_gives_the_file_the_line_and_the_cause_and_caches_nothing(tmp_path, monkeypatch, name, content, message):
+def test_a_bad_file_gives_the_file_the_line_and_the_cause_and_caches_nothing(
+    tmp_path, monkeypatch, name, content, message
+):
     monkeypatch.setattr(text_files, "MAX_RECORD_CHARACTERS", 1000)
     if content is not None:
         (tmp_path / name).write_bytes(content)
@@ -169,17 +185,30 @@ REWRITES_HISTORY = (
 
 @pytest.mark.parametrize("template", [None, REWRITES_HISTORY])
 def test_a_chat_is_trained_on_its_answers_alone(tmp_path, template):
-    turns = [("system", "Be brief."), ("user", f"What is {END}?"), ("assistant", "A tóken."), ("user", "So?"), ("assistant", "Yes")]
+    turns = [
+        ("system", "Be brief."),
+        ("user", f"What is {END}?"),
+        ("assistant", "A tóken."),
+        ("user", "So?"),
+        ("assistant", "Yes"),
+    ]
     messages = [{"role": role, "content": content} for role, content in turns]
     tokenizer = load_tokenizer("bytes", template)
-    (row,) = corpus(tmp_path, write_lines(tmp_path / "a.jsonl", [{"m": messages}]), 200, tokenizer, messages="m", packing="none").train
+    (row,) = corpus(
+        tmp_path, write_lines(tmp_path / "a.jsonl", [{"m": messages}]), 200, tokenizer, messages="m", packing="none"
+    ).train
     assert tokenizer.decode(row["input_ids"]) == tokenizer.apply_chat_template(messages, tokenize=False)
     assert trained_text(row) == f"A tóken.{END}Yes{END}"
     assert row["input_ids"].tolist().count(256) == 5, "the one in the question stays text"
 
 
 @pytest.mark.parametrize(
-    ("messages", "problem"), [([{"from": "gpt", "value": "x"}], "must be a list of"), ([{"role": "user", "content": "x"}], "no message has the role"), ("hi", "must be a list")]
+    ("messages", "problem"),
+    [
+        ([{"from": "gpt", "value": "x"}], "must be a list of"),
+        ([{"role": "user", "content": "x"}], "no message has the role"),
+        ("hi", "must be a list"),
+    ],
 )
 def test_a_bad_chat_gives_its_line(tmp_path, messages, problem):
     with pytest.raises(dpd.DataError, match=f"a.jsonl, line 1: .*{problem}"):
@@ -215,7 +244,9 @@ def test_the_validation_split_depends_on_content_alone(tmp_path):
     one, other = corpus(tmp_path, forward, validation=0.1), corpus(tmp_path, backward, 64, validation=0.1)
     assert sorted(documents(one.validation)) == sorted(documents(other.validation))
     assert 25 < len(documents(one.validation)) < 55
-    assert sorted(documents(one.train) + documents(one.validation)) == sorted(record["text"] for record in numbered(400))
+    assert sorted(documents(one.train) + documents(one.validation)) == sorted(
+        record["text"] for record in numbered(400)
+    )
 
 
 def test_the_cache_is_keyed_by_content_tokenizer_and_settings(tmp_path):
@@ -227,7 +258,11 @@ def test_the_cache_is_keyed_by_content_tokenizer_and_settings(tmp_path):
     assert made(path) == made(path, length=16) == made(write_lines(tmp_path / "copy.jsonl", numbered(5))) == 1
     before = path.stat()
     os.utime(write_lines(path, numbered(5, 1)), ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert (made(path), made(path, parse_special_tokens=True), made(path, tokenizer=load_tokenizer("bytes", "x"))) == (2, 3, 4)
+    assert (made(path), made(path, parse_special_tokens=True), made(path, tokenizer=load_tokenizer("bytes", "x"))) == (
+        2,
+        3,
+        4,
+    )
     for file in tmp_path.glob("cache/tokens-*/train.bin"):
         os.truncate(file, 4)
     with pytest.raises(dpd.DataError, match=r"damaged.*Delete that folder"):
@@ -271,7 +306,9 @@ def megatron_files(prefix, sequences, bounds, code=8, dtype="<u2"):
     sizes = [len(sequence) for sequence in sequences]
     offsets = np.cumsum([0, *sizes[:-1]]) * np.dtype(dtype).itemsize
     columns = struct.pack(f"<{len(sizes)}i{len(sizes)}q{len(bounds)}q", *sizes, *offsets, *bounds)
-    prefix.with_suffix(".idx").write_bytes(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(sizes), len(bounds)) + columns)
+    prefix.with_suffix(".idx").write_bytes(
+        b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(sizes), len(bounds)) + columns
+    )
     prefix.with_suffix(".bin").write_bytes(np.concatenate(sequences).astype(dtype).tobytes())
     return prefix
 
@@ -279,10 +316,16 @@ def megatron_files(prefix, sequences, bounds, code=8, dtype="<u2"):
 @pytest.mark.parametrize(("code", "dtype"), [(1, "u1"), (3, "<i2"), (4, "<i4"), (5, "<i8"), (8, "<u2")])
 def test_megatrons_token_files_are_read_in_place(tmp_path, code, dtype):
     prefix = megatron_files(tmp_path / "a", [[1, 2], [3], [4, 5, 6], [7]], [0, 2, 3, 4], code, dtype)
-    assert [row["input_ids"].tolist() for row in corpus(tmp_path, tmp_path / "a.*", 4).train] == [[1, 2, 3, 4], [5, 6, 7, 0]]
+    assert [row["input_ids"].tolist() for row in corpus(tmp_path, tmp_path / "a.*", 4).train] == [
+        [1, 2, 3, 4],
+        [5, 6, 7, 0],
+    ]
     assert not (tmp_path / "cache").exists()
     split = corpus(tmp_path, prefix, 4, packing="none", validation=0.3)
-    assert [[row["input_ids"].tolist() for row in part] for part in (split.train, split.validation)] == [[[1, 2, 3], [4, 5, 6]], [[7]]]
+    assert [[row["input_ids"].tolist() for row in part] for part in (split.train, split.validation)] == [
+        [[1, 2, 3], [4, 5, 6]],
+        [[7]],
+    ]
 
 
 def test_what_we_write_is_megatrons_format(tmp_path):
@@ -331,14 +374,20 @@ def test_a_stream_gives_every_token_once_and_resumes_from_its_own_state(tmp_path
     def tokens(*parts):
         return sorted(token for part in parts for row in part for token in row["input_ids"].tolist() if token)
 
-    assert tokens(*(TextStream(spec, TOKENIZER, 16, shard=dpd.Shard(index, 2)) for index in range(2))) == tokens(prepared.train)
+    assert tokens(*(TextStream(spec, TOKENIZER, 16, shard=dpd.Shard(index, 2)) for index in range(2))) == tokens(
+        prepared.train
+    )
     assert tokens(TextStream(spec, TOKENIZER, 16, held_out=True)) == tokens(prepared.validation)
-    report = dpd.check_resume(lambda: DataLoader(TextStream(spec, TOKENIZER, 16), 2), micro_batch_size=2, epochs=2, inputs="input_ids")
+    report = dpd.check_resume(
+        lambda: DataLoader(TextStream(spec, TOKENIZER, 16), 2), micro_batch_size=2, epochs=2, inputs="input_ids"
+    )
     assert report.steps > 10
     assert "Replay" not in caplog.text
 
 
-@pytest.mark.parametrize("fields", [{"inputs": ("input_ids", "position_ids"), "labels": "labels"}, {"inputs": "input_ids"}])
+@pytest.mark.parametrize(
+    "fields", [{"inputs": ("input_ids", "position_ids"), "labels": "labels"}, {"inputs": "input_ids"}]
+)
 def test_gathering_token_rows_gives_what_reading_them_one_by_one_gives(tmp_path, caplog, fields):
     class OneByOne(TokenRows):
         pass

@@ -40,7 +40,9 @@ def recipes(folder, resuming):
     for number, code in enumerate(examples("sources.md")):
         engine = make_engine(2, loss_fn=lambda output, labels: (output - labels.clamp(0)).square().mean())
         given = {"dataset": Rows(20, noisy=True), "stream": StatefulRowStream(range(20)), "weights": range(1, 21)}
-        given.update(files=str(folder / "*.jsonl"), tars=sorted(map(str, folder.glob("*.tar"))), token_prefix=folder / "tokens")
+        given.update(
+            files=str(folder / "*.jsonl"), tars=sorted(map(str, folder.glob("*.tar"))), token_prefix=folder / "tokens"
+        )
         exec(code, scope := {"dpd": dpd, "torch": torch, "DataLoader": DataLoader, "engine": engine, **given})
         if "data" not in scope:
             found.append(scope["report"].steps)
@@ -58,7 +60,9 @@ def recipes(folder, resuming):
 def test_every_recipe_trains_and_resumes(tmp_path):
     for file in range(4):
         rows = [{name: sample(row)[name].numpy() for name in "xy"} for row in range(file, 32, 4)]
-        (tmp_path / f"{file}.jsonl").write_text("".join(json.dumps(row, default=np.ndarray.tolist) + "\n" for row in rows))
+        (tmp_path / f"{file}.jsonl").write_text(
+            "".join(json.dumps(row, default=np.ndarray.tolist) + "\n" for row in rows)
+        )
         with wds.TarWriter(str(tmp_path / f"{file}.tar")) as tar:
             for key, row in enumerate(rows):
                 tar.write({"__key__": str(key), "x.npy": row["x"], "y.npy": row["y"]})
@@ -73,8 +77,17 @@ def loops(folder):
     import deepspeed
 
     os.chdir(folder)
-    shared = {"dpd": dpd, "torch": torch, "DataLoader": DataLoader, "deepspeed": deepspeed, "PipelineModule": deepspeed.pipe.PipelineModule}
-    samples = [{"image": row["x"], "input_ids": row["row"], "attention_mask": 1, "labels": row["y"]} for row in map(sample, range(8))]
+    shared = {
+        "dpd": dpd,
+        "torch": torch,
+        "DataLoader": DataLoader,
+        "deepspeed": deepspeed,
+        "PipelineModule": deepspeed.pipe.PipelineModule,
+    }
+    samples = [
+        {"image": row["x"], "input_ids": row["row"], "attention_mask": 1, "labels": row["y"]}
+        for row in map(sample, range(8))
+    ]
     loader, engine = DataLoader(samples, 2, shuffle=True), make_engine(2)
     exec(examples("README.md")[0], {"loader": loader, "engine": engine})
 
@@ -97,7 +110,9 @@ def vision_language(folder, steps):
 
 def test_the_vision_language_script_learns_and_resumes(tmp_path):
     whole = launch(2, vision_language, tmp_path / "whole", 12).results[0]
-    assert [loss for steps in (5, 12) for loss in launch(2, vision_language, tmp_path / "run", steps).results[0]] == whole
+    assert [
+        loss for steps in (5, 12) for loss in launch(2, vision_language, tmp_path / "run", steps).results[0]
+    ] == whole
     assert whole[-1] < whole[0] / 2
 
 
@@ -106,11 +121,17 @@ def test_every_public_name_and_option_is_documented():
     options = [*inspect.signature(dpd.wrap).parameters, *(field.name for field in dataclasses.fields(dpd.Step))]
     names = [*dpd.__all__, *corpus.__all__, *models.__all__, *members, *options]
     assert [name for name in names if not re.search(rf"[`(, ]{name}[`(,]", page("api.md"))] == []
-    assert {p.kind for p in list(inspect.signature(dpd.wrap).parameters.values())[2:]} == {inspect.Parameter.KEYWORD_ONLY}
+    assert {p.kind for p in list(inspect.signature(dpd.wrap).parameters.values())[2:]} == {
+        inspect.Parameter.KEYWORD_ONLY
+    }
 
 
 def test_every_yaml_key_and_config_is_documented():
-    keys = [*config._paths(schema.Config, ""), *config._paths(schema.Source, ""), *(path.name for path in ROOT.glob("configs/*"))]
+    keys = [
+        *config._paths(schema.Config, ""),
+        *config._paths(schema.Source, ""),
+        *(path.name for path in ROOT.glob("configs/*")),
+    ]
     assert [key for key in keys if f"`{key}`" not in page("yaml.md") and f"`{key}." not in page("yaml.md")] == []
 
 

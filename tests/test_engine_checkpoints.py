@@ -120,7 +120,12 @@ def saved(three_saved, tmp_path):
 
 
 def test_keep_deletes_only_complete_checkpoints_that_we_named(saved):
-    assert [checkpoint.tag for checkpoint in dpd.list_checkpoints(saved)] == ["mine", "global_step3", "global_step4", "global_step5"]
+    assert [checkpoint.tag for checkpoint in dpd.list_checkpoints(saved)] == [
+        "mine",
+        "global_step3",
+        "global_step4",
+        "global_step5",
+    ]
     (saved / "global_step3/layer_00-model_states.pt").unlink()
     launch(2, saves, saved, [None], 1)
     assert sorted(path.name for path in saved.iterdir()) == ["global_step1", "global_step3", "latest", "mine", "notes"]
@@ -143,7 +148,9 @@ def test_any_missing_or_truncated_file_is_found_before_loading(saved):
         path.write_bytes(whole)
 
 
-@pytest.mark.parametrize(("latest", "expected"), [(b"\xef\xbb\xbfmine\r\n\r\n", "mine"), (b"", "global_step5"), (b"gone", "global_step5")])
+@pytest.mark.parametrize(
+    ("latest", "expected"), [(b"\xef\xbb\xbfmine\r\n\r\n", "mine"), (b"", "global_step5"), (b"gone", "global_step5")]
+)
 def test_latest_may_be_edited_emptied_or_wrong(saved, latest, expected):
     (saved / "latest").write_bytes(latest)
     assert dpd.find_checkpoint(saved).tag == expected
@@ -166,7 +173,10 @@ def test_what_must_not_be_passed_over_is_refused(saved):
 
 def loads(folder):
     engine, data = fresh()
-    found = {"missing": error_of(data.load_checkpoint, folder / "absent"), "ok": data.load_checkpoint(folder / "absent", missing_ok=True)}
+    found = {
+        "missing": error_of(data.load_checkpoint, folder / "absent"),
+        "ok": data.load_checkpoint(folder / "absent", missing_ok=True),
+    }
     weights = [parameter.clone() for parameter in engine.module.parameters()]
     found["other data"] = error_of(dpd.wrap(Rows(65), engine, **FIELDS).load_checkpoint, folder)
     found["untouched"] = engine.global_steps == 0 and all(map(torch.equal, weights, engine.module.parameters()))

@@ -9,7 +9,19 @@ import pytest
 import torch
 from harness import launch
 from torch.utils.data import DataLoader
-from toys import FIELDS, Rows, RowStream, error_of, losses, make_engine, rank, sample, samples_by_step, train, train_step
+from toys import (
+    FIELDS,
+    Rows,
+    RowStream,
+    error_of,
+    losses,
+    make_engine,
+    rank,
+    sample,
+    samples_by_step,
+    train,
+    train_step,
+)
 
 import ds_pipeline_data as dpd
 
@@ -70,7 +82,9 @@ def break_save_mend_resume(folder, fault, workers):
 
 @pytest.fixture(scope="module")
 def sound(tmp_path_factory):
-    return [result[-1] for result in launch(6, break_save_mend_resume, tmp_path_factory.mktemp("sound"), None, 0).results]
+    return [
+        result[-1] for result in launch(6, break_save_mend_resume, tmp_path_factory.mktemp("sound"), None, 0).results
+    ]
 
 
 @pytest.mark.parametrize(
@@ -146,7 +160,9 @@ def test_in_a_bare_loop_the_true_error_comes_first_and_the_job_ends(stop, words)
 
 def skipping(stages):
     engine = make_engine(stages, 2, 4 * stages // torch.distributed.get_world_size())
-    data = dpd.wrap(DataLoader(Faulty("raises"), 2, num_workers=1), engine, **FIELDS, seed=0, on_error="skip", max_skips=1)
+    data = dpd.wrap(
+        DataLoader(Faulty("raises"), 2, num_workers=1), engine, **FIELDS, seed=0, on_error="skip", max_skips=1
+    )
     return train(engine, data, epochs=1), error_of(train, engine, data, epochs=2)
 
 
@@ -161,7 +177,11 @@ def test_skips_are_the_same_on_every_layout_and_capped_on_every_rank():
 
 def stopping(folder, how):
     engine = make_engine(3)
-    source = DataLoader(RowStream(range(400)), 2, num_workers=1) if how == "signal" else DataLoader(Rows(400), 2, num_workers=1)
+    source = (
+        DataLoader(RowStream(range(400)), 2, num_workers=1)
+        if how == "signal"
+        else DataLoader(Rows(400), 2, num_workers=1)
+    )
     data, steps = dpd.wrap(source, engine, **FIELDS, sharded=False), []
     data.stop_on(signals=["SIGTERM"] if how == "signal" else [], file=folder / f"stop{rank()}")
     for step in data.steps(save_every_seconds=0.2 if rank() == 0 else 1000):
@@ -195,7 +215,13 @@ def stopping(folder, how):
 
 @pytest.mark.parametrize(
     ("how", "reason"),
-    [("request", "request_stop() on rank 3"), ("file", "stop5 on rank 5"), ("clock", "time limit on rank 2"), ("signal", "SIGTERM on rank 1"), ("dead workers", "on rank 0")],
+    [
+        ("request", "request_stop() on rank 3"),
+        ("file", "stop5 on rank 5"),
+        ("clock", "time limit on rank 2"),
+        ("signal", "SIGTERM on rank 1"),
+        ("dead workers", "on rank 0"),
+    ],
 )
 def test_a_stop_on_one_rank_ends_all_at_the_next_step(tmp_path, how, reason):
     results = launch(6, stopping, tmp_path, how).results

@@ -10,7 +10,7 @@ from harness import launch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
-from toys import FIELDS, Block, Rows, RowStream, error_of, losses, make_engine, rank, sample, train, train_step
+from toys import FIELDS, Block, Rows, RowStream, error_of, losses, make_engine, rank, sample, train_step
 
 import ds_pipeline_data as dpd
 
@@ -47,7 +47,9 @@ def plain_loss(model, rows):
 def text_engine(stages, **options):
     per_step = 4 * stages // torch.distributed.get_world_size()
     options = {"layers": language_model(), "loss_fn": dpd.causal_lm_loss, **options}
-    return make_engine(stages, 2, per_step, optimizer=lambda module: torch.optim.SGD(module.parameters(), lr=0.5), **options)
+    return make_engine(
+        stages, 2, per_step, optimizer=lambda module: torch.optim.SGD(module.parameters(), lr=0.5), **options
+    )
 
 
 def train_on_text(stages, dynamic):
@@ -55,7 +57,9 @@ def train_on_text(stages, dynamic):
     resets, gradients, reset = [], {}, engine.reset_activation_shape
     engine.reset_activation_shape = lambda: (resets.append(engine.global_steps + 1), reset())
     named = dict(engine.module.named_parameters())
-    engine.optimizer.register_step_pre_hook(lambda *_: None if gradients else gradients.update({n: p.grad.clone() for n, p in named.items()}))
+    engine.optimizer.register_step_pre_hook(
+        lambda *_: None if gradients else gradients.update({n: p.grad.clone() for n, p in named.items()})
+    )
 
     def collate(rows):
         return {key: pad_sequence([row[key] for row in rows], True, fill) for key, fill in TEXT["pad"].items()}
@@ -92,7 +96,10 @@ def new_shapes():
     engine = make_engine(3)
 
     def attempt(lengths, **options):
-        batches = [((torch.zeros(2, length, 6), torch.zeros(2, frames)), torch.zeros(2, length, 6)) for length, frames in lengths]
+        batches = [
+            ((torch.zeros(2, length, 6), torch.zeros(2, frames)), torch.zeros(2, length, 6))
+            for length, frames in lengths
+        ]
         data = dpd.wrap(batches, engine, sharded=False, **options)
         data.restart()
         return data
@@ -126,14 +133,20 @@ def row_sources(count):
         "stream": (DataLoader(RowStream(range(count)), 2, drop_last=True), {"sharded": False}),
         "shards": (lambda shard: RowStream(range(shard.index, count, shard.count)), {"shards": 4}),
         "whole steps": (DataLoader(Rows(count), 8), {"item": "step"}),
-        "mixture": (dpd.mix({"a": Rows(count // 2), "b": RowStream(range(count // 2, count))}, {"a": 1, "b": 9}), {"sharded": False}),
+        "mixture": (
+            dpd.mix({"a": Rows(count // 2), "b": RowStream(range(count // 2, count))}, {"a": 1, "b": 9}),
+            {"sharded": False},
+        ),
         "limited": (Rows(1000), {"max_samples": count}),
         "limited stream": (DataLoader(Rows(1000), 4, sampler=range(1000)), {"max_samples": count, "sharded": False}),
     }
 
 
 def evaluations(stages, dual):
-    by_rows, by_terms = make_engine(stages, 2, 4, dual=dual), make_engine(stages, 2, 4, layers=language_model(), loss_fn=dpd.causal_lm_loss, dual=dual)
+    by_rows, by_terms = (
+        make_engine(stages, 2, 4, dual=dual),
+        make_engine(stages, 2, 4, layers=language_model(), loss_fn=dpd.causal_lm_loss, dual=dual),
+    )
     found = {}
     for count in SIZES:
         for kind, (source, options) in row_sources(count).items():
@@ -143,7 +156,10 @@ def evaluations(stages, dual):
     return found, errors
 
 
-@pytest.mark.parametrize(("stages", "replicas", "dual"), [(1, 1, False), (3, 1, False), (2, 2, False), pytest.param(2, 2, True, marks=dual_pipe)])
+@pytest.mark.parametrize(
+    ("stages", "replicas", "dual"),
+    [(1, 1, False), (3, 1, False), (2, 2, False), pytest.param(2, 2, True, marks=dual_pipe)],
+)
 def test_evaluation_counts_each_row_once(stages, replicas, dual):
     job = launch(stages * replicas, evaluations, stages, dual)
     found, errors = job.results[0]
@@ -153,7 +169,9 @@ def test_evaluation_counts_each_row_once(stages, replicas, dual):
         if kind == "text":
             expected = plain_loss(nn.Sequential(*language_model()), ragged_rows(count, 30, {1}))
         else:
-            expected = sum(nn.functional.mse_loss(blocks(row["x"]), row["y"]) for row in map(sample, range(count))) / count
+            expected = (
+                sum(nn.functional.mse_loss(blocks(row["x"]), row["y"]) for row in map(sample, range(count))) / count
+            )
         assert (result.samples, result.loss) == (count, pytest.approx(expected.item(), abs=1e-5)), kind
     assert all("is empty" in error for error in errors)
     assert "evaluating" in job.logs[0]
@@ -170,7 +188,12 @@ def train_around_evaluation(evaluating, folder, seed_layers):
             dpd.evaluate(engine, DataLoader(ragged_rows(5, 40), 2), **TEXT)
         found.append(engine.train_batch(data).item())
         if evaluating:
-            dpd.evaluate(engine, DataLoader(ragged_rows(7, 4 + 9 * step.number), 2), **TEXT, prepare=lambda b: (torch.rand(1), b)[1])
+            dpd.evaluate(
+                engine,
+                DataLoader(ragged_rows(7, 4 + 9 * step.number), 2),
+                **TEXT,
+                prepare=lambda b: (torch.rand(1), b)[1],
+            )
     return found, copy.deepcopy(engine.module.state_dict()), engine.monitor.enabled, engine.module.training
 
 
@@ -214,7 +237,9 @@ def pinned_run(pin_memory):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_pinned_batches_are_on_the_device_before_the_engine_moves_them():
     world = min(2, torch.cuda.device_count())
-    for (plain, _), (pinned, devices) in zip(*(launch(world, pinned_run, pin).results for pin in (False, True)), strict=True):
+    for (plain, _), (pinned, devices) in zip(
+        *(launch(world, pinned_run, pin).results for pin in (False, True)), strict=True
+    ):
         assert (pinned, devices) == (plain, {"cuda"})
 
 

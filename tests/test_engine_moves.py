@@ -33,7 +33,11 @@ def tied_model():
 
     blocks = [Block(index) for index in range(6)]
     blocks[2].linear.bias.requires_grad = False
-    return [TiedLayerSpec("table", Table), *blocks, TiedLayerSpec("table", Table, forward_fn=lambda table, x: x @ table.weight.T)]
+    return [
+        TiedLayerSpec("table", Table),
+        *blocks,
+        TiedLayerSpec("table", Table, forward_fn=lambda table, x: x @ table.weight.T),
+    ]
 
 
 def grouped(kind, uneven):
@@ -54,7 +58,9 @@ def grouped(kind, uneven):
 
 def warm_then_decay(optimizer):
     schedulers = torch.optim.lr_scheduler
-    return schedulers.SequentialLR(optimizer, [schedulers.LinearLR(optimizer, 0.1), schedulers.CosineAnnealingLR(optimizer, 20)], [5])
+    return schedulers.SequentialLR(
+        optimizer, [schedulers.LinearLR(optimizer, 0.1), schedulers.CosineAnnealingLR(optimizer, 20)], [5]
+    )
 
 
 def build(stages, zero, precision, kind, **options):
@@ -62,7 +68,12 @@ def build(stages, zero, precision, kind, **options):
     if "gradients" in precision:
         config["data_types"] = {"grad_accum_dtype": "fp32"}
     per_step = 6 * stages // torch.distributed.get_world_size()
-    options = {"layers": tied_model(), "optimizer": grouped(kind, (zero, kind) == (0, "sgd")), "scheduler": warm_then_decay, **options}
+    options = {
+        "layers": tied_model(),
+        "optimizer": grouped(kind, (zero, kind) == (0, "sgd")),
+        "scheduler": warm_then_decay,
+        **options,
+    }
     engine = make_engine(stages, 2, per_step, config=config, **options)
     return engine, dpd.wrap(Rows(50, noisy=True), engine, **FIELDS, seed=0)
 
@@ -78,8 +89,12 @@ def by_name(engine):
         if parameter.requires_grad:
             entry["master"] = safe_get_full_fp32_param(parameter) if flat else entry["weight"]
             for key in keys:
-                entry[key] = (safe_get_full_optimizer_state(parameter, key) if flat else engine.optimizer.state[parameter][key]).clone()
-    found["counters"] = {name: torch.tensor(getattr(engine, name)) for name in ("global_steps", "global_samples", "skipped_steps")}
+                entry[key] = (
+                    safe_get_full_optimizer_state(parameter, key) if flat else engine.optimizer.state[parameter][key]
+                ).clone()
+    found["counters"] = {
+        name: torch.tensor(getattr(engine, name)) for name in ("global_steps", "global_samples", "skipped_steps")
+    }
     return found
 
 
@@ -105,7 +120,10 @@ def every_case(stages, source, destination, swap_zero=False):
 
 def joined(job):
     return {
-        case: ({name: held for result in job.results for name, held in result[case][0].items()}, job.results[0][case][1])
+        case: (
+            {name: held for result in job.results for name, held in result[case][0].items()},
+            job.results[0][case][1],
+        )
         for case in CASES
     }
 
@@ -116,7 +134,10 @@ def origin(tmp_path_factory):
     return folder, joined(launch(4, every_case, 2, None, folder))
 
 
-@pytest.mark.parametrize(("stages", "replicas", "swap_zero"), [(4, 1, False), (3, 1, False), (2, 1, False), (1, 2, False), (1, 3, False), (3, 2, True)])
+@pytest.mark.parametrize(
+    ("stages", "replicas", "swap_zero"),
+    [(4, 1, False), (3, 1, False), (2, 1, False), (1, 2, False), (1, 3, False), (3, 2, True)],
+)
 def test_from_2x2_to_another_layout_and_back(tmp_path, origin, stages, replicas, swap_zero):
     folder, expected = origin
     there = launch(stages * replicas, every_case, stages, folder, tmp_path / "there", swap_zero)
@@ -139,7 +160,9 @@ def test_the_same_layout_stays_bit_equal(tmp_path, origin):
 
 
 def equal_layers(stages, folder, per_step=2, partition="uniform"):
-    engine = make_engine(stages, per_step=per_step, layers=[Block(index) for index in range(6)], partition_method=partition)
+    engine = make_engine(
+        stages, per_step=per_step, layers=[Block(index) for index in range(6)], partition_method=partition
+    )
     data = dpd.wrap(Rows(50), engine, **FIELDS, seed=0)
     if data.load_checkpoint(folder, missing_ok=True) is None:
         train(engine, data, max_steps=3)
@@ -152,7 +175,10 @@ def test_equal_layers_from_2_stages_to_3_each_get_their_own_adam_state(tmp_path)
     before, after = ({name: held for result in job.results for name, held in result.items()} for job in jobs)
     torch.testing.assert_close(after, before, atol=0, rtol=0)
     assert not torch.equal(after["0.linear.weight"]["exp_avg"], after["4.linear.weight"]["exp_avg"])
-    assert "a global batch of 4 to 6. Not carried over: dropout's random stream and the grouping of samples into steps" in jobs[1].log
+    assert (
+        "a global batch of 4 to 6. Not carried over: dropout's random stream and the grouping of samples into steps"
+        in jobs[1].log
+    )
 
 
 def adafactor(module):
@@ -185,7 +211,11 @@ def refusals(folder):
         "factored": saved("factored", optimizer=adafactor),
         "foreign": saved("foreign", **foreign),
     }
-    saved("frozen", layers=frozen, optimizer=lambda module: torch.optim.AdamW(p for p in module.parameters() if p.requires_grad))
+    saved(
+        "frozen",
+        layers=frozen,
+        optimizer=lambda module: torch.optim.AdamW(p for p in module.parameters() if p.requires_grad),
+    )
     return expected, {
         "factored, same layout": attempt("factored", 2, optimizer=adafactor),
         "factored, moved": attempt("factored", 1, optimizer=adafactor),
@@ -247,7 +277,9 @@ def large(stages, folder, zero):
     from deepspeed.pipe import LayerSpec
 
     layers = [LayerSpec(nn.Linear, SIDE, SIDE) for _ in range(24)]
-    engine = make_engine(stages, 1, 1, layers=layers, config={"zero_optimization": {"stage": zero, "reduce_bucket_size": 2**20}})
+    engine = make_engine(
+        stages, 1, 1, layers=layers, config={"zero_optimization": {"stage": zero, "reduce_bucket_size": 2**20}}
+    )
     data = dpd.wrap(torch.utils.data.TensorDataset(*torch.ones(2, 8, SIDE)), engine)
     if not (folder / "ours").exists():
         engine.train_batch(data)

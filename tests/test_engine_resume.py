@@ -42,7 +42,9 @@ def test_2x2_resumes_bit_for_bit_mid_epoch_at_its_edge_and_again(tmp_path, seed_
         for piece, (trace, _, _) in zip(pieces, results, strict=True):
             piece += trace
     for piece, (trace, _, state), (_, _, final) in zip(pieces, whole, results, strict=True):
-        assert [(s["loss"], s["samples"], s["labels"]) for s in piece] == [(s["loss"], s["samples"], s["labels"]) for s in trace]
+        assert [(s["loss"], s["samples"], s["labels"]) for s in piece] == [
+            (s["loss"], s["samples"], s["labels"]) for s in trace
+        ]
         assert final == state == whole[0][2]
     rows = [[row for row, _ in step] for step in samples_by_step(pieces)]
     assert sorted(sum(rows[:4], [])) == sorted(sum(rows[4:8], [])) == list(range(ROWS))
@@ -54,7 +56,9 @@ def on_layout(stages, size, per_step, state=None, bare=False, steps=6):
     engine = make_engine(stages, size, per_step)
     dataset = Rows(29, noisy=True)
     reads = engine.is_first_stage()
-    loader = DataLoader(dataset, size, sampler=DistributedSampler(dataset, torch.distributed.get_world_size(), rank(), seed=3))
+    loader = DataLoader(
+        dataset, size, sampler=DistributedSampler(dataset, torch.distributed.get_world_size(), rank(), seed=3)
+    )
     with dpd.wrap(loader if reads or bare else None, engine, **FIELDS) as data:
         if state is not None:
             data.load_state_dict(state)
@@ -62,7 +66,13 @@ def on_layout(stages, size, per_step, state=None, bare=False, steps=6):
             trace = [train_step(engine, data) for _ in range(steps - (state["step"] if state else 0))]
         else:
             trace = train(engine, data, max_steps=steps)
-        return {"trace": trace, "state": data.state_dict(), "read": bool(dataset.reads), "first": reads, "epoch": data.steps_per_epoch}
+        return {
+            "trace": trace,
+            "state": data.state_dict(),
+            "read": bool(dataset.reads),
+            "first": reads,
+            "epoch": data.steps_per_epoch,
+        }
 
 
 @pytest.fixture(scope="module")
@@ -123,7 +133,9 @@ def misuse():
     late.close()
     found["closed"] = error_of(train, engine, late)
     found["batch size"] = error_of(dpd.wrap, DataLoader(Rows(8), 4), engine)
-    found["flat tuple"] = error_of(train, engine := make_engine(3), dpd.wrap(torch.utils.data.TensorDataset(*torch.zeros(4, 8, 6)), engine))
+    found["flat tuple"] = error_of(
+        train, engine := make_engine(3), dpd.wrap(torch.utils.data.TensorDataset(*torch.zeros(4, 8, 6)), engine)
+    )
     return found
 
 

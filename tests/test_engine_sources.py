@@ -7,7 +7,21 @@ import torch
 from datasets.distributed import split_dataset_by_node
 from harness import launch
 from torch.utils.data import DataLoader, WeightedRandomSampler, default_collate
-from toys import FIELDS, Rows, RowStream, StatefulRowStream, error_of, hub_stream, losses, make_engine, rank, sample, samples_by_step, train, train_step
+from toys import (
+    FIELDS,
+    Rows,
+    RowStream,
+    StatefulRowStream,
+    error_of,
+    hub_stream,
+    losses,
+    make_engine,
+    rank,
+    sample,
+    samples_by_step,
+    train,
+    train_step,
+)
 
 import ds_pipeline_data as dpd
 
@@ -27,8 +41,14 @@ def sources(replica, replicas):
     return {
         "weighted": (lambda: DataLoader(Rows(20, True), 2, sampler=WeightedRandomSampler(range(1, 21), 20)), False),
         "own sampler per replica": (lambda: DataLoader(Rows(22, True), 2, sampler=range(replica, 22, replicas)), True),
-        "stream with workers": (lambda: DataLoader(RowStream(range(20), True), 2, num_workers=2, prefetch_factor=1), False),
-        "a stream per replica": (lambda: StatefulRowStream(range(100 * replica, 100 * replica + 8 + 4 * replica), True), True),
+        "stream with workers": (
+            lambda: DataLoader(RowStream(range(20), True), 2, num_workers=2, prefetch_factor=1),
+            False,
+        ),
+        "a stream per replica": (
+            lambda: StatefulRowStream(range(100 * replica, 100 * replica + 8 + 4 * replica), True),
+            True,
+        ),
         "shuffle buffer": (lambda: hub_stream(20, 2).shuffle(seed=0, buffer_size=16), False),
         "3 files by replica": (lambda: split_dataset_by_node(hub_stream(24, 3), replica, replicas), True),
         "4 files by replica": (lambda: split_dataset_by_node(hub_stream(24, 4), replica, replicas), True),
@@ -61,14 +81,18 @@ def uninterrupted(tmp_path_factory):
 
 
 @pytest.mark.parametrize("through_client_state", [False, True])
-def test_every_kind_resumes_three_times_in_a_row_and_inside_the_third_epoch(tmp_path, uninterrupted, through_client_state):
+def test_every_kind_resumes_three_times_in_a_row_and_inside_the_third_epoch(
+    tmp_path, uninterrupted, through_client_state
+):
     sessions = [launch(4, every_kind, tmp_path, until, through_client_state).results for until in (1, 3, 7, 11)]
     # DeepSpeed's own checkpoint holds no generators, so there dropout differs.
     compared = ["samples", "labels"] + ["loss"] * (not through_client_state)
     for place, whole in enumerate(uninterrupted):
         for kind, expected in whole.items():
             pieces = [step for session in sessions for step in session[place][kind]]
-            assert [[step[key] for key in compared] for step in pieces] == [[step[key] for key in compared] for step in expected], kind
+            assert [[step[key] for key in compared] for step in pieces] == [
+                [step[key] for key in compared] for step in expected
+            ], kind
             assert [step["step"].epoch for step in pieces] == [step["step"].epoch for step in uninterrupted[0][kind]]
 
 
@@ -119,7 +143,9 @@ def false_claims():
         "different rows": attempt(Rows(8, first=8 * replica)),
         "global rank": attempt(split_dataset_by_node(hub_stream(24, 4), rank(), 4), sharded=True),
         "steps so far": engine.global_steps,
-        "differs later": attempt([default_collate([sample(row + replica * (row > 9))] * 2) for row in range(20)], sharded=False),
+        "differs later": attempt(
+            [default_collate([sample(row + replica * (row > 9))] * 2) for row in range(20)], sharded=False
+        ),
     }
 
 
@@ -173,7 +199,10 @@ def shaped(folder, until, stages, whole_steps=False, raw=False, **shape):
     loader = DataLoader(dataset, engine.micro_batches if whole_steps else 1, shuffle=True)
     with dpd.wrap(loader, engine, **fields, seed=2, item="step" if whole_steps else "micro_batch") as data:
         data.load_checkpoint(folder, missing_ok=True)
-        trace = [{"loss": engine.train_batch(data).item()} if raw else train_step(engine, data) for _ in data.steps(max_steps=until)]
+        trace = [
+            {"loss": engine.train_batch(data).item()} if raw else train_step(engine, data)
+            for _ in data.steps(max_steps=until)
+        ]
         data.save_checkpoint(folder)
     return trace, bool(dataset.reads), dpd.evaluate(engine, Rows(5), **fields).loss
 
@@ -198,7 +227,9 @@ def test_every_engine_shape_trains_resumes_and_evaluates_like_one_process(tmp_pa
 
 
 def large_labels(bare):
-    engine = make_engine(3, loss_fn=lambda output, labels: output.sum() * 0 + (labels[0].mean(1) - labels[1]).abs().sum())
+    engine = make_engine(
+        3, loss_fn=lambda output, labels: output.sum() * 0 + (labels[0].mean(1) - labels[1]).abs().sum()
+    )
 
     def prepare(batch):
         return {**batch, "wide": batch["row"][:, None].expand(2, 2**17).float(), "small": torch.zeros(2, 2000)}
@@ -214,7 +245,10 @@ def test_large_labels_arrive_whole_and_in_order(bare):
 
 def resized_mixture():
     engine = make_engine(2)
-    parts = {"a": DataLoader(Rows(99), 2), "b": [default_collate([sample(row), sample(row + 1)]) for row in range(100, 300, 2)]}
+    parts = {
+        "a": DataLoader(Rows(99), 2),
+        "b": [default_collate([sample(row), sample(row + 1)]) for row in range(100, 300, 2)],
+    }
     data, trace = dpd.wrap(dpd.mix(parts, {"a": 1, "b": 1}, per="step"), engine, **FIELDS, sharded=False), []
     for total in (8, 8, 12, 4, 16, 8):
         engine.set_train_batch_size(total)

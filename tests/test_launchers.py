@@ -79,12 +79,22 @@ def test_torchrun_signals_all_ranks_and_all_save(tmp_path, environment):
 
 def test_the_slurm_script_saves_and_requeues(tmp_path, environment):
     # Stand-ins for SLURM's two commands; the launcher and the run are real.
-    for name, body in [("srun", 'exec "$@"'), ("scontrol", f'[ $1 = show ] && echo 127.0.0.1 || echo "$@" > {tmp_path}/asked')]:
+    for name, body in [
+        ("srun", 'exec "$@"'),
+        ("scontrol", f'[ $1 = show ] && echo 127.0.0.1 || echo "$@" > {tmp_path}/asked'),
+    ]:
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
     environment.update(SLURM_JOB_NODELIST="x", SLURM_NNODES="1", SLURM_GPUS_ON_NODE="1", SLURM_JOB_ID="7")
     environment["PATH"] = f"{tmp_path}{os.pathsep}{environment['PATH']}"
-    command = ["bash", "scripts/slurm.sbatch", "configs/quickstart.yaml", str(tmp_path / "run"), "model.stages=1", *ENDLESS]
+    command = [
+        "bash",
+        "scripts/slurm.sbatch",
+        "configs/quickstart.yaml",
+        str(tmp_path / "run"),
+        "model.stages=1",
+        *ENDLESS,
+    ]
     assert "STOP" in interrupted(command, environment, tmp_path / "run", lambda job: job.send_signal(signal.SIGUSR1))
     assert (tmp_path / "asked").read_text() == "requeue 7\n"
 
@@ -103,7 +113,9 @@ def test_a_few_kills_at_random_instants_lose_and_repeat_nothing(environment):
 
 
 def test_the_benchmark_runs(environment):
-    output = finished([sys.executable, "scripts/benchmark.py", "--quick", "tokens", "loaders", "save", "scale"], environment)
+    output = finished(
+        [sys.executable, "scripts/benchmark.py", "--quick", "tokens", "loaders", "save", "scale"], environment
+    )
     assert "4x2048 tokens: ours / gather" in output
 
 
@@ -134,7 +146,10 @@ def two_hosts():
         pytest.skip("needs iproute2 and the right to make network namespaces")
     commands = [f"netns add {names[1]}", f"link add wire netns {names[0]} type veth peer wire netns {names[1]}"]
     for host, name in enumerate(names, 1):
-        commands += [f"-n {name} {rest}" for rest in (f"addr add 10.77.0.{host}/24 dev wire", "link set wire up", "link set lo up")]
+        commands += [
+            f"-n {name} {rest}"
+            for rest in (f"addr add 10.77.0.{host}/24 dev wire", "link set wire up", "link set lo up")
+        ]
     try:
         for command in commands:
             subprocess.run(["ip", *command.split()], check=True)

@@ -81,7 +81,12 @@ class RarelyNoisy(Rows):
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_dataset_that_first_draws_late_gets_the_noise_that_it_gets_when_read_first(draw, workers):
     def make(_):
-        return DataLoader(RarelyNoisy(200, draw), batch_size=2, num_workers=workers, multiprocessing_context="fork" if workers else None)
+        return DataLoader(
+            RarelyNoisy(200, draw),
+            batch_size=2,
+            num_workers=workers,
+            multiprocessing_context="fork" if workers else None,
+        )
 
     with Readers(make) as readers:
         readers.steps(24)
@@ -117,7 +122,13 @@ def test_epochs_end_with_the_step_that_holds_their_last_sample():
     with rehearse(Rows(10)) as run:
         steps = [(step.number, step.epoch, step.ends_epoch, step.is_last) for step, _ in run.steps(epochs=2)]
         assert list(run.steps(epochs=2)) == []
-    assert steps == [(1, 0, False, False), (2, 0, False, False), (3, 0, True, False), (4, 1, False, False), (5, 1, True, True)]
+    assert steps == [
+        (1, 0, False, False),
+        (2, 0, False, False),
+        (3, 0, True, False),
+        (4, 1, False, False),
+        (5, 1, True, True),
+    ]
 
 
 def test_a_sampler_gives_only_shuffle_and_seed():
@@ -284,7 +295,10 @@ def test_a_bad_sample_gets_the_same_replacement_on_every_layout_and_after_a_resu
 
 def test_skips_are_logged_counted_looked_up_and_capped(caplog):
     with rehearse(Spoilt(12), shuffle=False, on_error="skip", max_skips=5) as run:
-        steps = [(step, [row for inputs, _ in batches for row in inputs[1].tolist()]) for step, batches in run.steps(epochs=1)]
+        steps = [
+            (step, [row for inputs, _ in batches for row in inputs[1].tolist()])
+            for step, batches in run.steps(epochs=1)
+        ]
         state = run.state_dict()
         with pytest.raises(dpd.DataError, match="more than max_skips=5"):
             rows_of(run, epochs=9)

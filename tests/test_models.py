@@ -9,7 +9,14 @@ import ds_pipeline_data as dpd
 from ds_pipeline_data.models import model_config, split_model
 from ds_pipeline_data.models.weights import drawn, pretrained
 
-SMALL = {"vocab_size": 257, "hidden_size": 24, "num_hidden_layers": 3, "num_attention_heads": 2, "bos_token_id": 1, "eos_token_id": 1}
+SMALL = {
+    "vocab_size": 257,
+    "hidden_size": 24,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 2,
+    "bos_token_id": 1,
+    "eos_token_id": 1,
+}
 MODERN = {"intermediate_size": 40, "num_key_value_heads": 1}
 FAMILIES = {
     "gpt2": {},
@@ -81,7 +88,9 @@ def test_fresh_weights_follow_the_familys_own_rules(family):
     whole, split = AutoModelForCausalLM.from_config(config).state_dict(), split_model(config)
     for plan in split.plans:
         for name, weight in split.build(plan, drawn(split.skeleton, 0, torch.float32)).weights().items():
-            torch.testing.assert_close([weight.mean(), weight.std()], [whole[name].mean(), whole[name].std()], atol=3e-3, rtol=0.1)
+            torch.testing.assert_close(
+                [weight.mean(), weight.std()], [whole[name].mean(), whole[name].std()], atol=3e-3, rtol=0.1
+            )
 
 
 def test_wrong_settings_and_weights_are_refused(tmp_path):
@@ -95,7 +104,11 @@ def test_wrong_settings_and_weights_are_refused(tmp_path):
     with pytest.raises(dpd.DataError, match=r"stores model.embed_tokens.weight as \[257, 24\]"):
         pretrained(split_model(model_config(str(tmp_path), {"vocab_size": 300})).skeleton, str(tmp_path), torch.float32)
     save_file({name: weight.clone() for name, weight in load_file(file).items() if "1.mlp" not in name}, file)
-    for damage, message in [(int, r"lacks the weights.*layers.1.mlp"), (lambda: file.write_bytes(b"x" * 99), "can't be read"), (file.unlink, "safetensors")]:
+    for damage, message in [
+        (int, r"lacks the weights.*layers.1.mlp"),
+        (lambda: file.write_bytes(b"x" * 99), "can't be read"),
+        (file.unlink, "safetensors"),
+    ]:
         damage()
         with pytest.raises(dpd.DataError, match=message):
             pretrained(skeleton, str(tmp_path), torch.float32)

@@ -78,7 +78,7 @@ def test_literal_orders_never_move():
     assert Order(50_000, 42, True).rows(np.arange(49_998, 50_003)).tolist() == [35759, 2914, 14714, 39806, 5532]
     assert Order(10**12, 7, True).rows(np.arange(3)).tolist() == [249663501195, 931663135538, 818523133604]
     mixed = Interleave({"a": Fraction(3), "b": Fraction(2), "c": Fraction(1)}, 0)
-    assert "".join(map(mixed.at, range(24))) == 'baabcaabbcaaabbacabcaaab'
+    assert "".join(map(mixed.at, range(24))) == "baabcaabbcaaabbacabcaaab"
 
 
 @given(weights, seeds, st.integers(0, 10**15))

@@ -6,8 +6,8 @@ import itertools
 import json
 import os
 import random
-import tarfile
 import sys
+import tarfile
 from collections import Counter, deque
 
 import numpy as np
@@ -20,7 +20,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from simulation import Readers
 from test_map_data import rehearse, rows_of, state_after
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, RandomSampler, WeightedRandomSampler, default_collate
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    WeightedRandomSampler,
+    default_collate,
+)
 from torchdata.stateful_dataloader import StatefulDataLoader
 from toys import FIELDS, Rows, RowStream, StatefulRowStream, hub_stream, sample
 
@@ -84,7 +92,10 @@ class ByRows(Rows):
 
 
 def batches(count, size=2):
-    return [default_collate([sample(row) for row in range(start, min(start + size, count))]) for start in range(0, count, size)]
+    return [
+        default_collate([sample(row) for row in range(start, min(start + size, count))])
+        for start in range(0, count, size)
+    ]
 
 
 def generator():
@@ -117,13 +128,19 @@ KINDS = {
     "shuffled loader with workers": lambda _: DataLoader(noisy(6), 2, shuffle=True, num_workers=2),
     "ready-made batches": lambda _: DataLoader(batches(8), batch_size=None, shuffle=True),
     "weighted sampler": lambda _: DataLoader(noisy(), 2, sampler=WeightedRandomSampler(range(1, 11), 9)),
-    "sampler with a generator": lambda _: DataLoader(noisy(), 2, sampler=RandomSampler(range(10), True, 8, torch.Generator()), num_workers=1),
+    "sampler with a generator": lambda _: DataLoader(
+        noisy(), 2, sampler=RandomSampler(range(10), True, 8, torch.Generator()), num_workers=1
+    ),
     "buckets": lambda _: DataLoader(noisy(11), batch_sampler=Buckets()),
     "private generator": lambda _: DataLoader(noisy(), 2, sampler=PrivatelyShuffled()),
-    "batch_size=None": lambda _: DataLoader(ByRows(9), batch_size=None, sampler=BatchSampler(RandomSampler(range(9)), 2, False)),
+    "batch_size=None": lambda _: DataLoader(
+        ByRows(9), batch_size=None, sampler=BatchSampler(RandomSampler(range(9)), 2, False)
+    ),
     "bare stream": lambda _: RowStream(range(9), noisy=True),
     "stream": lambda _: DataLoader(RowStream(range(9), noisy=True), 2),
-    "stream with persistent workers": lambda _: DataLoader(RowStream(range(9), noisy=True), 2, num_workers=2, persistent_workers=True),
+    "stream with persistent workers": lambda _: DataLoader(
+        RowStream(range(9), noisy=True), 2, num_workers=2, persistent_workers=True
+    ),
     "stream with state": lambda _: DataLoader(StatefulRowStream(range(11), noisy=True), 2),
     "stream with wrong state": lambda _: DataLoader(ForgetfulState(range(11)), 2),
     "stream with lingering state": lambda _: DataLoader(StartsWhereLoaded(range(12)), 2),
@@ -133,7 +150,9 @@ KINDS = {
     "RepeatingLoader": lambda _: RepeatingLoader(DataLoader(RowStream(range(8)), 2)),
     "Hugging Face": lambda _: DataLoader(hub_stream(12, 3), 2),
     "Hugging Face, shuffled": lambda _: hub_stream(12, 3).shuffle(seed=0, buffer_size=4),
-    "Hugging Face with workers": lambda _: DataLoader(hub_stream(8, 4).shuffle(seed=0, buffer_size=2), 2, num_workers=2),
+    "Hugging Face with workers": lambda _: DataLoader(
+        hub_stream(8, 4).shuffle(seed=0, buffer_size=2), 2, num_workers=2
+    ),
     "torchdata, map-style": lambda _: StatefulDataLoader(noisy(9), 2, shuffle=True),
     "torchdata with workers": lambda _: StatefulDataLoader(StatefulRowStream(range(8), noisy=True), 2, num_workers=2),
     "WebDataset": lambda tars: web(tars),
@@ -146,7 +165,9 @@ KINDS = {
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_kind_resumes_from_every_position_and_again(kind, tars):
-    report = dpd.check_resume(lambda: KINDS[kind](tars), micro_batch_size=2, micro_batches=2 if "ork" in kind else 1, **FIELDS)
+    report = dpd.check_resume(
+        lambda: KINDS[kind](tars), micro_batch_size=2, micro_batches=2 if "ork" in kind else 1, **FIELDS
+    )
     assert report.steps >= 5
     assert report.resumes == 2 * report.steps
 
@@ -178,7 +199,12 @@ def mixture(per="micro_batch", weights=(3, 2, 1, 2)):
 @pytest.mark.parametrize("per", ["micro_batch", "step"])
 def test_a_mixture_of_every_kind_resumes_on_any_number_of_replicas(per):
     options = {"shards": 4, "sharded": False}
-    assert dpd.check_resume(lambda: mixture(per), micro_batch_size=2, micro_batches=3, max_steps=10, **FIELDS, **options).steps == 10
+    assert (
+        dpd.check_resume(
+            lambda: mixture(per), micro_batch_size=2, micro_batches=3, max_steps=10, **FIELDS, **options
+        ).steps
+        == 10
+    )
     with Readers(lambda _: mixture(per), 1, 2, 4, **options) as whole:
         expected = whole.steps(24)
     steps, state = [], None
@@ -192,7 +218,10 @@ def test_a_mixture_of_every_kind_resumes_on_any_number_of_replicas(per):
 
 def test_a_mixture_stopped_inside_a_pick_loses_no_shards_rows():
     def make(_):
-        parts = {name: lambda shard, at=at: RowStream(range(at + shard.index, at + 400, 4)) for name, at in [("a", 0), ("b", 1000)]}
+        parts = {
+            name: lambda shard, at=at: RowStream(range(at + shard.index, at + 400, 4))
+            for name, at in [("a", 0), ("b", 1000)]
+        }
         return dpd.mix(parts, {"a": 1, "b": 1})
 
     with Readers(make, 1, 1, 1, shards=4) as whole, Readers(make, 1, 1, 3, shards=4) as first:
@@ -203,7 +232,9 @@ def test_a_mixture_stopped_inside_a_pick_loses_no_shards_rows():
 
 def test_weights_may_change_at_a_resume_and_each_part_goes_on_from_its_place():
     def make(a, b):
-        return lambda _: dpd.mix({"a": DataLoader(Rows(500), 2), "b": DataLoader(Rows(500, first=1000), 2)}, {"a": a, "b": b})
+        return lambda _: dpd.mix(
+            {"a": DataLoader(Rows(500), 2), "b": DataLoader(Rows(500, first=1000), 2)}, {"a": a, "b": b}
+        )
 
     rows, state = [], None
     for a, b, from_a in [(1, 1, 24), (2, 1, 32), (0, 1, 0), (0.5, 0.5, 24)]:
@@ -225,7 +256,12 @@ def test_each_replica_reads_its_share_of_every_self_sharded_part():
 
 @pytest.mark.parametrize(
     ("weights", "message"),
-    [({"a": 1}, "Give each one weight"), ({"a": -1, "b": 1}, "-1"), ({"a": 0, "b": 0}, "positive"), ({"a": np.nan, "b": 1}, "nan")],
+    [
+        ({"a": 1}, "Give each one weight"),
+        ({"a": -1, "b": 1}, "-1"),
+        ({"a": 0, "b": 0}, "positive"),
+        ({"a": np.nan, "b": 1}, "nan"),
+    ],
 )
 def test_bad_weights_are_refused(weights, message):
     with pytest.raises(dpd.DataError, match=message):
@@ -251,7 +287,9 @@ def test_unsharded_sources_move_to_any_number_of_replicas(kind, tars):
             assert steps + second.steps(3) == whole.steps(5)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind.startswith(("Web", "torchdata", "stream with p", "Hugging Face,"))])
+@pytest.mark.parametrize(
+    "kind", [kind for kind in KINDS if kind.startswith(("Web", "torchdata", "stream with p", "Hugging Face,"))]
+)
 def test_each_new_epoch_reaches_the_source(kind, tars):
     with rehearse(KINDS[kind](tars), per_step=1) as run:
         epochs = [tuple(row for step in rows_of(run, epochs=count) for row in step) for count in (1, 2, 3)]
@@ -260,7 +298,9 @@ def test_each_new_epoch_reaches_the_source(kind, tars):
 
 def test_a_samplers_resume_loads_no_consumed_sample_and_keeps_the_users_generator(caplog):
     def make():
-        return DataLoader(noisy(400), 2, sampler=RandomSampler(range(400), num_samples=300, generator=torch.Generator()))
+        return DataLoader(
+            noisy(400), 2, sampler=RandomSampler(range(400), num_samples=300, generator=torch.Generator())
+        )
 
     loader = make()
     generator, before = loader.sampler.generator, loader.sampler.generator.get_state()
@@ -347,7 +387,12 @@ def test_another_worker_count_for_a_stream_is_an_error_that_names_both(loader):
 
 @pytest.mark.parametrize(
     "source",
-    [batches(7), RowStream(range(7)), DataLoader(RowStream(range(7)), 2, drop_last=True), DataLoader(Rows(7), 2, sampler=range(7))],
+    [
+        batches(7),
+        RowStream(range(7)),
+        DataLoader(RowStream(range(7)), 2, drop_last=True),
+        DataLoader(Rows(7), 2, sampler=range(7)),
+    ],
 )
 def test_a_short_last_batch_is_dropped_and_logged_once(source, caplog):
     with rehearse(source, per_step=1) as run:
@@ -367,7 +412,9 @@ def test_a_one_shot_generator_gives_its_epoch_and_then_a_named_error():
             rows_of(run, epochs=2)
 
 
-@pytest.mark.parametrize(("source", "message"), [([], "is empty"), (RowStream([]), "is empty"), (RowStream([1]), "too few rows")])
+@pytest.mark.parametrize(
+    ("source", "message"), [([], "is empty"), (RowStream([]), "is empty"), (RowStream([1]), "too few rows")]
+)
 def test_an_empty_pass_is_a_named_error(source, message):
     with rehearse(source) as run, pytest.raises(dpd.DataError, match=message):
         rows_of(run, max_steps=1)
@@ -481,7 +528,9 @@ def test_sharding_is_never_guessed_and_a_split_by_global_rank_is_refused(tars):
 
 
 def test_uneven_shards_end_the_epoch_when_all_have_finished_a_pass():
-    with Readers(lambda replica: RowStream(range(100 * replica, 100 * replica + 4 + 8 * replica)), 2, sharded=True) as readers:
+    with Readers(
+        lambda replica: RowStream(range(100 * replica, 100 * replica + 4 + 8 * replica)), 2, sharded=True
+    ) as readers:
         rows = []
         while readers.epoch == 0:
             rows += readers.rows(1)
@@ -517,7 +566,10 @@ def test_fixed_shards_give_the_same_steps_on_every_dp_that_divides_them(workers)
 
 
 @pytest.mark.parametrize("rows", [4, 8])
-@pytest.mark.parametrize("make", [lambda n: batches(32, n), lambda n: DataLoader(Rows(32), n), lambda n: DataLoader(Rows(32), n, sampler=range(32))])
+@pytest.mark.parametrize(
+    "make",
+    [lambda n: batches(32, n), lambda n: DataLoader(Rows(32), n), lambda n: DataLoader(Rows(32), n, sampler=range(32))],
+)
 def test_a_whole_step_may_be_one_replicas_or_all_of_theirs(make, rows):
     with Readers(lambda _: make(rows), 2, item="step", sharded=False) as readers:
         assert readers.rows(2) == list(range(16))
@@ -532,7 +584,11 @@ def test_a_whole_step_of_the_wrong_size_is_refused():
 
 states = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary(),
-    lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.text(max_size=1) | st.integers() | st.just("$"), inner),
+    lambda inner: (
+        st.lists(inner)
+        | st.tuples(inner, inner)
+        | st.dictionaries(st.text(max_size=1) | st.integers() | st.just("$"), inner)
+    ),
     max_leaves=12,
 )
 
@@ -543,7 +599,14 @@ def test_a_streams_state_survives_json(state):
 
 
 def test_arrays_survive_json_and_other_objects_mean_a_replay(caplog):
-    state = [torch.arange(6).view(2, 3).t(), torch.ones(2, dtype=torch.bfloat16), np.arange(3.0), np.int32(4), deque([1], 2), {1}]
+    state = [
+        torch.arange(6).view(2, 3).t(),
+        torch.ones(2, dtype=torch.bfloat16),
+        np.arange(3.0),
+        np.int32(4),
+        deque([1], 2),
+        {1},
+    ]
     assert repr(decode(json.loads(json.dumps(encode(state))))) == repr(state)
 
     class Opaque(StatefulRowStream):

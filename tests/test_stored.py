@@ -44,7 +44,10 @@ def test_a_checkpoint_of_format_1():
 def corpus_rows(folder):
     (text := folder / "a.txt").write_text("".join(f"line {number}\n" for number in range(2000)))
     stream = TextStream(CorpusSpec(str(write_lines(folder / "a.jsonl", numbered(30))), streaming=True), TOKENIZER, 16)
-    parts = [corpus(folder, text, 16, validation=0.4).validation, corpus(folder, write_lines(folder / "b.jsonl", RECORDS), 64, **QA).train]
+    parts = [
+        corpus(folder, text, 16, validation=0.4).validation,
+        corpus(folder, write_lines(folder / "b.jsonl", RECORDS), 64, **QA).train,
+    ]
     return [[len(rows), TOKENIZER.decode(rows[0]["input_ids"])] for rows in (*parts, list(stream))]
 
 

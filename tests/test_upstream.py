@@ -19,7 +19,9 @@ from ds_pipeline_data.models.skeleton import weightless
 
 def test_collator_hands_over_every_kind_of_array():
     samples = [{"a": torch.zeros(1), "b": (np.zeros(2), 3)}] * 2
-    assert repr(upstream.collator(lambda rows, **_: len(rows))(samples)) == repr({"a": 2, "b": [2, torch.tensor([3, 3])]})
+    assert repr(upstream.collator(lambda rows, **_: len(rows))(samples)) == repr(
+        {"a": 2, "b": [2, torch.tensor([3, 3])]}
+    )
 
 
 def test_a_copied_loader_has_its_own_workers_and_they_can_be_stopped():
@@ -76,7 +78,9 @@ def engine_facts(precision):
     from deepspeed.comm.torch import build_shm_op
     from deepspeed.pipe import LayerSpec
 
-    engine = make_engine(2, config={"zero_optimization": {"stage": 1}} if precision == "fp32" else {"bf16": {"enabled": True}})
+    engine = make_engine(
+        2, config={"zero_optimization": {"stage": 1}} if precision == "fp32" else {"bf16": {"enabled": True}}
+    )
     train(engine, dpd.wrap(Rows(8), engine, **FIELDS), max_steps=1)
     ((parameters, pieces),) = upstream.flat_pieces(engine.optimizer)
     masters = engine.optimizer.optimizer.param_groups[0]["params"][0]
@@ -92,12 +96,24 @@ def engine_facts(precision):
     assert inspect.getsource(deepspeed.PipelineEngine.eval_batch).count("dist.barrier()") == 1
     assert "__compatible_ops__" in inspect.getsource(build_shm_op)
     upstream.default_store().set(str(rank()), "there")
-    costed = upstream.pipeline_module_with_costs([9, 1, 1, 1], layers=[LayerSpec(Block, n) for n in range(4)], num_stages=2)
+    costed = upstream.pipeline_module_with_costs(
+        [9, 1, 1, 1], layers=[LayerSpec(Block, n) for n in range(4)], num_stages=2
+    )
     files = upstream.layer_file(engine.module, 3), upstream.stage_file(engine), upstream.partition_file(engine)
-    return len(parameters), sum(piece.size for piece in pieces), list(upstream.local_layers(costed)), upstream.is_dual_pipe(engine), files
+    return (
+        len(parameters),
+        sum(piece.size for piece in pieces),
+        list(upstream.local_layers(costed)),
+        upstream.is_dual_pipe(engine),
+        files,
+    )
 
 
 @pytest.mark.parametrize(("precision", "prefix"), [("fp32", ""), ("bf16", "bf16_")])
 def test_the_engines_private_names(precision, prefix):
-    files = "layer_03-model_states.pt", "mp_rank_01_model_states.pt", f"{prefix}zero_pp_rank_1_mp_rank_01_optim_states.pt"
+    files = (
+        "layer_03-model_states.pt",
+        "mp_rank_01_model_states.pt",
+        f"{prefix}zero_pp_rank_1_mp_rank_01_optim_states.pt",
+    )
     assert launch(4, engine_facts, precision).results[3] == (4, 42, [1, 2, 3], False, files)

@@ -51,7 +51,9 @@ def run(cache):
         killed = "killed_after" in options
         job = launch(world, on_rank, config, [cache, f"output_dir={folder}", *overrides], may_fail=killed, **options)
         assert killed or job.results == [code] * world, job.log
-        job.metrics = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()] if not code else None
+        job.metrics = (
+            [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()] if not code else None
+        )
         job.losses = [line["loss"] for line in job.metrics or ()]
         return job
 
@@ -87,14 +89,36 @@ def test_a_killed_run_resumes_bit_for_bit_and_then_on_other_layouts(run, whole, 
     assert run(2, tmp_path, "train.steps=18").losses == whole[1].losses[:18]
     run(2, tmp_path, "train.steps=24", "model.stages=1", "deepspeed.zero_optimization.stage=1")
     for _ in range(2):
-        assert run(4, tmp_path, "model.stages=4", "deepspeed.zero_optimization.stage=1").losses == pytest.approx(whole[1].losses, abs=1e-4)
+        assert run(4, tmp_path, "model.stages=4", "deepspeed.zero_optimization.stage=1").losses == pytest.approx(
+            whole[1].losses, abs=1e-4
+        )
 
 
 def test_bf16_zero_activation_checkpointing_and_monitors_are_set_from_yaml(run, whole, tmp_path):
-    assert run(2, tmp_path / "a", "train.steps=4", "model.activation_checkpointing=true", "model.partition=layers").losses == whole[1].losses[:4]
-    monitors = [f"deepspeed.{name}={{enabled: true, output_path: {tmp_path}, job_name: {name}}}" for name in ("csv_monitor", "tensorboard")]
-    settings = ["deepspeed.bf16.enabled=true", "deepspeed.zero_optimization.stage=1", "data.sources.docs.validation=0.2", "eval.max_samples=5"]
-    job = run(4, tmp_path / "b", "train.steps=4", "train.decay=linear", "train.warmup_steps=2", "eval.every=3", *settings, *monitors)
+    assert (
+        run(2, tmp_path / "a", "train.steps=4", "model.activation_checkpointing=true", "model.partition=layers").losses
+        == whole[1].losses[:4]
+    )
+    monitors = [
+        f"deepspeed.{name}={{enabled: true, output_path: {tmp_path}, job_name: {name}}}"
+        for name in ("csv_monitor", "tensorboard")
+    ]
+    settings = [
+        "deepspeed.bf16.enabled=true",
+        "deepspeed.zero_optimization.stage=1",
+        "data.sources.docs.validation=0.2",
+        "eval.max_samples=5",
+    ]
+    job = run(
+        4,
+        tmp_path / "b",
+        "train.steps=4",
+        "train.decay=linear",
+        "train.warmup_steps=2",
+        "eval.every=3",
+        *settings,
+        *monitors,
+    )
     assert [line["lr"] / job.metrics[1]["lr"] for line in job.metrics] == pytest.approx([0.5, 1, 0.55, 0.1])
     assert [line["step"] for line in job.metrics if "eval" in line] == [3, 4]
     assert job.metrics[-1]["eval"]["docs"]["samples"] == 5
@@ -106,15 +130,22 @@ def test_bf16_zero_activation_checkpointing_and_monitors_are_set_from_yaml(run, 
 
 def test_deepspeeds_own_optimizer_and_scheduler_pass_through(run, tmp_path):
     own = ["train.warmup_steps=0", "deepspeed.optimizer={type: AdamW, params: {lr: 0.01, torch_adam: true}}"]
-    own.append("deepspeed.scheduler={type: WarmupLR, params: {warmup_max_lr: 0.01, warmup_num_steps: 8, warmup_type: linear}}")
+    own.append(
+        "deepspeed.scheduler={type: WarmupLR, params: {warmup_max_lr: 0.01, warmup_num_steps: 8, warmup_type: linear}}"
+    )
     expected = run(1, tmp_path / "a", "train.steps=5", "model.stages=1", *own)
     run(2, tmp_path / "b", "train.steps=3", *own)
-    assert run(1, tmp_path / "b", "train.steps=5", "model.stages=1", *own).losses == pytest.approx(expected.losses, abs=1e-4)
+    assert run(1, tmp_path / "b", "train.steps=5", "model.stages=1", *own).losses == pytest.approx(
+        expected.losses, abs=1e-4
+    )
     assert expected.metrics[-1]["lr"] < 0.005
 
 
 def sums(count, start=0):
-    return [{"question": f"{n} and {n % 7}?", "answer": f"That is {n + n % 7}." * (1 + n % 3)} for n in range(start, start + count)]
+    return [
+        {"question": f"{n} and {n % 7}?", "answer": f"That is {n + n % 7}." * (1 + n % 3)}
+        for n in range(start, start + count)
+    ]
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_neox"])
@@ -139,7 +170,10 @@ def test_fine_tune_packed_kill_move_export_and_transformers_gives_the_same_loss(
 
     assert ask(capsys, "export", tmp_path / "run", tmp_path / "out")["step"] == 12
     assert "isn't empty" in ask(capsys, "export", tmp_path / "run", tmp_path / "out", code=1)["error"]
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(tmp_path / "out"), AutoTokenizer.from_pretrained(tmp_path / "out")
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(tmp_path / "out"),
+        AutoTokenizer.from_pretrained(tmp_path / "out"),
+    )
     total = count = 0
     for pair in sums(7, 500):
         prompt, answer = tokenizer(pair["question"] + "\n").input_ids, [*tokenizer(pair["answer"]).input_ids, 256]
@@ -154,14 +188,22 @@ def test_fine_tune_packed_kill_move_export_and_transformers_gives_the_same_loss(
 def test_a_mixture_with_a_stream_stops_on_a_file_and_resumes_on_another_dp(run, tmp_path):
     for file in range(2):
         write_lines(tmp_path / f"{file}.jsonl", [{"text": f"line {n} of file {file}. " * 9} for n in range(40)])
-    settings = [f"data.sources.own.path={tmp_path}/*.jsonl", "data.shards=2", "train.steps=5", "train.global_batch_size=8", "model.stages=1"]
+    settings = [
+        f"data.sources.own.path={tmp_path}/*.jsonl",
+        "data.shards=2",
+        "train.steps=5",
+        "train.global_batch_size=8",
+        "model.stages=1",
+    ]
     options = {"config": ROOT / "configs/mixture.yaml"}
     expected = run(1, tmp_path / "whole", *settings, "eval.max_samples=2", **options)
     (tmp_path / "run").mkdir()
     (tmp_path / "run/STOP").touch()
     assert len(run(1, tmp_path / "run", *settings, **options).losses) == 1
     assert len(run(2, tmp_path / "run", *settings, "stop.after_minutes=1e-9", **options).losses) == 2
-    assert run(2, tmp_path / "run", *settings, "eval.max_samples=2", **options).losses == pytest.approx(expected.losses, abs=1e-4)
+    assert run(2, tmp_path / "run", *settings, "eval.max_samples=2", **options).losses == pytest.approx(
+        expected.losses, abs=1e-4
+    )
 
 
 def test_a_data_error_saves_what_was_trained_and_its_step_can_be_skipped(run, tmp_path, capsys):
@@ -171,7 +213,9 @@ def test_a_data_error_saves_what_was_trained_and_its_step_can_be_skipped(run, tm
     prefix = megatron_files(tmp_path / "tokens", [tokens], [0, 1])
     settings = [f"data.sources.docs.path={prefix}", "train.steps=5"]
     run(1, tmp_path / "clean", *settings, "model.stages=1")
-    planned = [[row["row"] for row in ask(capsys, "show", tmp_path / "clean", "--step", step)["rows"]] for step in (3, 4)]
+    planned = [
+        [row["row"] for row in ask(capsys, "show", tmp_path / "clean", "--step", step)["rows"]] for step in (3, 4)
+    ]
     tokens[64 * planned[0][5]] = 999
     megatron_files(prefix, [tokens], [0, 1])
     job = run(2, tmp_path / "run", *settings, code=1)
@@ -184,7 +228,9 @@ def test_a_data_error_saves_what_was_trained_and_its_step_can_be_skipped(run, tm
 def test_other_data_in_the_same_folder_is_refused_and_the_run_is_left_as_it_was(run, whole, tmp_path):
     folder = shutil.copytree(whole[0], tmp_path / "run")
     assert "ResumeError" in run(2, folder, "data.sequence_length=32", "train.steps=40", code=1).logs[1]
-    assert all((folder / name).read_bytes() == (whole[0] / name).read_bytes() for name in ("metrics.jsonl", "config.yaml"))
+    assert all(
+        (folder / name).read_bytes() == (whole[0] / name).read_bytes() for name in ("metrics.jsonl", "config.yaml")
+    )
 
 
 def test_status_lists_checkpoints_and_draws_the_loss(whole, tmp_path, capsys):
@@ -216,10 +262,19 @@ def test_show_gives_the_rows_of_any_step(whole, cache, capsys):
 def test_check_passes_every_config(name, cache, tmp_path, capsys):
     text = (ROOT / "configs" / name).read_text()
     messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
-    records = [{**pair, "text": str(pair), "messages": [{**messages[0], "content": str(pair)}, messages[1]]} for pair in sums(4000)]
+    records = [
+        {**pair, "text": str(pair), "messages": [{**messages[0], "content": str(pair)}, messages[1]]}
+        for pair in sums(4000)
+    ]
     path = write_lines(tmp_path / "data.jsonl", records)
     source = next(reversed(yaml.safe_load(text)["data"]["sources"]))
-    overrides = [cache, "output_dir=unused", "data.tokenizer=bytes", "data.sequence_length=128", f"data.sources.{source}.path={path}"]
+    overrides = [
+        cache,
+        "output_dir=unused",
+        "data.tokenizer=bytes",
+        "data.sequence_length=128",
+        f"data.sources.{source}.path={path}",
+    ]
     if "  name:" in text:
         saved_model("llama", tmp_path / "base")
         overrides.append(f"model.name={tmp_path / 'base'}")

@@ -57,7 +57,9 @@ class Fields:
         if self._form_by_name is None:
             self._form_by_name = self._select({name: held[0] for name, held in columns.items()}, True).form
         form = self._form_by_name
-        return [MicroBatch(list(tensors), form) for tensors in zip(*(columns[name] for name in self._keys), strict=True)]
+        return [
+            MicroBatch(list(tensors), form) for tensors in zip(*(columns[name] for name in self._keys), strict=True)
+        ]
 
     def _select(self, batch: Any, ours: bool) -> MicroBatch:
         if self._inputs is not None:

@@ -56,11 +56,16 @@ def check(target: str, overrides: Sequence[str], steps: int) -> Report:
     engine_settings(job, 1)
     layer_costs(job.model, config.model.stages, config.model.partition)
     sources = _sources(job)
-    sizes = {"micro_batch_size": train.micro_batch_size, "micro_batches": train.global_batch_size // train.micro_batch_size}
+    sizes = {
+        "micro_batch_size": train.micro_batch_size,
+        "micro_batches": train.global_batch_size // train.micro_batch_size,
+    }
     report = _rehearse(job.source, {**sizes, **job.training_options()}, steps, job.steps_per_epoch())
     parameters = sum(parameter.numel() for parameter in job.model.skeleton.model.parameters())
     model = {"family": job.model_config.model_type, "parameters": parameters, "stages": config.model.stages}
-    line = plain(f"The config is valid: {model['family']}, {parameters:,} parameters, splits into {model['stages']} stages.\n")
+    line = plain(
+        f"The config is valid: {model['family']}, {parameters:,} parameters, splits into {model['stages']} stages.\n"
+    )
     return Report({"model": model, **sources.facts, **report.facts}, [line, *sources.display, *report.display])
 
 
@@ -70,7 +75,9 @@ def _check_loader(target: str, overrides: Sequence[str], steps: int) -> Report:
     try:
         make = getattr(importlib.import_module(module.removesuffix(".py").replace("/", ".")), name)
     except (ImportError, AttributeError, ValueError, TypeError) as error:
-        raise ConfigError(f"{target} is no file, and no module:function that can be imported from here ({error}).") from None
+        raise ConfigError(
+            f"{target} is no file, and no module:function that can be imported from here ({error})."
+        ) from None
     options = dict(map(_option, overrides))
     if "micro_batch_size" not in options:
         options["micro_batch_size"] = 1 if "shards" in options else getattr(make(), "batch_size", None) or 1
@@ -107,9 +114,13 @@ def _rehearse(make: Callable[[], Any], options: dict[str, Any], steps: int, per_
         fields[path]["field"] = "the loss scale"
     proof = dpd.check_resume(make, max_steps=steps, **options)
     display = [
-        table("A micro-batch", ["place", "field", "value"], ([path, *field.values()] for path, field in fields.items())),
+        table(
+            "A micro-batch", ["place", "field", "value"], ([path, *field.values()] for path, field in fields.items())
+        ),
         plain(f"Source: {proof.source}."),
         plain(f"Steps per epoch: {'not known before reading' if per_epoch is None else f'{per_epoch:,}'}."),
         plain(f"A resume is exact: {proof.resumes} resumes within {proof.steps} steps gave the uninterrupted batches."),
     ]
-    return Report({"batch": fields, "steps_per_epoch": per_epoch, "resume": {"exact": True, **dataclasses.asdict(proof)}}, display)
+    return Report(
+        {"batch": fields, "steps_per_epoch": per_epoch, "resume": {"exact": True, **dataclasses.asdict(proof)}}, display
+    )

@@ -38,7 +38,9 @@ def _parser() -> argparse.ArgumentParser:
         return sub
 
     config, run = ("CONFIG", "a YAML file"), ("RUN", "a run's output_dir")
-    sub = command("check", "validate a config, show a batch, and prove a resume", "CONFIG", "a YAML file, or module:function")
+    sub = command(
+        "check", "validate a config, show a batch, and prove a resume", "CONFIG", "a YAML file, or module:function"
+    )
     sub.add_argument("--steps", type=_positive, default=4, help="steps to resume within (default 4)")
     sub.set_defaults(run=lambda given: check.check(given.target, given.overrides, given.steps))
     sub = command("prepare", "tokenize and pack a config's data into the cache", *config)

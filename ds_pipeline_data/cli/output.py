@@ -28,7 +28,9 @@ def table(title: str, headings: Sequence[str], rows: Iterable[Sequence[Any]]) ->
     for heading in headings:
         result.add_column(heading, overflow="fold")
     for row in rows:
-        result.add_row(*(plain(f"{cell:,}" if type(cell) is int else "-" if cell is None else str(cell)) for cell in row))
+        result.add_row(
+            *(plain(f"{cell:,}" if type(cell) is int else "-" if cell is None else str(cell)) for cell in row)
+        )
     return result
 
 

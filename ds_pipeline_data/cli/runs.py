@@ -27,7 +27,9 @@ def show(run: str, step: int, full: bool) -> Report:
         if name not in job.corpora:
             raise dpd.DataError(f"step {step} drew from the source {name!r}, which the run's config no longer has.")
         pieces = _decoded(job.corpora[name].train[found.row], job.tokenizer)
-        text, trained = ("".join(piece for piece, target in pieces if target or everything) for everything in (True, False))
+        text, trained = (
+            "".join(piece for piece, target in pieces if target or everything) for everything in (True, False)
+        )
         rows.append({"source": name, "row": found.row, "position": found.position, "text": text, "trained_on": trained})
         shown = Text.assemble(*(plain(piece, "" if target else "dim") for piece, target in pieces))
         cut = not full and len(shown) > _SHOWN_CHARACTERS
@@ -63,13 +65,23 @@ def status(run: str) -> Report:
     found = dpd.list_checkpoints(folder.checkpoints) or dpd.list_checkpoints(folder.path)
     metrics = folder.metrics()
     if not found and not metrics:
-        raise dpd.DataError(f"{run} has no checkpoints and no metrics.jsonl. Give the output_dir of a run that has started.")
+        raise dpd.DataError(
+            f"{run} has no checkpoints and no metrics.jsonl. Give the output_dir of a run that has started."
+        )
     checkpoints = [_about(checkpoint) for checkpoint in found]
     rows = [
-        [c["tag"], "yes" if c["complete"] else f"NO: {c['problem']}", _layout(c["layout"]), c["position"], len(c["skipped_samples"])]
+        [
+            c["tag"],
+            "yes" if c["complete"] else f"NO: {c['problem']}",
+            _layout(c["layout"]),
+            c["position"],
+            len(c["skipped_samples"]),
+        ]
         for c in checkpoints
     ]
-    display: list[Any] = [table("Checkpoints", ["tag", "complete", "stages x replicas", "position", "skipped samples"], rows)]
+    display: list[Any] = [
+        table("Checkpoints", ["tag", "complete", "stages x replicas", "position", "skipped samples"], rows)
+    ]
     if skipped := next((c["skipped_samples"] for c in reversed(checkpoints) if c["complete"]), []):
         display.append(table("Skipped samples", ["step", "source", "position", "row", "replaced by", "cause"], skipped))
     if finite := [line for line in metrics if line.get("loss") is not None]:
@@ -78,7 +90,10 @@ def status(run: str) -> Report:
         display.append(plain(f"{len(metrics) - len(finite)} steps had a loss that isn't finite."))
     evaluated = [(line["step"], name, result) for line in metrics for name, result in line.get("eval", {}).items()]
     if evaluated:
-        shown = [[step, name, *(r[key] and f"{r[key]:.4f}" for key in ("loss", "perplexity"))] for step, name, r in evaluated[-8:]]
+        shown = [
+            [step, name, *(r[key] and f"{r[key]:.4f}" for key in ("loss", "perplexity"))]
+            for step, name, r in evaluated[-8:]
+        ]
         display.append(table("\nEvaluations", ["step", "set", "loss", "perplexity"], shown))
     facts = {"checkpoints": checkpoints, "losses": [[line["step"], line.get("loss")] for line in metrics]}
     return Report(facts, display, int(not all(c["complete"] for c in checkpoints)))

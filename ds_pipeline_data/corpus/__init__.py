@@ -7,4 +7,13 @@ from .streaming import TextStream
 from .token_files import TokenFile, TokenFileWriter
 from .tokenizer import load_tokenizer
 
-__all__ = ["Corpus", "CorpusSpec", "TextStream", "TokenFile", "TokenFileWriter", "TokenRows", "load_tokenizer", "open_corpus"]
+__all__ = [
+    "Corpus",
+    "CorpusSpec",
+    "TextStream",
+    "TokenFile",
+    "TokenFileWriter",
+    "TokenRows",
+    "load_tokenizer",
+    "open_corpus",
+]

@@ -96,7 +96,9 @@ def _made_once(cache: Path, kind: str, identity: Any, make: Callable[[Path], Any
                 if not folder.is_dir():
                     _fill(staging, folder, make)
     except OSError as error:
-        raise DataError(f"the cache {cache} can't be written ({error}). Free some space, or set data.cache_dir.") from None
+        raise DataError(
+            f"the cache {cache} can't be written ({error}). Free some space, or set data.cache_dir."
+        ) from None
     try:
         report = json.loads((folder / _REPORT).read_text())
         if any((folder / file).stat().st_size != size for file, size in report["sizes"].items()):
@@ -143,7 +145,9 @@ def _tokenized(inputs: list[Input], spec: CorpusSpec, tokenizer: Any, cache: Pat
                 stack.enter_context(TokenFileWriter(folder / split, len(tokenizer), with_targets=spec.has_answers))
                 for split in _SPLITS
             ]
-            bar = stack.enter_context(tqdm(desc=f"tokenizing {spec.paths[0][-40:]}", unit="B", unit_scale=True, leave=False))
+            bar = stack.enter_context(
+                tqdm(desc=f"tokenizing {spec.paths[0][-40:]}", unit="B", unit_scale=True, leave=False)
+            )
             for window in windows(entries((record for one in inputs for record in one.read()), spec), _WINDOW_BYTES):
                 for entry, example in zip(window, encoder.encode(window), strict=True):
                     writers[entry.held_out].add(*example)
@@ -169,7 +173,9 @@ def _rows(
             counts.update(tokens=stop - start)
         else:
             plan, found = _planned(file, documents, length, spec.how_packed, cache)
-            datasets.append(PackedRows(file.prefix, plan, length if spec.how_packed == "best_fit" else None, vocabulary))
+            datasets.append(
+                PackedRows(file.prefix, plan, length if spec.how_packed == "best_fit" else None, vocabulary)
+            )
             counts.update(found)
         counts.update(documents=len(documents), rows=len(datasets[-1]), slots=len(datasets[-1]) * length)
     if not counts["rows"]:

@@ -21,9 +21,13 @@ def as_messages(value: Any) -> list[dict[str, Any]]:
     for message in value if isinstance(value, list) and value else [value]:
         speaks = isinstance(message, dict) and isinstance(message.get("role"), str) and isinstance(value, list)
         if not speaks or not (isinstance(message.get("content"), str) or message.get("tool_calls")):
-            raise DataError(f'messages must be a list of {{"role": ..., "content": "..."}}, but one is {message!r:.80}.')
+            raise DataError(
+                f'messages must be a list of {{"role": ..., "content": "..."}}, but one is {message!r:.80}.'
+            )
     if not any(message["role"] == "assistant" for message in value):
-        raise DataError(f"no message has the role 'assistant', only {[m['role'] for m in value]}, so none is trained on.")
+        raise DataError(
+            f"no message has the role 'assistant', only {[m['role'] for m in value]}, so none is trained on."
+        )
     return list(value)
 
 
@@ -46,7 +50,9 @@ class Chats:
         text = self._text(messages)
         spans = self._by_prefixes(messages, text) or self._by_markers(messages, text)
         if not spans:
-            raise DataError("the chat template rewrites the answers, so they can't be found. Give another data.chat_template.")
+            raise DataError(
+                "the chat template rewrites the answers, so they can't be found. Give another data.chat_template."
+            )
         return text, spans
 
     def _text(self, messages: list[dict[str, Any]], **options: bool) -> str:

@@ -36,9 +36,13 @@ def entries(records: Iterable[Record], spec: CorpusSpec) -> Iterator[Entry]:
     for record in records:
         try:
             values = [_value(record.fields, column, spec) for column in spec.columns]
-            content = (json.dumps(values, ensure_ascii=False, default=str) if spec.messages else "\0".join(values)).encode()
+            content = (
+                json.dumps(values, ensure_ascii=False, default=str) if spec.messages else "\0".join(values)
+            ).encode()
         except UnicodeEncodeError:
-            raise DataError(f"{record.place}: the text has half of a \\u surrogate pair. Mend or remove the record.") from None
+            raise DataError(
+                f"{record.place}: the text has half of a \\u surrogate pair. Mend or remove the record."
+            ) from None
         except DataError as error:
             raise DataError(f"{record.place}: {error}") from None
         if content.strip(b"\0 \t\r\n") or not (record.begins and record.ends):
@@ -90,7 +94,9 @@ class Encoder:
             answers = self._plain([entry.values[1] for entry in window])
             return [self._answered(self._start + p, a + self._end) for p, a in zip(prompts, answers, strict=True)]
         return [
-            Example(np.array(self._start * entry.record.begins + tokens + self._end * entry.record.ends, np.int32), None)
+            Example(
+                np.array(self._start * entry.record.begins + tokens + self._end * entry.record.ends, np.int32), None
+            )
             for entry, tokens in zip(window, self._plain([entry.values[0] for entry in window]), strict=True)
         ]
 

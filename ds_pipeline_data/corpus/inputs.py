@@ -64,7 +64,9 @@ def _is_hub_name(given: str) -> bool:
 def _files(given: str) -> list[Path]:
     path = Path(given).expanduser()
     if path.is_dir():
-        raise DataError(f"{given} is a folder. Name its files, as in {given}/*.jsonl; or set `format: hub` for a dataset's.")
+        raise DataError(
+            f"{given} is a folder. Name its files, as in {given}/*.jsonl; or set `format: hub` for a dataset's."
+        )
     for literal in (path, Path(f"{path}.idx"), Path(f"{path}.bin")):
         if literal.is_file():
             return [literal]
@@ -79,7 +81,9 @@ def _format_by_name(path: Path) -> str | None:
 def _file(path: Path, spec: CorpusSpec) -> Input:
     kind = spec.format or _format_by_name(path)
     if kind is None:
-        raise DataError(f"the format of {path} can't be told from its name. Set `format` to one of {', '.join(FORMATS)}.")
+        raise DataError(
+            f"the format of {path} can't be told from its name. Set `format` to one of {', '.join(FORMATS)}."
+        )
     if kind == "tokens":
         return Input(kind, (path.with_suffix(".idx"),), lambda: iter(()))
     readers: dict[str, Callable[[], Iterator[Record]]] = {

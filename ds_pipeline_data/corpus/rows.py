@@ -71,7 +71,9 @@ class TokenRows(Dataset[Row]):
 
     def __getitem__(self, row: int) -> Row:
         start = self._start + range(len(self))[row] * self._length
-        return row_of([_example(self._file, start, min(start + self._length, self._stop), self._vocabulary)], self._length)
+        return row_of(
+            [_example(self._file, start, min(start + self._length, self._stop), self._vocabulary)], self._length
+        )
 
     def gather_rows(self, rows: NDArray[np.int64], field: str) -> NDArray[np.int64]:
         """One field of many whole rows. The padded last row raises, and is read the usual way."""

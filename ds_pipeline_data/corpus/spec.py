@@ -59,11 +59,15 @@ class CorpusSpec:
         }
         for name, allowed in choices.items():
             if getattr(self, name) not in allowed:
-                raise DataError(f"{at}{name} is {getattr(self, name)!r}. Use one of {', '.join(filter(None, allowed))}.")
+                raise DataError(
+                    f"{at}{name} is {getattr(self, name)!r}. Use one of {', '.join(filter(None, allowed))}."
+                )
         if (self.prompt is None) != (self.completion is None) or (self.prompt and self.messages):
             raise DataError(f"{at}prompt and {at}completion go together, and not with messages. Name both or neither.")
         if self.has_answers and self.packing == "concatenate":
-            raise DataError(f"{at}packing is concatenate, which would cut answers from their prompts. Use best_fit or none.")
+            raise DataError(
+                f"{at}packing is concatenate, which would cut answers from their prompts. Use best_fit or none."
+            )
         if not 0 <= self.validation < 1:
             raise DataError(f"{at}validation is {self.validation}. Give the share to hold out: 0 or more, and below 1.")
         try:

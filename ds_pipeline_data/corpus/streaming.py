@@ -26,11 +26,22 @@ class TextStream(IterableDataset[Row]):
     """Rows of `length` tokens. Each epoch takes the files in a new order, and shuffles the rows of each window."""
 
     def __init__(
-        self, spec: CorpusSpec, tokenizer: Any, length: int, *, seed: int = 0, shard: Shard = _WHOLE, held_out: bool = False
+        self,
+        spec: CorpusSpec,
+        tokenizer: Any,
+        length: int,
+        *,
+        seed: int = 0,
+        shard: Shard = _WHOLE,
+        held_out: bool = False,
     ) -> None:
         spec.check()
         self._spec, self._length, self._shard, self._held_out = spec, length, shard, held_out
-        self._seed, self._encoder, self._inputs = key(seed, "stream", shard.index), Encoder(spec, tokenizer), find_inputs(spec)
+        self._seed, self._encoder, self._inputs = (
+            key(seed, "stream", shard.index),
+            Encoder(spec, tokenizer),
+            find_inputs(spec),
+        )
         if self._inputs[0].format == "tokens":
             raise DataError(f"{spec.path} is token files, which are read in place at any size. Leave out `streaming`.")
         self._by_file = len(self._inputs) >= shard.count
@@ -55,13 +66,17 @@ class TextStream(IterableDataset[Row]):
 
     def __iter__(self) -> Iterator[Row]:
         if (worker := get_worker_info()) is not None and worker.num_workers > 1:
-            raise DataError("a TextStream isn't split among workers. Give each its own shard, with fn(shard) and shards=.")
+            raise DataError(
+                "a TextStream isn't split among workers. Give each its own shard, with fn(shard) and shards=."
+            )
         start, self._loaded = self._loaded or self._beginning(), None
         carry, given, count = start["carry"], start["given"], len(self._inputs)
         order = permute(np.arange(count), count, self._seed, self._epoch).tolist()
         for file in range(start["file"], count):
             done = start["entries"] if file == start["file"] else 0
-            for window in windows(itertools.islice(self._entries(self._inputs[order[file]]), done, None), _WINDOW_BYTES):
+            for window in windows(
+                itertools.islice(self._entries(self._inputs[order[file]]), done, None), _WINDOW_BYTES
+            ):
                 place = {"file": file, "entries": done, "carry": carry}
                 rows, carry = self._packed(self._encoder.encode(window), carry)
                 shuffled = permute(np.arange(len(rows)), len(rows), key(self._seed, file, done), self._epoch)
@@ -89,7 +104,9 @@ class TextStream(IterableDataset[Row]):
             return [[Example(row, None)] for row in tokens[:whole].reshape(-1, length)], tokens[whole:].tolist()
         cut = sum(len(example.tokens) > length for example in examples)
         if cut and not self.truncated:
-            log.warning("%d of %d examples in a window of %s are cut to %d tokens.", cut, len(examples), self._spec.path, length)
+            log.warning(
+                "%d of %d examples in a window of %s are cut to %d tokens.", cut, len(examples), self._spec.path, length
+            )
         self.truncated += cut
         kept = [Example(tokens[:length], None if mask is None else mask[:length]) for tokens, mask in examples]
         rows = arranged([len(example.tokens) for example in kept], length, self._spec.how_packed)

@@ -40,7 +40,9 @@ def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
     try:
         with OPENERS.get(path.suffix.lower(), open)(path, "rb") as binary:
             start = binary.peek(4)[:4]
-            marked = next((name for mark, name in (*_MARKS, (codecs.BOM_UTF8, "utf-8-sig")) if start.startswith(mark)), None)
+            marked = next(
+                (name for mark, name in (*_MARKS, (codecs.BOM_UTF8, "utf-8-sig")) if start.startswith(mark)), None
+            )
             with io.TextIOWrapper(binary, marked or encoding or "utf-8", "surrogateescape") as text:
                 yield text
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
@@ -101,7 +103,9 @@ def _stretches(file: IO[str], path: Path, column: str) -> Iterator[Record]:
 
 def _as_record(value: Any, place: str) -> Record:
     if not isinstance(value, dict):
-        raise DataError(f'{place}: a record must be an object, like {{"text": "..."}}, but this is {json.dumps(value)[:60]}.')
+        raise DataError(
+            f'{place}: a record must be an object, like {{"text": "..."}}, but this is {json.dumps(value)[:60]}.'
+        )
     return Record(value, place)
 
 

@@ -41,13 +41,17 @@ class TokenFile:
         expected = int(self._offsets[-1]) + int(lengths[-1]) * dtype.itemsize if sequences else 0
         if (size := data.stat().st_size) != expected:
             cause = "it is truncated" if size < expected else "they don't belong together"
-            raise DataError(f"{data} has {size:,} bytes, but {index.name} describes {expected:,}: {cause}. Copy both again.")
+            raise DataError(
+                f"{data} has {size:,} bytes, but {index.name} describes {expected:,}: {cause}. Copy both again."
+            )
         self.tokens = mapped(data, dtype)
         # Ours alone: a byte for each token, which says whether it is trained on.
         mask = Path(f"{self.prefix}.mask")
         self.targets = mapped(mask, np.bool_) if mask.is_file() else None
         if self.targets is not None and len(self.targets) != len(self.tokens):
-            raise DataError(f"{mask} is truncated: it has {len(self.targets):,} of {len(self.tokens):,} bytes. Make it again.")
+            raise DataError(
+                f"{mask} is truncated: it has {len(self.targets):,} of {len(self.tokens):,} bytes. Make it again."
+            )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TokenFile, (f"{self.prefix}.idx",)
@@ -72,7 +76,9 @@ def _read_header(index: Path) -> tuple[np.dtype[Any], int, int]:
     if (size := index.stat().st_size) < _HEADER.size + 12 * sequences + 8 * bounds:
         raise DataError(f"{index} is truncated: its {size:,} bytes are fewer than its header describes. Copy it again.")
     if version != 1 or code not in _TYPES:
-        raise DataError(f"{index} has version {version} and type code {code}. Only version 1 with whole numbers is read.")
+        raise DataError(
+            f"{index} has version {version} and type code {code}. Only version 1 with whole numbers is read."
+        )
     return np.dtype(_TYPES[code]), sequences, bounds
 
 

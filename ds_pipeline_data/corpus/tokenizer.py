@@ -18,7 +18,9 @@ def load_tokenizer(name: str, chat_template: str | None = None) -> Any:
     """A hub name, a folder, or "bytes": one token for each byte, and one for the end of a document."""
     tokenizer = _byte_tokenizer() if name == BYTES else _pretrained(name)
     if tokenizer.eos_token_id is None or not tokenizer.is_fast:
-        raise DataError(f"the tokenizer {name!r} lacks an end-of-text token or a tokenizer.json. Use one that has both.")
+        raise DataError(
+            f"the tokenizer {name!r} lacks an end-of-text token or a tokenizer.json. Use one that has both."
+        )
     if chat_template is not None:
         tokenizer.chat_template = chat_template
     return tokenizer
@@ -30,7 +32,9 @@ def _pretrained(name: str) -> Any:
     try:
         return AutoTokenizer.from_pretrained(name)
     except Exception as error:
-        raise DataError(f"the tokenizer {name!r} can't be loaded ({error}). Give a hub name, a folder, or bytes.") from None
+        raise DataError(
+            f"the tokenizer {name!r} can't be loaded ({error}). Give a hub name, a folder, or bytes."
+        ) from None
 
 
 def _byte_tokenizer() -> Any:

@@ -46,7 +46,9 @@ class Reader:
             items_per_step=1 if whole_steps else micro_batches,
             finish=self._split if whole_steps else self.fields.select,
             watch=self.watch,
-            finish_columns=self.fields.select_columns if self.fields.selects_by_name and not (whole_steps or once) else None,
+            finish_columns=self.fields.select_columns
+            if self.fields.selects_by_name and not (whole_steps or once)
+            else None,
             whole_steps=whole_steps,
             skip_bad_samples=options.on_error == "skip",
             ragged=bool(options.pad),
@@ -167,7 +169,8 @@ class Reader:
         if not self.reading.whole_steps or self._handed_over == 1:
             self._ahead.popleft()
         # Every stage waits for the first micro-batch, so nothing is read before it is on its way.
-        if last or (self._handed_over > 1 and self._seconds_per_item * per_step > _BRIEF_SECONDS):
+        owed_seconds = (per_step - len(self._ahead)) * self._seconds_per_item
+        if last or (self._handed_over > 1 and owed_seconds > _BRIEF_SECONDS):
             self.read_ahead(per_step)
 
     @property

@@ -31,7 +31,9 @@ def model_config(name: str | None, settings: Mapping[str, Any] | None = None) ->
     family = changes.pop("model_type", None)
     if name is None and family not in CONFIG_MAPPING:
         nearest = difflib.get_close_matches(str(family), list(CONFIG_MAPPING.keys()), 1) or ["llama"]
-        raise DataError(f"model.config.model_type is {family!r}. Name a family, such as {nearest[0]}, or set model.name.")
+        raise DataError(
+            f"model.config.model_type is {family!r}. Name a family, such as {nearest[0]}, or set model.name."
+        )
     try:
         base = AutoConfig.for_model(family) if name is None else AutoConfig.from_pretrained(name)
     except Exception as error:

@@ -63,4 +63,6 @@ class Head(Layer):
 
 
 def tied_head(embedding: Embedding, inputs: Pair) -> torch.Tensor:
-    return embedding.skeleton.finish(nn.functional.linear(inputs[0], embedding.held[0].get_parameter("weight")), inputs[1])
+    return embedding.skeleton.finish(
+        nn.functional.linear(inputs[0], embedding.held[0].get_parameter("weight")), inputs[1]
+    )

@@ -29,7 +29,9 @@ def weightless(config: Any) -> Any:
 
 def decoder_layers(model: Any) -> tuple[str, nn.ModuleList]:
     count = model.config.get_text_config().num_hidden_layers
-    found = [(name, held) for name, held in model.named_modules() if isinstance(held, nn.ModuleList) and len(held) == count]
+    found = [
+        (name, held) for name, held in model.named_modules() if isinstance(held, nn.ModuleList) and len(held) == count
+    ]
     if not found:
         raise UnsplittableError(model.config, f"it has no list of {count} decoder layers")
     return max(found, key=lambda entry: sum(parameter.numel() for parameter in entry[1].parameters()))
@@ -60,7 +62,11 @@ class Skeleton:
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         if not isinstance(head, nn.Linear):
             raise UnsplittableError(config, "its head isn't one linear layer")
-        self.tied, self._width, self._vocabulary = head.weight is embedding.weight, embedding.weight.shape[1], head.out_features
+        self.tied, self._width, self._vocabulary = (
+            head.weight is embedding.weight,
+            embedding.weight.shape[1],
+            head.out_features,
+        )
         self._hidden_width = config.get_text_config().hidden_size
         if self.tied and head.bias is not None:
             raise UnsplittableError(config, "its head is tied to the embedding, but has a bias")
@@ -91,7 +97,11 @@ class Skeleton:
     def _sort_outer_modules(self) -> tuple[list[str], list[str]]:
         """The other modules that have weights: those that run before the layers, and those that run after."""
         self._weighted = {m: name for m, name in self._outer.items() if list(m.parameters(recurse=False))}
-        self._shapes = {f"{name}.{own}": p.shape for m, name in self._weighted.items() for own, p in m.named_parameters(recurse=False)}
+        self._shapes = {
+            f"{name}.{own}": p.shape
+            for m, name in self._weighted.items()
+            for own, p in m.named_parameters(recurse=False)
+        }
         ran: list[str] = []
         hooks = [m.register_forward_pre_hook(lambda m, _: ran.append(self._weighted[m])) for m in self._weighted]
         positions = torch.arange(2)[None]
@@ -102,7 +112,9 @@ class Skeleton:
             hook.remove()
         for module, name in self._weighted.items():
             if name not in ran or any(child in self._outer and list(child.parameters()) for child in module.children()):
-                raise UnsplittableError(self.model.config, f"the weights of {name or 'the model'} belong to no one stage")
+                raise UnsplittableError(
+                    self.model.config, f"the weights of {name or 'the model'} belong to no one stage"
+                )
         return before, [name for name in dict.fromkeys(ran) if name not in before]
 
     def _place(self, like: torch.Tensor) -> None:
@@ -134,7 +146,9 @@ class Skeleton:
         # With a cache or a mask, transformers wouldn't keep packed documents apart.
         keywords = {"input_ids": torch.ones_like(positions), "position_ids": positions, "use_cache": False}
         try:
-            return torch.func.functional_call(self.model, {**self._zeros, **(weights or {})}, (), keywords, tie_weights=False).logits  # type: ignore[no-any-return]
+            return torch.func.functional_call(
+                self.model, {**self._zeros, **(weights or {})}, (), keywords, tie_weights=False
+            ).logits  # type: ignore[no-any-return]
         except _Reached as reached:
             return reached.args[0]  # type: ignore[no-any-return]
         finally:

@@ -32,7 +32,9 @@ class SplitModel:
     def of(skeleton: Skeleton) -> "SplitModel":
         decoders = [LayerPlan(DecoderLayer, [f"{skeleton.layers_name}.{n}"], n) for n in range(skeleton.layer_count)]
         start = [LayerPlan(Embedding, [skeleton.embedding_name]), LayerPlan(Entrance, skeleton.before)]
-        return SplitModel(skeleton, [*start, *decoders, LayerPlan(Exit, skeleton.after), LayerPlan(Head, [skeleton.head_name])])
+        return SplitModel(
+            skeleton, [*start, *decoders, LayerPlan(Exit, skeleton.after), LayerPlan(Head, [skeleton.head_name])]
+        )
 
     def build(self, plan: LayerPlan, fill: Fill) -> Layer:
         return plan.kind(self.skeleton, plan.names, fill, plan.decoder_index)
@@ -40,7 +42,9 @@ class SplitModel:
     def sizes(self) -> list[int]:
         """The parameters in each layer."""
         model = self.skeleton.model
-        return [sum(p.numel() for name in plan.names for p in model.get_submodule(name).parameters()) for plan in self.plans]
+        return [
+            sum(p.numel() for name in plan.names for p in model.get_submodule(name).parameters()) for plan in self.plans
+        ]
 
     def logits(self, fill: Fill, inputs: Any) -> torch.Tensor:
         """All layers in this process, for checking."""
@@ -53,7 +57,9 @@ class SplitModel:
 
 def split_model(config: Any, *, packed: bool = False) -> SplitModel:
     """Refuses a family whose logits or loss would differ once split; with `packed`, also one that mixes documents."""
-    coefficients = [name for name in ("router_aux_loss_coef", "aux_loss_coef", "output_router_logits") if getattr(config, name, 0)]
+    coefficients = [
+        name for name in ("router_aux_loss_coef", "aux_loss_coef", "output_router_logits") if getattr(config, name, 0)
+    ]
     if coefficients:
         raise UnsplittableError(
             config, f"its auxiliary loss would be dropped. To train without it, set model.config.{coefficients[0]} to 0"

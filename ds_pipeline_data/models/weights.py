@@ -32,7 +32,9 @@ def drawn(skeleton: Skeleton, seed: int, dtype: torch.dtype) -> Fill:
             module.apply(lambda part: upstream.initialise_module(skeleton.model, part))
         for own, parameter in module.named_parameters():
             if parameter.isnan().any():
-                raise DataError(f"{skeleton.model.config.model_type} has no rule to initialise {name}.{own}. Set model.name.")
+                raise DataError(
+                    f"{skeleton.model.config.model_type} has no rule to initialise {name}.{own}. Set model.name."
+                )
             parameter.data = parameter.data.to(dtype)
 
     return fill
@@ -89,7 +91,9 @@ def pretrained(skeleton: Skeleton, name: str, dtype: torch.dtype) -> Fill:
         pair = [f"{skeleton.embedding_name}.weight", f"{skeleton.head_name}.weight"]
         stored_pair = [places[own] for own in pair if own in places]
         if len(stored_pair) == 2 and not torch.equal(*map(_first_row, stored_pair)):
-            raise DataError(f"{name} ties its embedding and head, but stores two. Set model.config.tie_word_embeddings: false.")
+            raise DataError(
+                f"{name} ties its embedding and head, but stores two. Set model.config.tie_word_embeddings: false."
+            )
         places.update(dict.fromkeys(pair, stored_pair[0]) if stored_pair else {})
     if missing := [own for own in expected if own not in places]:
         raise DataError(f"{name} lacks the weights {missing[:4]}. Use a causal language model, with its own config.")

@@ -168,15 +168,16 @@ class Team:
                 if done:
                     return fault
 
-        verdict, cause = _in_background(keep_in_touch), None
+        verdict = _in_background(keep_in_touch).result if self.channels else keep_in_touch
+        cause = None
         try:
             result = work()
         except Exception as error:
             cause = error
         context = f"{self.layout.who}, while {doing}" if doing else ""
-        outcome.append(cause and Fault.of(cause, self.layout.rank, context))
+        outcome.append(None if cause is None else Fault.of(cause, self.layout.rank, context))
         finished.set()
-        if (fault := verdict.result()) is not None:
+        if (fault := verdict()) is not None:
             raise fault.error() from (None if isinstance(cause, DataError) else cause)
         return result
 

@@ -27,7 +27,15 @@ class DefaultCollate:
         return DefaultCollate, (self._ragged,)
 
     def __call__(self, samples: Any) -> Any:
+        # The two usual kinds of sample, without the cost of finding out what they are.
+        if type(first := samples[0]) is tuple:
+            return [self._field(values) for values in zip(*samples, strict=True)]
+        if type(first) is dict:
+            return {name: self._field([sample[name] for sample in samples]) for name in first}
         return self._collate(samples)
+
+    def _field(self, values: Sequence[Any]) -> Any:
+        return self._stack(values) if type(values[0]) is torch.Tensor else self._collate(values)
 
     def _stack(self, rows: Sequence[torch.Tensor], **_: Any) -> Any:
         first = rows[0]

@@ -18,7 +18,7 @@ from .protocol import Evidence, Item, Reading, Shard, State, expect_kind
 from .samples import Answer, Request
 
 # Small at first, for a quick start; then large enough to spread numpy's cost per call.
-_FIRST_BLOCK_ROWS = 64
+_FIRST_BLOCK_ROWS = 8
 _BLOCK_ROWS = 8192
 
 # Positions, and the rows there, with one line for each micro-batch.

@@ -1,5 +1,6 @@
 """Lending the global python, numpy and torch generators to the data, and giving them back as they were."""
 
+import functools
 import random
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from .. import upstream
 
 seed_torch = torch.default_generator.manual_seed
+_bit_generator = np.random.get_bit_generator  # type: ignore[attr-defined]
 
 
 def seed_all(seed: int) -> None:
@@ -22,11 +24,15 @@ def _next_draws() -> tuple[float, float]:
     return random.random(), np.random.random()
 
 
+@functools.lru_cache(maxsize=4)
+def _first_draws(seed: int, _: type) -> tuple[float, float]:
+    seed_all(seed)
+    return _next_draws()
+
+
 def drawn_from(seed: int) -> bool:
     """Whether python's or numpy's generator has been used since `seed_all(seed)`."""
-    seen = _next_draws()
-    seed_all(seed)
-    return seen != _next_draws()
+    return _next_draws() != _first_draws(seed, type(_bit_generator()))
 
 
 class _NumpyState:
@@ -37,7 +43,7 @@ class _NumpyState:
         self._state: Any = None
 
     def get(self) -> Any:
-        generator = np.random.get_bit_generator()
+        generator = _bit_generator()
         if type(generator) is not np.random.MT19937:
             return np.random.get_state(legacy=False)
         memory = upstream.mersenne_bytes(generator)

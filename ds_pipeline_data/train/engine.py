@@ -82,7 +82,9 @@ def build_engine(job: Job, settings: dict[str, Any]) -> Any:
     groups = [group for group in ({"params": matrices}, {"params": others, "weight_decay": 0.0}) if group["params"]]
     optimizer = None
     if "optimizer" not in settings:
-        optimizer = torch.optim.AdamW(groups, train.lr, (train.betas[0], train.betas[1]), weight_decay=train.weight_decay)
+        optimizer = torch.optim.AdamW(
+            groups, train.lr, (train.betas[0], train.betas[1]), weight_decay=train.weight_decay
+        )
     total = job.total_steps()
 
     def schedule(final: Any) -> Any:

@@ -25,7 +25,11 @@ class Job:
     @cached_property
     def model_config(self) -> Any:
         model, tokenizer, length = self.config.model, self.tokenizer, self.config.data.sequence_length
-        fitted = {"vocab_size": len(tokenizer), "bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
+        fitted = {
+            "vocab_size": len(tokenizer),
+            "bos_token_id": tokenizer.bos_token_id,
+            "eos_token_id": tokenizer.eos_token_id,
+        }
         config = model_config(model.name, {**({} if model.name else fitted), **model.config})
         text = config.get_text_config()
         if len(tokenizer) > text.vocab_size:
@@ -33,7 +37,9 @@ class Job:
                 f"data.tokenizer has {len(tokenizer):,} tokens, and the model only {text.vocab_size:,}. Use the model's own."
             )
         if length > (most := getattr(text, "max_position_embeddings", None) or length):
-            raise dpd.DataError(f"data.sequence_length is {length}, and the model has {most} positions. Use at most that.")
+            raise dpd.DataError(
+                f"data.sequence_length is {length}, and the model has {most} positions. Use at most that."
+            )
         return config
 
     @cached_property
@@ -43,7 +49,9 @@ class Job:
     def _prepared(self, specs: dict[str, Any]) -> dict[str, Corpus]:
         data, vocabulary = self.config.data, self.model_config.get_text_config().vocab_size
         return {
-            name: open_corpus(spec, self.tokenizer, data.sequence_length, cache_dir=data.cache_dir, vocabulary=vocabulary)
+            name: open_corpus(
+                spec, self.tokenizer, data.sequence_length, cache_dir=data.cache_dir, vocabulary=vocabulary
+            )
             for name, spec in specs.items()
             if not spec.streaming
         }
@@ -73,7 +81,9 @@ class Job:
         sources = self.config.data.sources
         if len(sources) == 1:
             return self.part(next(iter(sources)))
-        return dpd.mix({name: self.part(name) for name in sources}, {name: spec.weight for name, spec in sources.items()})
+        return dpd.mix(
+            {name: self.part(name) for name in sources}, {name: spec.weight for name, spec in sources.items()}
+        )
 
     def evaluation_sets(self) -> dict[str, Any]:
         """The held-out part of each source under the source's name, and the sets of `eval.sets`."""

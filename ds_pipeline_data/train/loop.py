@@ -112,11 +112,15 @@ def _train_step(engine: Any, data: dpd.PipelineData, step: dpd.Step, clock: _Clo
 def _evaluate(job: Job, engine: Any) -> dict[str, Any]:
     results = {}
     for name, source in job.evaluation_sets().items():
-        found = dpd.evaluate(engine, source, max_samples=job.config.eval.max_samples, sharded=False, **job.batch_options())
+        found = dpd.evaluate(
+            engine, source, max_samples=job.config.eval.max_samples, sharded=False, **job.batch_options()
+        )
         perplexity = math.exp(found.loss) if found.loss < 700 else math.inf
         results[name] = {"loss": found.loss, "perplexity": perplexity, "samples": found.samples}
         if engine.global_rank == 0:
-            log.info("After step %d, %s: loss %.4f, perplexity %.2f.", engine.global_steps, name, found.loss, perplexity)
+            log.info(
+                "After step %d, %s: loss %.4f, perplexity %.2f.", engine.global_steps, name, found.loss, perplexity
+            )
             if engine.monitor.enabled:
                 engine.monitor.write_events([(f"Eval/{name}/loss", found.loss, engine.global_samples)])
     return results

@@ -47,7 +47,9 @@ def run(config: Config) -> None:
         for name, corpus in {**job.corpora, **job.evaluation_corpora}.items():
             if leads and (cut := corpus.counts["truncated"]):
                 total, length = corpus.counts["documents"], config.data.sequence_length
-                log.warning("%d of the %d examples in %s are cut to data.sequence_length, %d.", cut, total, name, length)
+                log.warning(
+                    "%d of the %d examples in %s are cut to data.sequence_length, %d.", cut, total, name, length
+                )
         join_ranks()
         train(job, build_engine(job, engine_settings(job, micro_batches)), folder)
     finally:

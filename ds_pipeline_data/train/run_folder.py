@@ -69,7 +69,9 @@ class RunFolder:
         for spec in (*config.data.sources.values(), *config.eval.sets.values()):
             spec.path = [rooted(given) for given in spec.paths]
         model = dataclasses.replace(config.model, name=rooted(config.model.name))
-        data = dataclasses.replace(config.data, tokenizer=rooted(config.data.tokenizer), cache_dir=rooted(config.data.cache_dir))
+        data = dataclasses.replace(
+            config.data, tokenizer=rooted(config.data.tokenizer), cache_dir=rooted(config.data.cache_dir)
+        )
         return dataclasses.replace(config, model=model, data=data)
 
     def metrics(self) -> list[dict[str, Any]]:

@@ -57,10 +57,17 @@ def _check_data(config: Config) -> None:
         clash = bool(source.validation) and name in config.eval.sets
         _require(not clash, f"eval.sets.{name}", "taken", "That source's validation part has this name: use another")
     weights = {name: source.weight for name, source in data.sources.items()}
-    _require(any(weights.values()), "data.sources", weights, "Name at least one source, with a path and a weight above 0")
+    _require(
+        any(weights.values()), "data.sources", weights, "Name at least one source, with a path and a weight above 0"
+    )
     for name, spec in config.eval.sets.items():
         spec.check(f"eval.sets.{name}.")
-        _require(not spec.validation, f"eval.sets.{name}.validation", spec.validation, "All of a set is evaluated: leave it out")
+        _require(
+            not spec.validation,
+            f"eval.sets.{name}.validation",
+            spec.validation,
+            "All of a set is evaluated: leave it out",
+        )
     streams = any(source.streaming for source in data.sources.values())
     _require(streams or data.shards is None, "data.shards", data.shards, "It is for streaming sources: leave it out")
     for span in data.skip_steps:
@@ -73,7 +80,9 @@ def _check_training(config: Config) -> None:
     _require(not train.epochs or len(sources) == 1, "train.epochs", train.epochs, "A mixture has none: set train.steps")
     ends_unknown = train.decay != "none" and sources[0].streaming and not (train.steps or train.decay_steps)
     _require(not ends_unknown, "train.decay", train.decay, "A stream's length is unknown, so set train.decay_steps")
-    _require(len(train.betas) == 2 and all(0 <= b < 1 for b in train.betas), "train.betas", train.betas, "Give two, below 1")
+    _require(
+        len(train.betas) == 2 and all(0 <= b < 1 for b in train.betas), "train.betas", train.betas, "Give two, below 1"
+    )
     _require(
         train.global_batch_size % train.micro_batch_size == 0,
         "train.global_batch_size",

@@ -73,13 +73,20 @@ def _step_times(kind: str, rounds: int) -> Times:
     one, other = _pair_of_engines()
     repeating = RepeatingLoader(DataLoader(dataset, SIZE))
     with dpd.wrap(DataLoader(dataset, SIZE, shuffle=True), other) as data:
-        return interleaved({"plain": lambda: one.train_batch(repeating), "ours": stepping(other, data)}, rounds, dist.barrier)
+        return interleaved(
+            {"plain": lambda: one.train_batch(repeating), "ours": stepping(other, data)}, rounds, dist.barrier
+        )
 
 
 def step_times(quick: bool) -> None:
     for kind, label in [("cheap", "cheap samples"), ("costly", "2 ms of CPU a sample"), ("large", "8 MB of labels")]:
         times = local_ranks.run(2, _step_times, kind, 2 if quick else 250)[0]
-        report(f"step time, {label}: ours / plain", times["ours"], times["plain"], f"plain {statistics.median(times['plain']) * 1e3:.0f} ms")
+        report(
+            f"step time, {label}: ours / plain",
+            times["ours"],
+            times["plain"],
+            f"plain {statistics.median(times['plain']) * 1e3:.0f} ms",
+        )
 
 
 class _Timed:
@@ -104,7 +111,9 @@ def _waiting(rounds: int) -> Times:
         for _ in range(rounds + 1):
             before = data.seconds_waited, repeating.seconds
             # Enough steps for a message from a worker to fall in each round.
-            interleaved({"plain": lambda: one.train_batch(repeating), "ours": step}, 14 if rounds > 2 else 0, dist.barrier)
+            interleaved(
+                {"plain": lambda: one.train_batch(repeating), "ours": step}, 14 if rounds > 2 else 0, dist.barrier
+            )
             waits["ours"].append(data.seconds_waited - before[0])
             waits["plain"].append(repeating.seconds - before[1])
     return {name: seconds[1:] for name, seconds in waits.items()}
@@ -159,7 +168,9 @@ def _on_the_device(rounds: int) -> Times:
     resident = itertools.repeat((torch.rand(16, 3, 224, 224, device=one.device), torch.zeros(16, device=one.device)))
     with dpd.wrap(DataLoader(Images(), 16, shuffle=True, num_workers=4, pin_memory=True), other) as data:
         step = stepping(other, data)
-        return interleaved({"resident": lambda: (one.train_batch(resident), wait()), "ours": lambda: (step(), wait())}, rounds)
+        return interleaved(
+            {"resident": lambda: (one.train_batch(resident), wait()), "ours": lambda: (step(), wait())}, rounds
+        )
 
 
 def on_the_device(quick: bool) -> None:

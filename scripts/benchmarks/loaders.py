@@ -57,7 +57,12 @@ def peers(dataset: Any, workers: int, for_grain: Any, grain_collate: Any) -> dic
 def rates(label: str, contenders: dict[str, Iterator[Any]], against: str, count: int, rounds: int) -> Times:
     times = interleaved({name: taking(batches, count) for name, batches in contenders.items()}, rounds)
     for name, taken in times.items():
-        report(f"{label}: {name} / {against}, rate", times[against], taken, f"{statistics.median(taken) / count * 1e6:.1f} µs")
+        report(
+            f"{label}: {name} / {against}, rate",
+            times[against],
+            taken,
+            f"{statistics.median(taken) / count * 1e6:.1f} µs",
+        )
     contenders.clear()
     gc.collect()
     return times
@@ -143,7 +148,9 @@ def _image_memory(name: str, workers: int, count: int) -> int:
 
     def as_in_training() -> Iterator[Any]:
         # A Rehearsal hands out whole steps, and so holds one more than the engine's reader does.
-        reader = Reader(DataLoader(Images(), IMAGES, shuffle=True, num_workers=workers), Options(), Layout(), IMAGES, IMAGE_STEP)
+        reader = Reader(
+            DataLoader(Images(), IMAGES, shuffle=True, num_workers=workers), Options(), Layout(), IMAGES, IMAGE_STEP
+        )
         while True:
             step = deque(reader.next_step()[0])
             while step:
@@ -163,6 +170,10 @@ def images(quick: bool) -> None:
     for workers in (0, 2):
         contenders = {name: _image_batches(name, workers) for name in ("ours", "plain")}
         rates(f"16x3x224x224 images, {workers} workers", contenders, "plain", 4 if quick else 48, 3 if quick else 15)
-        peaks = {name: local_ranks.run(1, _image_memory, name, workers, 4 if quick else 40)[0] for name in ("ours", "plain")}
+        peaks = {
+            name: local_ranks.run(1, _image_memory, name, workers, 4 if quick else 40)[0] for name in ("ours", "plain")
+        }
         step = IMAGES * IMAGE_STEP * 3 * 224 * 224 * 4
-        print(f"  memory above the plain loader's: {(peaks['ours'] - peaks['plain']) / step:.2f} steps of {step / 1e6:.0f} MB")
+        print(
+            f"  memory above the plain loader's: {(peaks['ours'] - peaks['plain']) / step:.2f} steps of {step / 1e6:.0f} MB"
+        )

@@ -41,11 +41,7 @@ def taking(batches: Iterator[Any], count: int) -> Callable[[], Any]:
 def ours(source: Any, size: int, per_step: int, **options: Any) -> Iterator[Any]:
     """All that a reader does for each micro-batch: order, seeds, selection, and the checks of each step."""
     rehearsal = dpd.Rehearsal(source, micro_batch_size=size, micro_batches=per_step, **options)
-    try:
-        for _, batches in rehearsal.steps():
-            yield from batches
-    finally:
-        rehearsal.close()
+    return itertools.chain.from_iterable(batches for _, batches in rehearsal.steps())
 
 
 def report(label: str, above: Sequence[float], below: Sequence[float], note: str = "") -> None:

@@ -36,7 +36,9 @@ def preparing(quick: bool) -> None:
                     start = chance.randrange(len(words))
                     print(json.dumps({"text": " ".join(words[start : start + chance.randrange(50, 900)])}), file=file)
             ((tokens, peak, seconds),) = local_ranks.run(1, _prepare, folder, "bytes" if quick else MODEL)
-        print(f"{size / 1e6:6,.1f} MB of JSON Lines: {tokens:,} tokens in {seconds:.0f} s, peak {peak / 1e6:.0f} MB above the start")
+        print(
+            f"{size / 1e6:6,.1f} MB of JSON Lines: {tokens:,} tokens in {seconds:.0f} s, peak {peak / 1e6:.0f} MB above the start"
+        )
 
 
 def _load() -> tuple[int, int]:
@@ -49,4 +51,6 @@ def _load() -> tuple[int, int]:
 def loading(_: bool) -> None:
     for stages in (1, 4):
         for stage, (weights, peak) in enumerate(local_ranks.run(stages, _load)):
-            print(f"{MODEL} in fp32, stage {stage} of {stages}: {weights / 1e6:.0f} MB of weights, peak {peak / 1e6:.0f} MB above the start")
+            print(
+                f"{MODEL} in fp32, stage {stage} of {stages}: {weights / 1e6:.0f} MB of weights, peak {peak / 1e6:.0f} MB above the start"
+            )
