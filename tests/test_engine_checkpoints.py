@@ -1,5 +1,6 @@
 """Checkpoints are all or nothing."""
 
+import itertools
 import os
 import resource
 import shutil
@@ -101,7 +102,7 @@ def test_a_kill_at_any_point_of_a_save_leaves_the_old_checkpoint_or_the_new(tmp_
         launch(2, killed_in_save, tmp_path, tag, at, may_fail=True)
         assert not any(checkpoint.problem() for checkpoint in dpd.list_checkpoints(tmp_path))
         steps.append(dpd.find_checkpoint(tmp_path).step)
-    assert {after - before for before, after in zip(steps, steps[1:], strict=False)} == {0, 1}
+    assert {after - before for before, after in itertools.pairwise(steps)} == {0, 1}
     launch(2, killed_in_save, tmp_path, tag, 99)
     assert sorted(path.name for path in tmp_path.iterdir()) == sorted([tag or f"global_step{steps[-1] + 1}", "latest"])
 

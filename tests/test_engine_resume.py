@@ -47,7 +47,7 @@ def test_2x2_resumes_bit_for_bit_mid_epoch_at_its_edge_and_again(tmp_path, seed_
         ]
         assert final == state == whole[0][2]
     rows = [[row for row, _ in step] for step in samples_by_step(pieces)]
-    assert sorted(sum(rows[:4], [])) == sorted(sum(rows[4:8], [])) == list(range(ROWS))
+    assert sorted(np.ravel(rows[:4])) == sorted(np.ravel(rows[4:8])) == list(range(ROWS))
     assert rows[:4] != rows[4:8]
 
 

@@ -131,7 +131,7 @@ def false_claims():
         return error_of(lambda: train(engine, dpd.wrap(source, engine, **FIELDS, **options), max_steps=9))
 
     built = []
-    dpd.wrap(lambda: built.append(1) or Rows(8), engine, **FIELDS)
+    state = dpd.wrap(lambda: built.append(1) or Rows(8), engine, **FIELDS).state_dict()
     return {
         "built": bool(built),
         "unstated": attempt(RowStream(range(8))),
@@ -142,6 +142,7 @@ def false_claims():
         "different length": attempt(Rows(8 + replica)),
         "different rows": attempt(Rows(8, first=8 * replica)),
         "global rank": attempt(split_dataset_by_node(hub_stream(24, 4), rank(), 4), sharded=True),
+        "two states": error_of(dpd.wrap(Rows(8), engine, **FIELDS).load_state_dict, {**state, "seed": replica}),
         "steps so far": engine.global_steps,
         "differs later": attempt(
             [default_collate([sample(row + replica * (row > 9))] * 2) for row in range(20)], sharded=False
@@ -158,6 +159,7 @@ def test_false_claims_are_refused_on_every_rank():
         assert all("hold different data" in error for case, error in found.items() if case.startswith("differ"))
         assert "step 3" in found["differs later"]
         assert "into 4 parts, but only 2" in found["global rank"]
+        assert "given different states" in found["two states"]
         assert found["steps so far"] == 0
 
 
@@ -241,6 +243,23 @@ def large_labels(bare):
 @pytest.mark.parametrize("bare", [False, True])
 def test_large_labels_arrive_whole_and_in_order(bare):
     assert launch(3, large_labels, bare).results == [[0.0] * 4] * 3
+
+
+def destructive_batch_function():
+    engine = make_engine(2, per_step=4, loss_fn=lambda output, labels: output.sum() * 0 + labels.mean())
+
+    def consume(batch):
+        pair = batch["x"], batch["wide"].clone()
+        batch.pop("wide").zero_()
+        return pair
+
+    engine.set_batch_fn(consume)
+    data = dpd.wrap([{"x": torch.ones(2, 6), "wide": torch.ones(2, 2**20)}], engine, sharded=False)
+    return [engine.train_batch(data).item() for _ in range(3)]
+
+
+def test_a_batch_function_may_destroy_what_is_still_being_sent():
+    assert launch(2, destructive_batch_function).results == [[1.0] * 3] * 2
 
 
 def resized_mixture():

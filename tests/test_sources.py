@@ -74,8 +74,9 @@ class StartsWhereLoaded(StatefulRowStream):
     set_epoch, start = None, 0
 
     def __iter__(self):
-        for self.position in range(self.start + 1, len(self.rows) + 1):
-            yield sample(self.rows[self.position - 1])
+        for position in range(self.start, len(self.rows)):
+            self.position = position + 1
+            yield sample(self.rows[position])
 
     def load_state_dict(self, state):
         self.start = state["position"]

@@ -1,4 +1,4 @@
-"""What users have stored goes on in the same order. The files in `stored/` are never rewritten: a new format adds its own."""
+"""What users have stored goes on in the same order. A new format adds files to `stored/`, and changes none."""
 
 import json
 from pathlib import Path

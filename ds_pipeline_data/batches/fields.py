@@ -30,7 +30,7 @@ class Fields:
         self._pad, self._varying = {str(name): fill for name, fill in pad.items()}, {str(name) for name in varying}
         selectors = [one for side in (inputs, labels) for one in (side if isinstance(side, tuple | list) else [side])]
         self._runs_user_code = prepare is not None or any(map(callable, selectors))
-        self._keys = [one for one in selectors if one is not None]
+        self._keys: list[Any] = [one for one in selectors if one is not None]
         self.selects_by_name = prepare is None and bool(self._keys) and all(type(one) is str for one in self._keys)
         self._forms: dict[Any, Form] = {}
         self._form_by_name: Form | None = None
@@ -51,9 +51,10 @@ class Fields:
             return self._select(batch, False)
 
     def select_columns(self, column: Callable[[str], Any]) -> list[MicroBatch]:
-        """`select` for many batches, when it `selects_by_name`. `column(name)` is a new array with that field of each."""
-        own = torch.from_numpy if self.pin is None else lambda values: self.pin(torch.from_numpy(values))
-        columns = {name: list(map(own, column(name))) for name in set(self._keys)}
+        """`select` for many batches, if it `selects_by_name`. `column(name)` is a new array of their fields."""
+        columns = {name: list(map(torch.from_numpy, column(name))) for name in set(self._keys)}
+        if self.pin is not None:
+            columns = {name: list(map(self.pin, tensors)) for name, tensors in columns.items()}
         if self._form_by_name is None:
             self._form_by_name = self._select({name: held[0] for name, held in columns.items()}, True).form
         form = self._form_by_name
@@ -92,7 +93,7 @@ class Fields:
         names = tuple([name for name, _ in fields])
         if (form := self._forms.get((names, arrangement))) is None:
             form = self._forms[names, arrangement] = self._form(names, *arrangement)
-        tensors = []
+        tensors: list[Any] = []
         for index, (name, value) in enumerate(fields):
             if isinstance(value, Ragged) and index in dict(form.padded):
                 tensors.append(Ragged(self._own(name, row, ours, batch) for row in value))
@@ -106,8 +107,8 @@ class Fields:
         if self.pin is not None:
             return self.pin(value.detach())
         if ours and value.is_cpu and value.is_contiguous() and not value.requires_grad:
-            return value  # type: ignore[no-any-return]
-        return value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)  # type: ignore[no-any-return]
+            return value
+        return value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
     def _form(self, names: tuple[str, ...], inputs: int, inputs_as_tuple: bool, labels_as_tuple: bool) -> Form:
         roles = [f"inputs.{index}" if inputs_as_tuple else "inputs" for index in range(inputs)]

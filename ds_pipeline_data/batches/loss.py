@@ -37,7 +37,7 @@ def causal_lm_terms(labels: torch.Tensor) -> int:
 
 
 def causal_lm_loss(logits: torch.Tensor, labels_and_scale: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
-    """A `loss_fn`: next-token cross-entropy. As in transformers, labels line up with the inputs, and -100 is ignored."""
+    """Next-token cross-entropy. As in transformers, labels line up with the inputs, and -100 is ignored."""
     if not isinstance(labels_and_scale, tuple) or len(labels_and_scale) != 2:
         raise DataError("causal_lm_loss takes (labels, scale). Pass one labels tensor, and loss_terms=causal_lm_terms.")
     labels, scale = labels_and_scale

@@ -151,8 +151,8 @@ class OptimizerPlan:
                     stretches.append((key, run))
                 elif value is not None:
                     raise ResumeError(
-                        f"{type(self._live.inner).__name__} keeps {key!r} for {run.name}, which is neither a step count "
-                        f"nor one value for each element, so it can't be moved to another layout. {_REMEDY}"
+                        f"{type(self._live.inner).__name__} keeps {key!r} for {run.name}, which is neither a step "
+                        f"count nor one value for each element, so it can't be moved to another layout. {_REMEDY}"
                     )
         return counters, stretches
 

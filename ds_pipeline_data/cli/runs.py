@@ -82,7 +82,7 @@ def status(run: str) -> Report:
     display: list[Any] = [
         table("Checkpoints", ["tag", "complete", "stages x replicas", "position", "skipped samples"], rows)
     ]
-    if skipped := next((c["skipped_samples"] for c in reversed(checkpoints) if c["complete"]), []):
+    if skipped := next((c["skipped_samples"] for c in reversed(checkpoints) if c["complete"]), None):
         display.append(table("Skipped samples", ["step", "source", "position", "row", "replaced by", "cause"], skipped))
     if finite := [line for line in metrics if line.get("loss") is not None]:
         display += [plain("Loss", "bold"), curve([line["step"] for line in finite], [line["loss"] for line in finite])]

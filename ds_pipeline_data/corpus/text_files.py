@@ -61,7 +61,8 @@ def checked(text: str, path: Path, line: int) -> str:
 
 def _too_long(path: Path, line: int) -> DataError:
     return DataError(
-        f"{path}, line {line}: the record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters. Split it up."
+        f"{path}, line {line}: the record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters. Split it "
+        "up."
     )
 
 

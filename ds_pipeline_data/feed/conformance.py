@@ -106,8 +106,8 @@ def check_resume(
                         if (step.epoch, step.ends_epoch, _content(batches)) != expected[step.number - 1]:
                             raise ResumeError(
                                 f"resumed after step {state['step']}, step {step.number} differs from that of the "
-                                "uninterrupted run. Something that we can't seed affects the data: the clock, a private "
-                                "generator, or state that carries over from one pass to the next."
+                                "uninterrupted run. Something that we can't seed affects the data: the clock, a "
+                                "private generator, or state that carries over from one pass to the next."
                             )
                     state, resumes = _stored(resumed), resumes + 1
     return ResumeReport(whole.description, len(expected), resumes)

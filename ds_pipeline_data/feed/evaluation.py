@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -77,7 +78,7 @@ def evaluate(
         total = min((n for n in (limit, reader and reader.known_rows) if n), default=None)
         with tqdm(total=total, desc="evaluating", unit="rows", leave=False, disable=not shown) as bar:
             try:
-                planner = reader and _Planner(reader, chosen, team, facts.seed, limit, engine, bar)
+                planner = _Planner(reader, chosen, team, facts.seed, limit, engine, bar) if reader else None
                 weighted = _run_rounds(engine, team, planner)
             finally:
                 if reader is not None:
@@ -178,7 +179,7 @@ class _Planner:
         reader, context = self._reader, f"{self._team.layout.who}, while evaluating"
         items = self._within_limit(reader.take(self._items))
         reader.used += self._items * reader.reading.replicas
-        plan, pairs, rows = _Round([], []), [], sum(rows for _, rows in items)
+        plan, rows = _Round([], []), sum(rows for _, rows in items)
         try:
             plan, pairs = self._cut(items)
             vote = Vote(terms=rows, witness=reader.source.witness(reader.used) if self._left != 0 else None)  # type: ignore[arg-type]
@@ -203,7 +204,7 @@ class _Planner:
             return list(zip(items, counts, strict=True))
         replica, kept = self._team.layout.replica, []
         own = [(turn, replica, rows) for turn, rows in enumerate(counts)]
-        for turn, owner, rows in sorted(self._team.among_readers(own, list.__add__)):
+        for turn, owner, rows in sorted(self._team.among_readers(own, operator.add)):
             if owner == replica and self._left:
                 kept.append((items[turn], min(rows, self._left)))
             self._left -= min(rows, self._left)
@@ -236,7 +237,10 @@ class _Planner:
             self.terms += sum(terms)
             weights, scale = [float(count > 0) for count in terms], torch.tensor(1.0)
         calls = []
-        for shapes, run in itertools.groupby(batches, lambda batch: batch.shapes() if self._fixed_shapes else []):
+        for shapes, run in itertools.groupby(batches, self._buffer_shapes):
             calls.append((len(list(run)), shapes != self._shapes))
             self._shapes = shapes
         return _Round(calls, weights), [batch.for_engine(scale) for batch in batches]
+
+    def _buffer_shapes(self, batch: MicroBatch) -> list[Any]:
+        return batch.shapes() if self._fixed_shapes else []

@@ -82,13 +82,14 @@ class Leader:
             )
         if not self._loaded:
             raise ResumeError(
-                f"the engine is at step {engine_steps}, but no data state was loaded, so the first rows would be trained "
-                "on again. Use data.load_checkpoint() or data.load_state_dict(); or call data.restart() to begin afresh."
+                f"the engine is at step {engine_steps}, but no data state was loaded, so the first rows would be "
+                "trained on again. Use data.load_checkpoint() or data.load_state_dict(); or call data.restart() to "
+                "begin afresh."
             )
         if engine_steps:
             raise ResumeError(
-                f"the engine is at step {engine_steps}, but the data state was saved at step {expected}. Load both from "
-                "one checkpoint, or begin the data afresh with data.restart()."
+                f"the engine is at step {engine_steps}, but the data state was saved at step {expected}. Load both "
+                "from one checkpoint, or begin the data afresh with data.restart()."
             )
         return self.ledger.step
 
@@ -271,4 +272,4 @@ class Leader:
 
 def _stored(step: int, skip: Skip) -> list[Any]:
     """A sampler's indices may be of any type, and the state is JSON."""
-    return json.loads(json.dumps([step, *skip], default=str))  # type: ignore[no-any-return]
+    return json.loads(json.dumps([step, *skip], default=str))

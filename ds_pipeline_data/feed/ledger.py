@@ -30,8 +30,8 @@ class Ledger:
         if not isinstance(state, Mapping) or not isinstance(state.get("format"), int):
             found = f"a dict with the keys {list(state)[:8]}" if isinstance(state, Mapping) else repr(state)[:80]
             raise ResumeError(
-                f"the data state is {found}, not what data.state_dict() returned. Without it the data would begin again "
-                "from its first row; if that is what you want, call data.restart()."
+                f"the data state is {found}, not what data.state_dict() returned. Without it the data would begin "
+                "again from its first row; if that is what you want, call data.restart()."
             )
         if state["format"] > FORMAT:
             raise ResumeError(

@@ -1,5 +1,6 @@
 """Opening a source on the readers, so that every rank learns what came of it."""
 
+import weakref
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -51,8 +52,10 @@ def open_source(source: Any, engine: Any, options: Options, team: Team, once: bo
             reader.close()
         raise
     facts = facts._replace(pinned=facts.pinned and accelerator_with_streams() is not None)
+    # The reader is kept until it is closed, and mustn't keep the model alive.
+    weak_engine = weakref.proxy(engine)
     for reader in opened:
-        reader.fields.wants_raw = lambda: engine.batch_fn is not None
+        reader.fields.wants_raw = lambda: weak_engine.batch_fn is not None
         reader.fields.pin = pinned_copy if facts.pinned else None
     return (opened[0] if opened else None), facts
 

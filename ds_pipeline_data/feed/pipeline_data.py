@@ -1,8 +1,8 @@
 """The iterator that the engine is given."""
 
+import inspect
 import multiprocessing.util
 import os
-import sys
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -67,7 +67,7 @@ class PipelineData:
         self._engine, self._team = engine, Team.of(engine)
         layout = self._layout = self._team.layout
         reader, self._facts = open_source(source, engine, options, self._team, once=False)
-        self._leader = reader and Leader(reader, options, self._team, self._facts.seed)
+        self._leader = Leader(reader, options, self._team, self._facts.seed) if reader else None
         self._whole_steps = options.item == "step"
         self._courier, self._triggers = Courier(self._team), Triggers(layout.rank)
         self._side_stream = None
@@ -89,7 +89,7 @@ class PipelineData:
         return self
 
     def __next__(self) -> Any:
-        _require_train_batch(sys._getframe(1))
+        _require_train_batch(inspect.currentframe())
         began, engine = time.perf_counter(), self._engine
         if self._cut_for != (engine.global_steps, engine.micro_batches):
             self._begin_bare_step()
@@ -158,7 +158,7 @@ class PipelineData:
     def steps(
         self, *, max_steps: int | None = None, epochs: int | None = None, save_every_seconds: float | None = None
     ) -> Iterator[Step]:
-        """The same steps on every rank, each to be trained on by one `train_batch`. Limits count from the run's start."""
+        """The same steps on every rank, each for one `train_batch`. Limits count from the run's start."""
         check_seconds("save_every_seconds", save_every_seconds)
         limits = Limits(
             None if max_steps is None else whole_number("max_steps", max_steps, 0),
@@ -240,7 +240,7 @@ class PipelineData:
 
     def _own_state(self) -> State | None:
         self._require_open()
-        return self._leader and self._leader.state(self._view())
+        return self._leader.state(self._view()) if self._leader else None
 
     def load_state_dict(self, state: Mapping[str, Any], *, on_mismatch: OnMismatch = "raise") -> None:
         """Go on from a state, on any layout. If it is refused, the data stays where it was."""
@@ -257,7 +257,7 @@ class PipelineData:
             restart(self._leader, self._facts.seed, self._engine.global_steps)
 
     def skip_steps(self, first: int, last: int) -> None:
-        """Leave out the data of these steps: step `first` gets what step `last + 1` would have. It is kept in the state."""
+        """Leave out the data of these steps: step `first` gets what step `last + 1` would have."""
         first = whole_number("first", first, 1)
         last = whole_number("last", last, first)
 
@@ -292,7 +292,7 @@ class PipelineData:
         on_mismatch: OnMismatch = "raise",
         **engine_options: Any,
     ) -> dict[str, Any] | None:
-        """Load what `save_checkpoint` saved, on any layout. Returns its `client_state`, or None if there is none to load."""
+        """Load on any layout. Returns the saved `client_state`, or None if there is no checkpoint."""
         checkpoint = open_checkpoint(self._engine, self._team, dir, tag, missing_ok, engine_options)
         if checkpoint is None:
             return None

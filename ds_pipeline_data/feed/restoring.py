@@ -40,6 +40,12 @@ def restore(
 
     try:
         team.together(move, "resuming the data")
+        places = team.agree({(leader.ledger.step, leader.ledger.seed)} if leader else set(), set.union)
+        if len(places) > 1:
+            raise ResumeError(
+                f"the replicas were given different states, with (step, seed) of {sorted(places)[:4]}. "
+                "Load the same one on every rank."
+            )
     except DataError as error:
         if on_mismatch != "restart" or not isinstance(error, MismatchError):
             for way_back in undo:

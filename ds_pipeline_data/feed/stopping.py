@@ -46,8 +46,11 @@ class Triggers:
 
 def parse_signal(given: int | str) -> signal.Signals:
     try:
-        named = signal.Signals["SIG" + given.upper().removeprefix("SIG")] if isinstance(given, str) else None
-        found = named or signal.Signals(given)
+        found = (
+            signal.Signals["SIG" + given.upper().removeprefix("SIG")]
+            if isinstance(given, str)
+            else signal.Signals(given)
+        )
     except (KeyError, ValueError):
         found = signal.SIGKILL
     if found in (signal.SIGKILL, signal.SIGSTOP):

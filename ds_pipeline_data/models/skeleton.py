@@ -74,7 +74,8 @@ class Skeleton:
         self.embedding_name, self.head_name = names[embedding], names[head]
         inside = {held for stub in (self._layers, embedding, head) for held in stub.modules()}
         self._outer = {module: name for module, name in names.items() if module not in inside}
-        embedding.forward, head.forward = lambda *_, **__: self._embedded, lambda hidden: self._at_head(hidden)
+        vars(embedding)["forward"] = lambda *_, **__: self._embedded
+        vars(head)["forward"] = lambda hidden: self._at_head(hidden)
         for index, layer in enumerate(self._layers):
             layer.forward = partial(self._stub, index)
         self._placed: tuple[torch.device, torch.dtype] | None = None
@@ -92,7 +93,7 @@ class Skeleton:
         twin = copy.deepcopy(module, {id(self.model.config): self.model.config})
         if stub is not None:
             module.forward = stub
-        return twin  # type: ignore[no-any-return]
+        return twin
 
     def _sort_outer_modules(self) -> tuple[list[str], list[str]]:
         """The other modules that have weights: those that run before the layers, and those that run after."""
@@ -148,9 +149,9 @@ class Skeleton:
         try:
             return torch.func.functional_call(
                 self.model, {**self._zeros, **(weights or {})}, (), keywords, tie_weights=False
-            ).logits  # type: ignore[no-any-return]
+            ).logits
         except _Reached as reached:
-            return reached.args[0]  # type: ignore[no-any-return]
+            return reached.args[0]
         finally:
             del self._embedded, self._at_layer, self._at_head
 

@@ -52,7 +52,7 @@ class SplitModel:
         for layer in layers[:-1]:
             inputs = layer(inputs)
         assert isinstance(layers[0], Embedding)
-        return tied_head(layers[0], inputs) if self.skeleton.tied else layers[-1](inputs)  # type: ignore[no-any-return]
+        return tied_head(layers[0], inputs) if self.skeleton.tied else layers[-1](inputs)
 
 
 def split_model(config: Any, *, packed: bool = False) -> SplitModel:
@@ -83,6 +83,7 @@ def _prove(config: Any, packed: bool) -> bool:
     for parameter in whole.parameters():
         # Fresh weights are too tame, and often 0 or 1, to show a step that is left out.
         parameter.add_(torch.randn_like(parameter) / 10)
+    whole.loss_type = whole.loss_type or "ForCausalLM"  # Its default, which it would otherwise announce.
     outputs: list[Any] = []
     decoder_layers(whole)[1][0].register_forward_hook(lambda _, __, output: outputs.append(output))
     tokens = torch.randint(1, config.get_text_config().vocab_size, (2, _FIRST_DOCUMENT + _SECOND_DOCUMENT))

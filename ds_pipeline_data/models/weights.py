@@ -85,7 +85,7 @@ def pretrained(skeleton: Skeleton, name: str, dtype: torch.dtype) -> Fill:
     def read(own: str) -> torch.Tensor:
         path, stored = places[own]
         with safe_open(path, "pt") as file:
-            return file.get_tensor(stored).to(dtype if expected[own].is_meta else expected[own].dtype, copy=True)  # type: ignore[no-any-return]
+            return file.get_tensor(stored).to(dtype if expected[own].is_meta else expected[own].dtype, copy=True)
 
     if skeleton.tied:
         pair = [f"{skeleton.embedding_name}.weight", f"{skeleton.head_name}.weight"]
@@ -102,4 +102,4 @@ def pretrained(skeleton: Skeleton, name: str, dtype: torch.dtype) -> Fill:
 
 def _first_row(place: tuple[Path, str]) -> torch.Tensor:
     with safe_open(place[0], "pt") as file:
-        return file.get_slice(place[1])[:1].float()  # type: ignore[no-any-return]
+        return file.get_slice(place[1])[:1].float()

@@ -26,11 +26,13 @@ class Courier:
         if (channel := self._team.pipeline) is None:
             return
         self.flush()
+        # A batch function or a loss function here may change a tensor in place while it is still being sent.
+        in_use = whole or self._team.layout.is_last
         parcels: dict[tuple[bool, bool], tuple[Any, list[torch.Tensor]]] = {}
         for member, needs in enumerate(self._team.needs):
             if member and (any(needs) or everyone_listens):
                 if needs not in parcels:
-                    parcels[needs] = _packed([_part(batch, needs, whole) for batch in batches if any(needs)])
+                    parcels[needs] = _packed([_part(batch, needs, whole) for batch in batches if any(needs)], in_use)
                 contents, tensors = parcels[needs]
                 self._headers += channel.post((notice, contents), member)
                 self._tensors += [channel.post_tensor(tensor, member) for tensor in tensors]
@@ -49,7 +51,7 @@ def _part(batch: Any, needs: tuple[bool, bool], whole: bool) -> Any:
     return batch if whole else (batch[0] if needs[0] else None, batch[1] if needs[1] else None)
 
 
-def _packed(batches: list[Any]) -> tuple[Any, list[torch.Tensor]]:
+def _packed(batches: list[Any], copy: bool) -> tuple[Any, list[torch.Tensor]]:
     parcel, ends = Parcel(), []
     for batch in batches:
         parcel.add(batch)
@@ -57,7 +59,8 @@ def _packed(batches: list[Any]) -> tuple[Any, list[torch.Tensor]]:
     inline = len(parcel.small) <= _INLINE_BYTES
     kinds = [(tuple(tensor.shape), tensor.dtype) for tensor in parcel.large]
     small = [] if inline else [torch.frombuffer(parcel.small, dtype=torch.uint8)]
-    return (parcel.skeletons, ends, kinds, parcel.small if inline else len(parcel.small)), small + parcel.large
+    large = [tensor.clone() for tensor in parcel.large] if copy else parcel.large
+    return (parcel.skeletons, ends, kinds, parcel.small if inline else len(parcel.small)), small + large
 
 
 class Delivery:

@@ -147,7 +147,7 @@ class Team:
             _tell_all(self.pipeline, value)
             return value
         assert self.pipeline is not None
-        return self.pipeline.receive(0)  # type: ignore[no-any-return]
+        return self.pipeline.receive(0)
 
     def agree(self, value: T, merge: Merge[T] = keep_first) -> T:
         """Every rank's value merged, on every rank."""

@@ -16,7 +16,8 @@ def differing(name: str) -> str:
 
 def false_claim(evidence: Iterable[Evidence]) -> str | None:
     """What is wrong, if anything."""
-    common, sharded = defaultdict(list), defaultdict(list)
+    common: dict[str, list[Evidence]] = defaultdict(list)
+    sharded: dict[str, list[Evidence]] = defaultdict(list)
     for found in evidence:
         if found.digests:
             (common if found.shard is None else sharded)[found.source].append(found)

@@ -100,7 +100,7 @@ class _MapWorkerSetup(WorkerSetup):
         super().__call__(worker)
 
 
-def _unchanged(message: _Message) -> _Message:
+def _unchanged(message: Any) -> Any:
     return message
 
 

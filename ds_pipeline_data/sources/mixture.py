@@ -86,6 +86,7 @@ class Mixture:
             self._check(state, lenient)
             still_open = (state["open_part"], state["open_slots"]) if state["open_part"] in self._parts else (None, 0)
             self._plan = MixPlan(self._plan.interleave, self._width(), state["picks"], *still_open)
+        self._taken_once = Counter[str]()
         self._slot = (replica + self._plan.open_slots) % replicas
         for name, part in self._parts.items():
             own = (
@@ -110,16 +111,20 @@ class Mixture:
         if self._reading.once:
             items: list[Item] = []
             for name, part in self._parts.items():
-                items += part.take(count - len(items)) if self._weights[name] else []
+                if self._weights[name] and (taken := part.take(count - len(items))):
+                    items += taken
+                    self._taken_once[name] += len(taken)
             return items
         slots = range(self._slot, self._slot + count * self._reading.replicas, self._reading.replicas)
         self._slot = slots.stop
         order = [self._plan.part_at(slot) for slot in slots]
-        taken = {name: iter(self._parts[name].take(wanted)) for name, wanted in Counter(order).items()}
-        return [item for name in order if (item := next(taken[name], None)) is not None]
+        queues = {name: iter(self._parts[name].take(wanted)) for name, wanted in Counter(order).items()}
+        return [item for name in order if (item := next(queues[name], None)) is not None]
 
     def _with_use(self, used: int) -> Iterator[tuple[Source, int]]:
-        return ((part, self._plan.count(name, used)) for name, part in self._parts.items())
+        for name, part in self._parts.items():
+            once = self._taken_once[name] * self._reading.replicas
+            yield part, once if self._reading.once else self._plan.count(name, used)
 
     def epoch(self, used: int) -> int:
         return 0
@@ -144,6 +149,8 @@ class Mixture:
         return [found for name, part in self._parts.items() if self._weights[name] for found in part.evidence(thorough)]
 
     def witness(self, used: int) -> dict[str, int]:
+        if self._reading.once:  # One part follows another, and readers reach the seam at different times.
+            return {}
         return {
             name: seen for part, part_used in self._with_use(used) for name, seen in part.witness(part_used).items()
         }

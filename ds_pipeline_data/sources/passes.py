@@ -135,7 +135,8 @@ class Player:
             return f"{self._name} has too few rows for one full batch. Use more data, or a smaller micro-batch."
         if self.mark.epoch:
             return (
-                f"{self._name} is exhausted: pass {self.mark.epoch} over it gave nothing, as a generator or an iterator "
-                "does the second time. Pass the function that makes it, or an object whose __iter__ starts afresh."
+                f"{self._name} is exhausted: pass {self.mark.epoch} over it gave nothing, as a generator or an "
+                "iterator does the second time. Pass the function that makes it, or an object whose __iter__ starts "
+                "afresh."
             )
         return f"{self._name} is empty. Check its path and its filters, and that every shard gets some of the data."

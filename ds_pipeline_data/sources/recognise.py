@@ -89,6 +89,7 @@ def _plain(loader: DataLoader[Any]) -> _Plain | None:
         return None
     sampler: Any = loader.sampler if batches is None else batches.sampler
     size = None if batches is None else batches.batch_size
+    over: Any
     if type(sampler) is DistributedSampler:
         over, shuffle = sampler.dataset, sampler.shuffle
     elif type(sampler) is SequentialSampler:
@@ -97,7 +98,7 @@ def _plain(loader: DataLoader[Any]) -> _Plain | None:
         over, shuffle = sampler.data_source, True
     else:
         return None
-    covers_dataset = over is loader.dataset or (hasattr(loader.dataset, "__len__") and len(over) == len(loader.dataset))  # type: ignore[arg-type]
+    covers_dataset = over is loader.dataset or (hasattr(loader.dataset, "__len__") and len(over) == len(loader.dataset))
     return _Plain(size, shuffle) if covers_dataset else None
 
 
@@ -165,7 +166,8 @@ class Recogniser:
         if count % replicas:
             raise DataError(
                 f"shards={count} can't be shared evenly by {replicas} replicas. Use a number of replicas that divides "
-                f"it; for a new run, choose a multiple of every number that you may use, such as {math.lcm(count, replicas)}."
+                "it; for a new run, choose a multiple of every number that you may use, such as "
+                f"{math.lcm(count, replicas)}."
             )
         own = [Shard(index, count) for index in range(self._reading.replica, count, replicas)]
         leaves: dict[int, Source] = {}
@@ -190,8 +192,8 @@ class Recogniser:
             hasattr(source, "__iter__") or _is_map(source)
         ):
             raise DataError(
-                f"{what} is a {type(source).__name__}. Pass a Dataset, a DataLoader, an iterable of batches, a mix(...), "
-                "or a function that returns one."
+                f"{what} is a {type(source).__name__}. Pass a Dataset, a DataLoader, an iterable of batches, a "
+                "mix(...), or a function that returns one."
             )
         if isinstance(getattr(source, "dataset", None), IterDataPipe) and self._reading.world_size > 1:
             raise DataError(
@@ -262,9 +264,9 @@ def _splits(loader: DataLoader[Any]) -> bool:
 
 def _ask_for_sharded(source: Any, name: str, reading: Reading) -> str:
     return (
-        f"{name or 'the source'} ({type(source).__name__}) orders itself, so say how it is shared. Pass sharded=False if "
-        "it gives every rank the same data, and we deal it out; or sharded=True if it gives each data-parallel replica "
-        f"its own. Beware of a source split by global rank: of these {reading.world_size} ranks only "
+        f"{name or 'the source'} ({type(source).__name__}) orders itself, so say how it is shared. Pass sharded=False "
+        "if it gives every rank the same data, and we deal it out; or sharded=True if it gives each data-parallel "
+        f"replica its own. Beware of a source split by global rank: of these {reading.world_size} ranks only "
         f"{reading.replicas} read, one in each pipeline, and the other ranks' data would be lost."
     )
 
@@ -286,7 +288,7 @@ def _rows_per_epoch(source: Any) -> int:
     if _is_map_loader(source) and (plain := _plain(source)) and plain.batch_size:
         return checked_length(source.dataset, "")
     if isinstance(source, DataLoader) and source.batch_size:
-        counted = source.dataset if isinstance(source.dataset, IterableDataset) else source.sampler
+        counted: Any = source.dataset if isinstance(source.dataset, IterableDataset) else source.sampler
         if hasattr(counted, "__len__"):
             shares = max(split_count(part, 1) or 1 for part in nested(source))
             return (len(counted) - len(counted) % source.batch_size) * shares

@@ -150,15 +150,14 @@ class Sampled(Taped):
         shard = self._shard
         if not (self._reading.replicas > 1 if shard is None else shard.count > 1 and self._fresh):
             return []
-        first, *later = self._tape.digests(0, self._tape.depth) or [None]
-        if first is None or not self._tape.first.rows:
+        if not (digests := self._tape.digests(0, self._tape.depth)) or not self._tape.first.rows:
             return []
         row, *others = (row for rows in (self._tape.first.rows, *self._tape.first.block) for row in rows)
         other = next((other for other in others if digest(other) != digest(row)), None) if thorough else None
         fields = row_evidence(self._loading, self._reading, row, other if shard is None else None, self._shared_seed)
         if shard is None:
             return [Evidence(self.name, None, fields)]
-        return [Evidence(self.name, shard.index, (combine([first, *fields]), *later))]
+        return [Evidence(self.name, shard.index, (combine([digests[0], *fields]), *digests[1:]))]
 
     def close(self) -> None:
         if self._fetcher is not None:

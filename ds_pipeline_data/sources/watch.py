@@ -61,9 +61,9 @@ class Watch:
         Watch._current = self
 
     def __exit__(self, *_: object) -> None:
-        self._leave()
+        self.stop_waiting()
 
-    def _leave(self) -> None:
+    def stop_waiting(self) -> None:
         Watch._current = None
         self.progress()
         self._since = None
@@ -84,7 +84,7 @@ class Watch:
             except RuntimeError as error:
                 cls._dead_worker = str(error).strip()
                 if cls._current is not None:
-                    cls._current._leave()
+                    cls._current.stop_waiting()
                     cls._raise_for_dead_worker()
 
         on_child_exit.defers_deaths = True  # type: ignore[attr-defined]
@@ -103,13 +103,16 @@ class Watch:
                 "in native code; num_workers=0 shows the latter."
             )
 
-    @staticmethod
-    def _on_overdue(*_: object) -> None:
-        watch = Watch._current
-        if watch is not None and watch._overdue == watch._since:
-            watch._leave()
+    @classmethod
+    def _on_overdue(cls, *_: object) -> None:
+        if cls._current is not None:
+            cls._current.fail_if_overdue()
+
+    def fail_if_overdue(self) -> None:
+        if self._overdue == self._since:
+            self.stop_waiting()
             raise Interrupted(
-                f"stalled: nothing came for {watch._fail_after:g} s while waiting for {watch._what()}. "
+                f"stalled: nothing came for {self._fail_after:g} s while waiting for {self._what()}. "
                 "Check the storage, or raise stall_timeout."
             )
 

@@ -34,7 +34,8 @@ class Job:
         text = config.get_text_config()
         if len(tokenizer) > text.vocab_size:
             raise dpd.DataError(
-                f"data.tokenizer has {len(tokenizer):,} tokens, and the model only {text.vocab_size:,}. Use the model's own."
+                f"data.tokenizer has {len(tokenizer):,} tokens, and the model only {text.vocab_size:,}. Use the "
+                "model's own."
             )
         if length > (most := getattr(text, "max_position_embeddings", None) or length):
             raise dpd.DataError(

@@ -14,6 +14,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from ds_pipeline_data.corpus import TokenFile, TokenFileWriter, TokenRows
+from ds_pipeline_data.feed.options import Options
+from ds_pipeline_data.feed.reader import Reader
+from ds_pipeline_data.ranks.layout import Layout
 
 from .measure import Times, has, interleaved, ours, report, taking
 from .workloads import Cheap, Images
@@ -119,10 +122,12 @@ def cheap_dataset(quick: bool) -> None:
     for workers in (0,) if quick else (0, 2):
         loader = DataLoader(dataset, SIZE, shuffle=True, num_workers=workers)
         contenders = {"ours": ours(loader, SIZE, PER_STEP), **peers(dataset, workers, _AsArrays(), None)}
-        rates(f"cheap dataset, {workers} workers", contenders, "plain", 64 if quick else 2048, 3 if quick else 15)
+        rates(f"cheap dataset, {workers} workers", contenders, "plain", 64 if quick else 1024, 3 if quick else 15)
+    contenders = {"ours": ours(DataLoader(dataset, SIZE, shuffle=True), SIZE, 4), "plain": plain(dataset, 0)}
+    rates("the same, 4 micro-batches a step, 0 workers", contenders, "plain", 64 if quick else 1024, 3 if quick else 15)
     drawing = _Drawing()
     contenders = {"ours": ours(DataLoader(drawing, SIZE, shuffle=True), SIZE, PER_STEP), "plain": plain(drawing, 0)}
-    rates("the same, drawing from numpy, 0 workers", contenders, "plain", 64 if quick else 2048, 3 if quick else 15)
+    rates("the same, drawing from numpy, 0 workers", contenders, "plain", 64 if quick else 1024, 3 if quick else 15)
 
 
 class _Drawing(Cheap):
@@ -142,9 +147,6 @@ def _image_batches(name: str, workers: int) -> Iterator[Any]:
 def _image_memory(name: str, workers: int, count: int) -> int:
     """The most that the reader and its workers hold together, for a consumer that touches a batch and drops it."""
     me, peak = psutil.Process(), 0
-    from ds_pipeline_data.feed.options import Options
-    from ds_pipeline_data.feed.reader import Reader
-    from ds_pipeline_data.ranks.layout import Layout
 
     def as_in_training() -> Iterator[Any]:
         # A Rehearsal hands out whole steps, and so holds one more than the engine's reader does.
@@ -175,5 +177,6 @@ def images(quick: bool) -> None:
         }
         step = IMAGES * IMAGE_STEP * 3 * 224 * 224 * 4
         print(
-            f"  memory above the plain loader's: {(peaks['ours'] - peaks['plain']) / step:.2f} steps of {step / 1e6:.0f} MB"
+            f"  memory above the plain loader's: {(peaks['ours'] - peaks['plain']) / step:.2f} steps of "
+            f"{step / 1e6:.0f} MB"
         )

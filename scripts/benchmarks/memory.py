@@ -37,7 +37,8 @@ def preparing(quick: bool) -> None:
                     print(json.dumps({"text": " ".join(words[start : start + chance.randrange(50, 900)])}), file=file)
             ((tokens, peak, seconds),) = local_ranks.run(1, _prepare, folder, "bytes" if quick else MODEL)
         print(
-            f"{size / 1e6:6,.1f} MB of JSON Lines: {tokens:,} tokens in {seconds:.0f} s, peak {peak / 1e6:.0f} MB above the start"
+            f"{size / 1e6:6,.1f} MB of JSON Lines: {tokens:,} tokens in {seconds:.0f} s, peak {peak / 1e6:.0f} MB "
+            "above the start"
         )
 
 
@@ -52,5 +53,6 @@ def loading(_: bool) -> None:
     for stages in (1, 4):
         for stage, (weights, peak) in enumerate(local_ranks.run(stages, _load)):
             print(
-                f"{MODEL} in fp32, stage {stage} of {stages}: {weights / 1e6:.0f} MB of weights, peak {peak / 1e6:.0f} MB above the start"
+                f"{MODEL} in fp32, stage {stage} of {stages}: {weights / 1e6:.0f} MB of weights, peak {peak / 1e6:.0f} "
+                "MB above the start"
             )
