@@ -69,6 +69,7 @@ FILES = {
     "lines.json": JSON_LINES,
     "plain.csv": as_csv(),
     "semicolons.CSV": "sep=;\n" + as_csv(";") + ";\n\n",
+    "capitals.csv": as_csv().replace("q,a", "Q, A", 1).replace("007,", "007, "),
     "titled.tsv": "Exported questions\n\n" + as_csv("\t"),
 }
 SAVED_AS = {
@@ -247,6 +248,12 @@ def test_the_validation_split_depends_on_content_alone(tmp_path):
     assert sorted(documents(one.train) + documents(one.validation)) == sorted(
         record["text"] for record in numbered(400)
     )
+
+
+def test_an_empty_file_among_others_is_reported(tmp_path, caplog):
+    write_lines(tmp_path / "a.jsonl", numbered(3)), write_lines(tmp_path / "b.jsonl", [])
+    assert corpus(tmp_path, tmp_path / "*.jsonl").counts["documents"] == 3
+    assert "b.jsonl has no text" in caplog.text
 
 
 def test_the_cache_is_keyed_by_content_tokenizer_and_settings(tmp_path):

@@ -7,7 +7,7 @@ import json
 import os
 import shutil
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from ..checkpoint.files import sync
 from ..errors import DataError
 from ..log import log
 from .best_fit import arranged
-from .examples import Encoder, entries, windows
+from .examples import Encoder, Entry, entries, windows
 from .inputs import Input, find_inputs
 from .rows import PackedRows, Row, TokenRows
 from .spec import CorpusSpec
@@ -137,6 +137,15 @@ def _content_digest(path: Path, cache: Path) -> str:
     return str(_made_once(cache / "digests", "file", identity, read)[1])
 
 
+def _all_entries(inputs: list[Input], spec: CorpusSpec) -> Iterator[Entry]:
+    for one in inputs:
+        entry = None
+        for entry in entries(one.read(), spec):
+            yield entry
+        if entry is None:
+            log.warning("%s has no text. If it should, make it again.", ", ".join(map(str, one.files)))
+
+
 def _tokenized(inputs: list[Input], spec: CorpusSpec, tokenizer: Any, cache: Path) -> Path:
     def tokenize(folder: Path) -> None:
         encoder = Encoder(spec, tokenizer)
@@ -148,7 +157,7 @@ def _tokenized(inputs: list[Input], spec: CorpusSpec, tokenizer: Any, cache: Pat
             bar = stack.enter_context(
                 tqdm(desc=f"tokenizing {spec.paths[0][-40:]}", unit="B", unit_scale=True, leave=False)
             )
-            for window in windows(entries((record for one in inputs for record in one.read()), spec), _WINDOW_BYTES):
+            for window in windows(_all_entries(inputs, spec), _WINDOW_BYTES):
                 for entry, example in zip(window, encoder.encode(window), strict=True):
                     writers[entry.held_out].add(*example)
                 bar.update(sum(entry.size for entry in window))

@@ -178,6 +178,9 @@ def _find_header(lines: Iterator[str], path: Path, columns: Sequence[str]) -> tu
     for number, line in enumerate(itertools.islice(lines, _HEADER_LINES), 1):
         for delimiter in ",\t;|":
             names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+            # Spreadsheets change a header's case.
+            loosely = {column.casefold(): column for column in columns if column not in names}
+            names = [name if name in columns else loosely.get(name.casefold(), name) for name in names]
             if set(columns) <= set(names):
                 if twice := [column for column in columns if names.count(column) > 1]:
                     raise DataError(f"{path}, line {number}: the header has {twice[0]!r} twice. Rename one of them.")
