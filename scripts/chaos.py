@@ -7,6 +7,7 @@ Only the ranks that this script starts, and their workers, are ever signalled.
 
 import argparse
 import contextlib
+import faulthandler
 import json
 import os
 import random
@@ -44,6 +45,7 @@ def train(rank: int, meeting: str, folder: Path, phases: Any, handles_term: bool
     import deepspeed
 
     os.dup2(os.open(f"{meeting}/{rank}.log", os.O_WRONLY | os.O_CREAT), 2)
+    faulthandler.register(signal.SIGWINCH, 2, all_threads=False)
     local_ranks.join(rank, WORLD, meeting)
     torch.manual_seed(rank)
     rows: list[int] = []
@@ -80,6 +82,7 @@ class Life:
     def __init__(self, folder: Path, number: int, handles_term: bool = False, until: int | None = None) -> None:
         self._folder, self._meeting = folder, folder / f"life{number}"
         self._meeting.mkdir(parents=True)
+        self.blow = "before any kill"
         self.phases = local_ranks.context.RawArray("i", WORLD)
         arguments = str(self._meeting), folder, self.phases, handles_term, until
         self.ranks = [local_ranks.context.Process(target=train, args=(rank, *arguments)) for rank in range(WORLD)]
@@ -110,8 +113,12 @@ class Life:
         return [[json.loads(line) for line in file.read_text().split("\n")[:-1]] for file in files]
 
     def fail(self, why: str) -> None:
+        print(f"{self._meeting.name}, {self.blow}; exit codes {[rank.exitcode for rank in self.ranks]}")
         for rank in self.ranks:
-            rank.kill()
+            if rank.is_alive():
+                os.kill(rank.pid, signal.SIGWINCH)  # For its stack.
+                rank.join(0.5)
+                rank.kill()
         logs = "".join(path.read_text()[-2000:] for path in sorted(self._meeting.glob("*.log")))
         raise SystemExit(f"{why}\n{logs}")
 
@@ -136,7 +143,8 @@ def live_and_die(folder: Path, number: int, chance: random.Random, tally: Counte
     tally["inside a save"] += SAVING in life.phases
     with contextlib.suppress(psutil.NoSuchProcess):
         target.send_signal(sent)
-    tally[f"{sent.name} to a {'worker' if at_worker else 'rank'}{' that handles it' * handled}"] += 1
+    life.blow = f"{sent.name} to a {'worker' if at_worker else 'rank'}{' that handles it' * handled}"
+    tally[life.blow] += 1
     if at_worker and not psutil.wait_procs([psutil.Process(life.ranks[0].pid)], 5)[0]:
         # The worker that checks the dataset at the start had already done its job.
         tally["that the job outlived, and was then killed"] += 1

@@ -258,6 +258,25 @@ def test_a_rank_that_has_gone_is_an_error_and_no_hang():
     assert "lost contact" in launch(2, forgetful).results[0]
 
 
+def dies_while_others_work():
+    engine = make_engine(2)
+
+    def open_source():
+        # As a reader would be inside a collective, waiting for one that has left it.
+        return time.sleep(600) if rank() == 1 else Rows(8)
+
+    if rank() == 3:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(2)
+    dpd.wrap(open_source, engine, **FIELDS)
+
+
+def test_a_rank_that_dies_during_long_work_ends_the_job_even_if_another_is_stuck():
+    job = launch(4, dies_while_others_work, may_fail=True, timeout=60)
+    assert all(job.exit_codes)
+    assert "is exiting: lost contact" in job.logs[1]
+
+
 def traffic(stages):
     from ds_pipeline_data.ranks.team import Team
 

@@ -58,9 +58,9 @@ def sources(replica, replicas):
 
 
 def every_kind(folder, until, through_client_state=False):
-    torch.manual_seed(rank())
     traces = {}
     for kind, (make, sharded) in sources(rank() % 2, 2).items():
+        torch.manual_seed(rank())
         engine = make_engine(2, dropout=0.2)
         with dpd.wrap(make, engine, **FIELDS, seed=1, sharded=sharded) as data:
             if not through_client_state:

@@ -58,7 +58,7 @@ class Leader:
 
     def settle(self, engine_steps: int) -> None:
         """Count the step that was handed over, if the engine has finished it."""
-        if self.reader.step_is_taken and engine_steps == self.ledger.step - self.ledger.engine_lag + 1:
+        if self.reader.step_is_taken and engine_steps > self.ledger.step - self.ledger.engine_lag:
             self.ledger.step += 1
             self.ledger.skipped_samples += [_stored(self.ledger.step, skip) for skip in self._skips]
             self.reader.commit()

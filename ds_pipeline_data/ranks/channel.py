@@ -72,12 +72,8 @@ class Channel:
             raise _lost_contact(error) from None
 
 
-class LostContactError(DataError):
-    """Another rank is gone, so nothing more can be agreed."""
-
-
-def _lost_contact(error: RuntimeError) -> LostContactError:
-    return LostContactError(
+def _lost_contact(error: RuntimeError) -> DataError:
+    return DataError(
         "lost contact with another rank: it has ended, and its own error is the cause; or it didn't make a call that "
         f"every rank must make (steps, state_dict, save_checkpoint, evaluate). Gloo said: {str(error)[:300]}"
     )

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from .. import upstream
 from ..errors import DataError
+from ..log import log
 from .channel import Channel
 from .faults import Fault, first_fault
 from .layout import Layout, children_of, parent_of
@@ -24,6 +25,7 @@ Merge = Callable[[T, T], T]
 
 _CONNECT = timedelta(seconds=25)
 _HEARTBEAT_SECONDS = 5.0
+_GRACE_SECONDS = 5.0
 
 _teams: "weakref.WeakKeyDictionary[Any, Team]" = weakref.WeakKeyDictionary()
 
@@ -162,11 +164,14 @@ class Team:
         finished = threading.Event()
 
         def keep_in_touch() -> Fault | None:
-            while True:
-                report = (True, outcome[0]) if finished.wait(_HEARTBEAT_SECONDS) else (False, None)
-                done, fault = self.agree(report, lambda a, b: (a[0] and b[0], first_fault(a[1], b[1])))
-                if done:
-                    return fault
+            try:
+                return self._wait_for_all(finished, outcome)
+            except DataError as error:
+                # The work may be stuck in one of the engine's collectives, and others in turn behind this rank.
+                if not finished.wait(_GRACE_SECONDS):
+                    log.error("%s is exiting: %s", self.layout.who, error)
+                    os._exit(1)
+                raise
 
         verdict = _in_background(keep_in_touch).result if self.channels else keep_in_touch
         cause = None
@@ -180,6 +185,17 @@ class Team:
         if (fault := verdict()) is not None:
             raise fault.error() from (None if isinstance(cause, DataError) else cause)
         return result
+
+    def _wait_for_all(self, finished: threading.Event, outcome: list[Fault | None]) -> Fault | None:
+        told = None
+        while True:
+            report = (True, outcome[0]) if finished.wait(_HEARTBEAT_SECONDS) else (False, None)
+            done, fault = self.agree(report, lambda a, b: (a[0] and b[0], first_fault(a[1], b[1])))
+            if done:
+                return fault
+            if fault is not None and fault != told and self.layout.speaks:
+                told = fault
+                log.error("Waiting for the other ranks to finish, after this: %s", fault.text)
 
 
 def _merged(channel: Channel | None, value: T, merge: Merge[T]) -> T:
