@@ -154,7 +154,7 @@ def test_misuse_is_refused_on_every_rank_with_its_remedy():
         assert "engine is at step 5, but the data is at step 4" in found["behind its back"]
         assert "closed" in found["closed"]
         assert "batch_size=4" in found["batch size"]
-        assert "tuple of 4" in found["flat tuple"]
+        assert "list of 4" in found["flat tuple"]
 
 
 def evaluate_on_training_data():
