@@ -138,30 +138,35 @@ class _Drawing(Cheap):
 IMAGES, IMAGE_STEP = 16, 4
 
 
+def _as_in_training(workers: int) -> Iterator[Any]:
+    """A Rehearsal hands out whole steps, and so holds one more than the engine's reader does."""
+    loader = DataLoader(Images(), IMAGES, shuffle=True, num_workers=workers)
+    reader = Reader(loader, Options(), Layout(), IMAGES, IMAGE_STEP)
+    while True:
+        step = deque(reader.next_step()[0])
+        while step:
+            batch = step.popleft().for_engine()
+            reader.hand_over()
+            yield batch
+            del batch
+        reader.commit()
+
+
 def _image_batches(name: str, workers: int) -> Iterator[Any]:
-    if name == "plain":
-        return plain(Images(), workers, IMAGES)
-    return ours(DataLoader(Images(), IMAGES, shuffle=True, num_workers=workers), IMAGES, IMAGE_STEP)
+    return plain(Images(), workers, IMAGES) if name == "plain" else _as_in_training(workers)
+
+
+def _holding_a_step(batches: Iterator[Any]) -> Iterator[Any]:
+    """What any look-ahead costs: each batch goes to memory that has left the cache."""
+    held = deque(next(batches) for _ in range(IMAGE_STEP))
+    while True:
+        held.append(next(batches))
+        yield held.popleft()
 
 
 def _image_memory(name: str, workers: int, count: int) -> int:
     """The most that the reader and its workers hold together, for a consumer that touches a batch and drops it."""
-    me, peak = psutil.Process(), 0
-
-    def as_in_training() -> Iterator[Any]:
-        # A Rehearsal hands out whole steps, and so holds one more than the engine's reader does.
-        reader = Reader(
-            DataLoader(Images(), IMAGES, shuffle=True, num_workers=workers), Options(), Layout(), IMAGES, IMAGE_STEP
-        )
-        while True:
-            step = deque(reader.next_step()[0])
-            while step:
-                batch = step.popleft().for_engine()
-                reader.hand_over()
-                yield batch
-            reader.commit()
-
-    batches = plain(Images(), workers, IMAGES) if name == "plain" else as_in_training()
+    me, peak, batches = psutil.Process(), 0, _image_batches(name, workers)
     for _ in range(count):
         next(batches)[0].sum()
         peak = max(peak, sum(process.memory_full_info().pss for process in (me, *me.children())))
@@ -171,6 +176,7 @@ def _image_memory(name: str, workers: int, count: int) -> int:
 def images(quick: bool) -> None:
     for workers in (0, 2):
         contenders = {name: _image_batches(name, workers) for name in ("ours", "plain")}
+        contenders["plain holding a step"] = _holding_a_step(_image_batches("plain", workers))
         rates(f"16x3x224x224 images, {workers} workers", contenders, "plain", 4 if quick else 48, 3 if quick else 15)
         peaks = {
             name: local_ranks.run(1, _image_memory, name, workers, 4 if quick else 40)[0] for name in ("ours", "plain")
