@@ -260,6 +260,7 @@ def test_a_rank_that_has_gone_is_an_error_and_no_hang():
 
 def dies_while_others_work():
     engine = make_engine(2)
+    dpd.wrap(Rows(8), engine, **FIELDS)  # Connects the ranks before the clock starts.
 
     def open_source():
         # As a reader would be inside a collective, waiting for one that has left it.
