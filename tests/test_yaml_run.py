@@ -10,7 +10,7 @@ import pytest
 import torch
 import yaml
 from harness import ROOT, launch
-from test_corpus import write_lines
+from test_corpus import megatron_files, write_lines
 from test_models import saved_model
 from toys import rank
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -207,8 +207,6 @@ def test_a_mixture_with_a_stream_stops_on_a_file_and_resumes_on_another_dp(run, 
 
 
 def test_a_data_error_saves_what_was_trained_and_its_step_can_be_skipped(run, tmp_path, capsys):
-    from test_corpus import megatron_files
-
     tokens = [1 + position % 200 for position in range(64 * 120)]
     prefix = megatron_files(tmp_path / "tokens", [tokens], [0, 1])
     settings = [f"data.sources.docs.path={prefix}", "train.steps=5"]
@@ -223,6 +221,25 @@ def test_a_data_error_saves_what_was_trained_and_its_step_can_be_skipped(run, tm
     assert dpd.find_checkpoint(tmp_path / "run/checkpoints").step == 2
     assert len(run(2, tmp_path / "run", *settings, "data.skip_steps=[[3,3]]").losses) == 5
     assert [row["row"] for row in ask(capsys, "show", tmp_path / "run", "--step", 3)["rows"]] == planned[1]
+
+
+def test_a_step_whose_evaluation_fails_keeps_its_line(run, tmp_path):
+    spoilt = megatron_files(tmp_path / "spoilt", [[999] * 64], [0, 1])
+    run(2, tmp_path / "run", "train.steps=3", "eval.every=2", f"eval.sets.spoilt.path={spoilt}", code=1)
+    assert dpd.find_checkpoint(tmp_path / "run/checkpoints").step == 2
+    assert [line["step"] for line in run(2, tmp_path / "run", "train.steps=3").metrics] == [1, 2, 3]
+
+
+def test_a_runs_paths_hold_from_anywhere_and_its_names_stay_names(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("bytes.txt", "tokens.idx"):
+        (tmp_path / name).touch()
+    folder = RunFolder(tmp_path)
+    folder.begin(load_config(QUICKSTART, ["data.sources.docs.path=[bytes.txt, '**/*.txt', tokens, some/set]"]), 0, None)
+    monkeypatch.chdir(ROOT)
+    data = folder.config().data
+    local = [str(tmp_path / name) for name in ("bytes.txt", "**/*.txt", "tokens")]
+    assert (data.tokenizer, data.sources["docs"].path) == ("bytes", [*local, "some/set"])
 
 
 def test_other_data_in_the_same_folder_is_refused_and_the_run_is_left_as_it_was(run, whole, tmp_path):

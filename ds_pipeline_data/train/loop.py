@@ -36,12 +36,15 @@ def train(job: Job, engine: Any, folder: RunFolder) -> None:
                     if before and step.number == 1:
                         line["eval_at_start"] = before
                     finished = step.is_last and (step.stop_reason is None or step.number == total)
-                    if (finished or _is_due(step, config.eval.every)) and (results := _evaluate(job, engine)):
-                        line["eval"] = results
                     saves = step.is_last or step.save_due or _is_due(step, config.checkpoint.every)
-                    if leads:
-                        folder.record(line, durably=saves)
-                        _show(bar, line)
+                    try:
+                        if (finished or _is_due(step, config.eval.every)) and (results := _evaluate(job, engine)):
+                            line["eval"] = results
+                    finally:
+                        # A failed evaluation is followed by a save, so this step won't come again.
+                        if leads:
+                            folder.record(line, durably=saves)
+                            _show(bar, line)
                     if saves:
                         saved_at = step.number
                         data.save_checkpoint(folder.checkpoints, keep=config.checkpoint.keep)

@@ -1,6 +1,7 @@
 """What a run keeps in its `output_dir`."""
 
 import dataclasses
+import glob
 import json
 import math
 import os
@@ -62,8 +63,8 @@ class RunFolder:
         origin = Path(json.loads(self._origin.read_text())["working_directory"])
 
         def rooted(given: Any) -> Any:
-            first = Path(given).parts[0] if given else ""
-            is_local = given and ((origin / first).exists() or any(origin.glob(f"{first}*")))
+            patterns = (glob.escape(given), f"{glob.escape(given)}.idx", given) if given else ()
+            is_local = any(any(glob.iglob(pattern, root_dir=origin, recursive=True)) for pattern in patterns)
             return str(origin / given) if is_local else given
 
         for spec in (*config.data.sources.values(), *config.eval.sets.values()):

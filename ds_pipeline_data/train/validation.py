@@ -2,7 +2,6 @@
 
 import math
 import operator
-import signal
 from typing import Any
 
 from ..errors import DataError
@@ -42,7 +41,7 @@ def check_values(config: Config) -> None:
         _require(value in allowed, key, value, f"Use one of {', '.join(allowed)}")
     _require(bool(config.output_dir), "output_dir", config.output_dir, "Name the folder for this run")
     for name in config.stop.signals:
-        _require(name in _SIGNALS and hasattr(signal, name), "stop.signals", name, f"Use any of {', '.join(_SIGNALS)}")
+        _require(name in _SIGNALS, "stop.signals", name, f"Use any of {', '.join(_SIGNALS)}")
     _check_data(config)
     _check_training(config)
 
