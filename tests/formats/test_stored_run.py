@@ -1,0 +1,71 @@
+"""A YAML run that an earlier release began goes on from its folder and its token cache, with the same rows."""
+
+import itertools
+import shutil
+
+import pytest
+import stored_cases as cases
+from harness import launch
+
+FOLDER = cases.STORED / "format-1"
+EXPECTED = cases.read_json(FOLDER / "run" / "expected.json")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A copy of the stored input files, configs, token cache and run folders."""
+    return shutil.copytree(FOLDER / "run", tmp_path / "run")
+
+
+def assert_same_metrics(found, expected):
+    for line, expected_line in zip(found, expected, strict=True):
+        assert line == pytest.approx(expected_line, abs=1e-4)
+
+
+def prepared_folders(cache):
+    """Each prepared folder of a cache, with the time at which it was written."""
+    return {path.name: path.stat().st_mtime_ns for path in cache.iterdir() if path.is_dir() and path.name != "digests"}
+
+
+@pytest.mark.parametrize("name", cases.GENERATED_CORPORA)
+def test_the_same_files_give_the_same_rows(name, tmp_path):
+    assert cases.GENERATED_CORPORA[name](tmp_path) == cases.read_json(FOLDER / "corpora" / f"{name}.json")
+
+
+def test_a_long_stream_gives_the_same_rows_from_its_start_and_from_a_stored_state(tmp_path):
+    record = cases.read_json(FOLDER / "corpora" / "stream_of_two_windows.json")
+    stream = cases.stream_of_two_windows(tmp_path)
+    assert cases.hash_of_rows(itertools.islice(stream, cases.ROWS_BEFORE_STATE)) == record["before"]
+    stream.load_state_dict(record["state"])
+    assert cases.hash_of_rows(stream) == record["after"]
+
+
+def test_show_reads_a_stored_run_folder_and_its_cache(folder, monkeypatch):
+    prepared = prepared_folders(folder / "cache")
+    monkeypatch.chdir(folder)
+    assert cases.show_step("packed") == EXPECTED["shown"]
+    assert prepared_folders(folder / "cache") == prepared
+
+
+def test_the_stored_run_resumes_without_preparing_its_data_again(folder):
+    prepared = prepared_folders(folder / "cache")
+    ranks = launch(2, cases.run_yaml, folder, "mixed/config.yaml", f"train.steps={cases.RUN_STEPS}").results
+
+    assert ranks[0]["rows"] == EXPECTED["rows"][cases.RUN_STOP * cases.RUN_ROWS_PER_STEP :]
+    metrics = cases.run_metrics(folder / "mixed")
+    assert metrics[: cases.RUN_STOP] == cases.run_metrics(FOLDER / "run" / "mixed")
+    assert_same_metrics(metrics[cases.RUN_STOP :], EXPECTED["metrics"][cases.RUN_STOP :])
+    # The stream ends its passes with a short batch, and says so with or without a resume.
+    assert [text for rank in ranks for text in rank["warnings"] if "short" not in text] == []
+    assert prepared_folders(folder / "cache") == prepared
+
+
+def test_a_fresh_run_prepares_the_same_files_and_gives_the_stored_steps(folder):
+    shutil.rmtree(folder / "cache")
+    ranks = launch(2, cases.run_yaml, folder, "mixed.yaml", "output_dir=fresh").results
+
+    assert cases.prepared_files(folder / "cache") == cases.prepared_files(FOLDER / "run" / "cache")
+    assert ranks[0]["rows"] == EXPECTED["rows"]
+    assert_same_metrics(cases.run_metrics(folder / "fresh"), EXPECTED["metrics"])
+    # The seeds of each rank's dropout.
+    assert [rank["torch_seed"] for rank in ranks] == EXPECTED["torch_seeds"]
