@@ -1,15 +1,24 @@
 """A rank's place in the engine's grid, and in the tree by which readers agree."""
 
 from dataclasses import dataclass
-from typing import Any
 
-from ..errors import DataError
-
+# The most children that a reader has in the tree.
 FAN_OUT = 8
 
 
 @dataclass(frozen=True)
 class Layout:
+    """One rank's coordinates, and the size of the job along each. The default is a job of one rank.
+
+    Attributes:
+        rank: The global rank.
+        stage: The pipeline stage, of `stages`.
+        replica: The data-parallel replica, of `replicas`.
+        tensor_rank: The tensor-parallel rank, of `tensor_ranks`.
+        is_first: Whether the engine takes inputs on this rank.
+        is_last: Whether it takes labels here. That doesn't follow from `stage`: under DualPipeV stage 0 takes both.
+    """
+
     rank: int = 0
     stage: int = 0
     stages: int = 1
@@ -20,32 +29,14 @@ class Layout:
     is_first: bool = True
     is_last: bool = True
 
-    @staticmethod
-    def of(engine: Any) -> "Layout":
-        if not hasattr(engine, "train_batch") or not hasattr(engine, "grid"):
-            raise DataError(
-                f"the engine is a {type(engine).__name__}, not a pipeline engine. Pass the first thing that "
-                "deepspeed.initialize returns for a PipelineModule."
-            )
-        grid = engine.grid
-        return Layout(
-            engine.global_rank,
-            grid.get_stage_id(),
-            grid.get_pipe_parallel_world_size(),
-            grid.get_data_parallel_rank(),
-            grid.get_data_parallel_world_size(),
-            grid.get_slice_parallel_rank(),
-            grid.get_slice_parallel_world_size(),
-            engine.is_first_stage(),
-            engine.is_last_stage(),
-        )
-
     @property
     def pipeline_size(self) -> int:
+        """The number of ranks in one replica."""
         return self.stages * self.tensor_ranks
 
     @property
     def world_size(self) -> int:
+        """The number of ranks in the job."""
         return self.pipeline_size * self.replicas
 
     @property
@@ -55,15 +46,17 @@ class Layout:
 
     @property
     def reads(self) -> bool:
+        """True on the one rank of each pipeline that reads the data."""
         return self.member == 0
 
     @property
     def speaks(self) -> bool:
-        """True on the one rank that logs for the job."""
+        """True on the one rank that logs for the job: replica 0's reader."""
         return self.reads and self.replica == 0
 
     @property
     def who(self) -> str:
+        """This rank, as messages name it."""
         return f"rank {self.rank} (replica {self.replica})"
 
     def __str__(self) -> str:
@@ -71,13 +64,23 @@ class Layout:
 
 
 def describe_layout(stages: int, replicas: int, tensor_ranks: int) -> str:
-    tensor = f" x {tensor_ranks} tensor ranks" if tensor_ranks > 1 else ""
-    return f"{stages} stage{'s' * (stages > 1)} x {replicas} replica{'s' * (replicas > 1)}{tensor}"
+    """A job's size in words, such as "2 stages x 1 replica"."""
+    sizes = [_counted(stages, "stage"), _counted(replicas, "replica")]
+    if tensor_ranks > 1:
+        sizes.append(_counted(tensor_ranks, "tensor rank"))
+    return " x ".join(sizes)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}s" if count > 1 else f"{count} {noun}"
 
 
 def parent_of(replica: int) -> int:
+    """The replica above this one in the tree of readers. Replica 0 is the root, and has none."""
     return (replica - 1) // FAN_OUT
 
 
 def children_of(replica: int, replicas: int) -> range:
-    return range(replica * FAN_OUT + 1, min((replica + 1) * FAN_OUT + 1, replicas))
+    """The replicas directly below this one in the tree of readers."""
+    first = replica * FAN_OUT + 1
+    return range(first, min(first + FAN_OUT, replicas))
