@@ -1,0 +1,9 @@
+"""Everything that we ask of an engine, behind a typed protocol. Nothing else in the core touches DeepSpeed's engine.
+
+- `protocol`: what the rest of the package may ask. Start here.
+- `records`: the values that cross that protocol.
+- `adapter`, `model`, `optimizer`: the protocol, implemented over DeepSpeed's pipeline engine.
+- `saving`: DeepSpeed's save, with its writes in our hands.
+- `accelerator`: streams and random generators.
+- `upstream`: every use of the engine's private names.
+"""

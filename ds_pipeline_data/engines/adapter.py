@@ -1,0 +1,229 @@
+"""`Engine`, over DeepSpeed's pipeline engine."""
+
+import copy
+import dataclasses
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..errors import DataError
+from ..ranks.layout import Layout
+from ..ranks.team import Team
+from . import upstream
+from .accelerator import capture_generators, restore_generators
+from .model import DeepSpeedModel
+from .optimizer import DeepSpeedOptimizer
+from .protocol import Engine, Scheduler, StageModel, StageOptimizer, WriteFile
+from .records import Counters, LoadOptions
+from .saving import save_engine
+
+# By DeepSpeed engine. A team doesn't refer to its engine, so this keeps no model alive.
+_teams: weakref.WeakKeyDictionary[Any, Team] = weakref.WeakKeyDictionary()
+
+
+def adapt(deepspeed_engine: Any) -> Engine:
+    """The user's engine, as the rest of the package sees it. This is cheap, and any rank may call it alone.
+
+    Args:
+        deepspeed_engine: The first thing that `deepspeed.initialize` returns for a `PipelineModule`.
+
+    Raises:
+        DataError: If it isn't a pipeline engine.
+
+    Example:
+        engine = adapt(deepspeed_engine)
+        steps = engine.team().agree(engine.global_steps, max)
+    """
+    if not hasattr(deepspeed_engine, "train_batch") or not hasattr(deepspeed_engine, "grid"):
+        raise DataError(
+            f"the engine is a {type(deepspeed_engine).__name__}, not a pipeline engine. Pass the first thing that "
+            "deepspeed.initialize returns for a PipelineModule."
+        )
+    return DeepSpeedAdapter(deepspeed_engine)
+
+
+class DeepSpeedAdapter:
+    """A view of a `PipelineEngine`, which keeps it alive. The members are described in `protocol.Engine`."""
+
+    def __init__(self, deepspeed_engine: Any) -> None:
+        self._engine = deepspeed_engine
+        self._model = DeepSpeedModel(deepspeed_engine.module)
+        grid = deepspeed_engine.grid
+        self._layout = Layout(
+            rank=deepspeed_engine.global_rank,
+            stage=grid.get_stage_id(),
+            stages=grid.get_pipe_parallel_world_size(),
+            replica=grid.get_data_parallel_rank(),
+            replicas=grid.get_data_parallel_world_size(),
+            tensor_rank=grid.get_slice_parallel_rank(),
+            tensor_ranks=grid.get_slice_parallel_world_size(),
+            is_first=deepspeed_engine.is_first_stage(),
+            is_last=deepspeed_engine.is_last_stage(),
+        )
+
+    # The job
+
+    @property
+    def layout(self) -> Layout:
+        return self._layout
+
+    @property
+    def device(self) -> torch.device:
+        return self._engine.device
+
+    def team(self) -> Team:
+        if self._engine not in _teams:
+            team = Team(self._layout)
+            team.connect(self.device)
+            _teams[self._engine] = team
+        return _teams[self._engine]
+
+    # Steps
+
+    @property
+    def global_steps(self) -> int:
+        return self._engine.global_steps
+
+    @property
+    def micro_batch_size(self) -> int:
+        return self._engine.train_micro_batch_size_per_gpu()
+
+    @property
+    def micro_batches(self) -> int:
+        return self._engine.micro_batches
+
+    @property
+    def global_batch_size(self) -> int:
+        return self._engine.train_batch_size()
+
+    @property
+    def fixed_shapes(self) -> bool:
+        return self._layout.stages > 1 and not self._engine.dynamic_shape
+
+    @property
+    def has_batch_fn(self) -> bool:
+        return self._engine.batch_fn is not None
+
+    def batch_fn_probe(self) -> Callable[[], bool]:
+        reference = weakref.ref(self._engine)
+
+        def has_batch_fn() -> bool:
+            engine = reference()
+            return engine is not None and engine.batch_fn is not None
+
+        return has_batch_fn
+
+    @property
+    def forward_passes(self) -> int:
+        return self._engine.module.micro_offset
+
+    @property
+    def has_run_forward(self) -> bool:
+        return self.forward_passes != 0
+
+    def reset_activation_shapes(self) -> None:
+        self._engine.reset_activation_shape()
+
+    # Evaluation
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        engine = self._engine
+        generators = capture_generators()
+        training_modes = {module: module.training for module in engine.module.modules()}
+        forward_passes = engine.module.micro_offset
+        micro_batches = engine.micro_batches
+        monitor_was_on = engine.monitor.enabled
+        # With a monitor on, eval_batch can't return the loss of each micro-batch.
+        engine.monitor.enabled = False
+        try:
+            yield
+        finally:
+            engine.monitor.enabled = monitor_was_on
+            engine.micro_batches = micro_batches
+            engine.module.micro_offset = forward_passes
+            for module, training in training_modes.items():
+                module.training = training
+            self.reset_activation_shapes()
+            restore_generators(generators)
+
+    def micro_batch_losses(self, pairs: list[Any], count: int) -> list[Any]:
+        if count == 0:
+            upstream.sit_out_evaluation()
+            return []
+        scheduled = count
+        if upstream.is_dual_pipe(self._engine):
+            # Its schedule has a least length, which is filled with copies whose losses are dropped.
+            scheduled = max(count, 2 * self._layout.stages)
+            if pairs:
+                pairs = pairs + [copy.deepcopy(pairs[0]) for _ in range(scheduled - count)]
+            # Its buffers go by the engine's count, which `evaluating` puts back.
+            self._engine.micro_batches = scheduled
+        losses = self._engine.eval_batch(iter(pairs), reduce_output=None, bcast_loss=False, num_micro_batches=scheduled)
+        if losses is None:
+            return []
+        return list(losses)[:count]
+
+    # What a checkpoint holds
+
+    @property
+    def model(self) -> StageModel:
+        return self._model
+
+    @property
+    def optimizer(self) -> StageOptimizer | None:
+        if self._engine.optimizer is None:
+            return None
+        return DeepSpeedOptimizer(self._engine)
+
+    @property
+    def scheduler(self) -> Scheduler | None:
+        return self._engine.lr_scheduler
+
+    @property
+    def optimizer_name(self) -> str | None:
+        return None if self.optimizer is None else self.optimizer.name
+
+    @property
+    def scheduler_name(self) -> str | None:
+        return None if self.scheduler is None else type(self.scheduler).__name__
+
+    @property
+    def precision(self) -> str:
+        if self._engine.bfloat16_enabled():
+            return "bf16"
+        if self._engine.fp16_enabled():
+            return "fp16"
+        return "fp32"
+
+    @property
+    def zero_stage(self) -> int:
+        return int(self._engine.zero_optimization_stage())
+
+    def restore_counters(self, counters: Counters) -> None:
+        self._engine.global_steps = counters.global_steps
+        self._engine.global_samples = counters.global_samples
+        self._engine.skipped_steps = counters.skipped_steps
+        self._engine.module.micro_offset = counters.forward_passes
+
+    # The engine's own files
+
+    @property
+    def stage_file(self) -> str:
+        return upstream.stage_file(self._engine)
+
+    @property
+    def uses_node_local_storage(self) -> bool:
+        return bool(self._engine.use_node_local_storage())
+
+    def save(
+        self, folder: Path, client_state: Mapping[str, Any], write_file: WriteFile, options: Mapping[str, Any]
+    ) -> None:
+        save_engine(self._engine, folder, client_state, write_file, options)
+
+    def load(self, folder: Path, options: LoadOptions) -> None:
+        self._engine.load_checkpoint(str(folder.parent), folder.name, **dataclasses.asdict(options))

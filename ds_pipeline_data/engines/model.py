@@ -1,0 +1,75 @@
+"""`StageModel`, over DeepSpeed's `PipelineModule`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from . import upstream
+from .records import TIED, Location, Weight
+
+
+class DeepSpeedModel:
+    """This rank's part of a `PipelineModule`. The members are described in `protocol.StageModel`."""
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+        self._layer_specs = upstream.local_layers(module)
+
+    @property
+    def layers(self) -> list[int]:
+        return sorted(self._layer_specs)
+
+    @property
+    def total_layers(self) -> int:
+        return int(self._module.parts[-1])
+
+    def layers_holding(self, name: str) -> list[int]:
+        head = name.partition(".")[0]
+        if head.isdecimal():
+            return [int(head)]
+        return [
+            index
+            for index, spec in self._layer_specs.items()
+            if _is_tied(spec) and name.startswith(_tied_prefix(spec.key))
+        ]
+
+    def parameters(self) -> dict[str, torch.nn.Parameter]:
+        return dict(self._module.named_parameters())
+
+    def weights(self) -> list[Weight]:
+        tied_copies = self._tied_copies()
+        return [
+            Weight(name, value, self._location(name), is_tied_copy=name in tied_copies)
+            for name, value in self._module.state_dict(keep_vars=True).items()
+        ]
+
+    def load_weights(self, tensors: Mapping[str, Any]) -> None:
+        self._module.load_state_dict(tensors, strict=False)
+
+    def _location(self, name: str) -> Location | None:
+        """Where DeepSpeed saves a tensor: in the file of a layer that holds it, by its name within that layer."""
+        for index in self.layers_holding(name):
+            spec = self._layer_specs[index]
+            # DeepSpeed saves a tied module only where it is called without a forward_fn.
+            if getattr(spec, "forward_fn", None) is not None:
+                continue
+            prefix = _tied_prefix(spec.key) if name.startswith(TIED) else f"{index}."
+            return Location(file=upstream.layer_file(self._module, index), key=name.removeprefix(prefix))
+        return None
+
+    def _tied_copies(self) -> set[str]:
+        """The names of the tied weights that a lower rank has too."""
+        names: set[str] = set()
+        for key, tie in self._module.tied_comms.items():
+            if self._module.global_rank != min(tie["ranks"]):
+                names.update(_tied_prefix(key) + attribute for attribute in tie["weight_attr"])
+        return names
+
+
+def _is_tied(layer_spec: object) -> bool:
+    return hasattr(layer_spec, "tied_weight_attr")
+
+
+def _tied_prefix(key: str) -> str:
+    return f"{TIED}.{key}."

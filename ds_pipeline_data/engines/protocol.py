@@ -1,0 +1,211 @@
+"""What the rest of the package may ask of a pipeline engine. `adapter.adapt` makes an `Engine` of DeepSpeed's."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from ..ranks.layout import Layout
+from ..ranks.team import Team
+from .records import Counters, LoadOptions, OptimizerLayout, Weight
+
+# Writes one file's content to the path that it is given.
+WriteContent = Callable[[Path], object]
+# Makes one file of a checkpoint, given its name within the checkpoint's folder.
+WriteFile = Callable[[str, WriteContent], None]
+
+
+class StageModel(Protocol):
+    """This rank's part of the model."""
+
+    @property
+    def layers(self) -> list[int]:
+        """This rank's layers, by their index in the whole model, in ascending order."""
+
+    @property
+    def total_layers(self) -> int:
+        """The number of layers in the whole model."""
+
+    def layers_holding(self, name: str) -> list[int]:
+        """Which of this rank's layers hold a tensor: several if it is tied, none if it is the loss function's, say."""
+
+    def parameters(self) -> dict[str, torch.nn.Parameter]:
+        """This rank's parameters, by name."""
+
+    def weights(self) -> list[Weight]:
+        """Every entry of this rank's state dict."""
+
+    def load_weights(self, tensors: Mapping[str, Any]) -> None:
+        """Copy these tensors, by name, into the model. Its others stay as they are."""
+
+
+class StageOptimizer(Protocol):
+    """This rank's optimizer, with whatever the engine has wrapped around it."""
+
+    @property
+    def name(self) -> str:
+        """The name of the class that the user chose, such as "AdamW"."""
+
+    @property
+    def wrapper_name(self) -> str:
+        """The name of the class that the engine steps: its wrapper's, or else the same as `name`."""
+
+    @property
+    def has_loss_scale(self) -> bool:
+        """Whether the wrapper scales the loss."""
+
+    def layout(self) -> OptimizerLayout | None:
+        """Where each parameter's state lies. None if that can't be told, so that only the engine can load it."""
+
+    def refresh_masters(self) -> None:
+        """Set the fp32 master weights, if there are any, from the model's weights."""
+
+    def relink_state(self) -> None:
+        """Make the wrapper of a flat optimizer see state that was just loaded into the torch optimizer."""
+
+    def load_loss_scale(self, saved_scaler: object) -> None:
+        """Go on from the loss scaler found in a checkpoint, if it is of the same kind as this optimizer's."""
+
+
+class Scheduler(Protocol):
+    """The user's learning-rate scheduler."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state_dict: dict[str, Any], /) -> None: ...
+
+
+class Engine(Protocol):
+    """One rank's pipeline engine. Properties give its present values, which can change between steps."""
+
+    # The job
+
+    @property
+    def layout(self) -> Layout:
+        """This rank's place in the job."""
+
+    @property
+    def device(self) -> torch.device:
+        """The device that this rank computes on."""
+
+    def team(self) -> Team:
+        """The links to the other ranks. An engine has one team; the first call connects it, and is collective."""
+
+    # Steps
+
+    @property
+    def global_steps(self) -> int:
+        """The number of steps taken."""
+
+    @property
+    def micro_batch_size(self) -> int:
+        """The rows in a micro-batch."""
+
+    @property
+    def micro_batches(self) -> int:
+        """The micro-batches that one replica takes in a step."""
+
+    @property
+    def global_batch_size(self) -> int:
+        """The rows in a step, over all replicas."""
+
+    @property
+    def fixed_shapes(self) -> bool:
+        """Whether the stages keep to the first shapes that they exchanged, until `reset_activation_shapes`."""
+
+    @property
+    def has_batch_fn(self) -> bool:
+        """Whether the user has given the engine a function that makes `(inputs, labels)` of each batch."""
+
+    def batch_fn_probe(self) -> Callable[[], bool]:
+        """A function that tells `has_batch_fn` without keeping the engine, and so the model, alive."""
+
+    @property
+    def forward_passes(self) -> int:
+        """The forward passes run on this rank. With `seed_layers=True`, dropout is seeded from it."""
+
+    @property
+    def has_run_forward(self) -> bool:
+        """Whether the stages may have exchanged shapes already."""
+
+    def reset_activation_shapes(self) -> None:
+        """Make the stages exchange shapes anew. All stages of a pipeline call this between the same two steps."""
+
+    # Evaluation
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        """A context in which to call `micro_batch_losses`. After it, training goes on as if it hadn't been."""
+
+    def micro_batch_losses(self, pairs: list[Any], count: int) -> list[Any]:
+        """Run micro-batches forward. Every rank of the job makes the same number of calls, inside `evaluating`.
+
+        Args:
+            pairs: The `(inputs, labels)` of each micro-batch; empty on a rank that takes no data.
+            count: Their number, the same throughout a pipeline. It may differ between replicas, and be 0.
+
+        Returns:
+            On the ranks that compute the loss, what the loss function gave for each. Elsewhere, an empty list.
+        """
+
+    # What a checkpoint holds
+
+    @property
+    def model(self) -> StageModel:
+        """This rank's part of the model."""
+
+    @property
+    def optimizer(self) -> StageOptimizer | None:
+        """None for an engine that only evaluates."""
+
+    @property
+    def scheduler(self) -> Scheduler | None:
+        """The learning-rate scheduler that the engine steps, if any."""
+
+    @property
+    def optimizer_name(self) -> str | None:
+        """The name of the optimizer's class, if there is one."""
+
+    @property
+    def scheduler_name(self) -> str | None:
+        """The name of the scheduler's class, if there is one."""
+
+    @property
+    def precision(self) -> str:
+        """The type of the weights: "fp32", "bf16" or "fp16"."""
+
+    @property
+    def zero_stage(self) -> int:
+        """The ZeRO stage: 0 or 1."""
+
+    def restore_counters(self, counters: Counters) -> None:
+        """Set how far the engine has trained."""
+
+    # The engine's own files
+
+    @property
+    def stage_file(self) -> str:
+        """The file of a checkpoint that has this stage's counters, scheduler and client state."""
+
+    @property
+    def uses_node_local_storage(self) -> bool:
+        """Whether the engine is set to save to a folder of each host's own."""
+
+    def save(
+        self, folder: Path, client_state: Mapping[str, Any], write_file: WriteFile, options: Mapping[str, Any]
+    ) -> None:
+        """Have the engine save itself. Every rank calls this.
+
+        Args:
+            folder: The checkpoint's folder, whose name is its tag.
+            client_state: More entries for the stage file. Those that would overwrite the engine's own are left out.
+            write_file: Called for each file that this rank writes.
+            options: Further arguments for the engine's `save_checkpoint`.
+
+        Raises:
+            Exception: The first error of `write_file`, once no other rank is left waiting for this one.
+        """
+
+    def load(self, folder: Path, options: LoadOptions) -> None:
+        """Have the engine load a checkpoint that was saved on this very layout. Every rank calls this."""

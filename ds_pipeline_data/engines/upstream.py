@@ -1,0 +1,105 @@
+"""Every use of a private name of DeepSpeed's engine, its module or its optimizer wrappers.
+
+`tests/engines/test_engine_private_names.py` fails when one of them moves.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+# The schedule and the layers
+
+
+def sit_out_evaluation() -> None:
+    """Stand in for one `eval_batch` call, whose only meeting with other replicas is a barrier."""
+    from deepspeed import comm
+
+    comm.barrier()
+
+
+def is_dual_pipe(engine: Any) -> bool:
+    """Whether the engine runs DualPipeV, in which each rank has two ranges of layers."""
+    return hasattr(engine.module, "phase_bounds")
+
+
+def local_layers(module: Any) -> dict[int, Any]:
+    """This rank's entries of the list of layers that the module was built from, by their index in it."""
+    bounds = getattr(module, "phase_bounds", [(module._local_start, module._local_stop)])
+    layers = {}
+    for start, stop in bounds:
+        for index in range(start, stop):
+            layers[index] = module._layer_specs[index]
+    return layers
+
+
+# Checkpoint files, by their names within a checkpoint's folder
+
+
+def layer_file(module: Any, index: int) -> str:
+    """The file with the weights of the layer that has this index in the whole model."""
+    return str(module.ckpt_layer_path("", index - module._local_start))
+
+
+def stage_file(engine: Any) -> str:
+    """The file with this stage's counters, scheduler and client state, and its optimizer unless that is flat."""
+    return str(engine._get_ckpt_name("", ""))
+
+
+def partition_file(engine: Any) -> str:
+    """The file with this rank's part of a flat optimizer."""
+    return str(engine._get_zero_ckpt_name("", ""))
+
+
+@contextmanager
+def saving_through(engine: Any, writer: Any) -> Iterator[None]:
+    """Route every write of `engine.save_checkpoint` through `writer`, a `saving.ErrorHoldingWriter`."""
+    original_writer = engine.checkpoint_engine
+    copy_scripts = engine._copy_recovery_script
+    engine.checkpoint_engine = writer
+    # The one write that doesn't go through the checkpoint engine.
+    engine._copy_recovery_script = lambda folder: writer.attempt(lambda: copy_scripts(folder))
+    try:
+        yield
+    finally:
+        engine.checkpoint_engine = original_writer
+        del engine._copy_recovery_script
+
+
+# Flat optimizers: the wrappers for ZeRO and bf16
+
+
+class MasterStretch(NamedTuple):
+    """The stretch of a parameter that lies in this rank's part of its group's flat fp32 masters."""
+
+    start_in_parameter: int
+    start_in_masters: int
+    size: int
+
+
+def flat_groups(optimizer: Any) -> list[list[torch.nn.Parameter]] | None:
+    """The parameters of each group. None unless the optimizer is flat, and saves each rank's part as it is."""
+    groups = getattr(optimizer, "bit16_groups", None) or getattr(optimizer, "bf16_groups", None)
+    if groups is None or getattr(optimizer, "elastic_checkpoint", False):
+        return None
+    return [list(group) for group in groups]
+
+
+def master_stretch(parameter: Any) -> MasterStretch | None:
+    """For a parameter of a flat optimizer: what this rank has of it, or None if it lies wholly with others."""
+    mapping = parameter._hp_mapping
+    if mapping is None:
+        return None
+    return MasterStretch(
+        start_in_parameter=mapping.lp_fragment_address.start,
+        start_in_masters=mapping.hp_fragment_address.start,
+        size=mapping.hp_fragment_address.numel,
+    )
+
+
+def relink_optimizer_state(optimizer: Any) -> None:
+    """Point `safe_get_full_optimizer_state` at state that was just loaded."""
+    optimizer._hp_optimizer_states_linked = False
+    if optimizer.optimizer.state:
+        optimizer._lazy_init_hp_params_optimizer_state()

@@ -1,0 +1,46 @@
+"""The adapter shows the engine as it is, and keeps no model alive."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from harness import launch
+from toys import make_engine
+
+import ds_pipeline_data as dpd
+from ds_pipeline_data.engines.adapter import adapt
+
+
+def test_anything_but_a_pipeline_engine_is_refused():
+    with pytest.raises(dpd.DataError, match="the engine is a Linear, not a pipeline engine"):
+        adapt(torch.nn.Linear(1, 1))
+
+
+def follow_an_engine():
+    deepspeed_engine = make_engine(2, size=3, per_step=2)
+    engine = adapt(deepspeed_engine)
+    team = engine.team()
+    probe = engine.batch_fn_probe()
+    assert adapt(deepspeed_engine).team() is team
+    assert engine.fixed_shapes
+    assert not engine.has_run_forward
+    assert not engine.has_batch_fn
+    assert not probe()
+
+    deepspeed_engine.set_batch_fn(tuple)
+    deepspeed_engine.set_train_batch_size(12)
+    assert engine.has_batch_fn
+    assert probe()
+    assert (engine.micro_batch_size, engine.micro_batches, engine.global_batch_size) == (3, 4, 12)
+
+    model = weakref.ref(deepspeed_engine.module)
+    del engine, deepspeed_engine
+    gc.collect()
+    assert model() is None
+    assert not probe()
+    return team.agree(team.layout.stage, max)
+
+
+def test_it_follows_the_engine_and_neither_its_team_nor_its_probe_holds_the_model():
+    assert launch(2, follow_an_engine).results == [1, 1]
