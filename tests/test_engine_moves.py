@@ -10,7 +10,7 @@ from torch import nn
 from toys import FIELDS, WIDTH, Block, Rows, error_of, losses, make_engine, train
 
 import ds_pipeline_data as dpd
-from ds_pipeline_data import upstream
+from ds_pipeline_data.engines import upstream
 
 CASES = [
     *itertools.product([0, 1], ["fp32", "bf16"], ["adamw"]),

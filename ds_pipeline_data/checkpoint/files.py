@@ -1,20 +1,16 @@
-"""Writing files so that they survive a power cut, and reading large ones a little at a time."""
+"""Writing small files so that they survive a power cut, and reading them back."""
 
 import errno
 import json
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ..errors import ResumeError
-
-_WINDOW_BYTES = 32 * 2**20
 
 
 def sync(path: Path) -> None:
+    """Wait until a file's content, or a folder's list of entries, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -27,49 +23,26 @@ def sync(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a file, and wait until it is on the disk."""
     with path.open("w", encoding="utf-8") as file:
         file.write(text)
         file.flush()
         os.fsync(file.fileno())
 
 
-def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, separators=(",", ":")))
+def compact_json(value: Any) -> str:
+    """JSON as all our files have it, without spaces."""
+    return json.dumps(value, separators=(",", ":"))
 
 
 def read_json(path: Path) -> Any:
+    """The value in one of a checkpoint's JSON files. Raises `ResumeError` if it can't be read or parsed."""
     try:
         return json.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
-        raise ResumeError(f"{path} can't be read ({error}). Load another checkpoint by its tag.") from None
+        raise unreadable(path, error) from None
 
 
-class Pickled:
-    """One of DeepSpeed's files, memory-mapped, so that only the tensors which are used get read."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._contents, self._touched = path, None, 0
-
-    @property
-    def contents(self) -> Any:
-        if self._contents is None:
-            try:
-                self._contents = torch.load(self._path, map_location="cpu", mmap=True, weights_only=False)
-            except Exception as error:
-                raise ResumeError(
-                    f"{self._path} can't be read ({error}). Load another checkpoint by its tag."
-                ) from None
-        return self._contents
-
-    def copy(self, find: Callable[[Any], torch.Tensor], start: int, target: torch.Tensor) -> None:
-        """Fill the flat `target` from `find(contents)`, mapping the file anew now and then to let go of its pages."""
-        window = _WINDOW_BYTES // target.element_size()
-        for offset in range(0, target.numel(), window):
-            stretch = target[offset : offset + window]
-            stretch.copy_(find(self.contents).detach().reshape(-1)[start + offset : start + offset + len(stretch)])
-            self._touched += stretch.nbytes
-            if self._touched >= _WINDOW_BYTES:
-                self.release()
-
-    def release(self) -> None:
-        self._contents, self._touched = None, 0
+def unreadable(path: Path, cause: Exception) -> ResumeError:
+    """The error for a damaged file of a checkpoint."""
+    return ResumeError(f"{path} can't be read ({cause}). Load another checkpoint by its tag.")

@@ -1,166 +1,123 @@
-"""Saving a checkpoint on all ranks, all or nothing."""
+"""Saving a checkpoint on all ranks, all or nothing: prepare the folder, write, then commit."""
 
-import json
+import dataclasses
+import operator
 import os
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-import torch
-
-from .. import upstream
+from ..engines.protocol import Engine
 from ..errors import DataError
-from ..ranks.team import Team
-from ..sources.encoding import encode
-from ..sources.protocol import State
-from ..sources.sharded import without_shards
-from . import folder
-from .files import sync
-from .generators import capture_generators
-from .index import Index, extras_file, merge_indexes, own_index
+from . import folder, names
+from .commit import Manifest, commit
+from .index import OptimizerShare, SavedStage, index_to_json
+from .writing import DataFiles, RankReport, StagingWriter, write_rank_files
 
-CLIENT_STATE = "ds_pipeline_data_client_state"
-# A user's key of one of these names would overwrite the engine's entry, so it is kept only in our own.
-_ENGINE_KEYS = frozenset(
-    "module buffer_names optimizer param_shapes frozen_param_shapes shared_params frozen_param_fragments lr_scheduler "
-    "data_sampler random_ltd sparse_tensor_module_names skipped_steps global_steps global_samples dp_world_size "
-    "mp_world_size ds_config ds_version num_experts universal_checkpoint_info checkpoint_parallel_dimensions".split()
-)
-
-
-def reader_file(replica: int) -> str:
-    return f"{folder.OURS}/reader-{replica}.json"
-
-
-def generators_file(member: int, replica: int) -> str:
-    return f"{folder.OURS}/generators-{replica}.{member}.json"
-
-
-class _Writer:
-    """Stands in for the engine's checkpoint writer: syncs each file, notes its size, and holds back errors."""
-
-    def __init__(self, staged: Path) -> None:
-        self._staged = staged
-        self.sizes: dict[str, int] = {}
-        self.error: Exception | None = None
-
-    def attempt(self, write: Callable[..., Any], *arguments: Any) -> None:
-        try:
-            if self.error is None:
-                write(*arguments)
-        except Exception as error:
-            self.error = error
-
-    def write(self, name: str, write: Callable[[Path], object]) -> None:
-        path = self._staged / name
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write(path)
-            sync(path)
-        except (OSError, RuntimeError) as error:
-            cause = error.__context__ if isinstance(error.__context__, OSError) else error
-            raise DataError(
-                f"{path} could not be written ({cause}). The earlier checkpoints are unharmed. Free some space or "
-                "mend the folder's permissions, and save again."
-            ) from error
-        self.sizes[name] = path.stat().st_size
-
-    def write_json(self, name: str, value: Any) -> None:
-        self.write(name, lambda path: path.write_text(json.dumps(value, separators=(",", ":"))))
-
-    # What the engine calls
-
-    def save(self, state_dict: Any, path: str) -> None:
-        def write(target: Path) -> None:
-            # Through a Python file, which tells a full disk by its name.
-            with target.open("wb") as file:
-                torch.save(state_dict, file)
-
-        self.attempt(self.write, os.path.relpath(path, self._staged), write)
-
-    def makedirs(self, path: str, exist_ok: bool = False) -> None:
-        self.attempt(lambda: os.makedirs(path, exist_ok=True))
-
-    def create(self, info: Any) -> None:
-        pass
-
-    def commit(self, info: Any) -> bool:
-        return True
-
-    def is_decoupled(self) -> bool:
-        return False
-
-    def preserves_storage_sharing(self) -> bool:
-        return True
+__all__ = ["DataFiles", "save_checkpoint"]
 
 
 def save_checkpoint(
-    engine: Any,
-    team: Team,
-    state: State | None,
+    engine: Engine,
+    data: DataFiles | None,
     dir: str | os.PathLike[str],
+    *,
     tag: str | None,
     client_state: Mapping[str, Any] | None,
     keep: int | None,
-    engine_options: dict[str, Any],
+    engine_options: Mapping[str, Any],
 ) -> None:
-    """Every rank calls this; `state` is None on those that don't read."""
-    layout, root = team.layout, Path(dir)
-    name = f"global_step{engine.global_steps}" if tag is None else str(tag)
-    if len(names := team.agree({name}, set.union)) > 1:
-        raise DataError(f"the ranks give different tags, {sorted(names)[:4]}. Pass the same one on every rank.")
-    folder.check_tag(name)
-    if engine.use_node_local_storage():
+    """Save the engine, the data's state and the random generators. Every rank calls this.
+
+    Args:
+        engine: This rank's engine.
+        data: The data's state on a reader, and None on the other ranks.
+        dir: The folder of checkpoints, which all hosts share.
+        tag: The checkpoint's name; by default "global_step<n>".
+        client_state: Anything picklable that the user wants back on loading.
+        keep: Afterwards, delete all but this many of the checkpoints that were saved without a tag.
+        engine_options: `save_latest`, and further arguments for the engine's own `save_checkpoint`.
+
+    Raises:
+        DataError: On every rank, if it fails on any. Earlier checkpoints are then unharmed.
+    """
+    team = engine.team()
+    leads = engine.layout.speaks
+    root = Path(dir)
+    name = _agree_on_name(engine, tag)
+    if engine.uses_node_local_storage:
         raise DataError(
             "use_node_local_storage is set, but checkpoints need one folder that all hosts share. Unset it."
         )
     options = dict(engine_options)
     move_latest = options.pop("save_latest", True)
-    writer = _Writer(root / folder.STAGING / name)
+    staged = folder.staged_path(root, name)
 
-    def write() -> Index:
-        users = dict(client_state or {})
-        stored = {**{key: value for key, value in users.items() if key not in _ENGINE_KEYS}, CLIENT_STATE: users}
-        with upstream.saving_through(engine, writer):
-            engine.save_checkpoint(str(root / folder.STAGING), name, stored, save_latest=False, **options)
-        if writer.error is not None:
-            raise writer.error
-        return _write_our_files(engine, team, writer, state, options.get("exclude_frozen_parameters", False))
+    def prepare() -> None:
+        if leads:
+            folder.prepare(root, name)
 
-    def publish() -> None:
-        if state is None or not layout.speaks:
+    def write() -> RankReport:
+        return write_rank_files(engine, data, staged, client_state, options)
+
+    def finish(reports: list[RankReport]) -> None:
+        if not leads:
             return
-        if problem := folder.missing_file(root / folder.STAGING / name, sizes):
-            raise DataError(f"seen from rank {layout.rank}, {problem}. Save to a folder that all hosts share.")
-        writer.write_json(folder.INDEX, index)
-        shape = {"stages": layout.stages, "replicas": layout.replicas, "tensor_ranks": layout.tensor_ranks}
-        manifest = {"step": state["step"], "layout": shape, "global_batch_size": engine.train_batch_size()}
-        manifest.update(named_by_us=tag is None, files={**sizes, **writer.sizes})
-        folder.publish(root, name, manifest, move_latest=move_latest, keep=keep)
+        assert data is not None, "the rank that leads is a reader"
+        layout = engine.layout
+        manifest = Manifest(
+            step=data.step,
+            layout={"stages": layout.stages, "replicas": layout.replicas, "tensor_ranks": layout.tensor_ranks},
+            global_batch_size=engine.global_batch_size,
+            named_by_us=tag is None,
+            files=_check_and_index(staged, reports, layout.rank),
+        )
+        commit(root, name, manifest, move_latest=move_latest, keep=keep)
 
     doing = f"saving {root / name}"
     try:
-        team.together(lambda: folder.prepare(root, name) if layout.speaks else None, doing)
-        own = team.together(write, doing)
-        index, sizes = team.gather((own, writer.sizes), lambda a, b: (merge_indexes(a[0], b[0]), {**a[1], **b[1]}))
-        team.together(publish, doing)
+        team.together(prepare, doing)
+        own_report = team.together(write, doing)
+        reports = team.gather([own_report], operator.add)
+        team.together(lambda: finish(reports), doing)
     except DataError:
-        if layout.speaks:
+        if leads:
             folder.discard_staging(root)
         raise
 
 
-def _write_our_files(engine: Any, team: Team, writer: _Writer, state: State | None, exclude_frozen: bool) -> Index:
-    layout = team.layout
-    index, left_out = own_index(engine, layout, exclude_frozen)
-    if left_out:
-        writer.write(extras_file(next(iter(index))), lambda path: safetensors.torch.save_file(left_out, path))
-    writer.write_json(generators_file(layout.member, layout.replica), encode(capture_generators()))
-    if state is not None:
-        shared = without_shards(state["source"])
-        if shared != state["source"]:
-            writer.write_json(reader_file(layout.replica), state["source"])
-        if layout.speaks:
-            writer.write_json(folder.STATE, {**state, "source": shared})
-    return index
+def _agree_on_name(engine: Engine, tag: str | None) -> str:
+    """The checkpoint's name, once it is known to be valid and the same on every rank."""
+    name = f"global_step{engine.global_steps}" if tag is None else str(tag)
+    all_names = engine.team().agree({name}, set.union)
+    if len(all_names) > 1:
+        raise DataError(f"the ranks give different tags, {sorted(all_names)[:4]}. Pass the same one on every rank.")
+    folder.check_tag(name)
+    return name
+
+
+def _check_and_index(staged: Path, reports: list[RankReport], rank: int) -> dict[str, int]:
+    """Check that this rank sees all ranks' files, and add the index. Returns the size of every file."""
+    sizes: dict[str, int] = {}
+    for report in reports:
+        sizes.update(report.sizes)
+    problem = folder.missing_file(staged, sizes)
+    if problem:
+        raise DataError(f"seen from rank {rank}, {problem}. Save to a folder that all hosts share.")
+    writer = StagingWriter(staged)
+    writer.write_json(names.INDEX, index_to_json(_saved_stages(reports)))
+    return sizes | writer.sizes
+
+
+def _saved_stages(reports: list[RankReport]) -> list[SavedStage]:
+    """Each stage as replica 0 describes it, with every replica's share of its optimizer."""
+    shares_by_member: dict[int, dict[int, OptimizerShare]] = defaultdict(dict)
+    for report in reports:
+        if report.share is not None:
+            shares_by_member[report.layout.member][report.layout.replica] = report.share
+    return [
+        dataclasses.replace(report.stage, shares=shares_by_member[report.layout.member])
+        for report in reports
+        if report.stage is not None
+    ]

@@ -1,0 +1,151 @@
+"""What is where inside DeepSpeed's files, and reading large ones a little at a time."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..files import unreadable
+from ..index import SavedStage
+from ..names import CLIENT_STATE_KEY
+
+# The most of a file's pages that copying from it keeps in this process's memory.
+_WINDOW_BYTES = 32 * 2**20
+# The entries of a parameter group that say which parameters it has, and not how they are trained.
+_MEMBERSHIP_KEYS = ("params", "param_names")
+
+
+def map_file(path: Path) -> Any:
+    """The contents of a file of `torch.save`, memory-mapped, so that only the tensors which are used get read.
+
+    The file is a pickle, and is trusted as DeepSpeed trusts it.
+
+    Raises:
+        ResumeError: If it can't be read.
+    """
+    try:
+        return torch.load(path, map_location="cpu", mmap=True, weights_only=False)
+    except Exception as error:  # Unpickling a damaged file can raise anything.
+        raise unreadable(path, error) from None
+
+
+@dataclass(frozen=True)
+class StageEntries:
+    """The small entries of a stage's file."""
+
+    global_steps: int
+    global_samples: int
+    skipped_steps: int
+    scheduler_state: Any
+    client_state: dict[str, Any]
+
+    @staticmethod
+    def read(checkpoint: Path, stage: SavedStage) -> "StageEntries":
+        """As copies, since a mapped tensor would keep the whole file mapped."""
+        contents = map_file(checkpoint / stage.file)
+        return StageEntries(
+            global_steps=contents["global_steps"],
+            global_samples=contents["global_samples"],
+            skipped_steps=contents["skipped_steps"],
+            scheduler_state=copy.deepcopy(contents["lr_scheduler"]),
+            client_state=copy.deepcopy(contents[CLIENT_STATE_KEY]),
+        )
+
+
+class OptimizerFile:
+    """The file with one saved rank's optimizer. It is mapped on first use, and slots are those of that rank.
+
+    Attributes:
+        flat: Whether that optimizer was flat. Only then does the file have master weights and a loss scaler.
+    """
+
+    def __init__(self, path: Path, flat: bool) -> None:
+        self.flat = flat
+        self._path = path
+        self._mapped: Any = None
+        self._bytes_copied = 0
+
+    def check_readable(self) -> None:
+        """Raise if the file is damaged or has no optimizer, and leave it unmapped."""
+        self._torch_state_dict()
+        self._unmap()
+
+    def state(self, slot: int) -> dict[str, Any]:
+        """The optimizer's state for a slot. Its tensors keep the file mapped for as long as they are held."""
+        return dict(self._torch_state_dict()["state"].get(slot, {}))
+
+    def group_settings(self, group: int) -> dict[str, Any]:
+        """A parameter group's learning rate and other settings, in the order of their names."""
+        entries = self._torch_state_dict()["param_groups"][group]
+        return {key: copy.deepcopy(entries[key]) for key in sorted(entries) if key not in _MEMBERSHIP_KEYS}
+
+    def master_count(self, slot: int) -> int:
+        """The number of master weights in a slot."""
+        return len(self._masters(slot))
+
+    def loss_scaler(self) -> object:
+        """DeepSpeed's loss scaler, or None if the optimizer had none."""
+        return self._wrapper_state_dict().get("loss_scaler")
+
+    def copy_state(self, slot: int, key: str, start: int, target: torch.Tensor) -> None:
+        """Fill the flat `target` from a slot's state `key`, from element `start` on."""
+        self._copy(lambda: self._torch_state_dict()["state"][slot][key], start, target)
+
+    def copy_masters(self, slot: int, start: int, target: torch.Tensor) -> None:
+        """Fill the flat `target` from a slot's master weights, from element `start` on."""
+        self._copy(lambda: self._masters(slot), start, target)
+
+    def _copy(self, find_source: Callable[[], torch.Tensor], start: int, target: torch.Tensor) -> None:
+        """Pages stay in memory while their mapping lives. So the file is mapped anew after each window's worth."""
+        window = _WINDOW_BYTES // target.element_size()
+        for offset in range(0, target.numel(), window):
+            stretch = target[offset : offset + window]
+            first = start + offset
+            # The source is in no variable, which would keep the old mapping alive.
+            stretch.copy_(find_source().detach().reshape(-1)[first : first + len(stretch)])
+            self._bytes_copied += stretch.nbytes
+            if self._bytes_copied >= _WINDOW_BYTES:
+                self._unmap()
+
+    def _contents(self) -> Any:
+        if self._mapped is None:
+            self._mapped = map_file(self._path)
+        return self._mapped
+
+    def _unmap(self) -> None:
+        self._mapped = None
+        self._bytes_copied = 0
+
+    def _wrapper_state_dict(self) -> dict[str, Any]:
+        return self._contents()["optimizer_state_dict"]
+
+    def _torch_state_dict(self) -> dict[str, Any]:
+        if self.flat:
+            return self._wrapper_state_dict()["base_optimizer_state"]
+        return self._contents()["optimizer"]
+
+    def _masters(self, slot: int) -> torch.Tensor:
+        return self._wrapper_state_dict()["single_partition_of_fp32_groups"][slot]
+
+
+class OptimizerFiles:
+    """The optimizer files of one checkpoint that a rank has asked for, with one `OptimizerFile` for each."""
+
+    def __init__(self, checkpoint: Path) -> None:
+        self._checkpoint = checkpoint
+        self._by_name: dict[str, OptimizerFile] = {}
+
+    def of(self, stage: SavedStage, replica: int) -> OptimizerFile:
+        """The file with that replica's share of the stage's optimizer."""
+        name = stage.shares[replica].file
+        if name not in self._by_name:
+            self._by_name[name] = OptimizerFile(self._checkpoint / name, bool(stage.flat))
+        return self._by_name[name]
+
+    def check_readable(self) -> None:
+        """Raise if any that was asked for is damaged, and leave them all unmapped."""
+        for file in self._by_name.values():
+            file.check_readable()

@@ -1,0 +1,79 @@
+"""Which saved parameter group each live one continues.
+
+Groups can't be matched by number: a stage has only the groups that its own layers are in.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ...errors import ResumeError
+from ..index import SavedStage
+from .stages import SavedStages
+
+START_AFRESH = "Resume on the layout that saved it, or pass load_optimizer_states=False to start the optimizer afresh."
+
+
+@dataclass(frozen=True)
+class SavedGroup:
+    """A saved stage's parameter group, by its place among that stage's groups."""
+
+    stage: SavedStage
+    number: int
+
+
+def continued_group(names: list[str], saved: SavedStages) -> SavedGroup | None:
+    """The saved group that a live group of these parameters continues: that of the first which was in any."""
+    for name in names:
+        group = _group_of(name, saved)
+        if group is not None:
+            return group
+    return None
+
+
+def check_group(
+    parameters: dict[str, torch.nn.Parameter],
+    saved: SavedStages,
+    settings_of: Callable[[SavedGroup], dict[str, Any]],
+) -> None:
+    """Check that a live group can take over its parameters' saved state and settings.
+
+    Args:
+        parameters: The group's parameters, by name.
+        saved: The checkpoint's stages.
+        settings_of: Reads a saved group's settings.
+
+    Raises:
+        ResumeError: If a parameter that is trained was in no saved group, or two were in groups that differ.
+    """
+    # Each saved group that it draws on, by the name of the first parameter that was in it.
+    sources: dict[str, SavedGroup] = {}
+    for name, parameter in parameters.items():
+        group = _group_of(name, saved)
+        if group is None and parameter.requires_grad:
+            raise ResumeError(f"{name} is trained now, but the saved optimizer has no state for it. {START_AFRESH}")
+        if group is not None and group not in sources.values():
+            sources[name] = group
+    if len(sources) < 2:
+        return
+    first_name, *other_names = sources
+    first_settings = settings_of(sources[first_name])
+    for name in other_names:
+        settings = settings_of(sources[name])
+        # By their text, because a setting may be a tensor.
+        if repr(settings) != repr(first_settings):
+            raise ResumeError(
+                f"{first_name} and {name} are in one parameter group now, but were saved with different settings: "
+                f"{first_settings} and {settings}. Group the parameters as they were."
+            )
+
+
+def _group_of(name: str, saved: SavedStages) -> SavedGroup | None:
+    """The group in which a parameter was trained, or None if it was in none."""
+    stage = saved.holding(name)
+    for number, members in enumerate(stage.groups or []):
+        if name in members:
+            return SavedGroup(stage, number)
+    return None

@@ -1,0 +1,209 @@
+"""Restoring fp32 master weights and the optimizer's state by parameter name.
+
+If a saved rank had its optimizer laid out just like this rank's, its state is copied whole, whatever it means. If not,
+each slot's state is assembled from stretches of saved ones, which works for step counts and for values per element.
+"""
+
+import copy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...engines.protocol import Engine
+from ...engines.records import OptimizerLayout
+from ...errors import ResumeError
+from ...ranks.layout import Layout
+from .deepspeed_files import OptimizerFile, OptimizerFiles
+from .groups import START_AFRESH, SavedGroup, check_group, continued_group
+from .overlaps import Overlap, find_overlaps
+from .stages import SavedStages
+
+# State that depends only on the number of steps, and so holds for any stretch of a parameter. A norm, say, wouldn't.
+_STEP_COUNTS = frozenset({"step", "mu_product", "eta", "mu"})
+
+
+@dataclass(frozen=True)
+class _SlotRecipe:
+    """How to assemble one live slot's state.
+
+    Attributes:
+        step_counts: The entries that are taken as they are.
+        per_element: For each other entry, the stretches that fill it.
+    """
+
+    step_counts: dict[str, Any]
+    per_element: dict[str, list[Overlap]]
+
+
+class OptimizerPlan:
+    """Where this rank's master weights and optimizer state lie in a checkpoint.
+
+    Args:
+        engine: An engine that has an optimizer.
+        live: That optimizer's layout.
+        saved: The checkpoint's stages.
+        checkpoint: Its folder.
+        with_state: Whether to load the optimizer's state and settings, and not the master weights alone.
+
+    Attributes:
+        saved_groups: For each live parameter group, the saved one that it continues, if any.
+
+    Raises:
+        ResumeError: If the state can't be moved to this layout, or a file can't be read.
+    """
+
+    def __init__(
+        self, engine: Engine, live: OptimizerLayout, saved: SavedStages, checkpoint: Path, with_state: bool
+    ) -> None:
+        assert engine.optimizer is not None
+        self._optimizer = engine.optimizer
+        self._parameters = engine.model.parameters()
+        self._live = live
+        self._saved = saved
+        self._with_state = with_state
+        self._files = OptimizerFiles(checkpoint)
+        self._identical_file = self._find_identical_file(engine.layout)
+        self._overlaps = find_overlaps(live.fragments, saved, self._files)
+        self.saved_groups = [continued_group(names, saved) for names in live.groups]
+
+        if with_state:
+            for names in live.groups:
+                check_group({name: self._parameters[name] for name in names}, saved, self._settings_of)
+        self._recipes: dict[int, _SlotRecipe] = {}
+        if with_state and self._identical_file is None:
+            self._recipes = {slot: self._recipe(overlaps) for slot, overlaps in self._overlaps.items()}
+        self._files.check_readable()
+
+    # Planning
+
+    def _find_identical_file(self, layout: Layout) -> OptimizerFile | None:
+        """The file of a saved rank whose optimizer was laid out just like this rank's, if there is one."""
+        stage = self._saved.nearest
+        live = self._live
+        if not self._saved.same_layers or stage.flat != live.flat or stage.groups != live.groups:
+            return None
+        # A plain optimizer is the same on every replica, and only replica 0 saves it.
+        replica = layout.replica if live.flat else 0
+        share_count = layout.replicas if live.flat else 1
+        if len(stage.shares) != share_count or stage.shares[replica].fragments != live.fragments:
+            return None
+        return self._files.of(stage, replica)
+
+    def _settings_of(self, group: SavedGroup) -> dict[str, Any]:
+        file = self._identical_file or self._files.of(group.stage, replica=0)
+        return file.group_settings(group.number)
+
+    def _recipe(self, overlaps: list[Overlap]) -> _SlotRecipe:
+        """Sort the saved state of one live slot's overlaps by kind, and refuse what is of neither."""
+        recipe = _SlotRecipe(step_counts={}, per_element={})
+        for overlap in overlaps:
+            for key, value in overlap.file.state(overlap.saved_slot).items():
+                if key in _STEP_COUNTS and torch.as_tensor(value).numel() == 1:
+                    count = recipe.step_counts.setdefault(key, copy.deepcopy(value))
+                    if count != value:
+                        raise ResumeError(
+                            f"the optimizer's {key!r} is {float(value):g} for {overlap.name} but {float(count):g} "
+                            f"for others in its group, and flat state has one for all. {START_AFRESH}"
+                        )
+                elif self._is_per_element(value, overlap):
+                    recipe.per_element.setdefault(key, []).append(overlap)
+                elif value is not None:
+                    raise ResumeError(
+                        f"{type(self._live.torch_optimizer).__name__} keeps {key!r} for {overlap.name}, which is "
+                        "neither a step count nor one value for each element, so it can't be moved to another "
+                        f"layout. {START_AFRESH}"
+                    )
+        return recipe
+
+    def _is_per_element(self, value: Any, overlap: Overlap) -> bool:
+        """Whether an entry of a saved slot's state has one value for each of that slot's elements."""
+        if not isinstance(value, torch.Tensor) or not value.is_floating_point():
+            return False
+        if not overlap.file.flat:
+            return value.shape == self._parameters[overlap.name].shape
+        # It may be longer, because DeepSpeed saves the masters without their padding and the state with it.
+        least = max(overlap.file.master_count(overlap.saved_slot), overlap.saved_start + overlap.size)
+        return value.ndim == 1 and len(value) >= least
+
+    # Loading
+
+    @torch.no_grad()
+    def apply(self) -> None:
+        """Load the optimizer. The masters must have been set from the weights, which stand where none were saved."""
+        self._load_masters()
+        if self._with_state:
+            self._load_state()
+
+    def _load_masters(self) -> None:
+        """A plain fp32 optimizer's slots are the parameters themselves, which so get the masters' full precision."""
+        for number, slot in enumerate(self._live.slots):
+            if slot.dtype != torch.float32 or not slot.is_contiguous():
+                continue
+            for overlap in self._overlaps.get(number, []):
+                if overlap.file.flat:
+                    overlap.file.copy_masters(overlap.saved_slot, overlap.saved_start, overlap.within(slot))
+
+    def _load_state(self) -> None:
+        torch_optimizer = self._live.torch_optimizer
+        # First, so that the old state and the new are never in memory together.
+        torch_optimizer.state.clear()
+        groups = torch_optimizer.state_dict()["param_groups"]
+        for group, saved_group in zip(groups, self.saved_groups, strict=True):
+            if saved_group is not None:
+                group.update(self._settings_of(saved_group))
+        states = {}
+        for number, slot in enumerate(self._live.slots):
+            state = self._read_state(number, slot)
+            if state:
+                states[number] = state
+        torch_optimizer.load_state_dict({"state": states, "param_groups": groups})
+        if self._live.flat:
+            self._optimizer.relink_state()
+            self._load_loss_scale()
+
+    def _read_state(self, number: int, slot: torch.Tensor) -> dict[str, Any]:
+        """One live slot's state, on its device. Empty if none was saved."""
+        if self._identical_file is not None:
+            return _copy_state(self._identical_file, number, slot.device)
+        if number in self._recipes:
+            return _assemble_state(self._recipes[number], slot)
+        return {}
+
+    def _load_loss_scale(self) -> None:
+        stage = self._saved.nearest
+        if stage.flat and self._optimizer.has_loss_scale:
+            file = self._identical_file or self._files.of(stage, replica=0)
+            self._optimizer.load_loss_scale(file.loss_scaler())
+
+
+def _assemble_state(recipe: _SlotRecipe, slot: torch.Tensor) -> dict[str, Any]:
+    """A slot's state from stretches of saved ones. Elements that no saved slot had, such as padding, are zero."""
+    state = copy.deepcopy(recipe.step_counts)
+    for key, overlaps in recipe.per_element.items():
+        state[key] = torch.zeros(slot.shape, dtype=slot.dtype, device=slot.device)
+        for overlap in overlaps:
+            overlap.file.copy_state(overlap.saved_slot, key, overlap.saved_start, overlap.within(state[key]))
+    return state
+
+
+def _copy_state(file: OptimizerFile, slot: int, device: torch.device) -> dict[str, Any]:
+    """A saved slot's state as it is."""
+    # In two passes, because the file's pages can't be let go while any of its tensors is held.
+    state = {key: _blank_or_copy(value, device) for key, value in file.state(slot).items()}
+    for key, value in state.items():
+        if _has_many_elements(value):
+            file.copy_state(slot, key, 0, value.view(-1))
+    return state
+
+
+def _blank_or_copy(value: Any, device: torch.device) -> Any:
+    """For a tensor of many elements, one like it on `device` that is yet to be filled. For all else, a copy."""
+    if _has_many_elements(value):
+        return torch.empty(value.shape, dtype=value.dtype, device=device)
+    return copy.deepcopy(value)
+
+
+def _has_many_elements(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.numel() > 1

@@ -1,0 +1,143 @@
+"""Loading the whole of one rank's engine: weights, optimizer, scheduler and counters."""
+
+from typing import Any
+
+from ...engines.protocol import Engine, Scheduler, StageOptimizer
+from ...engines.records import Counters, LoadOptions
+from ...errors import ResumeError
+from ...ranks.layout import describe_layout
+from ..folder import Checkpoint
+from ..index import SavedStage, read_index
+from .deepspeed_files import StageEntries
+from .groups import SavedGroup
+from .optimizer import OptimizerPlan
+from .scheduler import GroupSchedule, regroup
+from .stages import SavedStages
+from .weights import WeightsPlan
+
+
+class EnginePlan:
+    """How this rank's engine is to be loaded from a checkpoint. Making one changes nothing, and needs no other rank.
+
+    Attributes:
+        same_grid: Whether the job has as many stages and replicas as the one that saved.
+        same_layers: Whether a saved stage had exactly this rank's layers.
+        changes: How grid, ZeRO stage and precision differ from the saved ones, each as "<saved> to <live>".
+        needs_engine_loader: Whether the optimizer's state can't be read by name, so that the engine must load it.
+        client_state: What the user saved with the checkpoint.
+
+    Raises:
+        ResumeError: If the checkpoint doesn't fit the engine, or a file can't be read.
+    """
+
+    def __init__(self, engine: Engine, checkpoint: Checkpoint, options: LoadOptions) -> None:
+        _check_tensor_ranks(engine, checkpoint)
+        layout = engine.layout
+        self._engine = engine
+        self._path = checkpoint.path
+        self._options = options
+        self._saved = SavedStages(read_index(self._path), layout.tensor_rank, engine.model)
+        self._weights = WeightsPlan(engine.model, self._saved, self._path, options.load_module_strict)
+        self._entries = StageEntries.read(self._path, self._saved.nearest)
+
+        saved_grid = checkpoint.layout
+        self.same_grid = saved_grid["stages"] == layout.stages and saved_grid["replicas"] == layout.replicas
+        self.same_layers = self._saved.same_layers
+        self.changes = _changes(engine, checkpoint, self._saved.nearest)
+        self.client_state = self._entries.client_state
+
+        self.needs_engine_loader = False
+        self._optimizer: OptimizerPlan | None = None
+        self._scheduler_state: dict[str, Any] | None = None
+        if engine.optimizer is not None and not options.load_module_only:
+            self._optimizer = self._plan_optimizer(engine.optimizer)
+            self.needs_engine_loader = self._optimizer is None and bool(options.load_optimizer_states)
+            if engine.scheduler is not None and options.load_lr_scheduler_states:
+                self._scheduler_state = self._plan_scheduler(engine.scheduler)
+
+    def _plan_optimizer(self, optimizer: StageOptimizer) -> OptimizerPlan | None:
+        """None if the saved or the live optimizer can't be laid out by parameter name."""
+        stage = self._saved.nearest
+        with_state = self._options.load_optimizer_states
+        if with_state and stage.optimizer_name != optimizer.name:
+            raise ResumeError(
+                f"it was saved with the optimizer {stage.optimizer_name}, and this engine has {optimizer.name}. "
+                "Use the same one, or pass load_optimizer_states=False to start the optimizer afresh."
+            )
+        live = optimizer.layout()
+        if live is not None and stage.groups is not None:
+            return OptimizerPlan(self._engine, live, self._saved, self._path, with_state)
+        if with_state and (self.changes or not self.same_layers):
+            raise ResumeError(
+                f"the state of {optimizer.wrapper_name} over {optimizer.name} can't be laid out by "
+                "parameter name, as with fp16 without ZeRO, elastic_checkpoint, experts, or parameters outside the "
+                "stage. Resume on the layout that saved it, or pass load_optimizer_states=False."
+            )
+        return None
+
+    def _plan_scheduler(self, scheduler: Scheduler) -> dict[str, Any] | None:
+        """The state to give the scheduler."""
+        saved_name = self._saved.nearest.scheduler_name
+        if saved_name != self._engine.scheduler_name:
+            raise ResumeError(
+                f"it was saved with the scheduler {saved_name}, and this engine has {self._engine.scheduler_name}. "
+                "Use the same one, or pass load_lr_scheduler_states=False."
+            )
+        if self._optimizer is None:
+            return self._entries.scheduler_state
+        groups = [self._schedule_of(group) for group in self._optimizer.saved_groups]
+        return regroup(self._entries.scheduler_state, scheduler.state_dict(), groups)
+
+    def _schedule_of(self, group: SavedGroup | None) -> GroupSchedule | None:
+        if group is None:
+            return None
+        state = StageEntries.read(self._path, group.stage).scheduler_state
+        return GroupSchedule(state, group.number, group_count=len(group.stage.groups or []))
+
+    def apply(self, by_engine: bool) -> None:
+        """Load the engine.
+
+        Args:
+            by_engine: Whether any rank `needs_engine_loader`. If so, this is collective.
+        """
+        if by_engine:
+            self._engine.load(self._path, self._options)
+        # After the engine's loader too, which knows nothing of the tensors that it left out.
+        self._weights.apply()
+        if not by_engine:
+            self._load_optimizer_and_scheduler()
+        if not self._options.load_module_only:
+            self._engine.restore_counters(self._counters())
+
+    def _load_optimizer_and_scheduler(self) -> None:
+        # Even if only the module is loaded, or the next step would overwrite its weights with the old masters.
+        if self._engine.optimizer is not None:
+            self._engine.optimizer.refresh_masters()
+        if self._optimizer is not None:
+            self._optimizer.apply()
+        if self._engine.scheduler is not None and self._scheduler_state is not None:
+            self._engine.scheduler.load_state_dict(self._scheduler_state)
+
+    def _counters(self) -> Counters:
+        return Counters(
+            global_steps=self._entries.global_steps,
+            global_samples=self._entries.global_samples,
+            skipped_steps=self._entries.skipped_steps,
+            forward_passes=self._saved.nearest.forward_passes,
+        )
+
+
+def _check_tensor_ranks(engine: Engine, checkpoint: Checkpoint) -> None:
+    saved = checkpoint.layout["tensor_ranks"]
+    live = engine.layout.tensor_ranks
+    if saved != live:
+        raise ResumeError(
+            f"it was saved with a tensor-parallel degree of {saved}, and this job has {live}. "
+            "Only the model knows how its tensors are split: resume with the same degree."
+        )
+
+
+def _changes(engine: Engine, checkpoint: Checkpoint, stage: SavedStage) -> list[str]:
+    saved = [describe_layout(**checkpoint.layout), f"ZeRO-{stage.zero_stage}", stage.precision]
+    live = [str(engine.layout), f"ZeRO-{engine.zero_stage}", engine.precision]
+    return [f"{before} to {after}" for before, after in zip(saved, live, strict=True) if before != after]

@@ -1,0 +1,121 @@
+"""Reading a checkpoint's weights by name."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from ...engines.protocol import StageModel
+from ...engines.records import Location, Weight
+from ...errors import ResumeError
+from ..folder import Checkpoint
+from ..index import SavedWeight, read_index
+from .deepspeed_files import map_file
+from .stages import SavedStages
+
+
+class WeightsPlan:
+    """Where each of this rank's weights lies in a checkpoint.
+
+    Args:
+        model: This rank's part of the model.
+        saved: The checkpoint's stages.
+        checkpoint: Its folder.
+        strict: Whether the model must have the same layers and tensors as the saved one.
+
+    Raises:
+        ResumeError: If the checkpoint is of another model, or a file can't be read.
+    """
+
+    def __init__(self, model: StageModel, saved: SavedStages, checkpoint: Path, strict: bool) -> None:
+        self._model = model
+        self._checkpoint = checkpoint
+        self._locations: dict[str, Location] = {}
+
+        weights = model.weights()
+        missing = []
+        for weight in weights:
+            copies = _saved_copies(weight.name, saved)
+            if not copies:
+                missing.append(weight.name)
+                continue
+            _check_shape(weight, copies[0])
+            locations = [copy.location for copy in copies if copy.location is not None]
+            if locations:
+                self._locations[weight.name] = locations[0]
+
+        unused = _unused_names(model, {weight.name for weight in weights}, saved)
+        if strict and (missing or unused or saved.total_layers != model.total_layers):
+            raise ResumeError(
+                f"the checkpoint is of another model: it has {saved.total_layers} layers and this one "
+                f"{model.total_layers}; it lacks {missing[:6]} and has {unused[:6]} besides. Build the model as it "
+                "was, or pass load_module_strict=False."
+            )
+        # A damaged file must show before any weight has changed.
+        for file, keys in _keys_by_file(self._locations).items():
+            _read_tensors(checkpoint / file, keys)
+
+    def apply(self) -> None:
+        """Load the weights, a file at a time."""
+        for file, keys in _keys_by_file(self._locations).items():
+            self._model.load_weights(_read_tensors(self._checkpoint / file, keys))
+
+
+def read_weights(checkpoint: Checkpoint) -> Iterator[tuple[str, torch.Tensor]]:
+    """Each tensor of the whole model once, memory-mapped, with its name in the `PipelineModule`. It needs no engine.
+
+    Raises:
+        ResumeError: If the checkpoint is tensor-parallel, or a file can't be read.
+
+    Example:
+        state_dict = dict(read_weights(find_checkpoint("run/checkpoints")))
+    """
+    if checkpoint.layout["tensor_ranks"] > 1:
+        raise ResumeError(f"{checkpoint.path} is tensor-parallel, and only its model knows how to join its tensors.")
+    locations: dict[str, Location] = {}
+    for stage in read_index(checkpoint.path):
+        for name, weight in stage.weights.items():
+            if weight.location is not None:
+                locations.setdefault(name, weight.location)
+    for file, keys in _keys_by_file(locations).items():
+        yield from _read_tensors(checkpoint.path / file, keys).items()
+
+
+def _saved_copies(name: str, saved: SavedStages) -> list[SavedWeight]:
+    """Every saved stage's entry for a tensor, the best first. A tied weight may be stored by only one of them."""
+    stages = [saved.holding(name), *saved.all]
+    return [stage.weights[name] for stage in stages if name in stage.weights]
+
+
+def _check_shape(live: Weight, saved: SavedWeight) -> None:
+    if live.shape is not None and live.shape != saved.shape:
+        raise ResumeError(
+            f"{live.name} has the shape {live.shape}, but was saved as {saved.shape}. "
+            "Build the model as it was when the checkpoint was saved."
+        )
+
+
+def _unused_names(model: StageModel, live_names: set[str], saved: SavedStages) -> list[str]:
+    """The saved tensors of this rank's layers that those layers don't have."""
+    prefixes = tuple(f"{layer}." for layer in model.layers)
+    unused = []
+    for stage in saved.all:
+        unused += [name for name in stage.weights if name.startswith(prefixes) and name not in live_names]
+    return unused
+
+
+def _keys_by_file(locations: dict[str, Location]) -> dict[str, dict[str, str]]:
+    """For each file, the key in it of each tensor, by the tensor's name."""
+    by_file: dict[str, dict[str, str]] = defaultdict(dict)
+    for name, location in locations.items():
+        by_file[location.file][name] = location.key
+    return by_file
+
+
+def _read_tensors(path: Path, keys: dict[str, str]) -> dict[str, Any]:
+    """Tensors from one file, ours or DeepSpeed's, by their names."""
+    contents = safetensors.torch.load_file(path) if path.suffix == ".safetensors" else map_file(path)
+    return {name: contents[key] for name, key in keys.items()}
