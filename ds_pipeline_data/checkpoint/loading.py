@@ -84,6 +84,11 @@ class OpenCheckpoint:
     """
 
     def __init__(self, engine: Engine, checkpoint: Checkpoint, options: LoadOptions) -> None:
+        if engine.optimizer is not None and engine.optimizer.has_lost_groups:
+            raise ResumeError(
+                "the last step failed inside the optimizer, and ZeRO has dropped all but one of its parameter groups, "
+                "so this engine can't train again. Start the job again, and load the checkpoint there."
+            )
         layout = engine.layout
         self._engine = engine
         self._checkpoint = checkpoint
@@ -104,6 +109,8 @@ class OpenCheckpoint:
     def load_into_engine(self) -> dict[str, Any]:
         """Load the weights, optimizer, scheduler, counters and generators. Every rank calls this.
 
+        What a failed step has left in the engine is cleared first.
+
         Returns:
             The `client_state` that was saved.
 
@@ -120,6 +127,7 @@ class OpenCheckpoint:
         return dict(self._plan.client_state)
 
     def _load(self, by_engine: bool) -> None:
+        self._engine.discard_failed_step()
         self._plan.apply(by_engine)
         if self._generators is not None:
             restore_generators(self._generators)

@@ -4,6 +4,7 @@
 - `records`: the values that cross that protocol.
 - `adapter`, `model`, `optimizer`: the protocol, implemented over DeepSpeed's pipeline engine.
 - `saving`: DeepSpeed's save, with its writes in our hands.
+- `failed_step`: clearing what a step that raised has left in the engine.
 - `accelerator`: streams and random generators.
 - `upstream`: every use of the engine's private names.
 """

@@ -15,6 +15,7 @@ from ..ranks.layout import Layout
 from ..ranks.team import Team
 from . import upstream
 from .accelerator import capture_generators, restore_generators
+from .failed_step import discard_failed_step
 from .model import DeepSpeedModel
 from .optimizer import DeepSpeedOptimizer
 from .protocol import Engine, Scheduler, StageModel, StageOptimizer, WriteFile
@@ -127,6 +128,9 @@ class DeepSpeedAdapter:
 
     def reset_activation_shapes(self) -> None:
         self._engine.reset_activation_shape()
+
+    def discard_failed_step(self) -> None:
+        discard_failed_step(self._engine)
 
     # Evaluation
 

@@ -34,6 +34,12 @@ class DeepSpeedOptimizer:
     def has_loss_scale(self) -> bool:
         return getattr(self._outer, "loss_scaler", None) is not None
 
+    @property
+    def has_lost_groups(self) -> bool:
+        # ZeRO steps one group at a time, by hiding the others from the torch optimizer. If that raises, they are gone.
+        groups = upstream.flat_groups(self._outer)
+        return groups is not None and len(self._outer.optimizer.param_groups) < len(groups)
+
     def layout(self) -> OptimizerLayout | None:
         if self._engine.has_moe_layers:
             return None

@@ -56,6 +56,10 @@ class StageOptimizer(Protocol):
     def has_loss_scale(self) -> bool:
         """Whether the wrapper scales the loss."""
 
+    @property
+    def has_lost_groups(self) -> bool:
+        """Whether a failed step has left it without some of its parameter groups, which nothing can put back."""
+
     def layout(self) -> OptimizerLayout | None:
         """Where each parameter's state lies. None if that can't be told, so that only the engine can load it."""
 
@@ -132,6 +136,9 @@ class Engine(Protocol):
 
     def reset_activation_shapes(self) -> None:
         """Make the stages exchange shapes anew. All stages of a pipeline call this between the same two steps."""
+
+    def discard_failed_step(self) -> None:
+        """If the last step raised, clear its gradients, timers and buffers. All ranks must have come out of it."""
 
     # Evaluation
 

@@ -1,6 +1,6 @@
 """Every use of a private name of DeepSpeed's engine, its module or its optimizer wrappers.
 
-`tests/engines/test_engine_private_names.py` fails when one of them moves.
+When one of them moves, `test_engine_private_names.py` or `test_failed_step.py` in tests/engines/ fails.
 """
 
 from collections.abc import Iterator
@@ -103,3 +103,44 @@ def relink_optimizer_state(optimizer: Any) -> None:
     optimizer._hp_optimizer_states_linked = False
     if optimizer.optimizer.state:
         optimizer._lazy_init_hp_params_optimizer_state()
+
+
+# What a step leaves behind when it raises
+
+
+def step_is_unfinished(engine: Any) -> bool:
+    """Whether the last `train_batch` raised. It runs under this timer, with or without `wall_clock_breakdown`."""
+    return bool(engine.timers("train_batch").started_)
+
+
+def reset_running_timers(engine: Any) -> None:
+    """Starting a timer that is still running fails an assertion."""
+    for timer in engine.timers.get_timers().values():
+        if timer.started_:
+            timer.reset()
+
+
+def reset_schedule(engine: Any) -> None:
+    """Forget how far through its schedule the engine had come."""
+    engine._force_grad_boundary = False
+    if is_dual_pipe(engine):
+        # Transfers that were queued but not begun. The next step would begin them.
+        engine._p2p_ops = []
+
+
+def reset_zero_reduction(optimizer: Any) -> None:
+    """Drop the gradients that ZeRO is reducing or has reduced, which its `zero_grad` leaves. Others have none."""
+    if not hasattr(optimizer, "ipg_buckets"):
+        return
+    # On their way through the all-reduce.
+    for bucket in optimizer.ipg_buckets.values():
+        bucket.clear()
+    optimizer._release_ipg_buffers()
+    optimizer.extra_large_param_to_reduce.clear()
+    optimizer.params_already_reduced = [False] * len(optimizer.params_already_reduced)
+    optimizer.micro_step_id = -1
+    # Reduced, and waiting for the optimizer's step. The next step's would be added to them.
+    optimizer.averaged_gradients.clear()
+    optimizer.all_grad_tensors.clear()
+    if optimizer.cpu_offload:
+        optimizer.reset_cpu_buffers()
