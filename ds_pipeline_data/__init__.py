@@ -3,14 +3,16 @@
 from .batches.loss import causal_lm_loss, causal_lm_terms
 from .checkpoint.folder import Checkpoint, find_checkpoint, list_checkpoints
 from .errors import DataError, ResumeError
-from .feed.conformance import Rehearsal, check_resume
+from .feed.conformance import check_resume
 from .feed.evaluation import Evaluation, evaluate
-from .feed.ledger import rows_of_step
-from .feed.pipeline_data import PipelineData, wrap
+from .feed.pipeline_data import PipelineData
+from .feed.rehearsal import Rehearsal
 from .feed.votes import Step
-from .sources.mixture import mix
+from .feed.wrapping import wrap
+from .sources.detect.epoch_length import steps_per_epoch
+from .sources.mix import mix
 from .sources.protocol import Shard
-from .sources.recognise import steps_per_epoch
+from .state.codec import rows_of_step
 
 __version__ = "0.1.0"
 

@@ -1,4 +1,9 @@
-"""What the library raises."""
+"""What the library raises, and how an error is put into words for other ranks."""
+
+import traceback
+
+# Of an interrupted read's stack, the last frames: where it was stuck, and then those of our signal handler.
+_FRAMES_SHOWN = 8
 
 
 class DataError(ValueError):
@@ -15,3 +20,14 @@ class MismatchError(ResumeError):
 
 class Interrupted(BaseException):
     """Breaks a read that can't finish. Not an `Exception`, so a dataset's retry loop can't swallow it."""
+
+
+def explain(error: BaseException) -> str:
+    """An error as text. Our own errors speak for themselves; anything else comes with its traceback."""
+    if isinstance(error, DataError):
+        return str(error)
+    if isinstance(error, Interrupted):
+        frames = traceback.format_tb(error.__traceback__)
+        return f"{error}\nThe reader was at:\n{''.join(frames[-_FRAMES_SHOWN:])}".rstrip()
+    headline = f"{type(error).__name__}: {error}".splitlines()[0]
+    return f"{headline}\n{''.join(traceback.format_exception(error))}".rstrip()

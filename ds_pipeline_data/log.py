@@ -6,14 +6,19 @@ import sys
 from tqdm import tqdm
 
 
-class _UnlessConfigured(logging.Handler):
+class _FallbackHandler(logging.Handler):
+    """Writes to the standard error, unless the program has handlers of its own."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        if not logging.getLogger().handlers:
-            level = "" if record.levelno <= logging.INFO else f"{record.levelname}: "
-            # Above any progress bar, not through it.
-            tqdm.write(f"[ds_pipeline_data] {level}{record.getMessage()}", file=sys.stderr)
+        if logging.getLogger().handlers:
+            return
+        level = ""
+        if record.levelno > logging.INFO:
+            level = f"{record.levelname}: "
+        # Through tqdm, so that the line lands above any progress bar and not inside it.
+        tqdm.write(f"[ds_pipeline_data] {level}{record.getMessage()}", file=sys.stderr)
 
 
 log = logging.getLogger("ds_pipeline_data")
 log.setLevel(logging.INFO)
-log.addHandler(_UnlessConfigured())
+log.addHandler(_FallbackHandler())

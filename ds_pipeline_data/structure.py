@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-_SHOWN = 24
+from .serialization import dtype_name
+
+_FIELDS_SHOWN = 24
 
 
 class Ragged(list[torch.Tensor]):
@@ -32,6 +34,7 @@ def children(value: Any) -> dict[Any, Any] | None:
 
 
 def is_array(value: Any) -> bool:
+    """Whether a value is a tensor or a numpy array."""
     return isinstance(value, torch.Tensor | np.ndarray)
 
 
@@ -41,7 +44,9 @@ def _is_flat_list(value: Any) -> bool:
 
 def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """Each field with its dotted path. A long list of numbers or strings counts as one field."""
-    held = None if _is_flat_list(value) else children(value)
+    held = None
+    if not _is_flat_list(value):
+        held = children(value)
     if held is None:
         yield path, value
         return
@@ -62,16 +67,20 @@ def kind_of(value: Any) -> str:
     if getattr(value, "is_nested", False):
         return "nested tensor"
     if is_array(value):
-        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+        return f"{dtype_name(value.dtype)}{list(value.shape)}"
     if isinstance(value, Ragged):
         return "rows of " + ", ".join(kind_of(row) for row in value[:4])
     if isinstance(value, list | tuple):
         return f"{type(value).__name__} of {len(value)}"
-    return "None" if value is None else type(value).__name__
+    if value is None:
+        return "None"
+    return type(value).__name__
 
 
 def describe(batch: Any) -> str:
     """One indented line with every field of a batch, for error messages."""
     fields = [f"{path or 'the batch'}: {kind_of(leaf)}" for path, leaf in leaves(batch)]
-    more = [f"and {len(fields) - _SHOWN} more"] if len(fields) > _SHOWN else []
-    return "\n  " + ("   ".join(fields[:_SHOWN] + more) or "(empty)")
+    shown = fields[:_FIELDS_SHOWN]
+    if len(fields) > len(shown):
+        shown.append(f"and {len(fields) - len(shown)} more")
+    return "\n  " + ("   ".join(shown) or "(empty)")

@@ -1,23 +1,22 @@
-"""Every use of a private name of DeepSpeed, torch or another library.
+"""Every use of another library's private names, but for those of a DeepSpeed engine, which are in `engines`.
 
 `tests/test_upstream.py` fails when one of them moves.
 """
 
-import ctypes
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import collate as _collate
+from torch.utils.data._utils import signal_handling as _signal_handling
 
-# torch and numpy
+# torch
 
 
 def default_store() -> dist.Store:
+    """The key-value store through which the job's ranks first met."""
     return dist.distributed_c10d._get_default_store()
 
 
@@ -38,28 +37,58 @@ def copy_loader(loader: DataLoader[Any], **settings: Any) -> DataLoader[Any]:
 
 def show_dataset_to_worker(unwrap: Callable[[Any], Any]) -> None:
     """Make `get_worker_info().dataset` the user's dataset, where their `worker_init_fn` looks for it."""
-    if (worker := torch.utils.data.get_worker_info()) is not None:
+    worker = torch.utils.data.get_worker_info()
+    if worker is not None:
         object.__setattr__(worker, "dataset", unwrap(worker.dataset))
 
 
 def stop_workers(iterator: object, *, kill: bool = False) -> None:
     """End the workers of a DataLoader's iterator. Killing spares the wait for those that are stuck."""
+    if not hasattr(iterator, "_shutdown_workers"):
+        return
+    with_workers: Any = iterator
+    # Torch reports the end of any worker that it watches as a crash, so it must stop watching these first.
+    if with_workers._worker_pids_set:
+        _signal_handling._remove_worker_pids(id(iterator))
+        with_workers._worker_pids_set = False
     if kill:
-        for worker in getattr(iterator, "_workers", ()):
+        for worker in with_workers._workers:
             worker.kill()
-    if hasattr(iterator, "_shutdown_workers"):
-        iterator._shutdown_workers()
+    with_workers._shutdown_workers()
 
 
 def stop_persistent_workers(loader: DataLoader[Any]) -> None:
+    """End the workers that a loader keeps between passes, so that its next pass starts new ones."""
     if loader.persistent_workers:
         stop_workers(loader._iterator)
         loader._iterator = None
 
 
-def mersenne_bytes(generator: np.random.MT19937) -> bytes:
-    """The generator's 624 words and cursor, 100 times faster than through `state`."""
-    return ctypes.string_at(generator.ctypes.state_address, 625 * 4)
+# torchdata
+
+
+class StatefulLoaderProgress(NamedTuple):
+    """What the state of a StatefulDataLoader with workers says about them."""
+
+    # The batches given since the workers last reported their state. A resume reads these again.
+    batches_since_report: int
+    # Whether the dataset is a stream with no state of its own, which a resume reads again from its start.
+    stream_lacks_state: bool
+    # Whether a worker has run out of samples. It is recorded only where the loader does the batching.
+    some_worker_ended: bool
+
+
+def stateful_loader_progress(state: Any) -> StatefulLoaderProgress | None:
+    """Look into what a StatefulDataLoader's `state_dict()` returned. None if it had no workers, or has other keys."""
+    if "_snapshot" not in state:
+        return None
+    workers = state["_snapshot"]["_worker_snapshots"].values()
+    streams = [worker for worker in workers if worker["fetcher_state"] is not None]
+    lacks_state = any(
+        worker["dataset_state"] is None and worker["fetcher_state"]["dataset_iter_state"] is None for worker in streams
+    )
+    ended = any(worker["fetcher_state"]["fetcher_ended"] for worker in streams)
+    return StatefulLoaderProgress(state["_steps_since_snapshot"], lacks_state, ended)
 
 
 # datasets and transformers
@@ -68,7 +97,9 @@ def mersenne_bytes(generator: np.random.MT19937) -> bytes:
 def node_split(dataset: object) -> tuple[int, int] | None:
     """The (rank, world size) that `split_dataset_by_node` gave a Hugging Face stream."""
     split = getattr(dataset, "_distributed", None)
-    return (split.rank, split.world_size) if split is not None and hasattr(split, "world_size") else None
+    if split is None or not hasattr(split, "world_size"):
+        return None
+    return split.rank, split.world_size
 
 
 def weight_renamer(model: Any) -> Callable[[str], tuple[str, bool]]:
@@ -83,7 +114,9 @@ def weight_renamer(model: Any) -> Callable[[str], tuple[str, bool]]:
 
     def rename(stored: str) -> tuple[str, bool]:
         name, converter = rename_source_key(stored, renamings, converters, model.base_model_prefix, expected)
-        return (stored, False) if name not in expected and stored in expected else (name, converter is not None)
+        if name not in expected and stored in expected:
+            return stored, False
+        return name, converter is not None
 
     return rename
 
@@ -94,13 +127,6 @@ def initialise_module(model: Any, module: torch.nn.Module) -> None:
 
 
 # DeepSpeed
-
-
-def sit_out_evaluation() -> None:
-    """Stand in for one `eval_batch` call, whose only meeting with other replicas is a barrier."""
-    from deepspeed import comm
-
-    comm.barrier()
 
 
 def skip_shared_memory_op() -> None:
@@ -120,70 +146,3 @@ def pipeline_module_with_costs(costs: list[int], **arguments: Any) -> Any:
             return costs
 
     return CostedPipelineModule(partition_method="parameters", **arguments)
-
-
-def is_dual_pipe(engine: Any) -> bool:
-    return hasattr(engine.module, "phase_bounds")
-
-
-def local_layers(module: Any) -> dict[int, Any]:
-    """This rank's entries of the layer list, by their index in the whole model."""
-    bounds = getattr(module, "phase_bounds", [(module._local_start, module._local_stop)])
-    return {index: module._layer_specs[index] for start, stop in bounds for index in range(start, stop)}
-
-
-def layer_file(module: Any, index: int) -> str:
-    return str(module.ckpt_layer_path("", index - module._local_start))
-
-
-def stage_file(engine: Any) -> str:
-    return str(engine._get_ckpt_name("", ""))
-
-
-def partition_file(engine: Any) -> str:
-    return str(engine._get_zero_ckpt_name("", ""))
-
-
-@contextmanager
-def saving_through(engine: Any, writer: Any) -> Iterator[None]:
-    """Route every write of `engine.save_checkpoint` through `writer`, which records errors.
-
-    An error that escaped on one rank would leave the others waiting at the engine's barriers.
-    """
-    original, copy_scripts = engine.checkpoint_engine, engine._copy_recovery_script
-    engine.checkpoint_engine = writer
-    engine._copy_recovery_script = lambda folder: writer.attempt(copy_scripts, folder)
-    try:
-        yield
-    finally:
-        engine.checkpoint_engine = original
-        del engine._copy_recovery_script
-
-
-class Piece(NamedTuple):
-    """The stretch of a parameter that lies in one of the tensors which the optimizer steps."""
-
-    parameter: torch.nn.Parameter
-    start_in_parameter: int
-    start_in_slot: int
-    size: int
-
-
-def flat_pieces(optimizer: Any) -> list[tuple[list[torch.nn.Parameter], list[Piece]]] | None:
-    """For each group of an optimizer that partitions flat fp32 masters: its parameters, and this rank's pieces."""
-    groups = getattr(optimizer, "bit16_groups", None) or getattr(optimizer, "bf16_groups", None)
-    if groups is None or getattr(optimizer, "elastic_checkpoint", False):
-        return None
-
-    def piece(parameter: Any) -> Piece:
-        source, target = parameter._hp_mapping.lp_fragment_address, parameter._hp_mapping.hp_fragment_address
-        return Piece(parameter, source.start, target.start, target.numel)
-
-    return [(list(group), [piece(p) for p in group if p._hp_mapping is not None]) for group in groups]
-
-
-def relink_optimizer_state(optimizer: Any) -> None:
-    """Point `safe_get_full_optimizer_state` at state that was just loaded."""
-    optimizer._hp_optimizer_states_linked = False
-    if optimizer.optimizer.state:
-        optimizer._lazy_init_hp_params_optimizer_state()

@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader
 from transformers import BatchEncoding
 
 import ds_pipeline_data as dpd
-from ds_pipeline_data.batches.fields import Fields
-from ds_pipeline_data.batches.shapes import common_shapes
-from ds_pipeline_data.packing import LARGE_BYTES, Parcel, unpack
+from ds_pipeline_data.batches.fields import FieldSelector
+from ds_pipeline_data.batches.shapes import Shapes, require_one_shape
+from ds_pipeline_data.serialization import LARGE_BYTES, Parcel, unpack
 
 A, B, C, Y = (torch.full((2, 3), value) for value in range(4))
 Named = namedtuple("Named", "a y")
@@ -124,10 +124,10 @@ def test_uneven_rows_without_pad_name_the_field_and_the_rows():
 
 def test_only_the_shapes_of_inputs_that_are_not_varying_must_agree():
     def shapes(varying):
-        fields = Fields(("ids", "frames"), "y", None, {}, varying)
-        return common_shapes(
-            [fields.select({"ids": A, "frames": torch.zeros(2, n), "y": torch.zeros(n)}, 0, True) for n in (5, 9)]
-        )
+        fields = FieldSelector(("ids", "frames"), "y", None, {}, varying)
+        batches = [fields.make({"ids": A, "frames": torch.zeros(2, n), "y": torch.zeros(n)}, 0, True) for n in (5, 9)]
+        require_one_shape(batches)
+        return Shapes.of(batches[0])
 
     assert shapes(["frames"]).names == ("ids",)
     with pytest.raises(

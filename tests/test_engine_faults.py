@@ -235,11 +235,12 @@ def test_a_stop_on_one_rank_ends_all_at_the_next_step(tmp_path, how, reason):
 
 
 def slow_opening():
+    from ds_pipeline_data.engines.adapter import adapt
     from ds_pipeline_data.ranks import team
 
     engine = make_engine(2)
     team._HEARTBEAT_SECONDS = 0.2
-    team.Team.of(engine).allow_silence(2, exactly=True)
+    adapt(engine).team().allow_silence(2, exactly=True)
     data = dpd.wrap(lambda: time.sleep(4 * rank()) or Rows(8), engine, **FIELDS, stall_timeout=None)
     return len(train(engine, data, max_steps=1))
 
@@ -279,12 +280,12 @@ def test_a_rank_that_dies_during_long_work_ends_the_job_even_if_another_is_stuck
 
 
 def traffic(stages):
-    from ds_pipeline_data.ranks.team import Team
+    from ds_pipeline_data.engines.adapter import adapt
 
     engine = make_engine(stages)
     data = dpd.wrap(Rows(10**6), engine, **FIELDS, loss_terms=lambda labels: len(labels[0]))
     train(engine, data, max_steps=1)
-    channels = Team.of(engine).channels
+    channels = adapt(engine).team().channels
     before = sum(channel.messages_sent for channel in channels)
     trace = train(engine, data, max_steps=2)
     return trace, sum(channel.messages_sent for channel in channels) - before, max(channel.size for channel in channels)

@@ -13,26 +13,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from simulation import Readers
+from simulation import Readers, rehearse, rows_of, state_after
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset, default_collate, get_worker_info
 from toys import FIELDS, Rows, RowStream, sample
 
 import ds_pipeline_data as dpd
-
-
-def rehearse(source, size=2, per_step=2, **options):
-    return closing(dpd.Rehearsal(source, micro_batch_size=size, micro_batches=per_step, **{**FIELDS, **options}))
-
-
-def rows_of(run, **limits):
-    return [[row for inputs, _ in batches for row in inputs[1].tolist()] for _, batches in run.steps(**limits)]
-
-
-def state_after(source, steps, **options):
-    with rehearse(source, **options) as run:
-        rows_of(run, max_steps=steps)
-        return json.loads(json.dumps(run.state_dict()))
-
 
 layouts = st.sampled_from([(r, s, 12 // r // s) for r in (1, 2, 3, 4, 6) for s in (1, 2, 3) if 12 % (r * s) == 0])
 
@@ -115,7 +100,7 @@ def test_a_trillion_rows_start_and_resume_at_once_reading_no_consumed_row():
 def test_4096_replicas_share_one_step_and_one_small_state():
     with Readers(lambda _: Rows(10**12), 4096, 1, 1) as many, Readers(lambda _: Rows(10**12), 1, 4096, 1) as one:
         assert many.rows(1) == one.rows(1)
-        assert len(json.dumps(many.state())) < 300
+        assert len(json.dumps(many.state()["source"])) < 300
 
 
 def test_epochs_end_with_the_step_that_holds_their_last_sample():

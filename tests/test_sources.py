@@ -18,8 +18,7 @@ from datasets.distributed import split_dataset_by_node
 from deepspeed.utils import RepeatingLoader
 from hypothesis import given
 from hypothesis import strategies as st
-from simulation import Readers
-from test_map_data import rehearse, rows_of, state_after
+from simulation import Readers, rehearse, rows_of, state_after
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -33,7 +32,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from toys import FIELDS, Rows, RowStream, StatefulRowStream, hub_stream, sample
 
 import ds_pipeline_data as dpd
-from ds_pipeline_data.sources.encoding import decode, encode
+from ds_pipeline_data.state.json_values import decode, encode
 
 
 class Buckets:
@@ -343,7 +342,7 @@ def test_a_lost_shuffle_buffer_is_noticed_and_the_pass_replayed(caplog, monkeypa
         def load_state_dict(self, state):
             self.read = state["read"]
 
-    monkeypatch.setattr("ds_pipeline_data.sources.tape._PROGRESS_SECONDS", 0)
+    monkeypatch.setattr("ds_pipeline_data.sources.replay._PROGRESS_SECONDS", 0)
     for make in (LosesItsBuffer, lambda: hub_stream(200, 4).shuffle(seed=0, buffer_size=16)):
         with rehearse(make()) as whole, rehearse(make()) as run:
             run.load_state_dict(state_after(make(), 10))
@@ -479,7 +478,6 @@ def test_a_self_sharded_source_gives_each_row_once_and_refuses_another_dp(kind):
         return SELF_SHARDED[kind](replica, 2)
 
     with Readers(make, 2, sharded=True) as readers:
-        assert readers.false_claim() is None
         first, state, rest = readers.steps(1), readers.state(), readers.steps(2)
     assert sorted(held[0] for step in first + rest for held in step) == list(range(24))
     with Readers(make, 2, state=state, sharded=True) as readers:
@@ -487,7 +485,8 @@ def test_a_self_sharded_source_gives_each_row_once_and_refuses_another_dp(kind):
     with pytest.raises(dpd.ResumeError, match=r"2 shards.*into 3.*Resume on 2 replicas.*shards=2.*restart"):
         Readers(lambda replica: SELF_SHARDED[kind](replica, 3), 3, state=state, sharded=True)
     with Readers(lambda _: SELF_SHARDED[kind](0, 1), 2, sharded=True) as readers:
-        assert "shards 0 and 1 begin with the same data" in readers.false_claim()
+        with pytest.raises(dpd.DataError, match="shards 0 and 1 begin with the same data"):
+            readers.steps(1)
 
 
 def test_shards_share_their_opening_shuffle_but_not_their_noise():
@@ -507,12 +506,13 @@ def test_shards_share_their_opening_shuffle_but_not_their_noise():
 def test_replicas_that_hold_different_datasets_are_told_from_those_with_private_noise():
     class PrivateNoise(Rows):
         def __getitem__(self, row):
-            return {**sample(row), "x": os.urandom(8), "host": id(self)}
+            return {**sample(row), "x": torch.tensor(list(os.urandom(8))), "host": id(self)}
 
     with Readers(lambda replica: Rows(8, first=replica * 8), 2) as readers:
-        assert "hold different data" in readers.false_claim(thorough=True)
+        with pytest.raises(dpd.DataError, match="hold different data"):
+            readers.steps(1)
     with Readers(lambda _: PrivateNoise(8), 2) as readers:
-        assert readers.false_claim(thorough=True) is None
+        assert readers.rows(1) == list(range(8))
 
 
 def test_sharding_is_never_guessed_and_a_split_by_global_rank_is_refused(tars):
@@ -532,8 +532,8 @@ def test_uneven_shards_end_the_epoch_when_all_have_finished_a_pass():
     with Readers(
         lambda replica: RowStream(range(100 * replica, 100 * replica + 4 + 8 * replica)), 2, sharded=True
     ) as readers:
-        rows = []
-        while readers.epoch == 0:
+        rows = readers.rows(1)
+        while not readers.last_step.ends_epoch:
             rows += readers.rows(1)
     assert Counter(rows) == {**dict.fromkeys(range(4), 3), **dict.fromkeys(range(100, 112), 1)}
 

@@ -16,7 +16,9 @@ from ds_pipeline_data.corpus import CorpusSpec, TextStream
 STORED = Path(__file__).parent / "stored"
 
 
-def after_stored_state(state):
+def after_stored_state(source):
+    state = {"format": 1, "seed": 7, "step": 0, "engine_lag": 0, "source": source}
+    state.update(skip_steps=[], skipped_samples=[], history=[])
     with Readers(lambda _: mixture(), 2, 2, 2, state=state, shards=4, sharded=False) as readers:
         return [[list(held) for held in step] for step in readers.steps(12)]
 

@@ -1,7 +1,9 @@
 """Each private name that we use is where we expect it, and does what we expect."""
 
 import inspect
+import itertools
 import multiprocessing
+import signal
 
 import numpy as np
 import pytest
@@ -10,9 +12,8 @@ from datasets.distributed import split_dataset_by_node
 from harness import launch
 from test_models import config_of
 from torch.utils.data import DataLoader, get_worker_info
-from toys import FIELDS, Block, Rows, hub_stream, make_engine, rank, train
+from toys import Block, Rows, RowStream, StatefulRowStream, hub_stream, rank
 
-import ds_pipeline_data as dpd
 from ds_pipeline_data import upstream
 from ds_pipeline_data.models.skeleton import weightless
 
@@ -54,11 +55,30 @@ def test_a_worker_can_be_shown_another_dataset():
     assert list(loader) == [[0, 0]]
 
 
-def test_the_mersenne_twisters_memory_is_its_state():
-    generator = np.random.MT19937(3)
-    generator.random_raw(5)
-    state = generator.state["state"]
-    assert np.frombuffer(upstream.mersenne_bytes(generator), np.uint32).tolist() == [*state["key"], state["pos"]]
+def test_workers_that_we_kill_are_not_reported_as_crashed():
+    iterator = iter(DataLoader(Rows(8), num_workers=2))
+    workers = list(iterator._workers)
+    upstream.stop_workers(iterator, kill=True)
+    torch._C._error_if_any_worker_fails()
+    assert [worker.exitcode for worker in workers] == [-signal.SIGKILL] * 2
+
+
+@pytest.mark.parametrize(
+    ("dataset", "interval", "batches", "expected"),
+    [
+        (StatefulRowStream(range(40)), 1, 3, (0, False, False)),
+        (StatefulRowStream(range(40)), 2, 3, (1, False, False)),
+        (RowStream(range(40)), 1, 3, (0, True, False)),
+        (StatefulRowStream(range(7)), 1, 4, (0, False, True)),
+        (Rows(40), 1, 3, (0, False, False)),
+    ],
+)
+def test_a_stateful_loaders_state_shows_its_workers_progress(dataset, interval, batches, expected):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    loader = StatefulDataLoader(dataset, 2, num_workers=2, snapshot_every_n_steps=interval)
+    assert len(list(itertools.islice(loader, batches))) == batches
+    assert upstream.stateful_loader_progress(loader.state_dict()) == expected
 
 
 def test_a_hugging_face_stream_shows_its_split():
@@ -73,47 +93,15 @@ def test_transformers_renames_and_initialises():
     assert not linear.bias.any()
 
 
-def engine_facts(precision):
-    import deepspeed
+def job_facts():
     from deepspeed.comm.torch import build_shm_op
     from deepspeed.pipe import LayerSpec
 
-    engine = make_engine(
-        2, config={"zero_optimization": {"stage": 1}} if precision == "fp32" else {"bf16": {"enabled": True}}
-    )
-    train(engine, dpd.wrap(Rows(8), engine, **FIELDS), max_steps=1)
-    ((parameters, pieces),) = upstream.flat_pieces(engine.optimizer)
-    masters = engine.optimizer.optimizer.param_groups[0]["params"][0]
-    for piece in pieces:
-        own = piece.parameter.flatten().narrow(0, piece.start_in_parameter, piece.size)
-        assert torch.equal(masters.narrow(0, piece.start_in_slot, piece.size).to(own.dtype), own)
-    upstream.relink_optimizer_state(engine.optimizer)
-    assert engine.optimizer._hp_optimizer_states_linked
-    with upstream.saving_through(engine, "ours"):
-        assert engine.checkpoint_engine == "ours"
-    assert "_copy_recovery_script" not in vars(engine)
-    assert "self._copy_recovery_script(" in inspect.getsource(type(engine)._save_zero_checkpoint)
-    assert inspect.getsource(deepspeed.PipelineEngine.eval_batch).count("dist.barrier()") == 1
     assert "__compatible_ops__" in inspect.getsource(build_shm_op)
     upstream.default_store().set(str(rank()), "there")
-    costed = upstream.pipeline_module_with_costs(
-        [9, 1, 1, 1], layers=[LayerSpec(Block, n) for n in range(4)], num_stages=2
-    )
-    files = upstream.layer_file(engine.module, 3), upstream.stage_file(engine), upstream.partition_file(engine)
-    return (
-        len(parameters),
-        sum(piece.size for piece in pieces),
-        list(upstream.local_layers(costed)),
-        upstream.is_dual_pipe(engine),
-        files,
-    )
+    layers = [LayerSpec(Block, index) for index in range(4)]
+    return upstream.pipeline_module_with_costs([9, 1, 1, 1], layers=layers, num_stages=2).parts
 
 
-@pytest.mark.parametrize(("precision", "prefix"), [("fp32", ""), ("bf16", "bf16_")])
-def test_the_engines_private_names(precision, prefix):
-    files = (
-        "layer_03-model_states.pt",
-        "mp_rank_01_model_states.pt",
-        f"{prefix}zero_pp_rank_1_mp_rank_01_optim_states.pt",
-    )
-    assert launch(4, engine_facts, precision).results[3] == (4, 42, [1, 2, 3], False, files)
+def test_the_jobs_store_and_a_partition_by_our_costs():
+    assert launch(2, job_facts).results == [[0, 1, 4]] * 2

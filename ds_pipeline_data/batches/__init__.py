@@ -1,1 +1,1 @@
-"""From a loader's batch to the engine's pair: fields, padding and the loss scale."""
+"""From a loader's batch to the engine's pair: fields, whole steps, padding and the loss scale."""

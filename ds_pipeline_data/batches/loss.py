@@ -10,11 +10,14 @@ from torch.nn import functional
 from ..errors import DataError
 from .micro_batch import MicroBatch
 
+# The label that cross-entropy ignores.
 IGNORED = -100
 
 
 def count_terms(batch: MicroBatch, loss_terms: Callable[[Any], Any]) -> float:
-    if (labels := batch.labels()) is None:
+    """What the user's `loss_terms` counts in a micro-batch. Raises `DataError` unless that is a count."""
+    labels = batch.labels()
+    if labels is None:
         raise DataError("loss_terms= counts in the labels, but none are selected. Pass inputs= and labels= too.")
     terms = loss_terms(labels)
     try:
@@ -32,12 +35,30 @@ def loss_scale(micro_batches: int, terms: float) -> torch.Tensor:
 
 
 def causal_lm_terms(labels: torch.Tensor) -> int:
-    """For `loss_terms=`: the tokens that `causal_lm_loss` predicts."""
+    """For `loss_terms=`: the number of tokens that `causal_lm_loss` predicts for these labels.
+
+    Example:
+        >>> causal_lm_terms(torch.tensor([[5, 8, -100, 2]]))
+        2
+    """
     return int((labels[..., 1:] != IGNORED).sum())
 
 
 def causal_lm_loss(logits: torch.Tensor, labels_and_scale: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
-    """Next-token cross-entropy. As in transformers, labels line up with the inputs, and -100 is ignored."""
+    """Next-token cross-entropy, as the `loss_fn` of a PipelineModule whose data has `loss_terms=causal_lm_terms`.
+
+    A step's loss is then the mean over all its target tokens, however they fall among micro-batches and replicas.
+
+    Args:
+        logits: Of the shape (rows, length, vocabulary).
+        labels_and_scale: As `wrap` gives them. As in transformers, labels line up with the inputs, and -100 is ignored.
+
+    Raises:
+        DataError: There is no scale, because `loss_terms=` wasn't passed.
+
+    Example:
+        >>> module = PipelineModule(layers, num_stages=2, loss_fn=causal_lm_loss)
+    """
     if not isinstance(labels_and_scale, tuple) or len(labels_and_scale) != 2:
         raise DataError("causal_lm_loss takes (labels, scale). Pass one labels tensor, and loss_terms=causal_lm_terms.")
     labels, scale = labels_and_scale

@@ -1,69 +1,105 @@
 """A micro-batch as the reader holds it: a flat list of tensors, and how to put them together."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from .. import packing
+from .. import serialization
 from ..errors import DataError
 from ..structure import Ragged, kind_of
 
 
+class TensorShape(NamedTuple):
+    """What the engine's buffers depend on."""
+
+    size: torch.Size
+    dtype: torch.dtype
+
+    def __str__(self) -> str:
+        return f"{serialization.dtype_name(self.dtype)}{list(self.size)}"
+
+
 @dataclass(frozen=True)
 class Form:
+    """What a micro-batch's tensors are. Batches that were selected in the same way share one."""
+
+    # Each tensor's field, for messages.
     names: tuple[str, ...]
-    # The first `inputs` tensors are inputs, and the rest labels.
-    inputs: int
+    # The first `input_count` tensors are inputs, and the rest labels.
+    input_count: int
     inputs_as_tuple: bool
     labels_as_tuple: bool
-    # (tensor, fill value) for `pad=`.
-    padded: tuple[tuple[int, Any], ...]
-    # The tensors whose shapes decide those of the activations.
+    # For `pad=`: the fill value of each padded tensor, by its index.
+    fills: dict[int, Any]
+    # The indices of the tensors whose shapes decide those of the activations.
     shaping: tuple[int, ...]
 
 
 @dataclass(slots=True)
 class MicroBatch:
+    """Until it is padded, a field may be `Ragged` in place of a tensor."""
+
     tensors: list[Any]
     form: Form
-    # For `set_batch_fn`: the loader's own structure, pickled around the tensors.
+    # For an engine with a batch function: the loader's own structure, pickled around the tensors.
     skeleton: bytes | None = None
 
     def with_tensors(self, tensors: list[Any]) -> "MicroBatch":
+        """The same fields with other values."""
         return MicroBatch(tensors, self.form, self.skeleton)
 
-    def shapes(self) -> list[tuple[torch.Size, torch.dtype]]:
-        return [(self.tensors[index].shape, self.tensors[index].dtype) for index in self.form.shaping]
-
-    def labels(self) -> Any:
-        labels = self.tensors[self.form.inputs :]
-        return tuple(labels) if self.form.labels_as_tuple else labels[0] if labels else None
-
-    def for_engine(self, scale: torch.Tensor | None = None) -> Any:
-        if self.skeleton is not None:
-            return packing.load(self.skeleton, self.tensors.__getitem__)
-        inputs = tuple(self.tensors[: self.form.inputs]) if self.form.inputs_as_tuple else self.tensors[0]
-        return inputs, self.labels() if scale is None else (*self.tensors[self.form.inputs :], scale)
-
-    def row_count(self) -> int:
-        """The first dimension, which every field must share."""
-        sizes = {len(tensor) if isinstance(tensor, Ragged) or tensor.ndim else None for tensor in self.tensors}
-        if len(sizes) != 1 or None in sizes:
-            fields = "   ".join(f"{name}: {kind_of(t)}" for name, t in zip(self.form.names, self.tensors, strict=True))
-            raise DataError(
-                "the batch can't be cut into rows, because its fields differ in their first dimension. "
-                f"Put the rows first in every field.\n  {fields}"
-            )
-        return int(sizes.pop() or 0)
-
-    def rows(self, start: int, stop: int) -> "MicroBatch":
+    def map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "MicroBatch":
+        """With `function` applied to each tensor, and to each row of a ragged field."""
         return self.with_tensors(
-            [
-                Ragged(rows[start:stop]) if isinstance(rows, Ragged) else rows[start:stop].clone()
-                for rows in self.tensors
-            ]
+            [Ragged(map(function, field)) if isinstance(field, Ragged) else function(field) for field in self.tensors]
         )
 
+    def shapes(self) -> list[TensorShape]:
+        """Those of the tensors that decide the shapes of the activations."""
+        return [TensorShape(self.tensors[index].shape, self.tensors[index].dtype) for index in self.form.shaping]
+
+    def labels(self) -> Any:
+        """As the user selected them: a tensor, a tuple of tensors, or None."""
+        labels = self.tensors[self.form.input_count :]
+        if self.form.labels_as_tuple:
+            return tuple(labels)
+        return labels[0] if labels else None
+
+    def for_engine(self, loss_scale: torch.Tensor | None = None) -> Any:
+        """What `next()` returns: `(inputs, labels)`, with any loss scale as one more label."""
+        if self.skeleton is not None:
+            return serialization.load(self.skeleton, self.tensors.__getitem__)
+        input_count = self.form.input_count
+        inputs = tuple(self.tensors[:input_count]) if self.form.inputs_as_tuple else self.tensors[0]
+        if loss_scale is None:
+            return inputs, self.labels()
+        return inputs, (*self.tensors[input_count:], loss_scale)
+
+    def row_count(self) -> int:
+        """The first dimension. Raises `DataError` unless every field has the same."""
+        counts = {len(field) if isinstance(field, Ragged) or field.ndim else None for field in self.tensors}
+        if len(counts) != 1 or None in counts:
+            fields = zip(self.form.names, self.tensors, strict=True)
+            shown = "   ".join(f"{name}: {kind_of(field)}" for name, field in fields)
+            raise DataError(
+                "the batch can't be cut into rows, because its fields differ in their first dimension. "
+                f"Put the rows first in every field.\n  {shown}"
+            )
+        return int(counts.pop() or 0)
+
+    def rows(self, start: int, stop: int) -> "MicroBatch":
+        """Some of its rows."""
+        tensors: list[Any] = []
+        for field in self.tensors:
+            if isinstance(field, Ragged):
+                tensors.append(Ragged(field[start:stop]))
+            else:
+                # Views would share a version counter, and changing one in place would fail the others' backward.
+                tensors.append(field[start:stop].clone())
+        return self.with_tensors(tensors)
+
     def split(self, size: int) -> list["MicroBatch"]:
+        """Cut into micro-batches of `size` rows; the last may have fewer."""
         return [self.rows(start, start + size) for start in range(0, self.row_count(), size)]

@@ -13,7 +13,7 @@ from ..engines.records import LoadOptions
 from ..errors import DataError, ResumeError
 from ..log import log
 from ..ranks.layout import Layout
-from ..sources.encoding import decode
+from ..state.json_values import decode
 from . import names
 from .files import read_json
 from .folder import Checkpoint, find_checkpoint

@@ -13,7 +13,7 @@ from ..engines.protocol import Engine, WriteContent
 from ..engines.records import Location, OptimizerLayout
 from ..errors import DataError
 from ..ranks.layout import Layout
-from ..sources.encoding import encode
+from ..state.json_values import encode
 from . import names
 from .files import compact_json, sync
 from .index import OptimizerShare, SavedStage, SavedWeight

@@ -1,69 +1,95 @@
 """Pinned memory, and copying the next micro-batch to the accelerator while the engine computes."""
 
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from ..engines.accelerator import StreamAccelerator
+from ..ranks.layout import Layout
 
-class Batches(Protocol):
+
+class PairQueue(Protocol):
+    """A step's `(inputs, labels)` pairs that the engine has yet to take."""
+
     def __len__(self) -> int: ...
     def popleft(self) -> Any: ...
     def clear(self) -> None: ...
 
 
-def accelerator_with_streams() -> Any:
-    """DeepSpeed's accelerator, or None where there is nothing to pin for."""
-    from deepspeed.accelerator import get_accelerator
-
-    accelerator = get_accelerator()
-    return None if accelerator.is_synchronized_device() or accelerator.Stream is None else accelerator
-
-
 def pinned_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy in memory that the accelerator can read without the host's help."""
     return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
 
 
+class _Copying(NamedTuple):
+    """A pair that is on its way to the device, and those of its tensors that are."""
+
+    pair: Any
+    tensors: list[torch.Tensor]
+
+
 class SideStream:
-    """Pairs whose tensors are on the device by the time they are taken, so that the engine's `.to()` does nothing."""
+    """A stream of the accelerator's on which a rank copies the halves of each pair that its stage uses."""
 
-    def __init__(self, accelerator: Any, device: torch.device, halves: tuple[bool, bool]) -> None:
-        self._accelerator, self._device, self._halves = accelerator, device, halves
+    def __init__(self, accelerator: StreamAccelerator, device: torch.device, layout: Layout) -> None:
+        self._accelerator = accelerator
+        self._device = device
+        self._layout = layout
         self._stream = accelerator.Stream()
-        self._copied: list[tuple[Any, list[torch.Tensor]]] = []
 
-    def over(self, pairs: Batches) -> "SideStream":
-        self._pairs, self._copied = pairs, []
-        self._copy_next()
-        return self
-
-    def _copy_next(self) -> None:
-        if not len(self._pairs):
-            return
-        pair, copies = self._pairs.popleft(), []
-
-        def copied(half: Any) -> Any:
-            if not isinstance(half, torch.Tensor):
-                return half and tuple(map(copied, half))
-            copies.append((half if half.is_pinned() else pinned_copy(half)).to(self._device, non_blocking=True))
-            return copies[-1]
-
+    def begin_copy(self, pair: Any) -> _Copying:
+        """Queue the copies of one pair, without waiting for them."""
+        inputs, labels = pair
+        tensors: list[torch.Tensor] = []
         with self._accelerator.stream(self._stream):
-            moved = tuple(copied(half) if used else half for half, used in zip(pair, self._halves, strict=True))
-        self._copied.append((moved, copies))
+            if self._layout.is_first:
+                inputs = self._on_device(inputs, tensors)
+            if self._layout.is_last:
+                labels = self._on_device(labels, tensors)
+        return _Copying((inputs, labels), tensors)
 
-    def __len__(self) -> int:
-        return len(self._copied) + len(self._pairs)
-
-    def popleft(self) -> Any:
-        pair, copies = self._copied.pop()
-        # The device waits for the copy; the host doesn't.
+    def finish_copy(self, copying: _Copying) -> Any:
+        """The pair, for use on the present stream. The device waits for the copy; the host doesn't."""
         compute = self._accelerator.current_stream()
         compute.wait_stream(self._stream)
-        for tensor in copies:
+        for tensor in copying.tensors:
+            # Or its memory could be reused on our stream while the engine still reads it.
             tensor.record_stream(compute)
-        self._copy_next()
+        return copying.pair
+
+    def _on_device(self, half: Any, copies: list[torch.Tensor]) -> Any:
+        if half is None:
+            return None
+        if isinstance(half, tuple):
+            return tuple(self._on_device(tensor, copies) for tensor in half)
+        pinned = half if half.is_pinned() else pinned_copy(half)
+        copy = pinned.to(self._device, non_blocking=True)
+        copies.append(copy)
+        return copy
+
+
+class PairsOnDevice:
+    """A `PairQueue` whose tensors are on the device when they are taken, so that the engine's `.to()` does nothing."""
+
+    def __init__(self, pairs: PairQueue, stream: SideStream) -> None:
+        self._pairs = pairs
+        self._stream = stream
+        self._next = self._begin_next_copy()
+
+    def __len__(self) -> int:
+        return len(self._pairs) + (self._next is not None)
+
+    def popleft(self) -> Any:
+        assert self._next is not None
+        pair = self._stream.finish_copy(self._next)
+        self._next = self._begin_next_copy()
         return pair
 
     def clear(self) -> None:
-        self._copied = []
+        self._next = None
         self._pairs.clear()
+
+    def _begin_next_copy(self) -> _Copying | None:
+        if not len(self._pairs):
+            return None
+        return self._stream.begin_copy(self._pairs.popleft())

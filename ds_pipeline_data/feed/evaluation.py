@@ -1,54 +1,55 @@
 """Evaluation in which each row counts once, on any layout."""
 
-import copy
 import itertools
-import operator
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from tqdm.auto import tqdm
 
-from .. import upstream
-from ..batches.loss import count_terms
-from ..batches.micro_batch import MicroBatch
 from ..batches.selectors import Selector
-from ..batches.shapes import Padding, longest
-from ..checkpoint.generators import capture_generators, restore_generators
+from ..engines.adapter import adapt
+from ..engines.protocol import Engine
 from ..errors import DataError
 from ..ranks.delivery import Courier, Delivery
 from ..ranks.faults import Fault, first_fault
-from ..ranks.team import Team
-from ..sources.claims import differing
-from ..sources.protocol import Item
-from ..structure import row_count
-from .opening import open_source
-from .options import Options, whole_number
+from .evaluation_planner import EvaluationPlanner, EvaluationStep
+from .opening import Opening, open_on_all_ranks
+from .options import Options, optional_whole_number
 from .reader import Reader
-from .sharding_check import check_sharding
-from .votes import Vote, merge
-
-_LEAST_ROUND = 8
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The same on every rank."""
+    """What `evaluate` returns. It is the same on every rank.
+
+    Attributes:
+        loss: The mean over the rows, or with `loss_terms=` over the terms.
+        samples: The rows that were evaluated.
+        loss_terms: Their terms, with `loss_terms=`.
+    """
 
     loss: float
     samples: int
     loss_terms: float | None = None
 
 
-class _Round(NamedTuple):
-    """A reader's word to its pipeline. A call is (its micro-batches, whether their shapes are new)."""
+class _Totals(NamedTuple):
+    """What some ranks contribute: last stages have the losses, and readers the counts."""
 
-    calls: list[tuple[int, bool]]
-    # What each micro-batch's loss is to be multiplied by.
-    weights: list[float]
     fault: Fault | None = None
+    weighted_loss: float = 0.0
+    rows: int = 0
+    loss_terms: float = 0.0
+
+    def plus(self, other: "_Totals") -> "_Totals":
+        return _Totals(
+            first_fault(self.fault, other.fault),
+            self.weighted_loss + other.weighted_loss,
+            self.rows + other.rows,
+            self.loss_terms + other.loss_terms,
+        )
 
 
 def evaluate(
@@ -61,186 +62,112 @@ def evaluate(
     progress: bool = True,
     **options: Any,
 ) -> Evaluation:
-    """The mean loss over one pass of `source`, weighted by rows, or by `loss_terms` if given. Call it on every rank.
+    """The mean loss over one pass of `source`. Call it on every rank. It leaves training exactly as it was.
 
-    It takes the sources and options of `wrap`, and leaves training exactly as it was.
+    Each row counts once, short batches included, and so does each part of a mixture that has weight. The model's loss
+    function must return one number for a micro-batch.
+
+    Args:
+        engine: As for `wrap`.
+        source: As for `wrap`, with any batch size.
+        inputs: As for `wrap`.
+        labels: As for `wrap`.
+        max_samples: Stop after exactly this many rows.
+        progress: Whether one rank shows a progress bar.
+        **options: The others of `wrap`, but for `on_error`. The seed is 0 by default.
+
+    Raises:
+        DataError: On every rank, if the source can't be read or is empty.
+
+    Example:
+        >>> evaluate(engine, held_out_loader, inputs="x", labels="y").loss
     """
     chosen = Options.of({"seed": 0, **options, "inputs": inputs, "labels": labels})
     if chosen.on_error != "raise":
         raise DataError(
             'on_error="skip" would count some rows twice and others never. Mend or filter the evaluation set.'
         )
-    limit = None if max_samples is None else whole_number("max_samples", max_samples, 1)
-    team = Team.of(engine)
-    with _training_set_aside(engine):
-        reader, facts = open_source(source, engine, chosen, team, once=True)
-        shown = progress and team.layout.speaks
-        total = min((n for n in (limit, reader and reader.known_rows) if n), default=None)
-        with tqdm(total=total, desc="evaluating", unit="rows", leave=False, disable=not shown) as bar:
-            try:
-                planner = _Planner(reader, chosen, team, facts.seed, limit, engine, bar) if reader else None
-                weighted = _run_rounds(engine, team, planner)
-            finally:
-                if reader is not None:
-                    reader.close()
-    counts = (planner.rows, planner.terms) if planner else (0, 0.0)
-    fault, loss, rows, terms = team.agree(
-        (*weighted, *counts), lambda a, b: (first_fault(a[0], b[0]), a[1] + b[1], a[2] + b[2], a[3] + b[3])
-    )
-    if fault is not None:
-        raise fault.error()
-    if not rows:
-        raise DataError(f"the evaluation set ({facts.description}) is empty. Check its path and its filters.")
+    limit = optional_whole_number("max_samples", max_samples, 1)
+    adapted = adapt(engine)
+    team = adapted.team()
+    with adapted.evaluating():
+        opening = open_on_all_ranks(source, adapted, chosen, Reader.open_for_evaluation)
+        try:
+            own_totals = _run(adapted, opening, chosen, limit, show_progress=progress and team.layout.speaks)
+        finally:
+            if opening.reader is not None:
+                opening.reader.close()
+    totals = team.agree(own_totals, _Totals.plus)
+    if totals.fault is not None:
+        raise totals.fault.error()
+    if not totals.rows:
+        raise DataError(f"the evaluation set ({opening.facts.text}) is empty. Check its path and its filters.")
     if chosen.loss_terms is None:
-        return Evaluation(loss / rows, rows)
-    if not terms:
+        return Evaluation(totals.weighted_loss / totals.rows, totals.rows)
+    if not totals.loss_terms:
         raise DataError(
-            f"the {rows} rows of the evaluation set have no loss terms. Check their labels, and loss_terms=."
+            f"the {totals.rows} rows of the evaluation set have no loss terms. Check their labels, and loss_terms=."
         )
-    return Evaluation(loss / terms, rows, terms)
+    return Evaluation(totals.weighted_loss / totals.loss_terms, totals.rows, totals.loss_terms)
 
 
-@contextmanager
-def _training_set_aside(engine: Any) -> Iterator[None]:
-    module, monitor = engine.module, engine.monitor
-    generators, modes = capture_generators(), [(part, part.training) for part in module.modules()]
-    offset, monitored, micro_batches = module.micro_offset, monitor.enabled, engine.micro_batches
-    # With a monitor on, eval_batch can't return the loss of each micro-batch.
-    monitor.enabled = False
-    try:
-        yield
-    finally:
-        module.micro_offset, monitor.enabled, engine.micro_batches = offset, monitored, micro_batches
-        for part, training in modes:
-            part.training = training
-        engine.reset_activation_shape()
-        restore_generators(generators)
+def _run(engine: Engine, opening: Opening, options: Options, limit: int | None, show_progress: bool) -> _Totals:
+    """This rank's part of the whole evaluation."""
+    planner = None
+    if opening.reader is not None:
+        planner = EvaluationPlanner(opening.sources, options, engine, opening.facts.seed, limit)
+    totals = _Totals()
+    expected_rows = _expected_rows(opening, limit)
+    with tqdm(total=expected_rows, desc="evaluating", unit="rows", leave=False, disable=not show_progress) as bar:
+        for step, pairs in _delivered_steps(engine, planner):
+            totals = totals.plus(_run_step(engine, step, pairs))
+            bar.update(step.all_rows)
+    if planner is not None:
+        totals = totals.plus(_Totals(rows=planner.rows, loss_terms=planner.loss_terms))
+    return totals
 
 
-def _run_rounds(engine: Any, team: Team, planner: "_Planner | None") -> tuple[Fault | None, float]:
-    """This rank's share of the weighted sum of losses."""
-    courier, total, fault = Courier(team), 0.0, None
+def _expected_rows(opening: Opening, limit: int | None) -> int | None:
+    lengths = [description.epoch_samples for description in opening.facts.descriptions]
+    if None in lengths:
+        return limit
+    rows = sum(length or 0 for length in lengths)
+    return rows if limit is None else min(rows, limit)
+
+
+def _delivered_steps(engine: Engine, planner: EvaluationPlanner | None) -> Iterator[tuple[EvaluationStep, list[Any]]]:
+    """On every rank, the reader's steps, each with the pairs that this rank needs."""
+    team = engine.team()
+    courier = Courier(team)
     while True:
         if planner is not None:
-            plan, pairs = planner.next_round()
-            courier.send(plan, pairs, everyone_listens=True, whole=engine.batch_fn is not None)
+            step, pairs = planner.plan()
+            courier.send(step, pairs, everyone_listens=True, whole=engine.has_batch_fn)
+            courier.flush()
         else:
             delivery = Delivery(team)
-            plan, pairs = delivery.notice, [delivery.popleft() for _ in range(len(delivery))]
-        courier.flush()
-        if plan.fault is not None:
-            raise plan.fault.error()
-        if not plan.calls:
-            return fault, total
-        remaining, losses = iter(pairs), []
-        for count, new_shapes in plan.calls:
-            if new_shapes:
-                engine.reset_activation_shape()
-            losses += _losses(engine, list(itertools.islice(remaining, count)), count)
-        if not all(isinstance(loss, torch.Tensor) and loss.numel() == 1 for loss in losses):
-            fault = Fault(
-                team.layout.rank, "evaluate needs the model's loss_fn to return one number for a micro-batch."
-            )
-        elif team.layout.is_last and team.layout.tensor_rank == 0:
-            total += sum(loss.item() * weight for loss, weight in zip(losses, plan.weights, strict=True) if weight)
+            step = delivery.notice
+            pairs = [delivery.popleft() for _ in range(len(delivery))]
+        if step.fault is not None:
+            raise step.fault.error()
+        yield step, pairs
+        if step.is_last:
+            return
 
 
-def _losses(engine: Any, pairs: list[Any], count: int) -> list[Any]:
-    if not count:
-        upstream.sit_out_evaluation()
-        return []
-    run = count
-    if upstream.is_dual_pipe(engine):
-        # Its schedule has a least length, and its buffers go by the engine's count. The filling's losses are dropped.
-        engine.micro_batches = run = max(count, 2 * engine.num_stages)
-        pairs = pairs + [copy.deepcopy(pairs[0]) for _ in range(run - count) if pairs]
-    losses = engine.eval_batch(iter(pairs), reduce_output=None, bcast_loss=False, num_micro_batches=run)
-    return list(losses or ())[:count]
-
-
-class _Planner:
-    """The reader's side: cuts its share of the set into calls of `eval_batch` that each have one shape."""
-
-    def __init__(
-        self, reader: Reader, options: Options, team: Team, seed: int, limit: int | None, engine: Any, bar: Any
-    ) -> None:
-        self._reader, self._options, self._team, self._left, self._bar = reader, options, team, limit, bar
-        self._padding = Padding(options.pad_side == "left", options.pad_multiple)
-        self._fixed_shapes = team.layout.stages > 1 and not engine.dynamic_shape
-        self._items = 1 if options.item == "step" else max(engine.micro_batches, _LEAST_ROUND)
-        self._shapes: Any = None
-        self.rows, self.terms = 0, 0.0
-        reader.move_to(seed, None)
-        self._fault = check_sharding(reader, team)
-
-    def next_round(self) -> tuple[_Round, list[Any]]:
-        if self._fault is not None or self._left == 0:
-            return _Round([], [], self._fault), []
-        reader, context = self._reader, f"{self._team.layout.who}, while evaluating"
-        items = self._within_limit(reader.take(self._items))
-        reader.used += self._items * reader.reading.replicas
-        plan, rows = _Round([], []), sum(rows for _, rows in items)
-        try:
-            plan, pairs = self._cut(items)
-            vote = Vote(terms=rows, witness=reader.source.witness(reader.used) if self._left != 0 else None)  # type: ignore[arg-type]
-            reader.source.release(reader.used)
-        except Exception as error:
-            vote = Vote(fault=Fault.of(error, self._team.layout.rank, context))
-        vote, calls = self._team.among_readers(
-            (vote, len(plan.calls)), lambda a, b: (merge(a[0], b[0]), max(a[1], b[1]))
-        )
-        differ = [Fault(0, differing(name)) for name, seen in (vote.witness or {}).items() if seen is None]
-        if fault := vote.fault or next(iter(differ), None):
-            return _Round([], [], fault), []
-        self.rows += rows
-        self._bar.update(int(vote.terms))
-        # All replicas make the same number of calls.
-        return plan._replace(calls=plan.calls + [(0, False)] * (calls - len(plan.calls))), pairs
-
-    def _within_limit(self, items: list[Item]) -> list[tuple[Item, int]]:
-        """Each item with the number of its rows that count."""
-        counts = [self._rows_in(item) for item in items]
-        if self._left is None:
-            return list(zip(items, counts, strict=True))
-        replica, kept = self._team.layout.replica, []
-        own = [(turn, replica, rows) for turn, rows in enumerate(counts)]
-        for turn, owner, rows in sorted(self._team.among_readers(own, operator.add)):
-            if owner == replica and self._left:
-                kept.append((items[turn], min(rows, self._left)))
-            self._left -= min(rows, self._left)
-        return kept
-
-    def _rows_in(self, item: Item) -> int:
-        if item.error:
-            return 0
-        if isinstance(item.value, list):
-            return sum(batch.row_count() for batch in item.value)
-        return item.size or row_count(item.value.tensors) or 1
-
-    def _cut(self, items: list[tuple[Item, int]]) -> tuple[_Round, list[Any]]:
-        batches: list[MicroBatch] = []
-        weights: list[float] = []
-        for item, rows in items:
-            if item.error:
-                raise DataError(f"{item.place}: {item.error}")
-            for batch in item.value if isinstance(item.value, list) else [item.value]:
-                held = batch.row_count() if isinstance(item.value, list) else self._rows_in(item)
-                if rows:
-                    batches.append(batch if held <= rows else batch.rows(0, min(rows, batch.row_count())))
-                    weights.append(min(held, rows))
-                    rows -= min(held, rows)
-        lengths = longest(batches)
-        batches = [self._padding.apply(batch, lengths) for batch in batches]
-        scale = None
-        if (counter := self._options.loss_terms) is not None:
-            terms = [count_terms(batch, counter) for batch in batches]
-            self.terms += sum(terms)
-            weights, scale = [float(count > 0) for count in terms], torch.tensor(1.0)
-        calls = []
-        for shapes, run in itertools.groupby(batches, self._buffer_shapes):
-            calls.append((len(list(run)), shapes != self._shapes))
-            self._shapes = shapes
-        return _Round(calls, weights), [batch.for_engine(scale) for batch in batches]
-
-    def _buffer_shapes(self, batch: MicroBatch) -> list[Any]:
-        return batch.shapes() if self._fixed_shapes else []
+def _run_step(engine: Engine, step: EvaluationStep, pairs: list[Any]) -> _Totals:
+    remaining = iter(pairs)
+    losses = []
+    for call in step.calls:
+        if call.new_shapes:
+            engine.reset_activation_shapes()
+        losses += engine.micro_batch_losses(list(itertools.islice(remaining, call.micro_batches)), call.micro_batches)
+    layout = engine.layout
+    if not all(isinstance(loss, torch.Tensor) and loss.numel() == 1 for loss in losses):
+        # Raised at the end, since the other ranks go on calling the engine.
+        return _Totals(Fault(layout.rank, "evaluate needs the model's loss_fn to return one number for a micro-batch."))
+    if not layout.is_last or layout.tensor_rank != 0:
+        return _Totals()
+    # A micro-batch of weight 0 may have a loss that isn't a number.
+    weighted = [loss.item() * weight for loss, weight in zip(losses, step.weights, strict=True) if weight]
+    return _Totals(weighted_loss=sum(weighted))

@@ -1,67 +1,80 @@
 """Opening a source on the readers, so that every rank learns what came of it."""
 
-import weakref
-from fractions import Fraction
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
+from ..engines.protocol import Engine
 from ..errors import DataError
-from ..ranks.team import Team
-from ..sources.claims import differing
-from ..sources.indexed import Indexed
-from .device import accelerator_with_streams, pinned_copy
+from ..sources.fingerprints import different_data
+from ..sources.protocol import Description
 from .options import Options
-from .reader import Reader
+from .reader import BatchSizes, OpenSource, Reader
 
 
-class Facts(NamedTuple):
-    """Replica 0's."""
+@dataclass(frozen=True)
+class SourceFacts:
+    """What replica 0's reader has found, which holds for the whole job."""
 
-    description: str
+    descriptions: list[Description]
     seed: int
-    pinned: bool
-    # The items in an epoch, where that is known.
-    epoch_items: Fraction | None
-    # Another replica's description, if one differs.
-    dissent: str | None = None
+    pin_memory: bool
+    # Another replica's `text`, if it differs.
+    differing_text: str | None = None
+
+    @property
+    def text(self) -> str:
+        return "; ".join(description.text for description in self.descriptions)
 
 
-def open_source(source: Any, engine: Any, options: Options, team: Team, once: bool) -> tuple[Reader | None, Facts]:
-    """Every rank calls this. The reader is None on those that don't read."""
+@dataclass(frozen=True)
+class Opening:
+    """On a rank that doesn't read, `reader` is None and there are no `sources`."""
+
+    facts: SourceFacts
+    reader: Reader | None
+    sources: list[OpenSource]
+
+
+def open_on_all_ranks(
+    source: Any, engine: Engine, options: Options, open_sources: Callable[[Reader], list[OpenSource]]
+) -> Opening:
+    """Every rank calls this, and if it fails on one reader it raises on all ranks. Only readers look at `source`."""
+    team = engine.team()
     if options.stall_timeout is not None:
+        # The other ranks must outwait a reader that stalls, to hear why.
         team.allow_silence(2 * options.stall_timeout)
-    opened: list[Reader] = []
+    reader: Reader | None = None
+    sources: list[OpenSource] = []
 
-    def open_here() -> Facts | None:
+    def open_here() -> SourceFacts | None:
+        nonlocal reader, sources
         if not team.layout.reads:
             return None
-        size = engine.train_micro_batch_size_per_gpu()
-        opened.append(reader := Reader(source, options, team.layout, size, engine.micro_batches, once))
-        seed = next(seed for seed in (options.seed, reader.stated_seed, torch.initial_seed()) if seed is not None)
-        items = reader.source.epoch_items if isinstance(reader.source, Indexed) else None
-        return Facts(reader.source.describe(), seed, reader.wants_pinning and not once, items)
+        sizes = BatchSizes(engine.micro_batch_size, engine.micro_batches)
+        reader = Reader(source, options, team.layout, sizes, engine.batch_fn_probe())
+        sources = open_sources(reader)
+        seed = torch.initial_seed() if reader.stated_seed is None else reader.stated_seed
+        return SourceFacts([opened.look_ahead.description for opened in sources], seed, reader.pin_memory)
 
     try:
         facts = team.agree(team.together(open_here, "opening the source"), _compared)
         assert facts is not None
-        if facts.dissent is not None:
-            raise DataError(f"{differing('')}\n  replica 0: {facts.description}\n  another: {facts.dissent}")
+        if facts.differing_text is not None:
+            raise DataError(f"{different_data('')}\n  replica 0: {facts.text}\n  another: {facts.differing_text}")
     except BaseException:
-        for reader in opened:
+        if reader is not None:
             reader.close()
         raise
-    facts = facts._replace(pinned=facts.pinned and accelerator_with_streams() is not None)
-    # The reader is kept until it is closed, and mustn't keep the model alive.
-    weak_engine = weakref.proxy(engine)
-    for reader in opened:
-        reader.fields.wants_raw = lambda: weak_engine.batch_fn is not None
-        reader.fields.pin = pinned_copy if facts.pinned else None
-    return (opened[0] if opened else None), facts
+    return Opening(facts, reader, sources)
 
 
-def _compared(one: Facts | None, other: Facts | None) -> Facts | None:
+def _compared(one: SourceFacts | None, other: SourceFacts | None) -> SourceFacts | None:
     if one is None or other is None:
         return one or other
-    dissent = other.description if other.description != one.description else None
-    return one._replace(dissent=one.dissent or other.dissent or dissent)
+    differing_text = one.differing_text or other.differing_text
+    if differing_text is None and other.text != one.text:
+        differing_text = other.text
+    return replace(one, differing_text=differing_text)

@@ -1,4 +1,4 @@
-"""The options that `wrap`, `evaluate` and `check_resume` share, checked once."""
+"""The options that `wrap`, `evaluate`, `Rehearsal` and `check_resume` share, checked once."""
 
 import numbers
 from collections.abc import Callable, Collection, Mapping
@@ -11,6 +11,8 @@ from ..errors import DataError
 
 @dataclass
 class Options:
+    """The docstring of `wrap` says what each means. Making one raises `DataError` for a value that can't be right."""
+
     inputs: Selector | None = None
     labels: Selector | None = None
     seed: int | None = None
@@ -31,54 +33,76 @@ class Options:
 
     @staticmethod
     def of(given: Mapping[str, Any]) -> "Options":
+        """From keyword arguments. Like a function, it raises `TypeError` for one that it doesn't know."""
         known = [field.name for field in fields(Options)]
-        if unknown := sorted(set(given) - set(known)):
+        unknown = sorted(set(given) - set(known))
+        if unknown:
             raise TypeError(f"unknown options {unknown}; the options are {known}")
         return Options(**given)
 
     def __post_init__(self) -> None:
-        for name in ("inputs", "labels"):
-            if (selector := getattr(self, name)) is not None:
-                check_selector(selector, name)
+        self._check_fields()
+        self._check_choices()
+        self._check_numbers()
+        self._check_padding()
+
+    def _check_fields(self) -> None:
+        if self.inputs is not None:
+            check_selector(self.inputs, "inputs")
+        if self.labels is not None:
+            check_selector(self.labels, "labels")
         if self.inputs is None and self.labels is not None:
             raise DataError(f"labels={self.labels!r} is given without inputs=. Say which fields are the inputs too.")
-        self._one_of("item", "micro_batch", "step")
-        self._one_of("pad_side", "right", "left")
-        self._one_of("on_error", "raise", "skip")
-        self._one_of("shuffle", None, True, False)
+        for name, function in (("prepare", self.prepare), ("loss_terms", self.loss_terms)):
+            if function is not None and not callable(function):
+                raise DataError(f"{name}={function!r} isn't a function. Pass one, or leave it out.")
+        if isinstance(self.varying, str | int):
+            self.varying = [self.varying]
+
+    def _check_choices(self) -> None:
+        _require_one_of("item", self.item, ("micro_batch", "step"))
+        _require_one_of("pad_side", self.pad_side, ("right", "left"))
+        _require_one_of("on_error", self.on_error, ("raise", "skip"))
+        _require_one_of("shuffle", self.shuffle, (None, True, False))
         if not isinstance(self.sharded, Mapping):
-            self._one_of("sharded", None, True, False)
-        self.seed = None if self.seed is None else whole_number("seed", self.seed, None)
-        self.shards = None if self.shards is None else whole_number("shards", self.shards, 1)
+            _require_one_of("sharded", self.sharded, (None, True, False))
+
+    def _check_numbers(self) -> None:
+        self.seed = optional_whole_number("seed", self.seed, None)
+        self.shards = optional_whole_number("shards", self.shards, 1)
         self.pad_multiple = whole_number("pad_multiple", self.pad_multiple, 1)
         self.max_skips = whole_number("max_skips", self.max_skips, 0)
-        for name in ("stall_warning", "stall_timeout"):
-            check_seconds(name, getattr(self, name))
-        for name in ("prepare", "loss_terms"):
-            if (function := getattr(self, name)) is not None and not callable(function):
-                raise DataError(f"{name}={function!r} isn't a function. Pass one, or leave it out.")
-        self._check_padding()
+        check_seconds("stall_warning", self.stall_warning)
+        check_seconds("stall_timeout", self.stall_timeout)
 
     def _check_padding(self) -> None:
         pad = {} if self.pad is None else self.pad
         if not isinstance(pad, Mapping) or not all(isinstance(fill, numbers.Real) for fill in pad.values()):
             raise DataError(f'pad={pad!r} must map fields to numbers, as in pad={{"input_ids": 0, "labels": -100}}.')
-        if not pad and (self.pad_side, self.pad_multiple) != ("right", 1):
+        if not pad and (self.pad_side != "right" or self.pad_multiple != 1):
             raise DataError("pad_side= and pad_multiple= do nothing without pad=. Name the fields to pad there.")
-        if isinstance(self.varying, str | int):
-            self.varying = [self.varying]
 
-    def _one_of(self, name: str, *allowed: object) -> None:
-        if getattr(self, name) not in allowed:
-            raise DataError(f"{name}={getattr(self, name)!r} is not known. Use {' or '.join(map(repr, allowed))}.")
+
+def _require_one_of(name: str, value: Any, allowed: tuple[object, ...]) -> None:
+    if value not in allowed:
+        raise DataError(f"{name}={value!r} is not known. Use {' or '.join(map(repr, allowed))}.")
 
 
 def whole_number(name: str, value: Any, least: int | None) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or (least is not None and int(value) < least):
-        raise DataError(f"{name}={value!r} must be a whole number{'' if least is None else f', {least} or more'}.")
+    """An argument as an int. Raises `DataError` unless it is a whole number, and at least `least` if that is given."""
+    is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not is_whole or (least is not None and value < least):
+        limit = "" if least is None else f", {least} or more"
+        raise DataError(f"{name}={value!r} must be a whole number{limit}.")
     return int(value)
 
 
+def optional_whole_number(name: str, value: Any, least: int | None) -> int | None:
+    """Like `whole_number`, for an argument that may be None."""
+    return None if value is None else whole_number(name, value, least)
+
+
 def check_seconds(name: str, value: Any) -> None:
+    """Raise `DataError` unless an argument is a time or None."""
     if value is not None and not (isinstance(value, numbers.Real) and float(value) > 0):
         raise DataError(f"{name}={value!r} must be a number of seconds above 0, or None.")

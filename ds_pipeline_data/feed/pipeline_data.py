@@ -5,83 +5,80 @@ import multiprocessing.util
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import FrameType
-from typing import Any, Literal, Self
+from typing import Any, NamedTuple, Self
 
-from ..batches.selectors import Field, Selector
 from ..checkpoint.loading import open_checkpoint
 from ..checkpoint.saving import save_checkpoint
+from ..engines.accelerator import accelerator_with_streams
+from ..engines.adapter import adapt
 from ..errors import DataError
 from ..log import log
 from ..ranks.delivery import Courier, Delivery
 from ..ranks.faults import Fault
-from ..ranks.team import Team
-from ..sources.protocol import State
-from ..sources.sharded import joined
-from .device import Batches, SideStream, accelerator_with_streams
-from .leader import EngineView, Leader
-from .opening import open_source
-from .options import Options, check_seconds, whole_number
-from .restoring import OnMismatch, restart, restore
-from .stopping import Timer, Triggers
-from .votes import Limits, Notice, Step, Vote, merge
+from ..state.run import DataState
+from .device import PairQueue, PairsOnDevice, SideStream, pinned_copy
+from .opening import open_on_all_ranks
+from .options import Options, check_seconds, optional_whole_number, whole_number
+from .planner import Limits, StepPlanner
+from .reader import Reader
+from .resuming import OnMismatch, resume
+from .saving import checkpoint_files, whole_state
+from .stopping import StopTriggers, Timer
+from .votes import Notice, Step, Vote, merge_votes
 
 Path = str | os.PathLike[str]
 
 
-def wrap(
-    source: Any,
-    engine: Any,
-    *,
-    inputs: Selector | None = None,
-    labels: Selector | None = None,
-    seed: int | None = None,
-    shuffle: bool | None = None,
-    prepare: Callable[[Any], Any] | None = None,
-    item: Literal["micro_batch", "step"] = "micro_batch",
-    sharded: bool | Mapping[str, bool] | None = None,
-    shards: int | None = None,
-    pad: Mapping[Field, Any] | None = None,
-    pad_side: Literal["right", "left"] = "right",
-    pad_multiple: int = 1,
-    varying: Collection[Field] = (),
-    loss_terms: Callable[[Any], Any] | None = None,
-    on_error: Literal["raise", "skip"] = "raise",
-    max_skips: int = Options.max_skips,
-    stall_warning: float | None = Options.stall_warning,
-    stall_timeout: float | None = Options.stall_timeout,
-) -> "PipelineData":
-    """Make `source` the iterator for `engine.train_batch(data_iter=...)`. Call it on every rank.
+class _EngineStep(NamedTuple):
+    """Which of the engine's steps some micro-batches were made for."""
 
-    `source` is ignored, and may be None, on ranks that don't read. The options are described in docs/api.md.
-    """
-    options = {name: value for name, value in locals().items() if name not in ("source", "engine")}
-    return PipelineData(source, engine, Options(**options))
+    global_steps: int
+    micro_batches: int
 
 
 class PipelineData:
-    """What `wrap` returns. Its methods are called on every rank, unless they say otherwise."""
+    """What `wrap` returns: the iterator for `engine.train_batch`, which also knows where in the data the run is.
+
+    Call its methods on every rank, unless they say otherwise. They raise `DataError` on all ranks or on none.
+    """
 
     def __init__(self, source: Any, engine: Any, options: Options) -> None:
-        self._engine, self._team = engine, Team.of(engine)
-        layout = self._layout = self._team.layout
-        reader, self._facts = open_source(source, engine, options, self._team, once=False)
-        self._leader = Leader(reader, options, self._team, self._facts.seed) if reader else None
-        self._whole_steps = options.item == "step"
-        self._courier, self._triggers = Courier(self._team), Triggers(layout.rank)
-        self._side_stream = None
-        if self._facts.pinned:
-            self._side_stream = SideStream(accelerator_with_streams(), engine.device, (layout.is_first, layout.is_last))
-        self._batches: Batches = deque()
-        # The engine's (global_steps, micro_batches) for which the batches were cut.
-        self._cut_for: tuple[int, int] | None = None
-        self._under_steps = self._closed = False
+        self._engine = adapt(engine)
+        self._team = self._engine.team()
+        self._layout = self._team.layout
+        opening = open_on_all_ranks(source, self._engine, options, Reader.open_for_training)
+        self._seed = opening.facts.seed
+        (self._description,) = opening.facts.descriptions
+        self._side_stream: SideStream | None = None
+        accelerator = accelerator_with_streams() if opening.facts.pin_memory else None
+        if accelerator is not None:
+            self._side_stream = SideStream(accelerator, self._engine.device, self._layout)
+        # These two are None on a rank that doesn't read.
+        self._planner: StepPlanner | None = None
+        self._close_reader: multiprocessing.util.Finalize[Any] | None = None
+        if opening.reader is not None:
+            # Unlike atexit, this also runs in a rank that is a multiprocessing child, and before it joins our workers.
+            self._close_reader = multiprocessing.util.Finalize(self, opening.reader.close, exitpriority=10)
+            (opened,) = opening.sources
+            if self._side_stream is not None:
+                opened.look_ahead.pin = pinned_copy
+            self._planner = StepPlanner(
+                opening.reader, opened, options, self._team, self._engine, self._seed, logs=self._layout.speaks
+            )
+        self._courier = Courier(self._team)
+        self._stop_triggers = StopTriggers(self._layout.rank)
+        # What is left of the present step, and the engine's step that it is for.
+        self._pairs: PairQueue = deque()
+        self._pairs_are_for: _EngineStep | None = None
+        # Whether the user's code is in the body of a loop over `steps()`.
+        self._is_under_steps = False
+        self._is_closed = False
         self._seconds_waited = 0.0
-        # Unlike atexit, this also runs in a rank that is a multiprocessing child, and before it joins our workers.
-        self._close_reader = multiprocessing.util.Finalize(self, reader.close if reader else int, exitpriority=10)
-        if engine.module.micro_offset:
-            engine.reset_activation_shape()
+        if self._engine.has_run_forward:
+            # Its buffers are sized for other data.
+            self._engine.reset_activation_shapes()
 
     # The engine's side
 
@@ -90,120 +87,150 @@ class PipelineData:
 
     def __next__(self) -> Any:
         _require_train_batch(inspect.currentframe())
-        began, engine = time.perf_counter(), self._engine
-        if self._cut_for != (engine.global_steps, engine.micro_batches):
+        began = time.perf_counter()
+        if self._pairs_are_for != self._engine_step():
             self._begin_bare_step()
-        if not len(self._batches):
+        if not len(self._pairs):
             raise DataError(
-                f"more than the {engine.micro_batches} micro-batches of one step were asked for. Give the engine this "
-                "iterator itself, with nothing between that reads ahead; after a step that failed, load a checkpoint."
+                f"more than the {self._engine.micro_batches} micro-batches of one step were asked for. Give the engine "
+                "this iterator itself, with nothing between that reads ahead. After a step that failed on every rank, "
+                "load a checkpoint; after one that failed on some, start the job again."
             )
-        batch = self._batches.popleft()
-        if self._leader is not None:
-            self._leader.reader.hand_over()
+        pair = self._pairs.popleft()
+        if self._planner is not None:
+            self._planner.hand_over()
         self._seconds_waited += time.perf_counter() - began
-        return batch
+        return pair
+
+    def _engine_step(self) -> _EngineStep:
+        return _EngineStep(self._engine.global_steps, self._engine.micro_batches)
 
     def _begin_bare_step(self) -> None:
+        """Begin a step from inside the engine, where middle stages can't take part."""
         vote = Vote()
-        if self._layout.reads and not self._under_steps and (why := self._triggers.reason()):
-            problem = (
-                f"a stop was requested by {why}, but a bare loop can't end on all ranks at once. Use data.steps()."
-            )
-            vote = Vote(fault=Fault(self._layout.rank, problem))
-        if (fault := self._begin_step(None, vote).fault) is not None:
+        if self._layout.reads and not self._is_under_steps:
+            reason = self._stop_triggers.poll()
+            if reason is not None:
+                vote.fault = Fault(
+                    self._layout.rank,
+                    f"a stop was requested by {reason}, but a bare loop can't end on all ranks at once. "
+                    "Use data.steps().",
+                )
+        fault = self._begin_step(None, vote).fault
+        if fault is not None:
             if self._layout.reads:
                 # At once, before the other stages report their broken connections.
                 log.error("%s", fault.text)
             raise fault.error()
 
     def _begin_step(self, limits: Limits | None, vote: Vote) -> Notice:
+        """Have the next step planned, and delivered to this rank. `limits` is None in a bare loop."""
         self._drop_step()
-        engine, whole = self._engine, self._engine.batch_fn is not None
+        takes_whole_batches = self._engine.has_batch_fn
         if limits is not None:
-            vote = self._team.collect(vote, merge)
-        if self._leader is not None:
-            notice, batches = self._leader.plan(self._view(), limits, vote)
-            self._courier.send(notice, batches, everyone_listens=limits is not None, whole=whole)
-            self._batches = deque(batches)
+            vote = self._team.collect(vote, merge_votes)
+        if self._planner is not None:
+            notice, pairs = self._planner.plan(limits, vote)
+            self._courier.send(notice, pairs, everyone_listens=limits is not None, whole=takes_whole_batches)
+            self._pairs = deque(pairs)
         else:
-            self._batches = delivery = Delivery(self._team, self._facts.pinned)
+            delivery = Delivery(self._team, pinned=self._side_stream is not None)
             notice = delivery.notice
-        if self._side_stream is not None and not whole:
-            self._batches = self._side_stream.over(self._batches)
+            self._pairs = delivery
+        if self._side_stream is not None and not takes_whole_batches:
+            self._pairs = PairsOnDevice(self._pairs, self._side_stream)
         if notice.new_shapes:
-            engine.reset_activation_shape()
+            self._engine.reset_activation_shapes()
         if notice.step is not None:
-            self._cut_for = engine.global_steps, engine.micro_batches
+            self._pairs_are_for = self._engine_step()
         return notice
-
-    def _require_open(self) -> None:
-        if self._closed:
-            raise DataError("this data has been closed. Call wrap again.")
 
     def _drop_step(self) -> None:
         self._require_open()
-        self._batches.clear()
-        self._cut_for = None
+        self._pairs.clear()
+        self._pairs_are_for = None
 
-    def _view(self) -> EngineView:
-        engine = self._engine
-        fixed_shapes = self._layout.stages > 1 and not engine.dynamic_shape
-        return EngineView(
-            engine.global_steps, engine.train_micro_batch_size_per_gpu(), engine.micro_batches, fixed_shapes
-        )
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise DataError("this data has been closed. Call wrap again.")
 
     # The loop
 
     def steps(
         self, *, max_steps: int | None = None, epochs: int | None = None, save_every_seconds: float | None = None
     ) -> Iterator[Step]:
-        """The same steps on every rank, each for one `train_batch`. Limits count from the run's start."""
+        """Yield the same steps on every rank. Call `engine.train_batch(data_iter=data)` once for each.
+
+        Args:
+            max_steps: End after the step of this number. Both limits count from the start of the run.
+            epochs: End with the step that holds the last sample of this many epochs.
+            save_every_seconds: Set `step.save_due` whenever this much time has passed.
+
+        Raises:
+            DataError: On every rank, before the step that a reader can't give. The run can then be saved, or the
+                data mended and `steps` called again.
+
+        Example:
+            >>> for step in data.steps(max_steps=1000):
+            ...     loss = engine.train_batch(data_iter=data)
+        """
         check_seconds("save_every_seconds", save_every_seconds)
-        limits = Limits(
-            None if max_steps is None else whole_number("max_steps", max_steps, 0),
-            None if epochs is None else whole_number("epochs", epochs, 0),
-        )
-        return self._steps(limits, Timer(save_every_seconds if self._layout.speaks else None))
+        limits = Limits(optional_whole_number("max_steps", max_steps, 0), optional_whole_number("epochs", epochs, 0))
+        # One clock decides for all.
+        save_timer = Timer(save_every_seconds if self._layout.speaks else None)
+        return self._steps(limits, save_timer)
 
     def _steps(self, limits: Limits, save_timer: Timer) -> Iterator[Step]:
         while True:
             began = time.perf_counter()
-            notice = self._begin_step(limits, Vote(stop=self._triggers.reason(), save_due=save_timer.due))
+            vote = Vote(stop_reason=self._stop_triggers.poll(), save_due=save_timer.is_due)
+            notice = self._begin_step(limits, vote)
             self._seconds_waited += time.perf_counter() - began
             if notice.fault is not None:
                 raise notice.fault.error()
-            if (step := notice.step) is None:
+            step = notice.step
+            if step is None:
                 return
             if step.save_due:
                 save_timer.restart()
             if step.stop_reason is not None:
-                self._triggers.requested = None
+                self._stop_triggers.clear_request()
                 if self._layout.speaks:
                     log.info("Stopping after step %d, because of %s.", step.number, step.stop_reason)
-            self._under_steps = True
+            self._is_under_steps = True
             try:
                 yield step
             finally:
-                self._under_steps = False
-            # Loading or restarting inside the loop drops the step, and is no mistake.
-            if self._cut_for is not None and self._cut_for[0] == self._engine.global_steps:
-                raise DataError(
-                    f"step {step.number} was not trained on. Call engine.train_batch(data_iter=data) once for each "
-                    "step; to leave some out, use data.skip_steps()."
-                )
+                self._is_under_steps = False
+            self._require_trained(step)
             if step.is_last:
                 return
 
+    def _require_trained(self, step: Step) -> None:
+        # Loading or restarting inside the loop drops the step, and is no mistake.
+        if self._pairs_are_for is not None and self._pairs_are_for.global_steps == self._engine.global_steps:
+            raise DataError(
+                f"step {step.number} was not trained on. Call engine.train_batch(data_iter=data) once for each "
+                "step; to leave some out, use data.skip_steps()."
+            )
+
     def request_stop(self) -> None:
         """Make the next step the last on all ranks. Any one rank may call it, from a signal handler too."""
-        self._triggers.request("request_stop()")
+        self._stop_triggers.request("request_stop()")
 
     def stop_on(
         self, *, signals: Iterable[int | str] = (), file: Path | None = None, after_seconds: float | None = None
     ) -> None:
-        """Request a stop when this rank gets one of `signals`, or sees `file`, or `after_seconds` from now."""
-        self._triggers.arm(signals, file, after_seconds)
+        """Request a stop when this rank gets a signal, sees a file, or runs out of time.
+
+        Call it before loading or training, so that the workers outlive the signals too.
+
+        Args:
+            signals: Numbers or names, such as "SIGTERM". `close` gives their handlers back.
+            file: A path that doesn't exist yet. It is left in place, so remove it before the next start.
+            after_seconds: Counted from now.
+        """
+        self._stop_triggers.watch(signals, file, after_seconds)
 
     def peek(self) -> Any:
         """On a rank that reads, a copy of its next micro-batch, which stays unconsumed; None on the others.
@@ -211,7 +238,7 @@ class PipelineData:
         Any rank may call it alone.
         """
         self._require_open()
-        return self._leader and self._leader.peek(self._view())
+        return None if self._planner is None else self._planner.peek()
 
     @property
     def seconds_waited(self) -> float:
@@ -221,52 +248,64 @@ class PipelineData:
     @property
     def steps_per_epoch(self) -> int | None:
         """At the engine's present batch size. None for a source that orders itself, and for a mixture."""
-        if self._facts.epoch_items is None:
-            return None
-        step_items = self._layout.replicas * (1 if self._whole_steps else self._engine.micro_batches)
-        return int(-(-self._facts.epoch_items // step_items))
+        return self._description.steps_per_epoch(self._engine.micro_batches, self._layout.replicas)
 
     # Position
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last step trained on: JSON-safe, and the same on every rank."""
+        """The position after the last step trained on: JSON-safe, and the same on every rank.
 
-        def join(one: State | None, other: State | None) -> State | None:
-            return {**one, "source": joined(one["source"], other["source"])} if one and other else one or other
+        Raises:
+            ResumeError: The engine is at another step than the data.
+        """
+        return whole_state(self._team, self._team.together(self._own_state))
 
-        state = self._team.agree(self._team.together(self._own_state), join)
-        assert state is not None
-        return state
-
-    def _own_state(self) -> State | None:
+    def _own_state(self) -> DataState | None:
         self._require_open()
-        return self._leader.state(self._view()) if self._leader else None
+        if self._planner is None:
+            return None
+        return self._planner.progress.state(self._engine.global_steps, self._engine.micro_batches)
 
     def load_state_dict(self, state: Mapping[str, Any], *, on_mismatch: OnMismatch = "raise") -> None:
-        """Go on from a state, on any layout. If it is refused, the data stays where it was."""
-        self._restore(lambda: state, on_mismatch)
+        """Go on from a state, on any layout. The engine must be at the state's step, or at step 0.
 
-    def _restore(self, read_state: Callable[[], Any], on_mismatch: OnMismatch) -> None:
+        Args:
+            state: What `state_dict` returned.
+            on_mismatch: If the source isn't the one that the state was saved from, "continue" keeps the position,
+                and "restart" begins the data afresh.
+
+        Raises:
+            ResumeError: The data can't go on exactly. It then stays where it was.
+        """
+        self._resume(state, [], on_mismatch)
+
+    def _resume(self, state: Any, shard_states: list[Any], on_mismatch: OnMismatch) -> None:
         self._drop_step()
-        restore(self._team, self._leader, self._view(), read_state, on_mismatch)
+        progress = None if self._planner is None else self._planner.progress
+        resume(self._team, progress, self._engine, state, on_mismatch, shard_states)
 
     def restart(self) -> None:
         """Begin the data afresh, at whatever step the engine is."""
         self._drop_step()
-        if self._leader is not None:
-            restart(self._leader, self._facts.seed, self._engine.global_steps)
+        if self._planner is not None:
+            self._planner.progress.restart(self._seed, self._engine.global_steps)
 
     def skip_steps(self, first: int, last: int) -> None:
-        """Leave out the data of these steps: step `first` gets what step `last + 1` would have."""
+        """Leave out the data of these steps: step `first` gets what step `last + 1` would have.
+
+        It is saved with the state, and it holds when this object loads an earlier one.
+
+        Raises:
+            DataError: Step `first` has been trained on already.
+        """
         first = whole_number("first", first, 1)
         last = whole_number("last", last, first)
 
-        def plan() -> None:
-            if self._leader is not None:
-                self._leader.settle(self._engine.global_steps)
-                self._leader.ledger.plan_skip(first, last)
+        def plan_skip() -> None:
+            if self._planner is not None:
+                self._planner.progress.plan_skip(first, last, self._engine.global_steps)
 
-        self._team.together(plan)
+        self._team.together(plan_skip)
         self._drop_step()
 
     def save_checkpoint(
@@ -278,10 +317,23 @@ class PipelineData:
         keep: int | None = None,
         **engine_options: Any,
     ) -> None:
-        """Save the engine, the data position and the generators, all or nothing."""
-        keep = None if keep is None else whole_number("keep", keep, 1)
-        state = self._team.together(self._own_state)
-        save_checkpoint(self._engine, self._team, state, dir, tag, client_state, keep, engine_options)
+        """Save the engine, the data position and the random generators, all or nothing.
+
+        Args:
+            dir: A folder that all hosts share.
+            tag: The checkpoint's name; by default `global_step` and the engine's step.
+            client_state: Anything of your own, which `load_checkpoint` returns.
+            keep: Afterwards, delete all but this many of the checkpoints that have default tags.
+            **engine_options: `save_latest` and `exclude_frozen_parameters`, as in DeepSpeed.
+
+        Raises:
+            DataError: Some rank couldn't write. The earlier checkpoints are unharmed.
+        """
+        keep = optional_whole_number("keep", keep, 1)
+        files = checkpoint_files(self._team, self._team.together(self._own_state))
+        save_checkpoint(
+            self._engine, files, dir, tag=tag, client_state=client_state, keep=keep, engine_options=engine_options
+        )
 
     def load_checkpoint(
         self,
@@ -292,18 +344,36 @@ class PipelineData:
         on_mismatch: OnMismatch = "raise",
         **engine_options: Any,
     ) -> dict[str, Any] | None:
-        """Load on any layout. Returns the saved `client_state`, or None if there is no checkpoint."""
-        checkpoint = open_checkpoint(self._engine, self._team, dir, tag, missing_ok, engine_options)
+        """Load the engine, the data position and the random generators, on any layout.
+
+        Args:
+            dir: As given to `save_checkpoint`.
+            tag: By default the latest complete checkpoint.
+            missing_ok: Whether a folder without checkpoints means a new run.
+            on_mismatch: As for `load_state_dict`.
+            **engine_options: `load_module_strict`, `load_optimizer_states`, `load_lr_scheduler_states` and
+                `load_module_only`, as in DeepSpeed.
+
+        Returns:
+            The saved `client_state`, or None if there is no checkpoint.
+
+        Raises:
+            ResumeError: The run can't go on exactly. Nothing has then been changed.
+        """
+        checkpoint = open_checkpoint(self._engine, dir, tag=tag, missing_ok=missing_ok, engine_options=engine_options)
         if checkpoint is None:
             return None
-        self._restore(checkpoint.data_state, on_mismatch)
-        return checkpoint.load_engine()
+        # The data first, since it can still refuse, and can then be put back.
+        self._resume(checkpoint.data_state, checkpoint.shard_states, on_mismatch)
+        return checkpoint.load_into_engine()
 
     def close(self) -> None:
-        """End the workers, and give back the signals. Any rank may call it alone, and more than once."""
-        self._closed, self._cut_for = True, None
-        self._close_reader()
-        self._triggers.disarm()
+        """End the workers, and give back the signal handlers. Any rank may call it alone, and more than once."""
+        self._is_closed = True
+        self._pairs_are_for = None
+        if self._close_reader is not None:
+            self._close_reader()
+        self._stop_triggers.close()
 
     def __enter__(self) -> Self:
         return self

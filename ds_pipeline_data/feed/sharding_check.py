@@ -1,32 +1,71 @@
 """The readers' check, before the first step, that their data is shared as the user said."""
 
+from typing import NamedTuple
+
+from ..log import log
 from ..ranks.faults import Fault, first_fault
-from ..ranks.layout import Layout
 from ..ranks.team import Team
-from ..sources.claims import false_claim
-from ..sources.protocol import Evidence
-from .reader import Reader
+from ..sources.assembly import Leaf
+from ..sources.fingerprints import Fingerprint, Probe, sharding_problem
 
-_Findings = tuple[Fault | None, list[Evidence]]
-
-
-def check_sharding(reader: Reader, team: Team) -> Fault | None:
-    """Starts the reader. Every reader calls this, and gets the same answer."""
-    # A quick look settles it, unless samples hold noise that we can't seed.
-    for thorough in (False, True):
-        fault, evidence = team.among_readers(_look(reader, team.layout, thorough), _merged)
-        if fault is not None or (problem := false_claim(evidence)) is None:
-            return fault
-    return Fault(0, str(problem))
+# Samples that can't be read are no evidence, so others are tried, this many times in all.
+_ATTEMPTS = 16
 
 
-def _look(reader: Reader, layout: Layout, thorough: bool) -> _Findings:
-    try:
-        reader.start()
-        return None, reader.source.evidence(thorough)
-    except Exception as error:
-        return Fault.of(error, layout.rank, f"{layout.who}, while starting the source"), []
+class _Findings(NamedTuple):
+    fault: Fault | None
+    fingerprints: list[Fingerprint]
+
+
+def check_sharding(leaves: list[Leaf], team: Team, earlier: Fault | None = None) -> Fault | None:
+    """Every reader calls this with its started sources, and gets the same answer: what is wrong, if anything.
+
+    A reader that couldn't start its sources passes that fault as `earlier`, and it is the answer.
+    """
+    for attempt in range(_ATTEMPTS):
+        findings = _compare(leaves, team, Probe(attempt), earlier)
+        if findings.fault is None and sharding_problem(findings.fingerprints) is not None:
+            # A quick look can take noise that we can't seed for other data.
+            findings = _compare(leaves, team, Probe(attempt, thorough=True), None)
+        if findings.fault is not None:
+            return findings.fault
+        problem = sharding_problem(findings.fingerprints)
+        if problem is not None:
+            return Fault(0, problem)
+        unread = {fingerprint.source for fingerprint in findings.fingerprints if not fingerprint.digests}
+        if not unread:
+            return None
+        leaves = [leaf for leaf in leaves if leaf.part in unread]
+    if team.layout.speaks:
+        names = ", ".join(sorted(name or "the source" for name in unread))
+        log.warning(
+            "How the replicas share %s could not be checked: none of %d samples could be read.", names, _ATTEMPTS
+        )
+    return None
+
+
+def _compare(leaves: list[Leaf], team: Team, probe: Probe, earlier: Fault | None) -> _Findings:
+    """All readers' findings together."""
+    own = _Findings(earlier, [])
+    if earlier is None:
+        try:
+            own = _Findings(None, _fingerprints(leaves, probe))
+        except Exception as error:
+            own = _Findings(Fault.of(error, team.layout.rank, f"{team.layout.who}, while starting the source"), [])
+    return team.among_readers(own, _merged)
+
+
+def _fingerprints(leaves: list[Leaf], probe: Probe) -> list[Fingerprint]:
+    found = []
+    for leaf in leaves:
+        fingerprint = leaf.source.fingerprint(probe)
+        if fingerprint is not None:
+            # Shards are compared within their part, so they go by its name.
+            found.append(fingerprint._replace(source=leaf.part))
+    return found
 
 
 def _merged(one: _Findings, other: _Findings) -> _Findings:
-    return first_fault(one[0], other[0]), one[1] + other[1]
+    # Each only once, so that readers who agree send no more for being many.
+    fingerprints = list(dict.fromkeys(one.fingerprints + other.fingerprints))
+    return _Findings(first_fault(one.fault, other.fault), fingerprints)

@@ -4,70 +4,81 @@ import os
 import signal
 import time
 from collections.abc import Iterable
-from typing import Any
 
 from ..errors import DataError
+from ..signals import InstalledHandler
 from .options import check_seconds
 
 
-class Triggers:
+class StopTriggers:
+    """What makes one rank ask for a stop: a call, a signal, a file or the clock."""
+
     def __init__(self, rank: int) -> None:
         self._rank = rank
-        self.requested: str | None = None
+        self._reason: str | None = None
         self._file: str | None = None
         self._deadline: float | None = None
-        self._replaced: dict[int, Any] = {}
+        self._handlers: list[InstalledHandler] = []
 
     def request(self, why: str) -> None:
-        self.requested = self.requested or f"{why} on rank {self._rank}"
+        """The first reason stands. Safe in a signal handler."""
+        if self._reason is None:
+            self._reason = f"{why} on rank {self._rank}"
 
-    def arm(self, signals: Iterable[int | str], file: str | os.PathLike[str] | None, seconds: float | None) -> None:
+    def clear_request(self) -> None:
+        """The stop has been granted. A file that is still there, or a time that has passed, will ask again."""
+        self._reason = None
+
+    def watch(self, signals: Iterable[int | str], file: str | os.PathLike[str] | None, seconds: float | None) -> None:
+        """Add triggers; the arguments are those of `stop_on`."""
         check_seconds("after_seconds", seconds)
-        for number in [parse_signal(given) for given in signals]:
-            previous = signal.signal(number, lambda received, _: self.request(signal.Signals(received).name))
-            self._replaced.setdefault(number, previous)
+        numbers = [_signal_named(given) for given in signals]
+        for number in numbers:
+            handler = InstalledHandler(number, lambda received, _: self.request(signal.Signals(received).name))
+            self._handlers.append(handler)
         if file is not None:
             self._file = os.fspath(file)
         if seconds is not None:
             self._deadline = time.monotonic() + seconds
 
-    def reason(self) -> str | None:
+    def poll(self) -> str | None:
+        """Look at the file and the clock, and return why this rank asks for a stop, if it does."""
         if self._file is not None and os.path.exists(self._file):
             self.request(f"the file {self._file}")
         if self._deadline is not None and time.monotonic() >= self._deadline:
             self.request("the time limit")
-        return self.requested
+        return self._reason
 
-    def disarm(self) -> None:
-        for number, handler in self._replaced.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        self._replaced = {}
+    def close(self) -> None:
+        """Give back the signal handlers."""
+        for handler in self._handlers:
+            handler.give_back()
 
 
-def parse_signal(given: int | str) -> signal.Signals:
+def _signal_named(given: int | str) -> signal.Signals:
+    refusal = DataError(f"{given!r} isn't a signal that can be handled. Use one such as SIGTERM or SIGUSR1.")
     try:
-        found = (
-            signal.Signals["SIG" + given.upper().removeprefix("SIG")]
-            if isinstance(given, str)
-            else signal.Signals(given)
-        )
+        if isinstance(given, str):
+            found = signal.Signals["SIG" + given.upper().removeprefix("SIG")]
+        else:
+            found = signal.Signals(given)
     except (KeyError, ValueError):
-        found = signal.SIGKILL
+        raise refusal from None
     if found in (signal.SIGKILL, signal.SIGSTOP):
-        raise DataError(f"{given!r} isn't a signal that can be handled. Use one such as SIGTERM or SIGUSR1.")
+        raise refusal
     return found
 
 
 class Timer:
-    """Goes off once in every period."""
+    """Is due once `seconds` have passed since it was made or restarted; with None, never."""
 
     def __init__(self, seconds: float | None) -> None:
         self._seconds = seconds
-        self.restart()
+        self._since = time.monotonic()
 
     def restart(self) -> None:
         self._since = time.monotonic()
 
     @property
-    def due(self) -> bool:
+    def is_due(self) -> bool:
         return self._seconds is not None and time.monotonic() - self._since >= self._seconds

@@ -1,78 +1,76 @@
 """What the ranks tell each other as a step begins, and what they are told."""
 
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from ..ranks.faults import Fault, first_fault
-from ..sources.protocol import Skip
+from ..sources.protocol import Replacement
 
 
 @dataclass(frozen=True)
 class Step:
-    """One optimizer step. It is the same on every rank."""
+    """One optimizer step, as `data.steps()` yields it. It is the same on every rank.
+
+    Attributes:
+        number: Counted from 1, from the start of the run.
+        epoch: That of its first sample, counted from 0.
+        ends_epoch: Whether it holds the last sample of that epoch.
+        is_last: Whether `steps()` ends after it, at a limit or because a stop was requested.
+        save_due: Whether the time given as `steps(save_every_seconds=...)` has passed.
+        stop_reason: Why the run ends early, on the last step of one that does.
+        loss_terms: All replicas' together, with `loss_terms=`.
+        skipped_samples: Those replaced so far in the run, with `on_error="skip"`.
+    """
 
     number: int
-    """Counted from 1, from the start of the run."""
     epoch: int
-    """That of its first sample, counted from 0."""
     ends_epoch: bool
     is_last: bool
     save_due: bool = False
-    """The time given as `steps(save_every_seconds=...)` has passed."""
     stop_reason: str | None = None
-    """Why the run ends early, on the last step of one that does."""
     loss_terms: float | None = None
-    """All replicas' together, with `loss_terms=`."""
     skipped_samples: int = 0
-    """Replaced so far in the run, with `on_error="skip"`."""
 
 
-@dataclass(frozen=True)
-class Limits:
-    max_steps: int | None
-    epochs: int | None
-
-
-class Vote(NamedTuple):
-    """Its size doesn't grow as votes are merged, bad samples aside."""
+@dataclass(slots=True)
+class Vote:
+    """What one or more ranks know of the next step. It doesn't grow as votes are merged, bad samples aside."""
 
     fault: Fault | None = None
-    stop: str | None = None
+    stop_reason: str | None = None
     save_due: bool = False
-    terms: float = 0.0
-    # Those of this step's first sample and of the next step's: the least of any replica.
+    loss_terms: float = 0.0
+    # The epochs at the step's start and at its end: the least of any replica.
     epoch: float = math.inf
     next_epoch: float = math.inf
-    # By source, a digest that all readers should share; None once two have differed.
-    witness: dict[str, int | None] | None = None
-    skips: tuple[Skip, ...] = ()
+    # By source, a digest of the step's items that all readers should have found alike; None once two have differed.
+    step_digests: dict[str, int | None] = field(default_factory=dict)
+    replacements: tuple[Replacement, ...] = ()
 
 
-def merge(one: Vote, other: Vote) -> Vote:
-    witness = one.witness or other.witness
-    if one.witness and other.witness:
-        witness = {name: seen if other.witness.get(name) == seen else None for name, seen in one.witness.items()}
+def merge_votes(one: Vote, other: Vote) -> Vote:
+    """The vote of both together."""
+    step_digests = {**other.step_digests, **one.step_digests}
+    for source, digest in other.step_digests.items():
+        if step_digests[source] != digest:
+            step_digests[source] = None
     return Vote(
-        first_fault(one.fault, other.fault),
-        one.stop or other.stop,
-        one.save_due or other.save_due,
-        one.terms + other.terms,
-        min(one.epoch, other.epoch),
-        min(one.next_epoch, other.next_epoch),
-        witness,
-        one.skips + other.skips,
+        fault=first_fault(one.fault, other.fault),
+        stop_reason=one.stop_reason or other.stop_reason,
+        save_due=one.save_due or other.save_due,
+        loss_terms=one.loss_terms + other.loss_terms,
+        epoch=min(one.epoch, other.epoch),
+        next_epoch=min(one.next_epoch, other.next_epoch),
+        step_digests=step_digests,
+        replacements=one.replacements + other.replacements,
     )
-
-
-def merge_longest(one: dict[int, int], other: dict[int, int]) -> dict[int, int]:
-    return {index: max(one.get(index, 0), other.get(index, 0)) for index in one.keys() | other.keys()}
 
 
 @dataclass(frozen=True)
 class Notice:
-    """The reader's word to its pipeline: a step, a fault, or with neither the end."""
+    """A reader's word to its pipeline: a step, a fault, or with neither the end of training."""
 
     step: Step | None = None
     fault: Fault | None = None
+    # Whether the step's shapes differ from the last step's, so that the engine must size its buffers again.
     new_shapes: bool = False

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ..checkpoint.folder import Checkpoint
-from ..checkpoint.live import TIED
-from ..checkpoint.weights import read_weights
+from ..checkpoint.reshard.weights import read_weights
+from ..engines.records import TIED
 from ..errors import DataError
 from .skeleton import weightless
 from .splitting import TIE, split_model

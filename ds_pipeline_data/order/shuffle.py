@@ -1,9 +1,7 @@
 """The row at any position of a run, without a table of rows."""
 
 import itertools
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +12,6 @@ MAX_ROWS = 2**62
 # A Feistel network on a few bits reaches too few permutations to be uniform.
 _SORT_UP_TO = 4096
 _ROUNDS = 6
-# For this many, plain integers are quicker than numpy's calls.
-_FEW = 16
 
 
 def permute(offsets: NDArray[np.int64], length: int, seed: int, epoch: int) -> NDArray[np.int64]:
@@ -25,40 +21,42 @@ def permute(offsets: NDArray[np.int64], length: int, seed: int, epoch: int) -> N
         return np.argsort(draws(epoch_key, np.arange(length)), kind="stable")[offsets]
     round_keys = [draw(epoch_key, number) for number in range(_ROUNDS)]
     half_bits = ((length - 1).bit_length() + 1) // 2
-    # The network is applied again for as long as the result lies outside the range.
-    rows, pending = offsets.astype(np.uint64), np.arange(len(offsets))
-    while len(pending) > _FEW:
-        rows[pending] = again = _feistel(rows[pending], half_bits, round_keys, draws)
-        pending = pending[again >= length]
-    for place, row in zip(pending.tolist(), rows[pending].tolist(), strict=True):
-        while (row := _feistel(row, half_bits, round_keys, draw)) >= length:
-            pass
-        rows[place] = row
+    rows = offsets.astype(np.uint64)
+    # The network permutes a power of 4, so it is applied again to each result that lies outside the range.
+    pending = np.arange(len(offsets))
+    while len(pending):
+        permuted = _feistel(rows[pending], half_bits, round_keys)
+        rows[pending] = permuted
+        pending = pending[permuted >= length]
     return rows.astype(np.int64)
 
 
-def _feistel(value: Any, half_bits: int, round_keys: list[int], mixer: Callable[[int, Any], Any]) -> Any:
-    """Of one number or of an array, as `mixer` takes them."""
-    mask = 2**half_bits - 1
-    left, right = value >> half_bits, value & mask
+def _feistel(values: NDArray[np.uint64], half_bits: int, round_keys: list[int]) -> NDArray[np.uint64]:
+    """A keyed permutation of the numbers of `2 * half_bits` bits."""
+    shift = np.uint64(half_bits)
+    mask = np.uint64(2**half_bits - 1)
+    left = values >> shift
+    right = values & mask
     for round_key in round_keys:
-        left, right = right, left ^ (mixer(round_key, right) & mask)
-    return (left << half_bits) | right
+        mixed = left ^ (draws(round_key, right) & mask)
+        left = right
+        right = mixed
+    return (left << shift) | right
 
 
 @dataclass(frozen=True)
 class Order:
-    """One endless sequence of rows, epoch after epoch."""
+    """One endless sequence of a dataset's rows, epoch after epoch. A position counts samples from its start."""
 
     length: int
     seed: int
     shuffle: bool
 
     def rows(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
-        """The rows at ascending positions."""
+        """The rows at ascending positions, in an array of the same shape."""
         epochs, rows = np.divmod(positions.ravel(), self.length)
         if self.shuffle and rows.size:
-            edges = [0, *(np.flatnonzero(np.diff(epochs)) + 1).tolist(), rows.size]
-            for start, stop in itertools.pairwise(edges):
+            epoch_changes = (np.flatnonzero(np.diff(epochs)) + 1).tolist()
+            for start, stop in itertools.pairwise([0, *epoch_changes, rows.size]):
                 rows[start:stop] = permute(rows[start:stop], self.length, self.seed, int(epochs[start]))
         return rows.reshape(positions.shape)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from ..packing import Parcel, unpack
+from ..serialization import Parcel, unpack
 from .team import READER, Needs, Team
 
 # Up to this, the small tensors ride in the header.

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from ..errors import DataError, MismatchError, ResumeError
-from ..sources.protocol import explain
+from ..errors import DataError, MismatchError, ResumeError, explain
 
 
 class Fault(NamedTuple):

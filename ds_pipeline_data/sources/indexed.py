@@ -1,192 +1,265 @@
-"""A map-style dataset in our own order, whose state is a count."""
+"""A map-style dataset in our own order, whose position is a count of rows."""
 
+import functools
 import itertools
-from collections import deque
 from collections.abc import Iterator
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import DataError, MismatchError
+from ..errors import MismatchError
 from ..log import log
-from ..order.keys import draws, key
-from ..order.shuffle import MAX_ROWS, Order
+from ..order.seeds import batch_seeds, sample_seeds, shard_seed, worker_seed
+from ..order.shuffle import Order
+from ..state.records import BatchCheck, IndexedState, SampleCheck, expect_kind
+from .context import ReadContext
 from .digest import combine
-from .fetcher import Fetcher, Loading, as_item, row_evidence
-from .protocol import Evidence, Item, Reading, Shard, State, expect_kind
-from .samples import Answer, Request
+from .fingerprints import Fingerprint, Probe
+from .map_style import DatasetProber, OwnItems, item_of, open_fetcher, report_changed_data
+from .protocol import Description, Item, Span, Start, Tolerance, place_in_words
+from .workers.bulk_read import can_read_in_bulk, read_in_bulk
+from .workers.fetcher import Fetcher
+from .workers.samples import LoaderSettings, Request, uses_getitems
 
-# Small at first, for a quick start; then large enough to spread numpy's cost per call.
+# Rows are computed a block at a time, which spreads numpy's cost for each call. Blocks start small and grow,
+# because finding the turns of a mixture's rare part is slow, and it may never need many.
 _FIRST_BLOCK_ROWS = 8
-_BLOCK_ROWS = 8192
-
-# Positions, and the rows there, with one line for each micro-batch.
-Block = tuple[NDArray[np.int64], NDArray[np.int64]]
+_BLOCK_GROWTH = 4
+_LARGEST_BLOCK_ROWS = 8192
 
 
-class Indexed:
-    kind = "map-style dataset"
+class _Block(NamedTuple):
+    """Positions in the run and the dataset's rows there, each with one line for each item."""
+
+    positions: NDArray[np.int64]
+    rows: NDArray[np.int64]
+
+
+class IndexedSource:
+    """Item `n` holds the rows at the positions `n * item_rows` and on, of one endless order.
+
+    An item may straddle the end of an epoch. With `epochs`, the source ends after that many, with a short item if
+    need be. A resume reads nothing that was trained on.
+    """
 
     def __init__(
-        self, loading: Loading, reading: Reading, name: str, shard: Shard | None, *, rows: int, shuffle: bool
+        self,
+        settings: LoaderSettings,
+        context: ReadContext,
+        *,
+        length: int,
+        item_rows: int,
+        shuffle: bool,
+        epochs: int | None = None,
     ) -> None:
-        self.name, self._loading, self._reading, self._shard = name, loading, reading, shard
-        self._rows, self._shuffle = rows, shuffle and not reading.once
-        self.length = checked_length(loading.dataset, name, may_be_empty=reading.once)
-        self.counts_samples = loading.batched
-        self.epoch_items = Fraction(self.length, rows)
-        self._fetcher: Fetcher | None = None
-        # The digest of one sample a step, as (position, digest), and the one that a loaded state expects.
-        self._digests: deque[tuple[int, int]] = deque()
-        self._expected: State | None = None
-
-    def describe(self) -> str:
-        unit = "samples" if self._loading.batched else "ready-made batches"
-        return f"{self.kind} of {self.length:,} {unit}, {'shuffled' if self._shuffle else 'in order'}"
-
-    def start(self, seed: int, turns: Iterator[int], state: State | None, lenient: bool) -> None:
-        self.close()
-        self._position = 0 if state is None else self._resumed_position(state, lenient)
-        self._shared_seed, self._fresh = seed, state is None
-        self._seed = seed if self._shard is None else key(seed, "shard", self._shard.index)
-        self._order = Order(self.length, self._seed, self._shuffle)
-        self._digests.clear()
-        worker_seed = key(self._seed, "workers", self._reading.replica, self._position)
-        requests = self._requests(self._blocks_to_request(self._blocks(turns)))
-        self._fetcher = Fetcher(self._loading, self._reading, self.name, requests, self._keep, worker_seed)
-        self._bulk_rows = self._rows if self._fetcher.reader.reads_in_bulk else None
-        expected = state.get("next") if state and state["length"] == self.length else None
-        self._expected = expected if expected and expected["bulk_rows"] == self._bulk_rows else None
-
-    def _resumed_position(self, state: State, lenient: bool) -> int:
-        expect_kind(state, "indexed", self.name)
-        saved = state["length"], state["shuffle"], state["batched"]
-        if saved == (self.length, self._shuffle, self._loading.batched):
-            return int(state["position"])
-        problem = (
-            f"the state was saved from a dataset of {saved[0]:,} {'samples' if saved[2] else 'ready-made batches'}, "
-            f"{'shuffled' if saved[1] else 'in order'}, but {self.name or 'the source'} is a {self.describe()}"
+        self._settings = settings
+        self._context = context
+        self._length = length
+        self._item_rows = item_rows
+        self._shuffle = shuffle
+        self._end = None if epochs is None else epochs * length
+        self.description = Description(
+            kind="map-style dataset",
+            text=f"map-style {_dataset_in_words(length, settings.batched, shuffle)}",
+            epoch_items=Fraction(length, item_rows),
+            epoch_samples=length if settings.batched else None,
         )
-        if not lenient:
+        # The rest is what `reset` sets. The run's seed is common to all shards, unlike that of the order.
+        self._run_seed = 0
+        self._order = Order(length, 0, shuffle)
+        self._origin = IndexedState(length, shuffle, settings.batched, position=0)
+        self._items_passed = 0
+        self._own = OwnItems(iter(()), iter(()))
+        self._fetcher: Fetcher | None = None
+
+    def reset(self, start: Start) -> None:
+        self.close()
+        self._run_seed = start.seed
+        self._order = Order(self._length, shard_seed(start.seed, self._context.shard_index), self._shuffle)
+        self._origin = self._origin_of(start)
+        self._items_passed = 0
+        own_turns, turns_to_load = itertools.tee(self._turns_before_end(start.turns))
+        if can_read_in_bulk(self._settings, self._context.batch_maker) and self._end is None:
+            items_per_step = max(1, start.step_items // self._context.readers)
+            self._own = OwnItems(own_turns, self._load_in_bulk(turns_to_load, items_per_step))
+        else:
+            self._own = OwnItems(own_turns, self._load(turns_to_load))
+        if self._origin.batch_check is not None:
+            self._compare_batch(self._origin.batch_check, start.tolerance)
+        elif self._origin.sample_check is not None:
+            self._compare_sample(self._origin.sample_check, start.tolerance)
+
+    def next(self, count: int) -> Span:
+        own = self._own
+        position = self._position_of(self._items_passed)
+        state = functools.partial(self._state_at, position, own.turn, own.read_upcoming())
+        self._items_passed += count
+        item = own.take_before(self._items_passed)
+        next_position = position + count * self._item_rows
+        if self._end is not None:
+            return Span(state, item, is_last=next_position >= self._end)
+        return Span(state, item, position // self._length, next_position // self._length)
+
+    def state(self) -> IndexedState:
+        return self._state_at(self._position_of(self._items_passed), self._own.turn, self._own.upcoming)
+
+    def close(self) -> None:
+        if self._fetcher is not None:
+            self._fetcher.close()
+            self._fetcher = None
+
+    # Loading
+
+    def _position_of(self, number: int) -> int:
+        """The position of an item's first row. Items are numbered from the last reset."""
+        return self._origin.position + number * self._item_rows
+
+    def _turns_before_end(self, turns: Iterator[int]) -> Iterator[int]:
+        end = self._end
+        if end is None:
+            return turns
+        return itertools.takewhile(lambda turn: self._position_of(turn) < end, turns)
+
+    def _blocks(self, turns: Iterator[int]) -> Iterator[_Block]:
+        block_rows = _FIRST_BLOCK_ROWS
+        while True:
+            numbers = list(itertools.islice(turns, max(1, block_rows // self._item_rows)))
+            if not numbers:
+                return
+            first_positions = self._origin.position + np.array(numbers) * self._item_rows
+            yield self._block_at(first_positions, self._item_rows)
+            block_rows = min(block_rows * _BLOCK_GROWTH, _LARGEST_BLOCK_ROWS)
+
+    def _block_at(self, first_positions: NDArray[np.int64], rows: int) -> _Block:
+        positions = first_positions[:, None] + np.arange(rows)
+        return _Block(positions, self._order.rows(positions))
+
+    def _requests(self, block: _Block) -> Iterator[Request]:
+        first_positions = block.positions[:, 0]
+        lines = zip(
+            first_positions.tolist(),
+            block.rows.tolist(),
+            sample_seeds(self._order.seed, block.positions).tolist(),
+            batch_seeds(self._order.seed, first_positions).tolist(),
+            (block.positions // self._length).tolist(),
+            strict=True,
+        )
+        for position, rows, seeds, batch_seed, epochs in lines:
+            if self._end is not None:
+                rows = rows[: self._end - position]
+            yield Request(rows, seeds, batch_seed, epochs, position)
+
+    def _open_fetcher(self, settings: LoaderSettings, requests: Iterator[Request]) -> Fetcher:
+        seed = worker_seed(self._order.seed, self._context.reader, self._origin.position)
+        return open_fetcher(settings, self._context, requests, seed)
+
+    def _load(self, turns: Iterator[int]) -> Iterator[Item]:
+        requests = (request for block in self._blocks(turns) for request in self._requests(block))
+        self._fetcher = self._open_fetcher(self._settings, requests)
+        return (item_of(answer, self._context) for answer in self._fetcher)
+
+    def _load_now(self, block: _Block) -> list[Item]:
+        """Some items, read apart from the others."""
+        with self._open_fetcher(self._settings.for_a_few(), self._requests(block)) as fetcher:
+            return [item_of(answer, self._context) for answer in fetcher]
+
+    def _load_in_bulk(self, turns: Iterator[int], items_at_once: int) -> Iterator[Item]:
+        context = self._context
+        for block in self._blocks(turns):
+            for first in range(0, len(block.rows), items_at_once):
+                lines = slice(first, first + items_at_once)
+                rows = block.rows[lines]
+                items = read_in_bulk(self._settings.dataset, rows, context.name, context.batch_maker, context.watchdog)
+                if items is None:
+                    items = self._load_now(_Block(block.positions[lines], rows))
+                yield from items
+
+    # Saving and resuming
+
+    def _state_at(self, position: int, turn: int | None, upcoming: Item | None) -> IndexedState:
+        """The state at a position, given the reader's first item from there on and that item's number."""
+        digest = self._context.digest_of(upcoming)
+        if digest is None and position == self._origin.position:
+            # Nothing newer is known than what the loaded state says.
+            return self._origin
+        check = None
+        if digest is not None and turn is not None:
+            check = BatchCheck(self._position_of(turn), self._item_rows, digest)
+        return IndexedState(self._length, self._shuffle, self._settings.batched, position, check)
+
+    def _origin_of(self, start: Start) -> IndexedState:
+        """The state to go on from, with only those checks that concern this dataset and rows still to come."""
+        here = functools.partial(IndexedState, self._length, self._shuffle, self._settings.batched)
+        if start.state is None:
+            return here(position=0)
+        saved = expect_kind(start.state, IndexedState, self._context.name)
+        if (saved.length, saved.shuffle, saved.batched) == (self._length, self._shuffle, self._settings.batched):
+            check = saved.batch_check or saved.sample_check
+            is_stale = check is not None and check.position < saved.position
+            return here(saved.position) if is_stale else saved
+        problem = (
+            f"the state was saved from a {_dataset_in_words(saved.length, saved.batched, saved.shuffle)}, "
+            f"but {self._context.called} is a {self.description.text}"
+        )
+        if start.tolerance is not Tolerance.SAME_KIND:
             raise MismatchError(
                 f'{problem}. Use the same dataset, or on_mismatch="continue" to keep the epoch and offset, '
                 'or on_mismatch="restart" to begin the data afresh.'
             )
         log.warning("%s. Continuing at the same epoch and offset; some rows will be repeated or left out.", problem)
-        epoch, offset = divmod(state["position"], state["length"])
-        return int(epoch * self.length + min(offset, self.length))
+        epoch, offset = divmod(saved.position, saved.length)
+        return here(epoch * self._length + min(offset, self._length))
 
-    def _blocks(self, turns: Iterator[int]) -> Iterator[Block]:
-        block = _FIRST_BLOCK_ROWS
-        while self.length and (numbers := list(itertools.islice(turns, max(1, block // self._rows)))):
-            block = min(block * 4, _BLOCK_ROWS)
-            positions = (self._position + np.array(numbers) * self._rows)[:, None] + np.arange(self._rows)
-            yield positions, self._order.rows(positions)
+    def _compare_batch(self, check: BatchCheck, tolerance: Tolerance) -> None:
+        """Read the batch that the state has a digest of, at the size that it had then."""
+        turn = self._own.turn
+        if turn is not None and (self._position_of(turn), self._item_rows) == (check.position, check.rows):
+            item = self._own.read_upcoming()
+            assert item is not None
+        else:
+            (item,) = self._load_now(self._block_at(np.array([check.position]), check.rows))
+        if self._context.digest_of(item) != check.digest:
+            report_changed_data(item.place, item.error, self._context, tolerance)
 
-    def _blocks_to_request(self, blocks: Iterator[Block]) -> Iterator[Block]:
-        return blocks
+    def _compare_sample(self, check: SampleCheck, tolerance: Tolerance) -> None:
+        if uses_getitems(self._settings) != (check.bulk_rows is not None):
+            # The digest was taken of something else, so a difference would mean nothing.
+            return
+        (request,) = self._requests(self._block_at(np.array([check.position]), check.bulk_rows or 1))
+        request.collate = False
+        with self._open_fetcher(self._settings.for_a_few(), iter([request])) as fetcher:
+            answer = next(fetcher)
+        if answer.error or combine(answer.field_digests) != check.digest:
+            place = place_in_words(request.rows, self._context.name)
+            report_changed_data(place, answer.error, self._context, tolerance)
 
-    def _requests(self, blocks: Iterator[Block]) -> Iterator[Request]:
-        sample_key, batch_key, made = key(self._seed, "sample"), key(self._seed, "batch"), 0
-        for positions, block in blocks:
-            seeds = np.column_stack([draws(sample_key, positions), draws(batch_key, positions[:, 0])]).tolist()
-            for start, rows, row_seeds in zip(positions[:, 0].tolist(), block.tolist(), seeds, strict=True):
-                epoch, offset = divmod(start, self.length)
-                request = Request(rows, row_seeds, start, epoch)
-                if self._reading.once:
-                    if epoch:
-                        return
-                    request.rows = rows[: self.length - offset]
-                elif offset + self._rows > self.length:
-                    request.edge = self.length - offset, self.length
-                if made % self._reading.items_per_step == 0:
-                    request.probes = [0]
-                if self._expected and 0 <= (index := self._expected["position"] - start) < self._rows:
-                    request.probes = sorted({*request.probes, index})
-                made += 1
-                yield request
+    # Comparing readers
 
-    def _keep(self, request: Request, answer: Answer, ours: bool) -> Item:
-        for index, fields in zip(request.probes, answer.digests, strict=False):
-            self._note(request.position + index, combine(fields))
-        return as_item(self._reading, self.name, request, answer, ours)
-
-    def _note(self, position: int, digest: int) -> None:
-        # A row that is read again, seeded this time, replaces its first digest.
-        while self._digests and self._digests[-1][0] >= position:
-            self._digests.pop()
-        self._digests.append((position, digest))
-
-    def take(self, count: int) -> list[Item]:
-        assert self._fetcher is not None
-        items = self._fetcher.take(count)
-        if self._expected is not None:
-            self._compare_with_saved(self._expected)
-        return items
-
-    def _compare_with_saved(self, expected: State) -> None:
-        digest = dict(self._digests).get(expected["position"])
-        if digest is not None:
-            self._expected = None
-            if digest != expected["digest"]:
-                log.warning(
-                    "THE DATA HAS CHANGED: row %d of %s differs from what it was when the state was saved. The length "
-                    "is the same, so the run goes on from its position. Other content, or another transform, explains "
-                    "this; so does a generator that we can't seed.",
-                    self._row_at(expected["position"]),
-                    self.name or "the dataset",
-                )
-
-    def _row_at(self, position: int) -> int:
-        return int(self._order.rows(np.array([position]))[0])
-
-    def epoch(self, used: int) -> int:
-        return (self._position + used * self._rows) // self.length
-
-    def state(self, used: int) -> State:
-        position = self._position + used * self._rows
-        ahead = next(((at, digest) for at, digest in self._digests if at >= position), None)
-        return {
-            "kind": "indexed",
-            "length": self.length,
-            "shuffle": self._shuffle,
-            "batched": self._loading.batched,
-            "position": position,
-            "next": ahead and {"position": ahead[0], "digest": ahead[1], "bulk_rows": self._bulk_rows},
-        }
-
-    def release(self, used: int) -> None:
-        while self._digests and self._digests[0][0] < self._position + used * self._rows:
-            self._digests.popleft()
-
-    def evidence(self, thorough: bool) -> list[Evidence]:
-        def of_row(row: int, other: int | None = None) -> tuple[int | None, ...]:
-            return row_evidence(self._loading, self._reading, row, other, self._shared_seed)
-
-        if self.length and self._shard is None and self._reading.replicas > 1:
-            other = self._row_at(self._position + 1) if thorough else None
-            return [Evidence(self.name, None, of_row(self._row_at(self._position), other))]
-        if self.length and self._shard is not None and self._shard.count > 1 and self._fresh:
-            if fields := of_row(0) + of_row(self.length // 2):
-                return [Evidence(self.name, self._shard.index, (combine([self.length, *fields]),))]
-        return []
-
-    def witness(self, used: int) -> dict[str, int]:
-        return {}
-
-    def close(self) -> None:
-        if self._fetcher is not None:
-            self._fetcher.close()
+    def fingerprint(self, probe: Probe) -> Fingerprint | None:
+        """Of the next sample, where all readers should hold the same; of two batches, for a shard that begins."""
+        context = self._context
+        shard = context.shard
+        if not self._length:
+            return None
+        prober = DatasetProber(self._settings, context, self._run_seed)
+        if shard is None and context.readers > 1:
+            position = self._origin.position + 2 * probe.attempt
+            row, other_row = self._order.rows(np.array([position, position + 1])).tolist()
+            digests = prober.telling_digests(row, other_row) if probe.thorough else prober.sample_digests(row)
+            return Fingerprint(context.name, None, digests)
+        if shard is not None and shard.count > 1 and self._origin.position == 0:
+            # By row and not by position, since each shard has a shuffle of its own.
+            first_rows = np.array([0, self._length // 2]) + probe.attempt * self._item_rows
+            batches = (first_rows[:, None] + np.arange(self._item_rows)) % self._length
+            digest = prober.batch_digest(batches.tolist())
+            digests = () if digest is None else (combine([self._length, digest]),)
+            return Fingerprint(context.name, shard.index, digests)
+        return None
 
 
-def checked_length(dataset: object, name: str, may_be_empty: bool = False) -> int:
-    what = f"{name or 'the dataset'} ({type(dataset).__name__})"
-    if not hasattr(dataset, "__len__"):
-        raise DataError(f"{what} has no __len__, so it can't be ordered. Add one, or give its DataLoader a sampler.")
-    length = int(dataset.__len__())
-    if length > MAX_ROWS:
-        raise DataError(f"{what} has {length:,} rows, and the limit is 2**62. Use a subset of it.")
-    if length <= 0 and not may_be_empty:
-        raise DataError(f"{what} is empty. Check its path and its filters.")
-    return length
+def _dataset_in_words(length: int, batched: bool, shuffle: bool) -> str:
+    unit = "samples" if batched else "ready-made batches"
+    order = "shuffled" if shuffle else "in order"
+    return f"dataset of {length:,} {unit}, {order}"

@@ -1,160 +1,195 @@
-"""A source drawn from several, each of which repeats by itself."""
+"""A source that is drawn from several, each of which repeats by itself."""
 
-import itertools
+import functools
 import math
-import numbers
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from fractions import Fraction
-from typing import Any, Literal
 
-from ..errors import DataError, MismatchError
+from ..errors import MismatchError
 from ..log import log
-from ..order.keys import key
 from ..order.mixing import Interleave, MixPlan
-from .protocol import Evidence, Item, Reading, Source, State, expect_kind
-from .sharded import Sharded
+from ..state import lookup
+from ..state.records import MixtureState, SourceState, expect_kind
+from .protocol import Description, Source, Span, Start, Tolerance
 
 
-@dataclass(frozen=True)
-class Mix:
-    """What `mix` returns: a description, which `wrap` and `evaluate` open."""
+class MixtureSource:
+    """Each item is the next of the part that a `MixPlan` names. With `per_step`, one pick fills a whole step."""
 
-    sources: dict[str, Any]
-    weights: dict[str, Fraction]
-    per: str
+    def __init__(
+        self, parts: dict[str, Source], weights: dict[str, Fraction], *, per_step: bool, reader: int, readers: int
+    ) -> None:
+        self._parts = parts
+        self._weights = weights
+        self._per_step = per_step
+        self._reader = reader
+        self._readers = readers
+        shares = [f"{float(weights[name]):.1%} {name} ({part.description.text})" for name, part in parts.items()]
+        text = f"mixture per {'step' if per_step else 'micro-batch'} of {'; '.join(shares)}"
+        self.description = Description("mixture", text, has_epochs=False, depends_on_step_size=per_step)
+        # The rest is what `reset` sets.
+        self._plan = MixPlan(Interleave(weights, 0), width=1)
+        self._original_part: str | None = None
+        self._slots_passed = 0
+        self._counts_passed: Mapping[str, int] = {}
 
+    def reset(self, start: Start) -> None:
+        self._slots_passed = 0
+        self._counts_passed = {}
+        if start.state is not None and not lookup.is_mixture(start.state):
+            self._continue_single_source(start, start.state)
+            return
+        saved = self._empty_state()
+        if start.state is not None:
+            saved = expect_kind(start.state, MixtureState, "")
+            self._check_parts(saved, start.tolerance)
+        self._adopt_plan(start, saved)
+        for name in self._parts:
+            self._reset_part(name, start, saved)
 
-def mix(
-    sources: Mapping[str, Any], weights: Mapping[str, float], *, per: Literal["micro_batch", "step"] = "micro_batch"
-) -> Mix:
-    """Draw each micro-batch, or each whole step, from one of `sources`, in proportion to `weights`.
-
-    A mixture has no epochs. Weights may change at a resume, and a weight of 0 rests a part and keeps its place.
-    """
-    if per not in ("micro_batch", "step"):
-        raise DataError(f'per={per!r} is not known. Use "micro_batch" or "step".')
-    if (
-        not isinstance(sources, Mapping)
-        or not isinstance(weights, Mapping)
-        or not all(isinstance(n, str) for n in sources)
-    ):
-        raise DataError('mix takes two dicts with strings as keys, as in mix({"a": a, "b": b}, {"a": 2, "b": 1}).')
-    if set(sources) != set(weights):
-        raise DataError(f"mix has the sources {list(sources)} but weights for {list(weights)}. Give each one weight.")
-    for name, weight in weights.items():
-        if not isinstance(weight, numbers.Real) or not 0 <= float(weight) < math.inf:
-            raise DataError(f"the weight of {name!r} is {weight!r}. Use a finite number, 0 or more.")
-    exact = {name: Fraction(str(+weight)) for name, weight in weights.items()}
-    if not (total := sum(exact.values())):
-        raise DataError(f"the weights {dict(weights)} leave nothing to draw from. Make at least one of them positive.")
-    return Mix(dict(sources), {name: exact[name] / total for name in sources}, per)
-
-
-def part_seed(seed: int, name: str) -> int:
-    return key(seed, "part", name)
-
-
-def saved_plan(state: State, seed: int, width: int) -> MixPlan:
-    weights = {name: Fraction(weight) for name, weight in state["weights"].items()}
-    return MixPlan(Interleave(weights, seed), width, state["picks"], state["open_part"], state["open_slots"])
-
-
-class Mixture:
-    kind = "mixture"
-    name = ""
-
-    def __init__(self, recipe: Mix, parts: dict[str, Source], reading: Reading) -> None:
-        self._weights, self._parts, self._reading = recipe.weights, parts, reading
-        self.per_step = recipe.per == "step" or reading.whole_steps
-
-    def describe(self) -> str:
-        parts = (f"{float(self._weights[name]):.1%} {name} ({part.describe()})" for name, part in self._parts.items())
-        return f"mixture per {'step' if self.per_step else 'micro-batch'} of {'; '.join(parts)}"
-
-    def _width(self) -> int:
-        if self.per_step:
-            return self._reading.items_per_step * self._reading.replicas
-        # One micro-batch for every shard at each pick, or some shards would be read faster than others.
-        return math.lcm(*(part.count for part in self._parts.values() if isinstance(part, Sharded)))
-
-    def start(self, seed: int, turns: Iterator[int], state: State | None, lenient: bool) -> None:
-        replica, replicas = self._reading.replica, self._reading.replicas
-        self._plan = MixPlan(Interleave(self._weights, seed), self._width())
-        if state is not None:
-            self._check(state, lenient)
-            still_open = (state["open_part"], state["open_slots"]) if state["open_part"] in self._parts else (None, 0)
-            self._plan = MixPlan(self._plan.interleave, self._width(), state["picks"], *still_open)
-        self._taken_once = Counter[str]()
-        self._slot = (replica + self._plan.open_slots) % replicas
+    def next(self, count: int) -> Span:
+        counts = self._plan.counts(self._slots_passed + count)
+        spans = {}
         for name, part in self._parts.items():
-            own = (
-                itertools.count(replica, replicas) if self._reading.once else self._plan.turns(name, replica, replicas)
-            )
-            part.start(part_seed(seed, name), own, state["parts"].get(name) if state else None, lenient)
+            spans[name] = part.next(counts.get(name, 0) - self._counts_passed.get(name, 0))
+        states = {name: span.state for name, span in spans.items()}
+        state = functools.partial(self._state_of, self._plan, self._slots_passed, states)
+        self._slots_passed += count
+        self._counts_passed = counts
+        return Span(
+            state,
+            item=next((span.item for span in spans.values() if span.item is not None), None),
+            digests={source: digests for span in spans.values() for source, digests in span.digests.items()},
+            failure=next((span.failure for span in spans.values() if span.failure is not None), None),
+        )
 
-    def _check(self, state: State, lenient: bool) -> None:
-        expect_kind(state, "mix", self.name)
-        if (missing := sorted(set(state["parts"]) - set(self._parts))) and not lenient:
-            raise MismatchError(
-                f"the state has the parts {missing}, which this mixture of {list(self._parts)} lacks. Keep them with "
-                'weight 0, or pass on_mismatch="continue" to forget their places.'
-            )
-        if state["weights"] != self._stored_weights() and self._reading.replica == 0:
-            log.info("The mixture's weights were %s and are now %s.", state["weights"], self._stored_weights())
-
-    def _stored_weights(self) -> dict[str, str]:
-        return {name: str(weight) for name, weight in self._weights.items()}
-
-    def take(self, count: int) -> list[Item]:
-        if self._reading.once:
-            items: list[Item] = []
-            for name, part in self._parts.items():
-                if self._weights[name] and (taken := part.take(count - len(items))):
-                    items += taken
-                    self._taken_once[name] += len(taken)
-            return items
-        slots = range(self._slot, self._slot + count * self._reading.replicas, self._reading.replicas)
-        self._slot = slots.stop
-        order = [self._plan.part_at(slot) for slot in slots]
-        queues = {name: iter(self._parts[name].take(wanted)) for name, wanted in Counter(order).items()}
-        return [item for name in order if (item := next(queues[name], None)) is not None]
-
-    def _with_use(self, used: int) -> Iterator[tuple[Source, int]]:
-        for name, part in self._parts.items():
-            once = self._taken_once[name] * self._reading.replicas
-            yield part, once if self._reading.once else self._plan.count(name, used)
-
-    def epoch(self, used: int) -> int:
-        return 0
-
-    def state(self, used: int) -> State:
-        plan = self._plan.after(used)
-        return {
-            "kind": "mix",
-            "per_step": self.per_step,
-            "weights": self._stored_weights(),
-            "picks": plan.picks,
-            "open_part": plan.open_part,
-            "open_slots": plan.open_slots,
-            "parts": {name: part.state(self._plan.count(name, used)) for name, part in self._parts.items()},
-        }
-
-    def release(self, used: int) -> None:
-        for part, part_used in self._with_use(used):
-            part.release(part_used)
-
-    def evidence(self, thorough: bool) -> list[Evidence]:
-        return [found for name, part in self._parts.items() if self._weights[name] for found in part.evidence(thorough)]
-
-    def witness(self, used: int) -> dict[str, int]:
-        if self._reading.once:  # One part follows another, and readers reach the seam at different times.
-            return {}
-        return {
-            name: seen for part, part_used in self._with_use(used) for name, seen in part.witness(part_used).items()
-        }
+    def state(self) -> MixtureState:
+        return self._state_of(self._plan, self._slots_passed, {name: part.state for name, part in self._parts.items()})
 
     def close(self) -> None:
         for part in self._parts.values():
             part.close()
+
+    def _state_of(self, plan: MixPlan, slots: int, parts: dict[str, Callable[[], SourceState]]) -> MixtureState:
+        rest = plan.after(slots)
+        return MixtureState(
+            per_step=self._per_step,
+            weights=self._weights,
+            picks=rest.picks,
+            open_part=rest.open_part,
+            open_slots=rest.open_slots,
+            parts={name: state() for name, state in parts.items()},
+            original_part=self._original_part,
+        )
+
+    # Starting
+
+    def _empty_state(self) -> MixtureState:
+        """The very beginning: a part that a state doesn't have begins afresh."""
+        return MixtureState(self._per_step, self._weights, picks=0, open_part=None, open_slots=0, parts={})
+
+    def _width(self, start: Start) -> int:
+        """The slots that one pick fills."""
+        if self._per_step:
+            return start.step_items
+        # One item for every shard, or some shards would be read faster than others.
+        return math.lcm(*(part.description.shards for part in self._parts.values()))
+
+    def _adopt_plan(self, start: Start, saved: MixtureState) -> None:
+        self._plan = MixPlan(Interleave(self._weights, start.seed), self._width(start), saved.picks)
+        if saved.open_part in self._parts:
+            self._plan = replace(self._plan, open_part=saved.open_part, open_slots=saved.open_slots)
+        self._original_part = saved.original_part if saved.original_part in self._parts else None
+        self._require_shards_in_turn(saved)
+
+    def _reset_part(self, name: str, start: Start, saved: MixtureState) -> None:
+        seed = lookup.seed_of_part(start.seed, name, self._original_part)
+        turns = self._plan.turns(name, self._reader, self._readers)
+        self._parts[name].reset(replace(start, seed=seed, state=saved.parts.get(name), turns=turns))
+
+    def _check_parts(self, saved: MixtureState, tolerance: Tolerance) -> None:
+        missing = sorted(set(saved.parts) - set(self._parts))
+        if missing and tolerance is not Tolerance.SAME_KIND:
+            raise MismatchError(
+                f"the state has the parts {missing}, which this mixture of {list(self._parts)} lacks. Keep them with "
+                'weight 0, or pass on_mismatch="continue" to forget their places.'
+            )
+        if saved.weights != self._weights and self._reader == 0:
+            log.info("The mixture's weights were %s and are now %s.", _as_text(saved.weights), _as_text(self._weights))
+
+    def _require_shards_in_turn(self, saved: MixtureState) -> None:
+        """Where readers finish a pick at different times, each pick must begin with a shard of reader 0."""
+        if self._plan.open_slots % self._readers == 0:
+            return
+        for name in self._parts:
+            position = lookup.shard_position(saved.parts.get(name))
+            if position is None:
+                continue
+            if name == self._plan.open_part:
+                position += self._plan.open_slots
+            if position % self._readers:
+                raise MismatchError(
+                    f"the shards of {name} stopped at different places, as they do after mixing per step, and "
+                    f"{self._readers} replicas can't share the next micro-batches evenly. Resume on the number of "
+                    "replicas that saved the state."
+                )
+
+    # A single source that becomes a part
+
+    def _continue_single_source(self, start: Start, state: SourceState) -> None:
+        """Find the part that a single source's state belongs to. It goes on, and the others begin."""
+        names = self._parts_that_continue(replace(start, tolerance=Tolerance.IDENTICAL), state)
+        if not names:
+            names = self._parts_that_continue(start, state)
+        if len(names) != 1:
+            raise MismatchError(self._why_no_part_continues(names))
+        (original,) = names
+        saved = self._state_with_original_part(start, original, state)
+        self._adopt_plan(start, saved)
+        for name in self._parts:
+            if name != original:
+                self._reset_part(name, start, saved)
+        if self._reader == 0:
+            log.info("The run's source has become the part %s of a mixture, and keeps its place.", original)
+
+    def _parts_that_continue(self, start: Start, state: SourceState) -> list[str]:
+        """The parts that take the state. Each of them is left reset to it."""
+        # A part whose content is found to be the same needs no rival, and trying a stream means a replay.
+        first_is_enough = start.tolerance is Tolerance.IDENTICAL and lookup.has_digests(state)
+        names = []
+        for name in self._parts:
+            saved = self._state_with_original_part(start, name, state)
+            try:
+                self._adopt_plan(start, saved)
+                self._reset_part(name, start, saved)
+            except MismatchError:
+                continue
+            names.append(name)
+            if first_is_enough:
+                break
+        return names
+
+    def _state_with_original_part(self, start: Start, name: str, state: SourceState) -> MixtureState:
+        saved = replace(self._empty_state(), parts={name: state}, original_part=name)
+        position = lookup.shard_position(state)
+        if position is None or self._per_step:
+            return saved
+        # The shards first draw level, since a pick is one item of each.
+        open_slots = -position % self._width(start)
+        return replace(saved, open_part=name, open_slots=open_slots) if open_slots else saved
+
+    def _why_no_part_continues(self, candidates: list[str]) -> str:
+        if candidates:
+            return (
+                f"the state is that of a single source, which could be any of the parts {candidates}. Resume once "
+                "with mix() of that part alone, and save; the other parts can then be added."
+            )
+        return (
+            f"the state is that of a single source, and none of this mixture's parts {list(self._parts)} continues "
+            'it. Make that source one of the parts, just as it was passed before, or pass on_mismatch="restart".'
+        )
+
+
+def _as_text(weights: dict[str, Fraction]) -> dict[str, str]:
+    return {name: str(weight) for name, weight in weights.items()}

@@ -1,60 +1,89 @@
-"""What every source is given, and what it gives."""
+"""What a source is: a cursor over the job's sequence of items, of which each reader takes its turns.
 
-import traceback
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+An *item* is one batch of the user's loader. All readers move through the same sequence together, so a position
+means the same on each of them, but a reader loads only the items that are its own.
+"""
+
+import enum
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Any, NamedTuple, Protocol
 
-from ..errors import DataError, Interrupted, MismatchError
-from .watch import Watch
+from ..state.records import SourceState
 
-State = dict[str, Any]
-
-_KINDS: dict[Any, str] = {
-    "indexed": "a map-style dataset in our order",
-    "sampled": "a loader with its own sampler",
-    "stream": "a stream",
-    "shards": "a sharded source",
-    "mix": "a mixture",
-}
-
-
-@dataclass
-class Reading:
-    """How one reader reads. An item is a micro-batch, or with `whole_steps` this replica's share of a step."""
-
-    replica: int
-    replicas: int
-    world_size: int
-    item_rows: int
-    items_per_step: int
-    # (batch, its seed, whether nobody else holds its memory) -> what is kept until the engine takes it
-    finish: Callable[[Any, int, bool], Any]
-    watch: Watch
-    # The same for several items at once, given a function from a field's name to its values in all of them.
-    finish_columns: Callable[[Callable[[str], Any]], list[Any]] | None = None
-    whole_steps: bool = False
-    skip_bad_samples: bool = False
-    ragged: bool = False
-    # For evaluation: one pass in the source's own order, with nothing dropped.
-    once: bool = False
-
-    @property
-    def full_sizes(self) -> tuple[int, ...]:
-        """The row counts of an item that isn't short."""
-        return (self.item_rows, self.item_rows * self.replicas) if self.whole_steps else (self.item_rows,)
+_ROWS_SHOWN = 32
 
 
 @dataclass(frozen=True)
 class Shard:
-    """Which part of the data `fn(shard)` is to open: number `index` of `count`."""
+    """Which part of the data a `fn(shard)` is to open: number `index` of `count`, counted from 0.
+
+    Example:
+        >>> wrap(lambda shard: stream_of(files[shard.index :: shard.count]), engine, shards=8)
+    """
 
     index: int
     count: int
 
 
-class Skip(NamedTuple):
-    """A bad sample, and the row that took its place."""
+@dataclass(frozen=True)
+class Description:
+    """What is known of a source without reading it. It is the same on every reader."""
+
+    # In a few words, which hold for every shard of it too.
+    kind: str
+    # For the log, and for readers to compare.
+    text: str
+    # The items and the samples in an epoch, where they are known.
+    epoch_items: Fraction | None = None
+    epoch_samples: int | None = None
+    has_epochs: bool = True
+    # The number of shards that take turns in it; 1 if it isn't sharded.
+    shards: int = 1
+    # Whether its order depends on the size of a step, so that it must be reset when that changes.
+    depends_on_step_size: bool = False
+    # Whether an item holds all of a replica's micro-batches of a step, and not just one.
+    whole_steps: bool = False
+
+    def items_per_step(self, micro_batches: int) -> int:
+        """The items that one replica takes in a step."""
+        return 1 if self.whole_steps else micro_batches
+
+    def steps_per_epoch(self, micro_batches: int, replicas: int) -> int | None:
+        """Counting the step that straddles the epoch's end. None if an epoch's length isn't known."""
+        if self.epoch_items is None:
+            return None
+        return math.ceil(self.epoch_items / (self.items_per_step(micro_batches) * replicas))
+
+
+class Tolerance(enum.Enum):
+    """How far the data may differ from what a state was saved from. Beyond that, `reset` raises `MismatchError`."""
+
+    IDENTICAL = enum.auto()
+    # Map-style samples may have other content, with a warning.
+    SAME_ORDER = enum.auto()
+    # Whatever has a position to go on from, with a warning.
+    SAME_KIND = enum.auto()
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where and how a source is to begin."""
+
+    seed: int
+    # None for the very beginning.
+    state: SourceState | None
+    # The items that are this reader's own, numbered from here on, in ascending order.
+    turns: Iterator[int]
+    # The items in a step, all readers' together.
+    step_items: int
+    tolerance: Tolerance = Tolerance.SAME_ORDER
+
+
+class Replacement(NamedTuple):
+    """A bad sample, and the row that was read in its place."""
 
     source: str
     position: int
@@ -65,98 +94,100 @@ class Skip(NamedTuple):
 
 @dataclass(slots=True)
 class Item:
-    """One item that was read, or the failure that stands in its place until its step comes."""
+    """One item that was read, or the error that stands in its place until its step comes."""
 
-    value: Any
+    # What the `BatchMaker` made of it: one batch, which may later be split into several. Empty after an error.
+    batches: list[Any]
     # Dataset rows, or for a stream its place in words.
     origin: Sequence[Any] | str
+    # The name of the mixture's part or the shard; "" for a source that stands alone.
     source: str = ""
-    error: str | None = None
-    skips: Sequence[Skip] = ()
-    # A whole step for all replicas, of which each keeps its own micro-batches.
-    shared: bool = False
     # Its samples, where the source batched them and so knows.
-    size: int | None = None
+    samples: int | None = None
+    error: str | None = None
+    replacements: Sequence[Replacement] = ()
+    # Whether it is a whole step for all replicas, so that every reader gets the same item.
+    shared: bool = False
 
     @property
     def place(self) -> str:
-        where = self.origin if isinstance(self.origin, str) else f"dataset rows {shorten(self.origin)}"
-        return f"{where} of {self.source}" if self.source else where
+        """Where it comes from, for messages."""
+        return place_in_words(self.origin, self.source)
 
 
-class Evidence(NamedTuple):
-    """Digests by which readers can tell whether they hold the same data."""
+@dataclass(slots=True)
+class Span:
+    """A few items in a row, as one reader has seen them."""
 
-    source: str
-    # None where every reader should hold the same.
-    shard: int | None
-    digests: tuple[int | None, ...]
+    # Gives the state from which these items come again. It is a function because its digests take time to compute,
+    # and few positions are ever saved. Call it before anything changes the item's batch.
+    state: Callable[[], SourceState]
+    # This reader's own, if one of them is.
+    item: Item | None = None
+    # The epochs at the span's start and at its end.
+    epoch: int = 0
+    next_epoch: int = 0
+    # By source, the digests of the items that every reader had to read, and so should have found alike.
+    digests: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    # The error that kept the source from getting to the span's end. It won't move again until it is reset.
+    failure: Item | None = None
+    # For a finite source: nothing follows.
+    is_last: bool = False
 
 
 class Source(Protocol):
-    """An endless sequence of items, of which this reader takes its turns.
+    """A cursor over the job's items. Starting and resuming are the same operation."""
 
-    `used` always counts the items that all replicas together have trained on since `start`.
+    @property
+    def description(self) -> Description: ...
+
+    def reset(self, start: Start) -> None:
+        """Go to a state, and check that the data there is what it was. From the beginning, this reads nothing."""
+
+    def next(self, count: int) -> Span:
+        """Move past `count` items, of which at most one is this reader's. Errors in the data are returned, not raised.
+
+        With a count of 0 it stays where it is, and reads only what the span's state needs.
+        """
+
+    def state(self) -> SourceState:
+        """The present position, with the digests of whatever has been read beyond it. It reads nothing."""
+
+    def close(self) -> None:
+        """End the workers, and leave the user's objects as they were found. `reset` may follow."""
+
+
+class BatchMaker(Protocol):
+    """The stage after a source: it turns the loader's batch into what the engine will be given.
+
+    A source calls it as soon as a batch is read, because a loader may reuse the batch's memory for the next, and
+    because a resume must compare what the engine will be given. Its results are opaque to the source.
     """
 
-    name: str
-    # In a word or two, and the same for every shard.
-    kind: str
+    @property
+    def columns(self) -> Sequence[str] | None:
+        """The keys that it takes from a batch, if that is all it does."""
 
-    def describe(self) -> str:
-        """What was recognised, in words that are the same on every reader."""
+    def make(self, raw: Any, seed: int, owned: bool) -> Any:
+        """A batch that shares no memory with `raw`, unless `owned` says that nobody else holds it."""
 
-    def start(self, seed: int, turns: Iterator[int], state: State | None, lenient: bool) -> None:
-        """Begin at `state`, or at the beginning. Raises `MismatchError` if that is inexact, unless lenient."""
+    def make_from_columns(self, columns: Mapping[str, Any]) -> list[Any]:
+        """`make` for several batches at once, from a new array of shape (batches, rows, ...) for each of `columns`."""
 
-    def take(self, count: int) -> list[Item]:
-        """This reader's next items. Fewer only after a failure, or at the end when reading `once`."""
+    def digest(self, batch: Any) -> int:
+        """The digest of a batch that it has made."""
 
-    def epoch(self, used: int) -> int:
-        """The epoch of the first item not used."""
-
-    def state(self, used: int) -> State:
-        """JSON-safe state from which `start` goes on with the first item not used."""
-
-    def release(self, used: int) -> None:
-        """Forget what precedes the first item not used."""
-
-    def evidence(self, thorough: bool) -> list[Evidence]:
-        """For the check, before the first step, of what was claimed about sharding."""
-
-    def witness(self, used: int) -> dict[str, int]:
-        """By source, a digest of the unreleased items before `used` that every reader should have seen alike."""
-
-    def close(self) -> None: ...
+    def quick_digest(self, raw: Any) -> int | None:
+        """The digest that `raw`'s batch would have, if that can be told without running any of the user's code."""
 
 
-def expect_kind(state: State, kind: str, name: str) -> None:
-    if state.get("kind") != kind:
-        raise MismatchError(
-            f"the state is that of {_KINDS.get(state.get('kind'), 'an unknown source')}, but {name or 'the source'} "
-            f'is {_KINDS[kind]}. Pass the source as it was passed before, or on_mismatch="restart".'
-        )
-
-
-def finished(reading: Reading, item: Item, seed: int, ours: bool) -> Item:
-    """The item with its raw batch replaced by what the reader keeps."""
-    try:
-        item.value = reading.finish(item.value, seed, ours)
-    except Exception as error:
-        item.value, item.error = None, explain(error)
-    return item
-
-
-def explain(error: BaseException) -> str:
-    """Our own errors speak for themselves; anything else comes with its traceback."""
-    if isinstance(error, DataError):
-        return str(error)
-    if isinstance(error, Interrupted):
-        return f"{error}\nThe reader was at:\n{''.join(traceback.format_tb(error.__traceback__)[-6:-1])}".rstrip()
-    headline = f"{type(error).__name__}: {error}".splitlines()[0]
-    return f"{headline}\n{''.join(traceback.format_exception(error))}".rstrip()
-
-
-def shorten(rows: Sequence[Any], most: int = 32) -> str:
-    shown = [str(row) for row in rows[:most]] + ([f"and {len(rows) - most} more"] if len(rows) > most else [])
-    return f"[{', '.join(shown)}]"
+def place_in_words(origin: Sequence[Any] | str, source: str) -> str:
+    """An item's `origin` and `source`, for messages."""
+    if isinstance(origin, str):
+        place = origin
+    else:
+        shown = [str(row) for row in origin[:_ROWS_SHOWN]]
+        if len(origin) > len(shown):
+            shown.append(f"and {len(origin) - len(shown)} more")
+        place = f"dataset rows [{', '.join(shown)}]"
+    return f"{place} of {source}" if source else place

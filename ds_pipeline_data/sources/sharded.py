@@ -1,98 +1,82 @@
-"""Data that is split already: micro-batch `j` comes from shard `j mod count`, whatever the number of replicas."""
+"""Data that is split already: item `j` comes from shard `j mod count`, whatever the number of readers."""
 
+import functools
 import itertools
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable
+from dataclasses import replace
 
-from ..errors import MismatchError
-from .protocol import Evidence, Item, Reading, Source, State, expect_kind
+from ..errors import MismatchError, ResumeError
+from ..state.records import ShardedState, SourceState, expect_kind
+from .protocol import Description, Source, Span, Start
 
 
-class Sharded:
-    """A reader holds the shards whose index is its replica's, modulo the number of replicas."""
+class ShardedSource:
+    """A reader holds the shards whose index is its own modulo the number of readers, and takes all their items.
 
-    def __init__(self, shards: dict[int, Source], count: int, reading: Reading, name: str) -> None:
-        self.name, self._shards, self.count, self._reading = name, shards, count, reading
-        self.kind = f"{count} shard{'s' * (count != 1)}, each a {next(iter(shards.values())).kind}"
+    Its turns follow from that, so it has no use for those of `Start`. Each shard begins its next pass when it runs
+    out, and an epoch ends when all have finished one.
+    """
 
-    def describe(self) -> str:
-        return self.kind
+    def __init__(self, shards: dict[int, Source], count: int, readers: int, name: str) -> None:
+        self._shards = shards
+        self._count = count
+        self._readers = readers
+        self._name = name
+        any_shard = next(iter(shards.values()))
+        kind = f"{count} shard{'' if count == 1 else 's'}, each a {any_shard.description.kind}"
+        self.description = Description(kind, kind, shards=count)
+        self._position = 0
 
-    def start(self, seed: int, turns: Iterator[int], state: State | None, lenient: bool) -> None:
-        if state is not None:
-            expect_kind(state, "shards", self.name)
-            self._require_same_count(state["count"])
-        self._position = state["position"] if state else 0
-        self._next = self._position + (self._reading.replica - self._position) % self._reading.replicas
-        self._dry: set[int] = set()
+    def reset(self, start: Start) -> None:
+        saved = None
+        self._position = 0
+        if start.state is not None:
+            saved = expect_kind(start.state, ShardedState, self._name)
+            self._require_same_shards(saved)
+            self._position = saved.position
         for index, shard in self._shards.items():
-            shard.start(seed, itertools.count(), state["shards"][str(index)] if state else None, lenient)
+            state = None if saved is None else saved.shards[index]
+            shard.reset(replace(start, state=state, turns=itertools.count()))
 
-    def _require_same_count(self, saved: int) -> None:
-        if saved != self.count:
-            raise MismatchError(
-                f"the state was saved with {self.name or 'the source'} split into {saved} shards, but it is now split "
-                f"into {self.count}, for {self._reading.replicas} replicas, and one split can't continue another. "
-                f"Resume on {saved} replicas, or pass a fn(shard) with shards={saved} on any number of replicas that "
-                f'divides {saved}. To begin the data afresh instead, pass on_mismatch="restart".'
-            )
-
-    def take(self, count: int) -> list[Item]:
-        items: list[Item] = []
-        while len(items) < count and len(self._dry) < len(self._shards):
-            step = self._reading.replicas
-            stop = self._next + (count - len(items)) * step
-            order = [number % self.count for number in range(self._next, stop, step)]
-            self._next = stop
-            taken = {index: iter(self._shards[index].take(wanted)) for index, wanted in Counter(order).items()}
-            for index in order:
-                if (item := next(taken[index], None)) is None:
-                    self._dry.add(index)
-                else:
-                    items.append(item)
-        return items
-
-    def _used_of(self, index: int, used: int) -> int:
-        first = self._position + (index - self._position) % self.count
-        return len(range(first, self._position + used, self.count))
-
-    def epoch(self, used: int) -> int:
-        return min(shard.epoch(self._used_of(index, used)) for index, shard in self._shards.items())
-
-    def state(self, used: int) -> State:
-        shards = {str(index): shard.state(self._used_of(index, used)) for index, shard in self._shards.items()}
-        return {"kind": "shards", "count": self.count, "position": self._position + used, "shards": shards}
-
-    def release(self, used: int) -> None:
+    def next(self, count: int) -> Span:
+        spans = {}
         for index, shard in self._shards.items():
-            shard.release(self._used_of(index, used))
+            items_until_its_turn = (index - self._position) % self._count
+            spans[index] = shard.next(1 if items_until_its_turn < count else 0)
+        states = {index: span.state for index, span in spans.items()}
+        state = functools.partial(self._state_of, self._position, states)
+        self._position += count
+        return Span(
+            state,
+            item=next((span.item for span in spans.values() if span.item is not None), None),
+            epoch=min(span.epoch for span in spans.values()),
+            next_epoch=min(span.next_epoch for span in spans.values()),
+            failure=next((span.failure for span in spans.values() if span.failure is not None), None),
+            is_last=all(span.is_last for span in spans.values()),
+        )
 
-    def evidence(self, thorough: bool) -> list[Evidence]:
-        return [
-            found._replace(source=self.name) for shard in self._shards.values() for found in shard.evidence(thorough)
-        ]
-
-    def witness(self, used: int) -> dict[str, int]:
-        return {}
+    def state(self) -> ShardedState:
+        return self._state_of(self._position, {index: shard.state for index, shard in self._shards.items()})
 
     def close(self) -> None:
         for shard in self._shards.values():
             shard.close()
 
+    def _state_of(self, position: int, shards: dict[int, Callable[[], SourceState]]) -> ShardedState:
+        return ShardedState(self._count, position, {index: state() for index, state in shards.items()})
 
-def joined(state: State, other: State) -> State:
-    """One reader's state with another's shards added."""
-    if state["kind"] == "shards":
-        return {**state, "shards": {**state["shards"], **other["shards"]}}
-    if state["kind"] == "mix":
-        return {**state, "parts": {name: joined(part, other["parts"][name]) for name, part in state["parts"].items()}}
-    return state
-
-
-def without_shards(state: State) -> State:
-    """The part of a state that all readers share."""
-    if state["kind"] == "shards":
-        return {**state, "shards": {}}
-    if state["kind"] == "mix":
-        return {**state, "parts": {name: without_shards(part) for name, part in state["parts"].items()}}
-    return state
+    def _require_same_shards(self, saved: ShardedState) -> None:
+        called = self._name or "the source"
+        if saved.count != self._count:
+            raise MismatchError(
+                f"the state was saved with {called} split into {saved.count} shards, but it is now split into "
+                f"{self._count}, for {self._readers} replicas, and one split can't continue another. Resume on "
+                f"{saved.count} replicas, or pass a fn(shard) with shards={saved.count} on any number of replicas "
+                f'that divides {saved.count}. To begin the data afresh instead, pass on_mismatch="restart".'
+            )
+        missing = sorted(set(self._shards) - set(saved.shards))
+        if missing:
+            raise ResumeError(
+                f"the data state is damaged or partial: it lacks the shards {missing} of {called}. Use "
+                "data.load_checkpoint, or all that data.state_dict() returned; checkpoint.data_state() has no shards."
+            )

@@ -1,0 +1,87 @@
+"""Padding the last dimension of the fields that `pad=` names, to one length for the whole step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..errors import DataError
+from ..structure import Ragged, kind_of
+from .micro_batch import MicroBatch
+
+# For each padded field, by its index among a micro-batch's tensors.
+Lengths = dict[int, int]
+
+
+def longest(batches: Sequence[MicroBatch]) -> Lengths:
+    """The greatest last dimension of each padded field."""
+    lengths: Lengths = {}
+    for batch in batches:
+        own = {index: _length(batch.tensors[index], batch.form.names[index]) for index in batch.form.fills}
+        lengths = longer(lengths, own)
+    return lengths
+
+
+def longer(one: Lengths, other: Lengths) -> Lengths:
+    """The greater of two lengths, field by field."""
+    return {index: max(one.get(index, 0), other.get(index, 0)) for index in one.keys() | other.keys()}
+
+
+def _length(field: Any, name: str) -> int:
+    if isinstance(field, Ragged):
+        return max(row.shape[-1] for row in field)
+    if field.ndim < 2:
+        raise DataError(
+            f"pad= names {name!r}, which is {kind_of(field)}: its last dimension is its rows. Pad only fields that "
+            "have a length in each row."
+        )
+    return int(field.shape[-1])
+
+
+@dataclass(frozen=True)
+class Padding:
+    """The options `pad_side` and `pad_multiple`."""
+
+    on_left: bool
+    multiple: int
+
+    def apply(self, batch: MicroBatch, lengths: Lengths) -> MicroBatch:
+        """The batch with its padded fields at these lengths, rounded up. The given one stays as it is."""
+        tensors = list(batch.tensors)
+        for index, fill in batch.form.fills.items():
+            length = lengths[index] + -lengths[index] % self.multiple
+            tensors[index] = self._padded(tensors[index], length, fill, batch.form.names[index])
+        return batch.with_tensors(tensors)
+
+    def _padded(self, field: Any, length: int, fill: Any, name: str) -> Any:
+        is_ragged = isinstance(field, Ragged)
+        if not is_ragged and field.shape[-1] == length:
+            return field
+        first_row = field[0]
+        if not _can_hold(first_row.dtype, fill):
+            raise DataError(
+                f"pad= fills {name!r} with {fill!r}, which {first_row.dtype} can't hold. Change one of them."
+            )
+        shape = (len(field), *first_row.shape[:-1], length)
+        padded = torch.full(shape, fill, dtype=first_row.dtype, pin_memory=first_row.is_pinned())
+        if is_ragged:
+            for target, row in zip(padded, field, strict=True):
+                self._copy_into(target, row)
+        else:
+            self._copy_into(padded, field)
+        return padded
+
+    def _copy_into(self, target: torch.Tensor, values: torch.Tensor) -> None:
+        size = values.shape[-1]
+        start = target.shape[-1] - size if self.on_left else 0
+        target.narrow(-1, start, size).copy_(values)
+
+
+def _can_hold(dtype: torch.dtype, fill: Any) -> bool:
+    if dtype.is_floating_point or dtype.is_complex:
+        return True
+    if dtype is torch.bool:
+        return fill in (0, 1)
+    limits = torch.iinfo(dtype)
+    return bool(limits.min <= fill <= limits.max and fill == int(fill))

@@ -1,0 +1,179 @@
+"""A reader's part in an evaluation: finite sources through the step builder, cut into calls of the engine."""
+
+import itertools
+import operator
+from collections import deque
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from ..batches.micro_batch import MicroBatch, TensorShape
+from ..engines.protocol import Engine
+from ..errors import DataError, explain
+from ..order.seeds import part_seed
+from ..ranks.faults import Fault
+from ..sources.protocol import Item, Span
+from ..structure import row_count
+from .options import Options
+from .reader import OpenSource
+from .sharding_check import check_sharding
+from .step_builder import Draft, StepBuilder
+from .votes import Vote
+
+# A pipeline is idle as it fills and drains, so each call should have some micro-batches to it.
+_LEAST_MICRO_BATCHES = 8
+
+
+class EngineCall(NamedTuple):
+    """Micro-batches of one shape, which the engine runs together."""
+
+    micro_batches: int
+    new_shapes: bool = False
+
+
+@dataclass(frozen=True)
+class EvaluationStep:
+    """A reader's word to its pipeline."""
+
+    calls: list[EngineCall] = field(default_factory=list)
+    # What each micro-batch's loss is to be multiplied by.
+    weights: list[float] = field(default_factory=list)
+    # In this step, of all replicas.
+    all_rows: int = 0
+    is_last: bool = False
+    fault: Fault | None = None
+
+
+class _Outlook(NamedTuple):
+    """What the readers must agree on once a step is built."""
+
+    # The most that any replica makes. All must make as many, since they meet in each.
+    calls: int
+    rows: int
+    source_has_ended: bool
+
+    def plus(self, other: "_Outlook") -> "_Outlook":
+        has_ended = self.source_has_ended and other.source_has_ended
+        return _Outlook(max(self.calls, other.calls), self.rows + other.rows, has_ended)
+
+
+class _Claim(NamedTuple):
+    """One reader's item of one round. Sorted, claims are in the source's own order."""
+
+    round: int
+    reader: int
+    rows: int
+
+
+class EvaluationPlanner:
+    """Reads `sources` one after another, up to `limit` rows. `rows` and `loss_terms` count this reader's so far."""
+
+    def __init__(
+        self, sources: list[OpenSource], options: Options, engine: Engine, seed: int, limit: int | None
+    ) -> None:
+        self.rows = 0
+        self.loss_terms = 0.0
+        self._sources = deque(sources)
+        self._engine = engine
+        self._team = engine.team()
+        self._seed = seed
+        self._rows_left = limit
+        self._counts_terms = options.loss_terms is not None
+        self._builder = StepBuilder(options, self._team)
+        self._micro_batches = max(engine.micro_batches, _LEAST_MICRO_BATCHES)
+        self._source_is_started = False
+        # Those that the engine's buffers are sized for; None at first, when they are training's.
+        self._shapes: list[TensorShape] | None = None
+
+    def plan(self) -> tuple[EvaluationStep, list[Any]]:
+        """The next step, and its micro-batches as the engine takes them. Every reader calls this."""
+        source = self._sources[0]
+        rounds_per_step = source.look_ahead.description.items_per_step(self._micro_batches)
+        if not self._source_is_started:
+            fault = self._start(source, rounds_per_step)
+            if fault is not None:
+                return EvaluationStep(fault=fault), []
+        rounds = source.look_ahead.peek(rounds_per_step)
+        source.look_ahead.drop(len(rounds))
+        draft = self._draft_within_limit(rounds)
+        built = self._builder.build(draft, Vote(), "while evaluating")
+        if built.vote.fault is not None:
+            return EvaluationStep(fault=built.vote.fault), []
+
+        rows = [count for item in draft.items for count in _rows_of(item)]
+        self.rows += sum(rows)
+        self.loss_terms += sum(built.loss_terms)
+        weights = [float(count) for count in rows]
+        scale = None
+        if self._counts_terms:
+            # With a scale of 1, the loss function returns the sum of its terms.
+            scale = torch.tensor(1.0)
+            weights = [float(terms > 0) for terms in built.loss_terms]
+
+        calls = self._calls_for(built.batches)
+        outlook = self._team.among_readers(_Outlook(len(calls), sum(rows), rounds[-1].is_last), _Outlook.plus)
+        calls += [EngineCall(0)] * (outlook.calls - len(calls))
+        if outlook.source_has_ended:
+            self._sources.popleft().look_ahead.close()
+            self._source_is_started = False
+        is_last = not self._sources or self._rows_left == 0
+        return EvaluationStep(calls, weights, outlook.rows, is_last), [
+            batch.for_engine(scale) for batch in built.batches
+        ]
+
+    def _start(self, source: OpenSource, rounds_per_step: int) -> Fault | None:
+        source.look_ahead.move_to(part_seed(self._seed, source.name) if source.name else self._seed, None)
+        source.look_ahead.start(rounds_per_step)
+        self._source_is_started = True
+        return check_sharding(source.leaves, self._team)
+
+    def _draft_within_limit(self, rounds: list[Span]) -> Draft:
+        """Only the rows that come before the limit, in the source's own order across all readers."""
+        if self._rows_left is None:
+            return Draft.of(rounds)
+        reader = self._team.layout.replica
+        own = {number: span.item for number, span in enumerate(rounds) if span.item is not None}
+        claims = [_Claim(number, reader, sum(_rows_of(item))) for number, item in own.items()]
+        items = []
+        for claim in sorted(self._team.among_readers(claims, operator.add)):
+            if claim.reader == reader and self._rows_left:
+                items.append(_first_rows(own[claim.round], self._rows_left))
+            self._rows_left -= min(claim.rows, self._rows_left)
+        if self._rows_left:
+            return Draft.of(rounds)
+        # What lies beyond the limit needn't be readable, nor alike on all readers.
+        return Draft(items)
+
+    def _calls_for(self, batches: list[MicroBatch]) -> list[EngineCall]:
+        calls = []
+        for shapes, alike in itertools.groupby(batches, self._buffer_shapes):
+            calls.append(EngineCall(len(list(alike)), new_shapes=shapes != self._shapes))
+            self._shapes = shapes
+        return calls
+
+    def _buffer_shapes(self, batch: MicroBatch) -> list[TensorShape]:
+        return batch.shapes() if self._engine.fixed_shapes else []
+
+
+def _rows_of(item: Item) -> list[int]:
+    """The samples in each of an item's micro-batches."""
+    if item.samples is not None and item.batches:
+        return [item.samples]
+    return [row_count(batch.tensors) or 1 for batch in item.batches]
+
+
+def _first_rows(item: Item, most: int) -> Item:
+    """An item with at most this many rows."""
+    if sum(_rows_of(item)) <= most:
+        return item
+    batches = []
+    rows_left = most
+    for batch, rows in zip(item.batches, _rows_of(item), strict=True):
+        try:
+            if rows_left:
+                batches.append(batch if rows <= rows_left else batch.rows(0, min(rows_left, batch.row_count())))
+        except DataError as error:
+            return replace(item, batches=[], error=explain(error))
+        rows_left -= min(rows, rows_left)
+    return replace(item, batches=batches, samples=None if item.samples is None else most)

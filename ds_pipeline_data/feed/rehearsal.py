@@ -1,0 +1,98 @@
+"""Training's steps without an engine."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..ranks.layout import Layout
+from ..ranks.team import Team
+from ..state.codec import encode_state
+from .options import Options, whole_number
+from .planner import Limits, StepPlanner
+from .reader import BatchSizes, Reader
+from .resuming import OnMismatch, resume
+from .votes import Step, Vote
+
+
+@dataclass
+class _Counters:
+    """An `EngineView` with no engine behind it."""
+
+    micro_batch_size: int
+    micro_batches: int
+    global_steps: int = 0
+    fixed_shapes: bool = False
+
+
+class Rehearsal:
+    """The steps that a job of one replica would be fed, in this process and without an engine.
+
+    Args:
+        source: As for `wrap`.
+        micro_batch_size: The rows in a micro-batch.
+        micro_batches: The micro-batches in a step.
+        **options: Those of `wrap`. The default seed is the sampler's or the generator's, and else 0.
+
+    Attributes:
+        description: What the source was found to be, in words.
+
+    Raises:
+        DataError: As `wrap` does.
+
+    Example:
+        >>> with closing(Rehearsal(loader, 4, inputs="x", labels="y")) as rehearsal:
+        ...     for step, micro_batches in rehearsal.steps(max_steps=2):
+        ...         inputs, labels = micro_batches[0]
+    """
+
+    def __init__(self, source: Any, micro_batch_size: int, micro_batches: int = 1, **options: Any) -> None:
+        chosen = Options.of(options)
+        sizes = BatchSizes(
+            whole_number("micro_batch_size", micro_batch_size, 1), whole_number("micro_batches", micro_batches, 1)
+        )
+        self._team = self._make_team()
+        self._counters = _Counters(*sizes)
+        self._reader = Reader(source, chosen, self._team.layout, sizes)
+        try:
+            (opened,) = self._reader.open_for_training()
+        except BaseException:
+            self._reader.close()
+            raise
+        seed = self._reader.stated_seed or 0
+        self._planner = StepPlanner(self._reader, opened, chosen, self._team, self._counters, seed, logs=False)
+        self.description = opened.look_ahead.description.text
+
+    def steps(self, *, max_steps: int | None = None, epochs: int | None = None) -> Iterator[tuple[Step, list[Any]]]:
+        """Each step with its `(inputs, labels)` pairs, which count as trained on once they are yielded.
+
+        The limits count from the start of the run, as those of `PipelineData.steps` do.
+        """
+        limits = Limits(max_steps, epochs)
+        while True:
+            notice, pairs = self._planner.plan(limits, Vote())
+            if notice.fault is not None:
+                raise notice.fault.error()
+            if notice.step is None:
+                return
+            self._planner.hand_over(len(pairs))
+            self._counters.global_steps += 1
+            yield notice.step, pairs
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last step that was yielded. `PipelineData` can load it too."""
+        counters = self._counters
+        return encode_state(self._planner.progress.state(counters.global_steps, counters.micro_batches))
+
+    def load_state_dict(self, state: Mapping[str, Any], *, on_mismatch: OnMismatch = "raise") -> None:
+        """Go on from a state, as `PipelineData.load_state_dict` does."""
+        progress = self._planner.progress
+        resume(self._team, progress, self._counters, state, on_mismatch)
+        self._counters.global_steps = progress.run.engine_step
+
+    def close(self) -> None:
+        """End the workers, and give back the signal handlers."""
+        self._reader.close()
+
+    def _make_team(self) -> Team:
+        """A team of one. A simulation of several replicas has others in it."""
+        return Team(Layout())

@@ -1,0 +1,90 @@
+"""`wrap`: the library's front door."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Literal
+
+from ..batches.selectors import Field, Selector
+from .options import Options
+from .pipeline_data import PipelineData
+
+
+def wrap(
+    source: Any,
+    engine: Any,
+    *,
+    inputs: Selector | None = None,
+    labels: Selector | None = None,
+    seed: int | None = None,
+    shuffle: bool | None = None,
+    prepare: Callable[[Any], Any] | None = None,
+    item: Literal["micro_batch", "step"] = "micro_batch",
+    sharded: bool | Mapping[str, bool] | None = None,
+    shards: int | None = None,
+    pad: Mapping[Field, Any] | None = None,
+    pad_side: Literal["right", "left"] = "right",
+    pad_multiple: int = 1,
+    varying: Collection[Field] = (),
+    loss_terms: Callable[[Any], Any] | None = None,
+    on_error: Literal["raise", "skip"] = "raise",
+    max_skips: int = Options.max_skips,
+    stall_warning: float | None = Options.stall_warning,
+    stall_timeout: float | None = Options.stall_timeout,
+) -> PipelineData:
+    """Make `source` the iterator for `engine.train_batch(data_iter=...)`. Call it on every rank.
+
+    One rank of each pipeline, its reader, loads the data and sends the other stages their part.
+
+    Args:
+        source: A Dataset, a DataLoader, any iterable of batches, a `mix(...)`, or a function that returns one of
+            these, with no argument or with a `Shard`. It is ignored, and may be None, on ranks that don't read.
+        engine: What `deepspeed.initialize` returns first, for a PipelineModule.
+        inputs: The batch's fields for the first layer: a key, a position or a dotted path; a tuple of them; or a
+            function of the batch. With neither this nor `labels`, a batch must be an `(inputs, labels)` pair.
+        labels: Likewise, the fields for the loss function.
+        seed: For the order and for augmentation. By default the sampler's or the generator's, and else replica 0's
+            `torch.initial_seed()`. A resume uses the saved one.
+        shuffle: For a bare Dataset; true by default.
+        prepare: `fn(batch) -> batch`, run seeded on the reader before fields are selected.
+        item: "step" for a loader that gives a whole step at a time, which is then split.
+        sharded: For a source that orders itself: whether each replica holds its own data. For a mixture it may be a
+            dict by part.
+        shards: With a `fn(shard)`: a fixed number of shards, so that the number of replicas may change.
+        pad: `{field: fill}`: pad the last dimension of these fields to the longest in the step.
+        pad_side: Where the padding goes.
+        pad_multiple: Round the padded length up to a multiple of this.
+        varying: Inputs whose shape may change because the activations' doesn't.
+        loss_terms: `fn(labels)`: the number of terms in a micro-batch's loss. The loss function then gets
+            `(*labels, scale)` and returns `sum_of_terms * scale`, which makes a step's loss that of one big batch.
+        on_error: "skip" replaces a sample of map-style data that raises or is None, and logs it.
+        max_skips: The run raises once it has skipped more samples than this.
+        stall_warning: Seconds that a reader may wait for one item before it logs its stacks; None for no limit.
+        stall_timeout: Likewise, before it fails.
+
+    Raises:
+        DataError: On every rank, if an option is wrong or any reader can't open the source.
+
+    Example:
+        >>> data = wrap(loader, engine, inputs=("input_ids", "attention_mask"), labels="labels")
+        >>> for step in data.steps(epochs=3):
+        ...     loss = engine.train_batch(data_iter=data)
+    """
+    options = Options(
+        inputs=inputs,
+        labels=labels,
+        seed=seed,
+        shuffle=shuffle,
+        prepare=prepare,
+        item=item,
+        sharded=sharded,
+        shards=shards,
+        pad=pad,
+        pad_side=pad_side,
+        pad_multiple=pad_multiple,
+        varying=varying,
+        loss_terms=loss_terms,
+        on_error=on_error,
+        max_skips=max_skips,
+        stall_warning=stall_warning,
+        stall_timeout=stall_timeout,
+    )
+    return PipelineData(source, engine, options)

@@ -1,0 +1,111 @@
+"""Objects that hold tensors, as a small pickle plus raw memory, for crossing between processes.
+
+The pickle is called a skeleton: it is the object with a reference in the place of each tensor.
+"""
+
+import io
+import math
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+# Below this, a message of its own costs more than a copy.
+LARGE_BYTES = 256 * 1024
+# That of the widest element, complex128.
+_ALIGNMENT = 16
+
+
+def dump(value: Any, on_tensor: Callable[[Any], Any], also: type | None = None) -> bytes:
+    """The skeleton of `value`: each tensor, and each object of type `also`, becomes what `on_tensor` returns."""
+    file = io.BytesIO()
+    _SkeletonPickler(file, on_tensor, also).dump(value)
+    return file.getvalue()
+
+
+def load(skeleton: bytes, on_reference: Callable[[Any], torch.Tensor]) -> Any:
+    """The object behind a skeleton: each reference becomes what `on_reference` returns."""
+    return _SkeletonUnpickler(io.BytesIO(skeleton), on_reference).load()
+
+
+class _SkeletonPickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, on_tensor: Callable[[Any], Any], also: type | None) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._on_tensor = on_tensor
+        self._also = also
+
+    def persistent_id(self, value: Any) -> Any:
+        is_plain_tensor = type(value) is torch.Tensor and is_dense(value)
+        if is_plain_tensor or type(value) is self._also:
+            return self._on_tensor(value)
+        return None
+
+
+class _SkeletonUnpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, on_reference: Callable[[Any], torch.Tensor]) -> None:
+        super().__init__(file)
+        self._on_reference = on_reference
+
+    def persistent_load(self, reference: Any) -> torch.Tensor:
+        return self._on_reference(reference)
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is neither sparse nor nested."""
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
+def dtype_name(dtype: Any) -> str:
+    """A dtype of torch or numpy in a word, such as `int64`."""
+    return str(dtype).removeprefix("torch.")
+
+
+def raw_bytes(tensor: torch.Tensor) -> NDArray[np.uint8]:
+    """A tensor's memory in row-major order; a view where it is laid out so already."""
+    flat = tensor.detach().cpu().reshape(-1)
+    # Not `contiguous()`, which leaves any stride on a tensor of one element.
+    if flat.stride(0) != 1:
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8).numpy()
+
+
+class Parcel:
+    """Several objects: their skeletons, their small tensors copied into one buffer, and their large ones."""
+
+    def __init__(self) -> None:
+        self.skeletons: list[bytes] = []
+        self.small = bytearray()
+        self.large: list[torch.Tensor] = []
+
+    def add(self, value: Any) -> None:
+        """Append one object. Its large tensors are referred to, not copied."""
+        self.skeletons.append(dump(value, self._add_tensor))
+
+    def _add_tensor(self, tensor: torch.Tensor) -> Any:
+        """Returns the reference: a large tensor's index, or a small one's offset, dtype and shape."""
+        if tensor.nbytes >= LARGE_BYTES:
+            self.large.append(tensor)
+            return len(self.large) - 1
+        self.small += bytes(-len(self.small) % _ALIGNMENT)
+        offset = len(self.small)
+        self.small += raw_bytes(tensor).data
+        return offset, dtype_name(tensor.dtype), tuple(tensor.shape)
+
+
+def unpack(skeleton: bytes, small: Any, large: Sequence[torch.Tensor]) -> Any:
+    """One object of a parcel. Its small tensors share `small`'s memory, but not a version counter."""
+
+    def tensor(reference: Any) -> torch.Tensor:
+        if isinstance(reference, int):
+            return large[reference]
+        offset, name, shape = reference
+        dtype = getattr(torch, name)
+        count = math.prod(shape)
+        if not count:
+            return torch.empty(shape, dtype=dtype)
+        return torch.frombuffer(small, dtype=dtype, count=count, offset=offset).view(shape)
+
+    return load(skeleton, tensor)

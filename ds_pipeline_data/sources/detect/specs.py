@@ -1,0 +1,68 @@
+"""What was detected: a description of the user's source, from which `assembly` builds cursors."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from ..protocol import Shard
+from ..workers.samples import LoaderSettings
+
+
+@dataclass(frozen=True)
+class IndexedSpec:
+    """A map-style dataset that we put in order: a bare one, or one whose loader says only whether to shuffle."""
+
+    name: str
+    # The loader's; None for a bare dataset, and for one of ready-made batches.
+    batch_size: int | None
+    settings: LoaderSettings
+    shuffle: bool
+
+
+@dataclass(frozen=True)
+class SamplerSpec:
+    """A DataLoader over a map-style dataset, in the order of its own sampler."""
+
+    name: str
+    batch_size: int | None
+    kind: str
+    settings: LoaderSettings
+    loader: DataLoader[Any]
+
+
+@dataclass(frozen=True)
+class StreamSpec:
+    """Anything else that can be iterated."""
+
+    name: str
+    batch_size: int | None
+    kind: str
+    source: Any
+    # Its share of the reader's workers, where several shards have to share them.
+    most_workers: int | None
+
+
+DataSpec = IndexedSpec | SamplerSpec | StreamSpec
+
+
+@dataclass(frozen=True)
+class ShardedSpec:
+    """This reader's shards, of `count` in all."""
+
+    name: str
+    count: int
+    shards: dict[Shard, DataSpec]
+
+
+@dataclass(frozen=True)
+class MixtureSpec:
+    """The parts of a mixture, and their weights by name."""
+
+    parts: list[DataSpec | ShardedSpec]
+    weights: dict[str, Fraction]
+    per_step: bool
+
+
+Spec = DataSpec | ShardedSpec | MixtureSpec

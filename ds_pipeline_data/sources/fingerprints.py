@@ -1,0 +1,82 @@
+"""Telling from a few digests whether readers share their data as the user said: all the same, or each its own."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple, Protocol
+
+
+class Probe(NamedTuple):
+    """How to take a fingerprint. All readers use the same probe."""
+
+    # Counts up while samples can't be read, so that others are tried.
+    attempt: int = 0
+    # Whether to leave out fields that say nothing about the content, which takes several more reads.
+    thorough: bool = False
+
+
+class Fingerprint(NamedTuple):
+    """Digests of a little of one dataset or stream on one reader."""
+
+    source: str
+    # None where every reader should hold the same data.
+    shard: int | None
+    # None among them is a field to ignore. Empty if nothing could be read.
+    digests: tuple[int | None, ...]
+
+
+class Fingerprinted(Protocol):
+    """A source that reads data itself, unlike one that is made of other sources."""
+
+    def fingerprint(self, probe: Probe) -> Fingerprint | None:
+        """Taken where the source was last reset to. None if there is nothing to compare it with."""
+
+
+def different_data(name: str) -> str:
+    """The message for replicas that should hold the same data, and don't."""
+    return (
+        f"the replicas hold different data in {name or 'the source'}, but we are sharing it out as if each held the "
+        "same, which would lose rows. If each replica has its own part, pass sharded=True (for one part of a mixture, "
+        "sharded={name: True}). If not, build it the same way on every rank: no rank, clock or unseeded generator."
+    )
+
+
+def sharding_problem(fingerprints: Iterable[Fingerprint]) -> str | None:
+    """What all readers' fingerprints show to be wrong, if anything."""
+    unsharded: dict[str, list[Fingerprint]] = defaultdict(list)
+    sharded: dict[str, list[Fingerprint]] = defaultdict(list)
+    for fingerprint in fingerprints:
+        if fingerprint.digests:
+            groups = unsharded if fingerprint.shard is None else sharded
+            groups[fingerprint.source].append(fingerprint)
+    for name, group in unsharded.items():
+        if _differ(group):
+            return different_data(name)
+    for name, group in sharded.items():
+        alike = _shards_alike(group)
+        if alike:
+            return (
+                f"{name or 'the source'} is said to be sharded, but shards {alike[0].shard} and {alike[1].shard} "
+                "begin with the same data, so rows would be trained on twice. If every replica holds the same, pass "
+                "sharded=False and we share it out. If not, split it by data-parallel rank, or by shard.index and "
+                "shard.count."
+            )
+    return None
+
+
+def _differ(group: list[Fingerprint]) -> bool:
+    fields = zip(*(fingerprint.digests for fingerprint in group), strict=False)
+    return any(None not in digests and len(set(digests)) > 1 for digests in fields)
+
+
+def _shards_alike(group: list[Fingerprint]) -> list[Fingerprint]:
+    """Two shards that begin with the same data, or none."""
+    # Only a stream's first batch is made under a seed that shards share, so noise can hide later likeness.
+    first_digests = {fingerprint.digests[0] for fingerprint in group}
+    if len(group) > 1 and len(first_digests) == 1:
+        return group[:2]
+    seen: dict[tuple[int | None, ...], Fingerprint] = {}
+    for fingerprint in group:
+        if fingerprint.digests in seen:
+            return [seen[fingerprint.digests], fingerprint]
+        seen[fingerprint.digests] = fingerprint
+    return []

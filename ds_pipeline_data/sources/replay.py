@@ -1,0 +1,374 @@
+"""A source that orders itself, shared out among readers, and resumed by reading on to where it stood."""
+
+import functools
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from ..errors import DataError, Interrupted, MismatchError, explain
+from ..log import log
+from ..state.records import Mark, ReplayState, Snapshot, expect_kind
+from .context import ReadContext
+from .epochs import Batch, EpochCursor
+from .protocol import Description, Item, Span, Start, Tolerance, place_in_words
+
+_LEAST_BATCHES_CHECKED = 4
+_PROGRESS_SECONDS = 10
+
+T = TypeVar("T")
+
+
+class Digests(NamedTuple):
+    """The digests of one batch."""
+
+    # As the source gave it.
+    raw: int
+    # As the engine would be given it; None if finding that out would run the user's code.
+    prepared: int | None = None
+
+    @property
+    def comparable(self) -> int:
+        """The one that all readers have."""
+        return self.raw if self.prepared is None else self.prepared
+
+
+class BatchHandler(Protocol):
+    """What differs between a stream's batches and a sampler's batches of indices, once they are read."""
+
+    def digests(self, batch: Batch) -> Digests: ...
+
+    def item(self, mark: Mark, batch: Batch) -> Item:
+        """The item for a batch that is this reader's own."""
+
+    def prepared_digest(self, item: Item) -> int | None:
+        """The digest of what the engine will be given for such an item."""
+
+
+@dataclass(frozen=True)
+class ReplaySettings:
+    """What `ReplayableSource` needs to know of the user's source."""
+
+    description: Description
+    # Settings that the order depends on. They are only stored, to explain a resume that fails.
+    batch_size: int | None
+    num_workers: int | None
+    # Whether a batch is only indices, so that replaying whole passes costs little.
+    is_cheap: bool
+    # A batch of this many rows is a whole step for all readers, and counts as one item of each.
+    shared_rows: int | None
+
+
+@dataclass(slots=True)
+class _Record:
+    """What is remembered of a batch that has been read and not yet passed, whichever reader's it is."""
+
+    # The item numbers that it stands for: one, unless it is shared.
+    numbers: range
+    mark: Mark
+    snapshot: Snapshot | None
+    digests: Digests
+    # Those of its numbers that are this reader's turns, and the item if there are any.
+    own_turns: list[int] = field(default_factory=list)
+    item: Item | None = None
+    prepared_digest: int | None = None
+
+
+class ReplayableSource:
+    """Every reader reads the whole sequence, and makes items of its own turns.
+
+    It reads a few batches ahead, so that a state has their digests. A resume tries the cheapest way to the state's
+    mark first, and takes the first way after which those batches come again.
+    """
+
+    def __init__(
+        self, cursor: EpochCursor, handler: BatchHandler, settings: ReplaySettings, context: ReadContext
+    ) -> None:
+        self.description = settings.description
+        self._cursor = cursor
+        self._handler = handler
+        self._settings = settings
+        self._context = context
+        # A stream's own state can be right for one worker and wrong for the next.
+        self.batches_checked = max(_LEAST_BATCHES_CHECKED, 2 * (settings.num_workers or 0))
+        # The rest is what `reset` sets.
+        self._seed = 0
+        self._snapshot_interval = 1
+        self._walks_all_containers = True
+        self._turns: Iterator[int] = iter(())
+        self._next_turn: int | None = None
+        self._records: deque[_Record] = deque()
+        self._first_digests: list[int] = []
+        self._items_read = 0
+        self._items_passed = 0
+        self._snapshot: Snapshot | None = None
+        self._snapshot_is_due = False
+        self._failure: Item | None = None
+        self._has_ended = False
+
+    def reset(self, start: Start) -> None:
+        self.close()
+        self._seed = start.seed
+        shards = 1 if self._context.shard is None else self._context.shard.count
+        # Once a step, which is where states are saved.
+        self._snapshot_interval = max(1, start.step_items // shards)
+        if start.state is None:
+            self._walks_all_containers = True
+            self._forget(start.turns)
+            self._cursor.reset(start.seed, 0)
+            return
+        saved = expect_kind(start.state, ReplayState, self._context.name)
+        self._walks_all_containers = saved.walks_all_containers
+        self._resume(saved, start)
+
+    def next(self, count: int) -> Span:
+        stop = self._items_passed + count
+        # One item beyond the span, whose epoch tells whether the span ends an epoch.
+        self._read_until(lambda: len(self._records) >= self.batches_checked and self._items_read > stop)
+        upcoming = list(itertools.islice(self._records, self.batches_checked))
+        span = Span(functools.partial(self._state_before, upcoming, self._cursor.mark, self._snapshot))
+        span.epoch = self._mark().epoch
+        digests = []
+        while self._records and self._items_passed < stop:
+            record = self._records[0]
+            if self._items_passed in record.own_turns:
+                span.item = record.item
+            digests.append(record.digests.comparable)
+            self._items_passed += 1
+            if self._items_passed == record.numbers.stop:
+                self._records.popleft()
+        span.next_epoch = self._mark().epoch
+        if digests and self._context.shard is None:
+            span.digests = {self._context.name: digests}
+        if self._items_passed < stop:
+            span.failure = self._failure
+        span.is_last = self._has_ended and not self._records
+        return span
+
+    def state(self) -> ReplayState:
+        upcoming = list(itertools.islice(self._records, self.batches_checked))
+        return self._state_before(upcoming, self._cursor.mark, self._snapshot)
+
+    def close(self) -> None:
+        self._cursor.close()
+
+    def first_digests(self) -> list[int]:
+        """The comparable digests of the first `batches_checked` batches since the reset, or of those there are."""
+        self._read_until(lambda: len(self._first_digests) >= self.batches_checked)
+        return self._first_digests
+
+    # Reading
+
+    def _mark(self) -> Mark:
+        """The place of the first item not passed."""
+        return self._records[0].mark if self._records else self._cursor.mark
+
+    def _forget(self, turns: Iterator[int]) -> None:
+        """Drop all that was read, and number the items anew."""
+        self._turns = turns
+        self._next_turn = next(turns, None)
+        self._records = deque()
+        self._first_digests = []
+        self._items_read = 0
+        self._items_passed = 0
+        self._snapshot = None
+        self._snapshot_is_due = False
+        self._failure = None
+        self._has_ended = False
+
+    def _read_until(self, is_enough: Callable[[], bool]) -> None:
+        while not (self._failure or self._has_ended or is_enough()):
+            self._guarded(self._read)
+
+    def _guarded(self, work: Callable[[], T]) -> T | None:
+        """Run what may block on the user's source, or raise. An error is kept until its turn comes."""
+        name = self._context.name
+        try:
+            with self._context.watchdog.waiting(lambda: place_in_words(str(self._cursor.mark), name)):
+                return work()
+        except (Exception, Interrupted) as error:
+            self._failure = Item([], str(self._cursor.mark), name, error=explain(error))
+            return None
+
+    def _read(self) -> Batch | None:
+        """Read and record one batch."""
+        if self._items_read % self._snapshot_interval == 0:
+            self._snapshot_is_due = True
+        if self._snapshot_is_due:
+            self._take_snapshot()
+        found = self._cursor.next()
+        if found is None:
+            self._has_ended = True
+            return None
+        mark, batch = found
+        self._record(mark, batch)
+        return batch
+
+    def _take_snapshot(self) -> None:
+        """If the source has none to give just now, the last one stays, and we ask again before the next batch."""
+        snapshot = self._cursor.state()
+        if snapshot is not None:
+            self._snapshot = snapshot
+            self._snapshot_is_due = False
+
+    def _record(self, mark: Mark, batch: Batch) -> None:
+        is_shared = batch.rows is not None and batch.rows == self._settings.shared_rows
+        items = self._context.readers if is_shared else 1
+        numbers = range(self._items_read, self._items_read + items)
+        record = _Record(numbers, mark, self._snapshot, self._handler.digests(batch))
+        record.prepared_digest = record.digests.prepared
+        while self._next_turn is not None and self._next_turn in numbers:
+            record.own_turns.append(self._next_turn)
+            self._next_turn = next(self._turns, None)
+        if record.own_turns:
+            record.item = self._handler.item(mark, batch)
+            record.item.shared = is_shared
+            if record.prepared_digest is None:
+                record.prepared_digest = self._handler.prepared_digest(record.item)
+        self._records.append(record)
+        self._items_read = numbers.stop
+        if len(self._first_digests) < self.batches_checked:
+            self._first_digests.append(record.digests.comparable)
+
+    # Saving and resuming
+
+    def _state_before(self, upcoming: Sequence[_Record], mark: Mark, snapshot: Snapshot | None) -> ReplayState:
+        """The state before some records. `mark` and `snapshot` serve where none could be read."""
+        if upcoming:
+            mark = upcoming[0].mark
+            snapshot = upcoming[0].snapshot
+        return ReplayState(
+            mark=mark,
+            digests=tuple(record.digests.raw for record in upcoming),
+            batch_digests=tuple(record.prepared_digest for record in upcoming),
+            snapshot=snapshot,
+            batch_size=self._settings.batch_size,
+            num_workers=self._settings.num_workers,
+            walks_all_containers=self._walks_all_containers,
+        )
+
+    def _resume(self, saved: ReplayState, start: Start) -> None:
+        called = self._context.called
+        # Each attempt numbers its items from 0.
+        by_snapshot, by_replay, by_full_replay = itertools.tee(start.turns, 3)
+        if saved.snapshot is not None:
+            if self._reaches(saved, saved.snapshot, by_snapshot):
+                return
+            log.warning("The state_dict of %s did not bring back the batches that were to come.", called)
+            self._cursor.close()
+        if self._reaches(saved, None, by_replay):
+            return
+        epoch = saved.mark.epoch
+        if not self._failure and self._cursor.passes_begun <= epoch:
+            # The source may count its passes itself, or carry a generator from one to the next.
+            self._guarded(lambda: self._run_through_passes_before(epoch))
+            if self._reaches(saved, None, by_full_replay):
+                return
+        if self._failure and not self._records:
+            raise DataError(f"while replaying to the saved position, {self._failure.place}: {self._failure.error}")
+        if start.tolerance is not Tolerance.SAME_KIND:
+            raise MismatchError(self._why_not_resumed(saved))
+        log.warning("%s does not give the batches that were to come. Continuing with those it gives.", called)
+
+    def _run_through_passes_before(self, epoch: int) -> None:
+        for _ in self._cursor.earlier_passes(self._seed, epoch, whole=self._settings.is_cheap):
+            self._context.watchdog.progress()
+
+    def _reaches(self, saved: ReplayState, snapshot: Snapshot | None, turns: Iterator[int]) -> bool:
+        """Whether reading on from a snapshot, or else from the pass's start, gives the batches that were to come."""
+        self._forget(turns)
+        self._snapshot = snapshot
+        batch = self._guarded(lambda: self._seek(saved.mark, snapshot))
+        if not saved.digests:
+            # It was saved before anything was read, or just before a failure, so there is nothing to compare.
+            return not self._cursor.mark.is_before(saved.mark)
+        prepared_alike = True
+        # One at a time, so that a failed attempt doesn't run on into the next pass.
+        for index, expected in enumerate(map(Digests, saved.digests, saved.batch_digests)):
+            if index:
+                batch = self._guarded(self._read)
+            if batch is None or not self._is_batch(self._records[index], batch, expected):
+                return False
+            found = self._records[index].prepared_digest
+            prepared_alike &= None in (found, expected.prepared) or found == expected.prepared
+        if not prepared_alike and self._context.logs:
+            log.warning(
+                "THE DATA HAS CHANGED: %s gives the batches that it did, but the engine is given something else. "
+                "Another prepare= or choice of fields explains this; so does a generator that we can't seed.",
+                self._context.called,
+            )
+        return True
+
+    def _is_batch(self, record: _Record, batch: Batch, expected: Digests) -> bool:
+        """Whether a batch is the expected one: as the source gives it, or else as the engine would be given it."""
+        if record.digests.raw == expected.raw:
+            return True
+        if expected.prepared is None:
+            return False
+        if record.prepared_digest is None:
+            record.prepared_digest = self._handler.prepared_digest(self._handler.item(record.mark, batch))
+        return record.prepared_digest == expected.prepared
+
+    def _seek(self, target: Mark, snapshot: Snapshot | None) -> Batch | None:
+        """Read on to `target`, and record the batch there."""
+        epoch = target.epoch if snapshot is None else snapshot.mark.epoch
+        self._cursor.reset(self._seed, epoch, snapshot)
+        progress = _ReplayLog(self._context.called, target, is_on=snapshot is None and self._context.logs)
+        while True:
+            found = self._cursor.next()
+            if found is None:
+                return None
+            mark, batch = found
+            if not mark.is_before(target):
+                break
+            self._context.watchdog.progress()
+            progress.passed(mark)
+        progress.finished("batches of indices" if self._settings.is_cheap else "batches")
+        self._record(mark, batch)
+        return batch
+
+    def _why_not_resumed(self, saved: ReplayState) -> str:
+        settings: list[tuple[str, Any, Any]] = [
+            ("batch_size", saved.batch_size, self._settings.batch_size),
+            ("num_workers", saved.num_workers, self._settings.num_workers),
+        ]
+        changes = [f"{name} was {before} and is now {now}" for name, before, now in settings if before != now]
+        if changes:
+            cause = f"{' and '.join(changes)}, which changes its order: set it back"
+        else:
+            cause = (
+                "Either the data has changed, or its order comes from something that we can't seed (the clock, a "
+                "private generator): seed that from set_epoch"
+            )
+        return (
+            f"{self._context.called} can't be resumed exactly: replayed to {saved.mark}, it gives other batches than "
+            f'it did. {cause}, or pass on_mismatch="continue" to go on from there, or on_mismatch="restart" to begin '
+            "the data afresh."
+        )
+
+
+class _ReplayLog:
+    """Tells how a replay is getting on, since it may take hours."""
+
+    def __init__(self, name: str, target: Mark, is_on: bool) -> None:
+        self._name = name
+        self._total = target.offset
+        self._is_on = is_on
+        self._began = time.monotonic()
+        self._last_line = self._began
+
+    def passed(self, mark: Mark) -> None:
+        now = time.monotonic()
+        if not self._is_on or now - self._last_line < _PROGRESS_SECONDS:
+            return
+        self._last_line = now
+        done = mark.offset + 1
+        seconds_left = (now - self._began) * (self._total - done) / done
+        log.info("Replaying %s: %d of %d batches, about %.0f s left.", self._name, done, self._total, seconds_left)
+
+    def finished(self, unit: str) -> None:
+        if self._is_on and self._total:
+            seconds = time.monotonic() - self._began
+            log.info("Replayed %d %s of %s in %.1f s to resume.", self._total, unit, self._name, seconds)

@@ -1,0 +1,244 @@
+"""A map-style dataset in the order of the user's own sampler. A resume replays indices, and loads no sample."""
+
+import functools
+import itertools
+from collections import deque
+from collections.abc import Collection, Iterator, Sized
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ..errors import MismatchError
+from ..log import log
+from ..order.seeds import sampled_batch_seeds, shard_seed, worker_seed
+from ..state.records import Mark, ReplayState, SampledBatchCheck, SamplerState, expect_kind
+from .context import ReadContext
+from .digest import combine, digest
+from .epochs import Batch, EpochCursor
+from .fingerprints import Fingerprint, Probe
+from .map_style import DatasetProber, OwnItems, item_of, open_fetcher, report_changed_data
+from .protocol import Description, Item, Span, Start, Tolerance
+from .replay import Digests, ReplayableSource, ReplaySettings
+from .sampler_passes import Indices, SamplerPasses
+from .workers.fetcher import Fetcher
+from .workers.samples import LoaderSettings, Request
+
+# The first batches of indices are kept, for fingerprints to choose their rows from.
+_BATCHES_FOR_PROBES = 32
+
+
+class _MarkedIndices(NamedTuple):
+    mark: Mark
+    indices: Indices
+
+
+class _IndexHandler:
+    """A `BatchHandler` for batches of indices. Its items are not loaded: each holds `_MarkedIndices`."""
+
+    def digests(self, batch: Batch) -> Digests:
+        rows = batch.raw.rows
+        if all(type(row) is int for row in rows):
+            return Digests(combine(rows))
+        return Digests(digest(tuple(rows)))
+
+    def item(self, mark: Mark, batch: Batch) -> Item:
+        return Item([_MarkedIndices(mark, batch.raw)], batch.raw.rows)
+
+    def prepared_digest(self, item: Item) -> None:
+        return None
+
+
+class SamplerSource:
+    """Every reader draws all the indices, and loads the samples of its own turns.
+
+    The indices are a source of their own, which runs ahead of this one so that workers have something to load.
+    `full_sizes` and `epochs` are as in `EpochCursor`, and `shared_rows` as in `ReplaySettings`.
+    """
+
+    def __init__(
+        self,
+        passes: SamplerPasses,
+        settings: LoaderSettings,
+        context: ReadContext,
+        *,
+        kind: str,
+        batch_size: int | None,
+        full_sizes: Collection[int],
+        shared_rows: int | None,
+        epochs: int | None,
+    ) -> None:
+        self._settings = settings
+        self._context = context
+        self._length = len(settings.dataset) if isinstance(settings.dataset, Sized) else None
+        text = kind if self._length is None else f"{kind}, over {self._length:,} samples"
+        self.description = Description(kind, text)
+        self._indices = ReplayableSource(
+            EpochCursor(passes, context.called, full_sizes, epochs),
+            _IndexHandler(),
+            ReplaySettings(self.description, batch_size, num_workers=None, is_cheap=True, shared_rows=shared_rows),
+            context,
+        )
+        # The rest is what `reset` sets.
+        self._run_seed = 0
+        self._origin: SamplerState | None = None
+        # One span of indices for each item that has been drawn and not yet passed.
+        self._drawn: deque[Span] = deque()
+        self._items_passed = 0
+        self._first_batches: list[list[Any]] = []
+        self._own = OwnItems(iter(()), iter(()))
+        self._fetcher: Fetcher | None = None
+
+    def reset(self, start: Start) -> None:
+        self.close()
+        self._run_seed = start.seed
+        self._origin = self._origin_of(start)
+        self._drawn = deque()
+        self._items_passed = 0
+        self._first_batches = []
+        indices = None if self._origin is None else self._origin.indices
+        self._indices.reset(replace(start, state=indices, turns=itertools.count()))
+        own_turns, turns_to_load = itertools.tee(start.turns)
+        self._fetcher = self._open_fetcher(self._settings, self._requests(turns_to_load))
+        self._own = OwnItems(own_turns, (item_of(answer, self._context) for answer in self._fetcher))
+        if self._origin is not None and self._origin.batch_check is not None:
+            self._compare_batch(self._origin.batch_check, start.tolerance)
+
+    def next(self, count: int) -> Span:
+        first = self._indices_of(self._items_passed)
+        self._own.read_upcoming()
+        span = Span(self._lazy_state(first), epoch=first.epoch, next_epoch=first.epoch)
+        digests: list[int] = []
+        for _ in range(count):
+            indices = self._indices_of(self._items_passed)
+            span.next_epoch = indices.next_epoch
+            span.failure = indices.failure
+            span.is_last = indices.is_last
+            if indices.item is None:
+                break
+            self._drawn.popleft()
+            self._items_passed += 1
+            digests += indices.digests.get(self._context.name, ())
+            if self._own.turn == self._items_passed - 1:
+                span.item = self._own.take_before(self._items_passed)
+                assert span.item is not None
+                span.item.shared = indices.item.shared
+        if digests:
+            span.digests = {self._context.name: digests}
+        return span
+
+    def state(self) -> SamplerState:
+        first = self._drawn[0] if self._drawn else Span(self._indices.state)
+        return self._lazy_state(first)()
+
+    def close(self) -> None:
+        if self._fetcher is not None:
+            self._fetcher.close()
+            self._fetcher = None
+        self._indices.close()
+
+    # Loading
+
+    def _indices_of(self, number: int) -> Span:
+        """The span of one item's indices, drawing up to it. It has no item if the sampler ends or fails before."""
+        offset = number - self._items_passed
+        while len(self._drawn) <= offset:
+            if self._drawn and self._drawn[-1].item is None:
+                return self._drawn[-1]
+            span = self._indices.next(1)
+            self._drawn.append(span)
+            if span.item is not None and len(self._first_batches) < _BATCHES_FOR_PROBES:
+                self._first_batches.append(list(span.item.origin))
+        return self._drawn[offset]
+
+    def _requests(self, turns: Iterator[int]) -> Iterator[Request]:
+        seed = shard_seed(self._run_seed, self._context.shard_index)
+        for turn in turns:
+            item = self._indices_of(turn).item
+            if item is None:
+                return
+            mark, indices = item.batches[0]
+            rows = indices.rows
+            *seeds, batch_seed = sampled_batch_seeds(seed, mark.epoch, mark.offset, len(rows))
+            request = Request(rows, seeds, batch_seed, [mark.epoch] * len(rows), position=mark.offset * len(rows))
+            if self._context.skip_bad_samples:
+                # Not from the whole dataset, of which the sampler may be keeping a part out of training.
+                request.replacement_pool = [row for drawn in indices.block for row in drawn]
+            yield request
+
+    def _open_fetcher(self, settings: LoaderSettings, requests: Iterator[Request]) -> Fetcher:
+        position = () if self._origin is None else self._origin.indices.mark
+        seed = worker_seed(shard_seed(self._run_seed, self._context.shard_index), self._context.reader, *position)
+        return open_fetcher(settings, self._context, requests, seed)
+
+    # Saving and resuming
+
+    def _lazy_state(self, first: Span) -> "functools.partial[SamplerState]":
+        """The state at the present position, where the indices' next span is `first`."""
+        return functools.partial(self._state_at, first, self._items_passed, self._own.turn, self._own.upcoming)
+
+    def _state_at(self, first: Span, number: int, turn: int | None, upcoming: Item | None) -> SamplerState:
+        indices = expect_kind(first.state(), ReplayState, self._context.name)
+        batch_digest = self._context.digest_of(upcoming)
+        check = None
+        if batch_digest is not None and turn is not None:
+            check = SampledBatchCheck(turn - number, batch_digest)
+        elif number == 0 and self._origin is not None:
+            # Nothing newer is known than what the loaded state says.
+            check = self._origin.batch_check
+        return SamplerState(indices, self._length, check)
+
+    def _origin_of(self, start: Start) -> SamplerState | None:
+        if start.state is None:
+            return None
+        saved = expect_kind(start.state, SamplerState, self._context.name)
+        if saved.length is None or self._length is None or saved.length == self._length:
+            return saved
+        problem = (
+            f"the state was saved from a dataset of {saved.length:,} samples, but {self._context.called} is a "
+            f"{self.description.text}"
+        )
+        if start.tolerance is not Tolerance.SAME_KIND:
+            raise MismatchError(
+                f'{problem}. Use the same dataset, or on_mismatch="continue" to keep the sampler\'s place, '
+                'or on_mismatch="restart" to begin the data afresh.'
+            )
+        log.warning("%s. Continuing at the sampler's place.", problem)
+        return replace(saved, batch_check=None)
+
+    def _compare_batch(self, check: SampledBatchCheck, tolerance: Tolerance) -> None:
+        """Read the batch that the state has a digest of, whichever reader's it is now."""
+        if self._own.turn == check.distance:
+            item = self._own.read_upcoming()
+        else:
+            with self._open_fetcher(self._settings.for_a_few(), self._requests(iter([check.distance]))) as fetcher:
+                item = next((item_of(answer, self._context) for answer in fetcher), None)
+        # Without an item the sampler has failed, which the step that needs it will say.
+        if item is not None and self._context.digest_of(item) != check.digest:
+            report_changed_data(item.place, item.error, self._context, tolerance)
+
+    # Comparing readers
+
+    def fingerprint(self, probe: Probe) -> Fingerprint | None:
+        """Of a sample, where all readers should hold the same; of the first batches, for a shard that begins."""
+        context = self._context
+        shard = context.shard
+        is_at_start = self._origin is None or self._origin.indices.mark == Mark(0, 0)
+        if shard is None and context.readers == 1:
+            return None
+        if shard is not None and (shard.count == 1 or not is_at_start):
+            return None
+        self._indices_of(max(self._items_passed, _BATCHES_FOR_PROBES - 1))
+        batches = [rows for rows in self._first_batches if rows]
+        if not batches:
+            return None
+        rows = batches[probe.attempt % len(batches)]
+        prober = DatasetProber(self._settings, context, self._run_seed)
+        if shard is not None:
+            content = prober.batch_digest([rows])
+            first, *later = self._indices.first_digests()
+            digests = () if content is None else (combine([first, content]), *later)
+            return Fingerprint(context.name, shard.index, digests)
+        row = rows[0]
+        others = [other for batch in batches for other in batch if digest(other) != digest(row)]
+        if probe.thorough and others:
+            return Fingerprint(context.name, None, prober.telling_digests(row, others[probe.attempt % len(others)]))
+        return Fingerprint(context.name, None, prober.sample_digests(row))

@@ -1,0 +1,266 @@
+"""Reading the user's stream, seeded, one pass at a time."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from .. import upstream
+from ..log import log
+from ..order.seeds import StreamSeeds
+from ..state.json_values import decode
+from ..state.records import Mark, Snapshot
+from ..structure import row_count
+from .context import ReadContext
+from .detect import torchdata_loaders
+from .detect.samples_or_batches import is_batch, may_give_samples
+from .detect.torch_loaders import iterates_like_torch
+from .detect.wrappers import announce_epoch, walk
+from .epochs import Batch
+from .own_state import OwnState, has_state
+from .workers.collation import DefaultCollate, collated
+from .workers.seeding import PassGenerators, borrowed_generators, seed_all
+from .workers.stream_loader import Collated, loader_for_pass
+
+
+class _Place(NamedTuple):
+    """How a stream looks after giving a batch: digests of that batch, and of the stream's state."""
+
+    batch: int
+    state: int | None
+
+    def resembles(self, other: "_Place") -> bool:
+        return self.batch == other.batch or (self.state is not None and self.state == other.state)
+
+
+class StreamPasses:
+    """A `PassCursor` over a DataLoader, a bare IterableDataset or any other iterable.
+
+    Args:
+        source: The user's object.
+        context: The reader's.
+        most_workers: A limit on the loader's workers, if there is one.
+        batch_sizes: The row counts of a full batch. A bare dataset's samples are batched by the first.
+        drop_last: Whether a batch that is known to be short is dropped.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        context: ReadContext,
+        *,
+        most_workers: int | None,
+        batch_sizes: tuple[int, ...],
+        drop_last: bool,
+    ) -> None:
+        self._source = source
+        self._context = context
+        self._batch_sizes = batch_sizes
+        self._drop_last = drop_last
+        # Only then can we start its workers, and seed them for each batch.
+        self._drives_loader = iterates_like_torch(source)
+        self.workers: int = source.num_workers if self._drives_loader else 0
+        if most_workers is not None:
+            self.workers = min(self.workers, most_workers)
+        self.batch_size: int | None = source.batch_size if isinstance(source, DataLoader) else None
+        self.must_split_among_workers = isinstance(getattr(source, "dataset", None), IterableDataset)
+        self.has_unseeded_workers = any(loader.num_workers for loader in self._loaders_inside())
+        # See `ReplayState`.
+        self.walks_all_containers = True
+        # None until the first item shows which.
+        self._gives_samples: bool | None = None if may_give_samples(source) else False
+        self._own_state = OwnState(self._state_holder())
+        # Where the first batch after a loaded snapshot left the stream; see `_first_batch`.
+        self._place_after_load: _Place | None = None
+        self._may_linger = False
+        # The rest is what `reset` sets.
+        self._epoch = 0
+        self._seeds = StreamSeeds(0, 0, self.workers)
+        self._snapshot: Snapshot | None = None
+        self._offset = 0
+        self._worker_batches: list[int] = []
+        self._iterable: Any = None
+        self._iterator: Iterator[Any] | None = None
+        self._generators = PassGenerators([], 0)
+        self._is_reading = False
+
+    @property
+    def began_at_snapshot(self) -> bool:
+        """Whether the present pass began from the stream's own state."""
+        return self._snapshot is not None
+
+    def usable(self, snapshot: Snapshot | None) -> Snapshot | None:
+        """A saved snapshot with all that `reset` needs, or None if going on from it wouldn't be exact."""
+        if snapshot is None or not self.workers:
+            return snapshot
+        if snapshot.worker_batches is None:
+            return torchdata_loaders.with_worker_batches(snapshot, self._source, self.workers)
+        return snapshot if len(snapshot.worker_batches) == self.workers else None
+
+    def reset(self, seed: int, epoch: int, snapshot: Snapshot | None) -> None:
+        self._epoch = epoch
+        self._seeds = StreamSeeds.of_pass(seed, epoch, self._context.shard_index, self.workers)
+        self._snapshot = snapshot
+        self._rewind()
+
+    def next(self) -> Batch | None:
+        if self._iterator is None:
+            return self._first_batch()
+        return self._read()
+
+    def state(self, mark: Mark) -> Snapshot | None:
+        keeper = self._state_keeper()
+        if keeper is None or self._iterator is None:
+            return None
+        state = self._own_state.take(keeper)
+        if state is None:
+            return None
+        if not self.workers:
+            return Snapshot(mark, state)
+        if not torchdata_loaders.resumes_without_rereading(keeper, state):
+            return None
+        return Snapshot(mark, state, tuple(self._worker_batches))
+
+    def close(self) -> None:
+        self._end_pass()
+        self._own_state.restore_original()
+        self._may_linger = False
+
+    # The user's objects
+
+    def _walk(self, root: Any) -> list[Any]:
+        return walk(root, all_containers=self.walks_all_containers)
+
+    def _loaders_inside(self) -> list[DataLoader[Any]]:
+        """The DataLoaders that the user's own code iterates."""
+        if self._drives_loader:
+            return []
+        return [part for part in walk(self._source) if isinstance(part, DataLoader)]
+
+    def _state_holder(self) -> Any:
+        """The user's object that a pass may change in this process. A dataset's copies in workers are out of reach."""
+        if not self._drives_loader:
+            return self._source
+        return None if self.workers else self._source.dataset
+
+    def _state_keeper(self) -> Any:
+        """What gives and takes the state of the present pass: the loader if it can, or else the dataset."""
+        return self._iterable if has_state(self._iterable) else self._own_state.holder
+
+    # A pass
+
+    def _rewind(self) -> None:
+        """Make the next read the first since `reset`."""
+        self._end_pass()
+        self._offset = 0
+        self._worker_batches = [0] * self.workers
+        if self._snapshot is not None:
+            self._offset = self._snapshot.mark.offset
+            self._worker_batches = list(self._snapshot.worker_batches or ())
+
+    def _end_pass(self) -> None:
+        # After a read that didn't return, the workers may be stuck.
+        upstream.stop_workers(self._iterator, kill=self._is_reading)
+        if self._iterator is not None:
+            for loader in self._loaders_inside():
+                upstream.stop_persistent_workers(loader)
+        self._iterator = None
+        self._iterable = None
+        self._is_reading = False
+
+    def _first_batch(self) -> Batch | None:
+        """Some streams begin every later pass where a loaded state left them. Such a pass is begun again, afresh."""
+        batch = self._read()
+        if self._own_state.holder is None:
+            return batch
+        if self.began_at_snapshot:
+            self._may_linger = True
+            self._place_after_load = self._place_after(batch)
+        elif self._may_linger:
+            self._may_linger = False
+            if self._begins_where_loaded(batch) and self._own_state.restore_original():
+                self._rewind()
+                return self._read()
+        return batch
+
+    def _place_after(self, batch: Batch | None) -> _Place | None:
+        if batch is None or batch.is_short:
+            return None
+        return _Place(self._context.comparable_digest(batch.raw), self._own_state.place_digest())
+
+    def _begins_where_loaded(self, first: Batch | None) -> bool:
+        place = self._place_after(first)
+        if place is None:
+            return True
+        return self._place_after_load is not None and place.resembles(self._place_after_load)
+
+    def _read(self) -> Batch | None:
+        self._is_reading = True
+        with borrowed_generators():
+            seed_all(self._seeds.in_reader(self._offset))
+            if self._iterator is None:
+                self._iterator = self._begin_pass()
+            with self._generators.in_place():
+                given = next(self._iterator, _END)
+        self._is_reading = False
+        self._context.watchdog.defer_worker_deaths()
+        if given is _END:
+            return None
+        seed = self._seeds.of_batch(self._offset)
+        self._offset += 1
+        if not isinstance(given, Collated):
+            return Batch(given, row_count(given), seed)
+        if given.worker is not None:
+            self._worker_batches[given.worker] += 1
+        if given.short_rows is not None:
+            return Batch.short(given.short_rows)
+        return Batch(given.batch, row_count(given.batch), seed)
+
+    def _begin_pass(self) -> Iterator[Any]:
+        self._iterable = self._source
+        if self._drives_loader:
+            self._iterable = loader_for_pass(
+                self._source,
+                self._seeds,
+                tuple(self._worker_batches),
+                drop_last=self._drop_last,
+                allow_ragged=self._context.allow_ragged,
+            )
+        self._generators = PassGenerators(self._walk(self._iterable), self._seeds.opening)
+        with self._generators.in_place():
+            self._own_state.remember_original()
+            announce_epoch(self._walk(self._source), self._epoch)
+            if self._snapshot is not None:
+                self._state_keeper().load_state_dict(decode(self._snapshot.state))
+            iterator = iter(self._iterable)
+        if self._gives_samples is False:
+            return iterator
+        return self._batches_of(iterator)
+
+    def _batches_of(self, items: Iterator[Any]) -> Iterator[Any]:
+        """The batches of a bare IterableDataset, which gives samples unless they are batches already."""
+        first = list(itertools.islice(items, 1))
+        if first and self._gives_samples is None:
+            self._gives_samples = not is_batch(first[0], self._source, self._batch_sizes)
+            if self._context.reader == 0:
+                taken_as = "samples, and batched" if self._gives_samples else "ready-made batches"
+                log.info("The items of %s are taken as %s.", type(self._source).__name__, taken_as)
+        items = itertools.chain(first, items)
+        if not self._gives_samples:
+            yield from items
+            return
+        collate = DefaultCollate(self._context.allow_ragged)
+        size = self._batch_sizes[0]
+        while True:
+            samples = list(itertools.islice(items, size))
+            if not samples:
+                return
+            if len(samples) < size and self._drop_last:
+                yield Collated(short_rows=len(samples))
+            else:
+                yield Collated(collated(collate, samples))
+
+
+# None won't do for the end of a pass, since a stream may yield it.
+_END = object()

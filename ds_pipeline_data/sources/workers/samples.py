@@ -1,0 +1,216 @@
+"""Reading one batch of a map-style dataset, each sample under its own seed. Workers run this, where there are any."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch.utils.data import DataLoader, Subset, default_collate
+
+from ...errors import DataError, explain
+from ...order.seeds import replacement_choice, replacement_seed
+from ..detect.wrappers import announce_epoch, hears_epoch, walk
+from ..digest import field_digests
+from ..protocol import Replacement
+from .collation import Collate, collate_for, collated
+from .seeding import seed_all
+
+# These mean a fault in the program or the machine, which another sample wouldn't mend.
+_NEVER_SKIPPED = (
+    MemoryError,
+    RecursionError,
+    SystemError,
+    SyntaxError,
+    ImportError,
+    NameError,
+    AttributeError,
+    TypeError,
+    NotImplementedError,
+)
+_MOST_REPLACEMENTS = 100
+_CAUSE_CHARACTERS = 200
+
+
+@dataclass(frozen=True)
+class LoaderSettings:
+    """A map-style dataset, and the settings of the user's DataLoader that say how it is read."""
+
+    dataset: Any
+    collate: Collate = default_collate
+    # False if each row is a ready-made batch.
+    batched: bool = True
+    workers: int = 0
+    worker_init_fn: Callable[[int], None] | None = None
+    multiprocessing_context: Any = None
+    prefetch_factor: int | None = None
+    timeout: float = 0
+
+    @staticmethod
+    def of(loader: DataLoader[Any]) -> "LoaderSettings":
+        return LoaderSettings(
+            dataset=loader.dataset,
+            collate=loader.collate_fn,
+            batched=loader.batch_sampler is not None,
+            workers=loader.num_workers,
+            worker_init_fn=loader.worker_init_fn,
+            multiprocessing_context=loader.multiprocessing_context,
+            prefetch_factor=loader.prefetch_factor,
+            timeout=loader.timeout,
+        )
+
+    def for_a_few(self) -> "LoaderSettings":
+        """For reading a few batches. It keeps one worker, since the dataset may be unusable outside one."""
+        return replace(self, workers=min(self.workers, 1))
+
+
+@dataclass(slots=True)
+class Request:
+    """One batch to read."""
+
+    rows: Sequence[Any]
+    # For each row.
+    seeds: Sequence[int]
+    # For collation, and whatever follows it.
+    batch_seed: int
+    # For each row.
+    epochs: Sequence[int]
+    # The first row's, in the run or in its pass.
+    position: int
+    # Where a replacement for a bad sample may come from; None for anywhere.
+    replacement_pool: Sequence[Any] | None = None
+    # False asks for the digests of the first sample's fields, and no batch.
+    collate: bool = True
+
+
+@dataclass(slots=True)
+class Answer:
+    """What came of a request: a batch, digests, or an error."""
+
+    request: Request
+    batch: Any = None
+    # The samples in the batch, if we collated it from samples.
+    samples: int | None = None
+    # Whether nobody else holds the batch's memory.
+    owned: bool = False
+    replacements: Sequence[Replacement] = ()
+    field_digests: list[int] = field(default_factory=list)
+    error: str | None = None
+
+
+def uses_getitems(settings: LoaderSettings) -> bool:
+    """Whether the dataset reads a batch's rows in one call. A Subset's own `__getitems__` is only a loop."""
+    dataset = settings.dataset
+    while isinstance(dataset, Subset) and type(dataset).__getitems__ is Subset.__getitems__:
+        dataset = dataset.dataset
+    return settings.batched and callable(getattr(dataset, "__getitems__", None))
+
+
+class _EpochAnnouncer:
+    """Calls `set_epoch` on a dataset and all that it wraps, only when that changes something: it may be costly."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._listeners = [part for part in walk(dataset) if hears_epoch(part)]
+        # What the listeners were last told, if it was we who told them.
+        self._epoch: int | None = None
+
+    def announce(self, epoch: int) -> None:
+        if epoch == self._epoch or not self._listeners:
+            return
+        announce_epoch(self._listeners, epoch)
+        # Others may read the same dataset in this process: an evaluation, or another part of a mixture.
+        told = set(map(id, self._listeners))
+        for other in _announcers:
+            other.forget_if_any_of(told)
+        _announcers.add(self)
+        self._epoch = epoch
+
+    def forget_if_any_of(self, told: set[int]) -> None:
+        if not told.isdisjoint(map(id, self._listeners)):
+            self._epoch = None
+
+
+_announcers: "weakref.WeakSet[_EpochAnnouncer]" = weakref.WeakSet()
+
+
+class SampleReader:
+    """Answers requests. It seeds the global generators, and leaves it to its caller to put them back."""
+
+    def __init__(self, settings: LoaderSettings, name: str, skip_bad_samples: bool, allow_ragged: bool) -> None:
+        self.settings = settings
+        self.name = name
+        self._dataset = settings.dataset
+        self._skip_bad_samples = skip_bad_samples
+        self._collate = collate_for(settings.collate, allow_ragged)
+        self._uses_getitems = uses_getitems(settings)
+        self._epochs = _EpochAnnouncer(settings.dataset)
+
+    def read(self, request: Request) -> Answer:
+        """Whatever the user's code raises becomes the answer's error."""
+        replacements: list[Replacement] = []
+        try:
+            samples = self._samples(request, replacements)
+            if not request.collate:
+                return Answer(request, field_digests=field_digests(samples if self._uses_getitems else samples[0]))
+            seed_all(request.batch_seed)
+            if not self.settings.batched:
+                return Answer(request, collated(self._collate, samples[0], request.rows), replacements=replacements)
+            batch = collated(self._collate, samples, request.rows)
+        except Exception as error:
+            return Answer(request, error=explain(error))
+        # Default collation copies; the user's own may hand out a buffer that it fills again.
+        owned = self.settings.collate is default_collate
+        return Answer(request, batch, len(request.rows), owned, replacements)
+
+    def _samples(self, request: Request, replacements: list[Replacement]) -> Any:
+        if self._uses_getitems:
+            samples = self._all_at_once(request)
+            if samples is not None:
+                return samples
+        return [self._sample(request, index, replacements) for index in range(len(request.rows))]
+
+    def _all_at_once(self, request: Request) -> Any:
+        """The result of `__getitems__`; or None if a sample is bad and may be skipped, so that it must be found."""
+        self._epochs.announce(request.epochs[0])
+        seed_all(request.seeds[0])
+        try:
+            samples = self._dataset.__getitems__(list(request.rows))
+        except Exception as error:
+            if not self._skip_bad_samples or isinstance(error, _NEVER_SKIPPED):
+                raise
+            return None
+        if self._skip_bad_samples and isinstance(samples, list) and any(sample is None for sample in samples):
+            return None
+        return samples
+
+    def _sample(self, request: Request, index: int, replacements: list[Replacement]) -> Any:
+        row = request.rows[index]
+        self._epochs.announce(request.epochs[index])
+        seed_all(request.seeds[index])
+        try:
+            if self._skip_bad_samples:
+                return self._sample_or_replacement(request, index, replacements)
+            return self._dataset[row]
+        except Exception as error:
+            raise DataError(f"row {row} could not be read. {explain(error)}") from error
+
+    def _sample_or_replacement(self, request: Request, index: int, replacements: list[Replacement]) -> Any:
+        row = request.rows[index]
+        for attempt in range(1, _MOST_REPLACEMENTS + 1):
+            try:
+                sample = self._dataset.__getitems__([row])[0] if self._uses_getitems else self._dataset[row]
+                if sample is not None:
+                    return sample
+                cause = "the sample is None"
+            except _NEVER_SKIPPED:
+                raise
+            except Exception as error:
+                cause = f"{type(error).__name__}: {error}"[:_CAUSE_CHARACTERS]
+            choice = replacement_choice(request.seeds[index], attempt)
+            pool = request.replacement_pool or range(len(self._dataset))
+            replacement = pool[choice % len(pool)]
+            replacements.append(Replacement(self.name, request.position + index, row, replacement, cause))
+            row = replacement
+            seed_all(replacement_seed(choice))
+        raise DataError(
+            f"Nor could {_MOST_REPLACEMENTS} replacements for it, the last because of {cause}. Mend the data."
+        )

@@ -1,0 +1,293 @@
+"""The data state as JSON, and back. No other file knows the stored keys; docs/checkpoints.md lists them.
+
+A key that only adds a check is optional, and leaves the format's number as it is: a state without it is read with
+the checks that it has.
+"""
+
+import copy
+import json
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import Any
+
+from ..errors import ResumeError
+from .lookup import Row, StepSize
+from .records import (
+    BatchCheck,
+    IndexedState,
+    Mark,
+    MixtureState,
+    ReplayState,
+    SampleCheck,
+    SampledBatchCheck,
+    SamplerState,
+    ShardedState,
+    Snapshot,
+    SourceState,
+)
+from .run import DataState, HistoryEntry, RunState, SkippedSample, SkippedSteps
+
+FORMAT = 1
+_RUN_KEYS = ("seed", "step", "engine_lag", "skip_steps", "skipped_samples", "history", "source")
+# What reading raises where a key is missing or holds the wrong thing.
+_DAMAGE = (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError)
+
+Json = dict[str, Any]
+
+
+def rows_of_step(state: Mapping[str, Any], step: int) -> list[Row]:
+    """The rows that a step trained on, or will at the present settings, from a state alone and at once.
+
+    Args:
+        state: What `data.state_dict()` or `checkpoint.data_state()` returned.
+        step: The step's number, counted from 1.
+
+    Returns:
+        The `source` (a mixture's part, else ""), `row` and `position` of each of the step's samples.
+
+    Raises:
+        DataError: The data isn't map-style data in our order or a mixture of it, or the run has no such step.
+
+    Example:
+        >>> [found.row for found in rows_of_step(data.state_dict(), 120)]
+    """
+    return decode_state(state).rows_of_step(step)
+
+
+# Writing
+
+
+def encode_state(state: DataState) -> Json:
+    """A state as JSON-safe values, which share no memory with it."""
+    run = state.run
+    return {
+        "format": FORMAT,
+        "seed": run.seed,
+        "step": run.step,
+        "engine_lag": run.engine_lag,
+        "skip_steps": [list(skip) for skip in run.skipped_steps],
+        # A sampler's indices may be of any type.
+        "skipped_samples": json.loads(json.dumps(run.skipped_samples, default=str)),
+        "history": [_encode_history(entry) for entry in run.history],
+        "source": encode_source(state.source),
+    }
+
+
+def encode_source(state: SourceState) -> Json:
+    """A source's state as JSON-safe values."""
+    if isinstance(state, IndexedState):
+        return _encode_indexed(state)
+    if isinstance(state, SamplerState):
+        return _encode_sampler(state)
+    if isinstance(state, ReplayState):
+        return {"kind": "stream", **_encode_replay(state), "next_batches": list(state.batch_digests)}
+    if isinstance(state, ShardedState):
+        shards = {str(index): encode_source(shard) for index, shard in sorted(state.shards.items())}
+        return {"kind": "shards", "count": state.count, "position": state.position, "shards": shards}
+    return _encode_mixture(state)
+
+
+def _encode_history(entry: HistoryEntry) -> Json:
+    return {
+        "step": entry.step,
+        "seed": entry.seed,
+        "item_rows": entry.size.item_rows,
+        "step_items": entry.size.items,
+        "source": encode_source(entry.source),
+    }
+
+
+def _encode_indexed(state: IndexedState) -> Json:
+    stored = {
+        "kind": "indexed",
+        "length": state.length,
+        "shuffle": state.shuffle,
+        "batched": state.batched,
+        "position": state.position,
+    }
+    if state.sample_check is not None:
+        stored["next"] = state.sample_check._asdict()
+    if state.batch_check is not None:
+        stored["next_batch"] = state.batch_check._asdict()
+    return stored
+
+
+def _encode_sampler(state: SamplerState) -> Json:
+    stored = {"kind": "sampled", **_encode_replay(state.indices), "length": state.length}
+    if state.batch_check is not None:
+        stored["next_batch"] = state.batch_check._asdict()
+    return stored
+
+
+def _encode_replay(state: ReplayState) -> Json:
+    return {
+        "mark": list(state.mark),
+        "next": list(state.digests),
+        "snapshot": _encode_snapshot(state.snapshot),
+        "settings": {"batch_size": state.batch_size, "num_workers": state.num_workers},
+        "walks_all_containers": state.walks_all_containers,
+    }
+
+
+def _encode_snapshot(snapshot: Snapshot | None) -> Json | None:
+    if snapshot is None:
+        return None
+    stored = {"mark": list(snapshot.mark), "state": copy.deepcopy(snapshot.state)}
+    if snapshot.worker_batches is not None:
+        stored["worker_batches"] = list(snapshot.worker_batches)
+    return stored
+
+
+def _encode_mixture(state: MixtureState) -> Json:
+    stored = {
+        "kind": "mix",
+        "per_step": state.per_step,
+        "weights": {name: str(weight) for name, weight in state.weights.items()},
+        "picks": state.picks,
+        "open_part": state.open_part,
+        "open_slots": state.open_slots,
+        "parts": {name: encode_source(part) for name, part in state.parts.items()},
+    }
+    if state.original_part is not None:
+        stored["original_part"] = state.original_part
+    return stored
+
+
+# Reading
+
+
+def decode_state(stored: Any) -> DataState:
+    """The state behind what `encode_state` of this or an earlier release returned. Else raises `ResumeError`."""
+    _require_known_format(stored)
+    missing = [name for name in _RUN_KEYS if name not in stored]
+    if missing:
+        raise ResumeError(f"the data state is damaged: it lacks {missing}. Load another checkpoint.")
+    try:
+        return DataState(_decode_run(stored), _decode_source(stored["source"]))
+    except _DAMAGE as error:
+        raise _damaged(error) from error
+
+
+def decode_source(stored: Any) -> SourceState:
+    """The state behind what `encode_source` returned. Else raises `ResumeError`."""
+    try:
+        return _decode_source(stored)
+    except _DAMAGE as error:
+        raise _damaged(error) from error
+
+
+def _damaged(error: Exception) -> ResumeError:
+    return ResumeError(f"the data state is damaged ({error!r}). Load another checkpoint.")
+
+
+def _require_known_format(stored: Any) -> None:
+    if not isinstance(stored, Mapping) or not isinstance(stored.get("format"), int):
+        found = repr(stored)[:80]
+        if isinstance(stored, Mapping):
+            found = f"a dict with the keys {list(stored)[:8]}"
+        raise ResumeError(
+            f"the data state is {found}, not what data.state_dict() returned. Without it the data would begin "
+            "again from its first row; if that is what you want, call data.restart()."
+        )
+    if stored["format"] > FORMAT:
+        raise ResumeError(
+            f"the data state has format {stored['format']}, and this release reads up to {FORMAT}. "
+            "Upgrade ds_pipeline_data."
+        )
+
+
+def _integer(value: Any) -> int:
+    # JSON tools that read all numbers as floats round large ones, such as seeds.
+    if type(value) is not int:
+        raise TypeError(f"{value!r} stands where a whole number belongs")
+    return value
+
+
+def _count(value: Any) -> int:
+    if _integer(value) < 0:
+        raise ValueError(f"{value!r} stands where a count belongs")
+    return int(value)
+
+
+def _decode_run(stored: Json) -> RunState:
+    return RunState(
+        seed=_integer(stored["seed"]),
+        step=_count(stored["step"]),
+        engine_lag=_count(stored["engine_lag"]),
+        skipped_steps=tuple(SkippedSteps(*skip) for skip in stored["skip_steps"]),
+        skipped_samples=tuple(SkippedSample(*sample) for sample in copy.deepcopy(stored["skipped_samples"])),
+        history=tuple(_decode_history(entry) for entry in stored["history"]),
+    )
+
+
+def _decode_history(stored: Json) -> HistoryEntry:
+    size = StepSize(_count(stored["item_rows"]), _count(stored["step_items"]))
+    return HistoryEntry(_count(stored["step"]), _integer(stored["seed"]), size, _decode_source(stored["source"]))
+
+
+def _decode_source(stored: Json) -> SourceState:
+    kind = stored["kind"]
+    if kind == "indexed":
+        return _decode_indexed(stored)
+    if kind == "sampled":
+        check = stored.get("next_batch")
+        return SamplerState(_decode_replay(stored), stored.get("length"), check and SampledBatchCheck(**check))
+    if kind == "stream":
+        return _decode_replay(stored)
+    if kind == "shards":
+        shards = {int(index): _decode_source(shard) for index, shard in stored["shards"].items()}
+        return ShardedState(_count(stored["count"]), _count(stored["position"]), shards)
+    if kind == "mix":
+        return _decode_mixture(stored)
+    raise ValueError(f"{kind!r} is no kind of source")
+
+
+def _decode_indexed(stored: Json) -> IndexedState:
+    batch_check = stored.get("next_batch")
+    sample_check = stored.get("next")
+    return IndexedState(
+        length=_count(stored["length"]),
+        shuffle=stored["shuffle"],
+        batched=stored["batched"],
+        position=_count(stored["position"]),
+        batch_check=batch_check and BatchCheck(**batch_check),
+        sample_check=sample_check and SampleCheck(**sample_check),
+    )
+
+
+def _decode_replay(stored: Json) -> ReplayState:
+    digests = tuple(map(_count, stored["next"]))
+    return ReplayState(
+        mark=_decode_mark(stored["mark"]),
+        digests=digests,
+        batch_digests=tuple(stored.get("next_batches", [None] * len(digests))),
+        snapshot=_decode_snapshot(stored["snapshot"]),
+        batch_size=stored["settings"]["batch_size"],
+        num_workers=stored["settings"]["num_workers"],
+        walks_all_containers=stored.get("walks_all_containers", False),
+    )
+
+
+def _decode_mark(stored: list[int]) -> Mark:
+    return Mark(*map(_count, stored))
+
+
+def _decode_snapshot(stored: Json | None) -> Snapshot | None:
+    if stored is None:
+        return None
+    worker_batches = None
+    if "worker_batches" in stored:
+        worker_batches = tuple(map(_count, stored["worker_batches"]))
+    return Snapshot(_decode_mark(stored["mark"]), copy.deepcopy(stored["state"]), worker_batches)
+
+
+def _decode_mixture(stored: Json) -> MixtureState:
+    return MixtureState(
+        per_step=stored["per_step"],
+        weights={name: Fraction(weight) for name, weight in stored["weights"].items()},
+        picks=_count(stored["picks"]),
+        open_part=stored["open_part"],
+        open_slots=_count(stored["open_slots"]),
+        parts={name: _decode_source(part) for name, part in stored["parts"].items()},
+        original_part=stored.get("original_part"),
+    )

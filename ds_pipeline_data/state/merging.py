@@ -1,0 +1,30 @@
+"""Joining the states of several readers, and parting what they share from what each holds alone."""
+
+from dataclasses import replace
+
+from .records import MixtureState, ReplayState, ShardedState, SourceState
+
+
+def merged(state: SourceState, other: SourceState) -> SourceState:
+    """One reader's state with what only another knows of the same position: its shards, and its batches' digests."""
+    if isinstance(state, ShardedState) and isinstance(other, ShardedState):
+        return replace(state, shards={**state.shards, **other.shards})
+    if isinstance(state, MixtureState) and isinstance(other, MixtureState):
+        parts = {name: merged(part, other.parts[name]) for name, part in state.parts.items()}
+        return replace(state, parts=parts)
+    if isinstance(state, ReplayState) and isinstance(other, ReplayState):
+        digests = list(state.batch_digests)
+        for index, digest in enumerate(other.batch_digests[: len(digests)]):
+            if digests[index] is None:
+                digests[index] = digest
+        return replace(state, batch_digests=tuple(digests))
+    return state
+
+
+def without_shards(state: SourceState) -> SourceState:
+    """The part of a state that all readers share. Its size doesn't grow with the job."""
+    if isinstance(state, ShardedState):
+        return replace(state, shards={})
+    if isinstance(state, MixtureState):
+        return replace(state, parts={name: without_shards(part) for name, part in state.parts.items()})
+    return state

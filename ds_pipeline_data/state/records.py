@@ -1,0 +1,151 @@
+"""Where each kind of source stands. A record is the whole job's position, so it holds on any number of replicas."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, NamedTuple, TypeVar
+
+from ..errors import MismatchError
+
+
+class BatchCheck(NamedTuple):
+    """The digest of an upcoming batch of map-style data, as the engine would be given it."""
+
+    position: int
+    rows: int
+    digest: int
+
+
+class SampleCheck(NamedTuple):
+    """The digest of an upcoming sample with all its fields. States that have no `BatchCheck` may have this."""
+
+    position: int
+    digest: int
+    # For a dataset with `__getitems__`, the number of samples that were read and digested together.
+    bulk_rows: int | None
+
+
+@dataclass(frozen=True)
+class IndexedState:
+    """A map-style dataset in our order."""
+
+    length: int
+    shuffle: bool
+    # False if each row of the dataset is a ready-made batch.
+    batched: bool
+    # The rows trained on, over all epochs.
+    position: int
+    batch_check: BatchCheck | None = None
+    sample_check: SampleCheck | None = None
+
+
+class Mark(NamedTuple):
+    """A batch's place in a source that orders itself."""
+
+    epoch: int
+    # The batches before it in its pass, dropped ones included.
+    offset: int
+    # The row count that those batches all had; 0 if they differed, or if there are none.
+    usual_rows: int = 0
+
+    def is_before(self, other: "Mark") -> bool:
+        return (self.epoch, self.offset) < (other.epoch, other.offset)
+
+    def __str__(self) -> str:
+        return f"batch {self.offset} of pass {self.epoch}"
+
+
+class Snapshot(NamedTuple):
+    """A stream's own state, taken just before the batch at `mark`."""
+
+    mark: Mark
+    # What its `state_dict()` returned, as `json_values.encode` gives it.
+    state: Any
+    # The batches that each worker had given in this pass; None where that wasn't recorded.
+    worker_batches: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class ReplayState:
+    """A stream, or the indices of a sampler: anything that is resumed by reading on to a mark."""
+
+    mark: Mark
+    # Of the next few batches, as the source gave them.
+    digests: tuple[int, ...]
+    # Of the same batches, as the engine would be given them; None for one that this reader didn't prepare.
+    batch_digests: tuple[int | None, ...]
+    # The latest from `mark` or before it.
+    snapshot: Snapshot | None
+    # Settings that the order depends on, for the message when a resume fails.
+    batch_size: int | None
+    num_workers: int | None
+    # Whether datasets that a wrapper holds in a tuple or a dict are told the epoch. A run in which they weren't
+    # keeps to that, or it would no longer find its place.
+    walks_all_containers: bool = True
+
+
+class SampledBatchCheck(NamedTuple):
+    """The digest of an upcoming batch behind a sampler, as the engine would be given it."""
+
+    # The batches between the state's mark and this one.
+    distance: int
+    digest: int
+
+
+@dataclass(frozen=True)
+class SamplerState:
+    """A map-style dataset in the order of the user's sampler."""
+
+    indices: ReplayState
+    # The dataset's, if it has one and it was recorded.
+    length: int | None = None
+    batch_check: SampledBatchCheck | None = None
+
+
+@dataclass(frozen=True)
+class ShardedState:
+    """A source that is split into `count` shards. A reader's state has only the shards that it holds."""
+
+    count: int
+    # The batches trained on, from all shards together.
+    position: int
+    shards: dict[int, "SourceState"]
+
+
+@dataclass(frozen=True)
+class MixtureState:
+    """A mixture. `picks`, `open_part` and `open_slots` are as in `order.mixing.MixPlan`."""
+
+    per_step: bool
+    weights: dict[str, Fraction]
+    picks: int
+    open_part: str | None
+    open_slots: int
+    parts: dict[str, "SourceState"]
+    # The part that was the run's only source before it became a mixture. It keeps the run's seed, and so its order.
+    original_part: str | None = None
+
+
+SourceState = IndexedState | SamplerState | ReplayState | ShardedState | MixtureState
+
+_KINDS_IN_WORDS: dict[type, str] = {
+    IndexedState: "a map-style dataset in our order",
+    SamplerState: "a loader with its own sampler",
+    ReplayState: "a stream",
+    ShardedState: "a sharded source",
+    MixtureState: "a mixture",
+}
+
+S = TypeVar("S", bound=SourceState)
+
+
+def expect_kind(state: SourceState, kind: type[S], name: str) -> S:
+    """`state`, if it is of the kind that the source called `name` can continue. Else raises `MismatchError`."""
+    if isinstance(state, kind):
+        return state
+    remedy = "Pass the source as it was passed before"
+    if isinstance(state, MixtureState):
+        remedy += " (to go on with one part, give the others the weight 0)"
+    raise MismatchError(
+        f"the state is that of {_KINDS_IN_WORDS[type(state)]}, but {name or 'the source'} is {_KINDS_IN_WORDS[kind]}. "
+        f'{remedy}, or on_mismatch="restart".'
+    )
