@@ -1,6 +1,7 @@
 """Text, chats and token files."""
 
 import csv
+import doctest
 import gzip
 import io
 import json
@@ -9,6 +10,7 @@ import os
 import pickle
 import struct
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pyarrow
@@ -16,9 +18,10 @@ import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 import ds_pipeline_data as dpd
+import ds_pipeline_data.corpus
 from ds_pipeline_data.corpus import (
     CorpusSpec,
     TextStream,
@@ -28,10 +31,10 @@ from ds_pipeline_data.corpus import (
     load_tokenizer,
     open_corpus,
     streaming,
-    text_files,
 )
 from ds_pipeline_data.corpus.best_fit import best_fit
-from ds_pipeline_data.corpus.examples import entries
+from ds_pipeline_data.corpus.entries import entries
+from ds_pipeline_data.corpus.formats import decoding
 from ds_pipeline_data.corpus.inputs import find_inputs
 
 TOKENIZER = load_tokenizer("bytes")
@@ -147,7 +150,7 @@ def test_parquet_gzip_globs_other_encodings_and_dataset_folders(tmp_path, monkey
 def test_a_bad_file_gives_the_file_the_line_and_the_cause_and_caches_nothing(
     tmp_path, monkeypatch, name, content, message
 ):
-    monkeypatch.setattr(text_files, "MAX_RECORD_CHARACTERS", 1000)
+    monkeypatch.setattr(decoding, "MAX_RECORD_CHARACTERS", 1000)
     if content is not None:
         (tmp_path / name).write_bytes(content)
     with pytest.raises(dpd.DataError, match=message):
@@ -297,8 +300,8 @@ def test_of_several_processes_one_prepares_and_the_rest_wait(tmp_path):
 
 
 def test_memory_while_preparing_does_not_grow_with_the_corpus(tmp_path, monkeypatch):
-    monkeypatch.setattr("ds_pipeline_data.corpus.cache._WINDOW_BYTES", 2**14)
-    monkeypatch.setattr("ds_pipeline_data.corpus.cache._PACKING_WINDOW", 500)
+    monkeypatch.setattr("ds_pipeline_data.corpus.tokenizing._WINDOW_BYTES", 2**14)
+    monkeypatch.setattr("ds_pipeline_data.corpus.packing_plan._PACKING_WINDOW", 500)
     peaks = []
     for count in (1000, 1000, 8000):
         path = write_lines(tmp_path / "a.jsonl", numbered(count, len(peaks)))
@@ -410,3 +413,53 @@ def test_gathering_token_rows_gives_what_reading_them_one_by_one_gives(tmp_path,
     for first in (1, 2):
         run(TokenRows, first).load_state_dict(quick.state_dict())
         assert ("THE DATA HAS CHANGED" in caplog.text) == (first == 2)
+
+
+ROW_FIELDS = ["input_ids", "position_ids", "labels"]
+
+
+@pytest.mark.parametrize("field", ROW_FIELDS)
+@pytest.mark.parametrize("vocabulary", [None, 100])
+def test_gather_rows_equals_default_collation_and_declines_the_padded_row(tmp_path, field, vocabulary):
+    prefix = megatron_files(tmp_path / "a", [list(range(1, 31))], [0, 1])
+    rows = TokenRows(prefix, 4, span=(3, 25), vocabulary=vocabulary)
+    step = [[4, 0], [2, 2]]
+    gathered = rows.gather_rows(np.array(step), field)
+    assert gathered.dtype == np.int64
+    assert gathered.tolist() == [default_collate([rows[row] for row in batch])[field].tolist() for batch in step]
+    for padded_or_absent in (5, -1, 6):
+        assert rows.gather_rows(np.array([[0, padded_or_absent]]), field) is None
+    unpadded = TokenRows(prefix, 5, vocabulary=vocabulary)
+    assert unpadded.gather_rows(np.array([5]), field).tolist() == [unpadded[5][field].tolist()]
+
+
+@pytest.mark.parametrize("field", ROW_FIELDS)
+@pytest.mark.parametrize(("code", "dtype", "token"), [(8, "<u2", 100), (4, "<i4", 100), (4, "<i4", -1), (3, "<i2", -1)])
+def test_gather_rows_declines_a_token_outside_the_vocabulary(tmp_path, field, code, dtype, token):
+    rows = TokenRows(megatron_files(tmp_path / "a", [[0, 99, 1, token]], [0, 1], code, dtype), 2, vocabulary=100)
+    assert rows.gather_rows(np.array([0]), field) is not None
+    assert rows.gather_rows(np.array([0, 1]), field) is None
+
+
+def test_gather_rows_declines_an_unknown_field_and_a_targets_mask(tmp_path):
+    for name in ("plain", "masked"):
+        with TokenFileWriter(tmp_path / name, 10, with_targets=name == "masked") as writer:
+            writer.add([1, 2, 3, 4])
+    assert TokenRows(tmp_path / "plain", 2).gather_rows(np.array([0]), "attention_mask") is None
+    for field in ROW_FIELDS:
+        assert TokenRows(tmp_path / "masked", 2).gather_rows(np.array([0]), field) is None
+
+
+def run_docstring_example(package, name):
+    """Run the example of one public name, with only the package's public names and `Path` at hand."""
+    names = {public: getattr(package, public) for public in package.__all__}
+    example = doctest.DocTestParser().get_doctest(names[name].__doc__, {**names, "Path": Path}, name, None, 0)
+    result = doctest.DocTestRunner(verbose=False).run(example)
+    assert result.attempted
+    assert not result.failed
+
+
+@pytest.mark.parametrize("name", ds_pipeline_data.corpus.__all__)
+def test_the_example_of_each_public_name_runs(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    run_docstring_example(ds_pipeline_data.corpus, name)

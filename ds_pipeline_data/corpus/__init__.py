@@ -1,6 +1,16 @@
-"""Text, chats and token files as map-style datasets, and as streams for corpora too large to prepare."""
+"""Text, chats and token files as map-style datasets, and as streams for corpora too large to prepare.
 
-from .cache import Corpus, open_corpus
+Text passes through four forms on its way to the model:
+
+1. A *record* is what a file holds: a JSON object, a CSV line, or a chunk of plain text (`formats`, `inputs`).
+2. An *entry* is a record reduced to the wanted columns, checked, and assigned to training or validation (`entries`).
+3. An *example* is an entry's tokens, with a mask of those that are trained on (`examples`).
+4. A *row* is one sample for the model: examples joined, cut or packed to the sequence length (`rows`).
+
+`open_corpus` does this once and keeps the result in a cache. `TextStream` does it while training.
+"""
+
+from .opening import Corpus, open_corpus
 from .rows import TokenRows
 from .spec import CorpusSpec
 from .streaming import TextStream

@@ -1,134 +1,126 @@
-"""From records to tokens, and to which of them are trained on."""
+"""From entries to examples: their tokens, and which of those are trained on."""
 
-import hashlib
-import itertools
-import json
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import DataError
-from .chat import SEAM, Chats, as_messages
+from .chat import TOKEN_BREAK, ChatRenderer, RenderedChat
+from .entries import Entry
 from .spec import CorpusSpec
-from .text_files import Record
+
+if TYPE_CHECKING:
+    from transformers import BatchEncoding, PreTrainedTokenizerFast
 
 
 class Example(NamedTuple):
-    tokens: NDArray[Any]
-    # None where every token is a target.
-    targets: NDArray[Any] | None
+    """A run of tokens within which the model attends."""
+
+    tokens: NDArray[np.integer]
+    # For each token, whether it is trained on. None where all are.
+    targets: NDArray[np.bool_] | None = None
+
+    def truncated(self, length: int) -> Example:
+        if self.targets is None:
+            return Example(self.tokens[:length])
+        return Example(self.tokens[:length], self.targets[:length])
 
 
-class Entry(NamedTuple):
-    """A record's wanted columns, checked."""
+class _TokenizedSegment(NamedTuple):
+    """The tokens of the text between two `TOKEN_BREAK`s, and the characters of it that each stands for."""
 
-    values: list[Any]
-    record: Record
-    size: int
-    # Decided by its content alone: the same on any layout and in any file order, and for its duplicates.
-    held_out: bool
+    tokens: list[int]
+    offsets: list[tuple[int, int]]
 
 
-def entries(records: Iterable[Record], spec: CorpusSpec) -> Iterator[Entry]:
-    """Those that aren't blank."""
-    for record in records:
-        try:
-            values = [_value(record.fields, column, spec) for column in spec.columns]
-            content = (
-                json.dumps(values, ensure_ascii=False, default=str) if spec.messages else "\0".join(values)
-            ).encode()
-        except UnicodeEncodeError:
-            raise DataError(
-                f"{record.place}: the text has half of a \\u surrogate pair. Mend or remove the record."
-            ) from None
-        except DataError as error:
-            raise DataError(f"{record.place}: {error}") from None
-        if content.strip(b"\0 \t\r\n") or not (record.begins and record.ends):
-            draw = int.from_bytes(hashlib.blake2b(content, digest_size=8).digest()) if spec.validation else 0
-            yield Entry(values, record._replace(fields={}), len(content), draw < spec.validation * 2**64)
+class ExampleEncoder:
+    """Tokenizes a corpus's entries, be they plain text, prompts with completions, or conversations."""
 
-
-def _value(fields: dict[str, Any], column: str, spec: CorpusSpec) -> Any:
-    if column not in fields:
-        raise DataError(
-            f"there is no column {column!r}, only {list(fields)}. Name the ones to use with `text`, "
-            "`prompt` and `completion`, or `messages`."
-        )
-    if spec.messages is not None:
-        return as_messages(fields[column])
-    if type(value := fields[column]) not in (str, int):
-        raise DataError(f"column {column!r} is {value!r:.60}, not text. Make it a string, or remove the record.")
-    return str(value)
-
-
-def windows(stream: Iterable[Entry], size: int) -> Iterator[list[Entry]]:
-    """Runs of entries of about `size` bytes."""
-    window, total = [], 0
-    for entry in stream:
-        window.append(entry)
-        # Each one costs memory, however short.
-        if (total := total + entry.size + 64) >= size:
-            yield window
-            window, total = [], 0
-    if window:
-        yield window
-
-
-class Encoder:
-    def __init__(self, spec: CorpusSpec, tokenizer: Any) -> None:
-        self._spec, self._tokenizer = spec, tokenizer
-        self._chats = Chats(tokenizer, spec.parse_special_tokens) if spec.messages is not None else None
-        first = tokenizer("a")["input_ids"][0]
-        self._start, self._end = [first] * (first == tokenizer.bos_token_id), [tokenizer.eos_token_id]
+    def __init__(self, spec: CorpusSpec, tokenizer: PreTrainedTokenizerFast) -> None:
+        self._spec = spec
+        self._tokenizer = tokenizer
+        self._chat_renderer: ChatRenderer | None = None
+        if spec.messages is not None:
+            self._chat_renderer = ChatRenderer(tokenizer, spec.parse_special_tokens)
+        # Many tokenizers name a beginning token that their model never saw used, so see whether this one adds it.
+        first_token = tokenizer("a")["input_ids"][0]
+        self._document_start = [first_token] if first_token == tokenizer.bos_token_id else []
+        self._document_end = [tokenizer.eos_token_id]
 
     def encode(self, window: list[Entry]) -> list[Example]:
-        """The tokenizer spreads each window over all cores."""
+        """An example for each entry. They go to the tokenizer together, which spreads them over all cores."""
         if not window:
             return []
-        if self._chats is not None:
-            return self._conversations(window, self._chats)
+        if self._chat_renderer is not None:
+            return self._encode_chats(window, self._chat_renderer)
         if self._spec.has_answers:
-            prompts = self._plain([entry.values[0] + self._spec.separator for entry in window])
-            answers = self._plain([entry.values[1] for entry in window])
-            return [self._answered(self._start + p, a + self._end) for p, a in zip(prompts, answers, strict=True)]
-        return [
-            Example(
-                np.array(self._start * entry.record.begins + tokens + self._end * entry.record.ends, np.int32), None
-            )
-            for entry, tokens in zip(window, self._plain([entry.values[0] for entry in window]), strict=True)
-        ]
+            return self._encode_completions(window)
+        return self._encode_documents(window)
 
-    def _tokenized(self, texts: list[str], **options: bool) -> Any:
+    def _call_tokenizer(self, texts: list[str], **options: bool) -> BatchEncoding:
+        # With `verbose` it would warn of texts longer than the model's context, which are cut later.
         return self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False, **options)
 
-    def _plain(self, texts: list[str]) -> list[list[int]]:
-        return list(self._tokenized(texts, split_special_tokens=not self._spec.parse_special_tokens)["input_ids"])
+    def _tokenize(self, texts: list[str]) -> list[list[int]]:
+        encoded = self._call_tokenizer(texts, split_special_tokens=not self._spec.parse_special_tokens)
+        return list(encoded["input_ids"])
 
-    @staticmethod
-    def _answered(prompt: list[int], answer: list[int]) -> Example:
-        return Example(np.array(prompt + answer, np.int32), np.arange(len(prompt) + len(answer)) >= len(prompt))
+    def _encode_documents(self, window: list[Entry]) -> list[Example]:
+        """Plain text, all trained on. Of a long document's chunks, only the outer ones get its start and end tokens."""
+        texts = [entry.values[0] for entry in window]
+        examples = []
+        for entry, tokens in zip(window, self._tokenize(texts), strict=True):
+            if entry.begins_document:
+                tokens = self._document_start + tokens
+            if entry.ends_document:
+                tokens = tokens + self._document_end
+            examples.append(Example(np.array(tokens, np.int32)))
+        return examples
 
-    def _conversations(self, window: list[Entry], chats: Chats) -> list[Example]:
-        rendered = []
+    def _encode_completions(self, window: list[Entry]) -> list[Example]:
+        """Prompts and completions, tokenized apart so that no token straddles the two."""
+        prompts = self._tokenize([entry.values[0] + self._spec.separator for entry in window])
+        completions = self._tokenize([entry.values[1] for entry in window])
+        examples = []
+        for prompt, completion in zip(prompts, completions, strict=True):
+            context = self._document_start + prompt
+            tokens = np.array(context + completion + self._document_end, np.int32)
+            targets = np.arange(len(tokens)) >= len(context)
+            examples.append(Example(tokens, targets))
+        return examples
+
+    def _encode_chats(self, window: list[Entry], renderer: ChatRenderer) -> list[Example]:
+        """Conversations, trained on their answers. Any start and end tokens come from the template."""
+        chats = []
+        segments = []
         for entry in window:
             try:
-                text, answers = chats.render(entry.values[0])
+                chat = renderer.render(entry.values[0])
             except DataError as error:
-                raise DataError(f"{entry.record.place}: {error}") from None
-            rendered.append((text.split(SEAM), answers))
-        every_piece = [piece for pieces, _ in rendered for piece in pieces]
-        encoded = self._tokenized(every_piece, split_special_tokens=False, return_offsets_mapping=True)
-        results = zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
-        examples = []
-        for pieces, answers in rendered:
-            tokens: list[int] = []
-            ends: list[int] = []
-            for start in itertools.accumulate((len(piece) + 1 for piece in pieces[:-1]), initial=0):
-                piece_tokens, offsets = next(results)
-                tokens += piece_tokens
-                ends += [start + end for _, end in offsets]
-            at = np.array(ends)
-            examples.append(Example(np.array(tokens, np.int32), np.any([(a < at) & (at <= b) for a, b in answers], 0)))
-        return examples
+                raise DataError(f"{entry.location}: {error}") from None
+            chats.append(chat)
+            segments += chat.text.split(TOKEN_BREAK)
+        encoded = self._call_tokenizer(segments, split_special_tokens=False, return_offsets_mapping=True)
+        tokenized = map(_TokenizedSegment, encoded["input_ids"], encoded["offset_mapping"])
+        return [_chat_example(chat, tokenized) for chat in chats]
+
+
+def _chat_example(chat: RenderedChat, tokenized: Iterator[_TokenizedSegment]) -> Example:
+    """Join a chat's segments, which come next in `tokenized`. A token is a target if it ends inside an answer."""
+    tokens: list[int] = []
+    token_ends: list[int] = []
+    segment_start = 0
+    for text in chat.text.split(TOKEN_BREAK):
+        segment = next(tokenized)
+        tokens += segment.tokens
+        token_ends += [segment_start + end for _, end in segment.offsets]
+        segment_start += len(text) + len(TOKEN_BREAK)
+    ends = np.array(token_ends)
+    targets = np.zeros(len(tokens), np.bool_)
+    for answer in chat.answers:
+        targets |= (answer.start < ends) & (ends <= answer.stop)
+    return Example(np.array(tokens, np.int32), targets)

@@ -2,124 +2,143 @@
 
 import glob
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..errors import DataError
-from . import text_files
+from .formats.csv_files import read_csv
+from .formats.decoding import DECOMPRESSORS
+from .formats.json_files import read_json, read_json_lines
+from .formats.parquet_files import read_parquet
+from .formats.plain_text import read_text
+from .formats.record import Record
 from .spec import FORMATS, CorpusSpec
-from .text_files import Record
 
 PYTHON_DOCS = "builtin:python-docs"
-_SUFFIXES = {
-    **dict.fromkeys([".txt", ".text", ".md"], "text"),
-    **dict.fromkeys([".jsonl", ".ndjson"], "jsonl"),
-    **dict.fromkeys([".csv", ".tsv"], "csv"),
-    **dict.fromkeys([".bin", ".idx"], "tokens"),
+_FORMAT_BY_SUFFIX = {
+    ".txt": "text",
+    ".text": "text",
+    ".md": "text",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
     ".json": "json",
+    ".csv": "csv",
+    ".tsv": "csv",
     ".parquet": "parquet",
+    ".bin": "tokens",
+    ".idx": "tokens",
 }
 _HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
 
 
 @dataclass(frozen=True)
 class Input:
-    """Something that can be read from its start."""
+    """One part of a corpus that can be read from its start any number of times: a file, a hub dataset or its shard."""
 
     format: str
-    # The files whose content decides its own.
+    # The local files whose content decides the records, for the cache's key. A streamed hub dataset has none.
     files: tuple[Path, ...]
+    # Token files have no records: `TokenFile` reads them in place.
     read: Callable[[], Iterator[Record]]
 
 
 def find_inputs(spec: CorpusSpec) -> list[Input]:
-    """In the order given, and each glob's matches by name."""
+    """A corpus's inputs in the order of its paths, with each glob's matches sorted by name.
+
+    There is at least one, no file comes twice, and either all are token files or none is.
+    """
     found: list[Input] = []
     for given in spec.paths:
-        if given == PYTHON_DOCS:
-            found.append(_python_docs(spec.text))
-        elif spec.format == "hub":
-            found += _hub(given, spec)
-        elif files := _files(given):
-            found += [_file(path, spec) for path in files]
-        elif spec.format is None and _is_hub_name(given):
-            found += _hub(given, spec)
-        else:
-            raise DataError(f"no file matches {given!r}, looked for from {Path.cwd()}. Check the path.")
-    # Both halves of a pair of token files may have matched.
-    found = list({(one.files or id(one)): one for one in found}.values())
-    if len({one.format == "tokens" for one in found}) > 1:
+        found += _inputs_at(given, spec)
+    inputs = _without_repeats(found)
+    formats = {part.format for part in inputs}
+    if "tokens" in formats and len(formats) > 1:
         raise DataError(f"{spec.path} names both token files and text. Make each kind a source of its own.")
-    return found
+    return inputs
+
+
+def _inputs_at(given: str, spec: CorpusSpec) -> list[Input]:
+    """What one path stands for. Local files win over a hub dataset of the same name."""
+    if given == PYTHON_DOCS:
+        return [_python_docs(spec.text)]
+    if spec.format == "hub":
+        return _hub_inputs(given, spec)
+    files = _matching_files(given)
+    if files:
+        return [_file_input(path, spec) for path in files]
+    if spec.format is None and _is_hub_name(given):
+        return _hub_inputs(given, spec)
+    raise DataError(f"no file matches {given!r}, looked for from {Path.cwd()}. Check the path.")
+
+
+def _without_repeats(inputs: list[Input]) -> list[Input]:
+    """Globs may overlap, and one may match both halves of a pair of token files."""
+    by_identity = {part.files or id(part): part for part in inputs}
+    return list(by_identity.values())
 
 
 def _is_hub_name(given: str) -> bool:
+    """Whether `given` looks like `owner/dataset`, and not like a mistyped path, which deserves its own error."""
     path = Path(given)
     return bool(_HUB_NAME.fullmatch(given)) and _format_by_name(path) is None and not path.parent.exists()
 
 
-def _files(given: str) -> list[Path]:
+def _matching_files(given: str) -> list[Path]:
+    """The files that a path, a prefix of token files or a glob names."""
     path = Path(given).expanduser()
     if path.is_dir():
         raise DataError(
             f"{given} is a folder. Name its files, as in {given}/*.jsonl; or set `format: hub` for a dataset's."
         )
+    # Literal names come first, because one may hold characters that mean something in a glob.
     for literal in (path, Path(f"{path}.idx"), Path(f"{path}.bin")):
         if literal.is_file():
             return [literal]
-    return [Path(match) for match in sorted(glob.glob(str(path), recursive=True)) if Path(match).is_file()]
+    matches = sorted(glob.glob(str(path), recursive=True))
+    return [Path(match) for match in matches if Path(match).is_file()]
 
 
 def _format_by_name(path: Path) -> str | None:
-    name = path.with_suffix("") if path.suffix.lower() in text_files.OPENERS else path
-    return _SUFFIXES.get(name.suffix.lower())
+    if path.suffix.lower() in DECOMPRESSORS:
+        path = path.with_suffix("")
+    return _FORMAT_BY_SUFFIX.get(path.suffix.lower())
 
 
-def _file(path: Path, spec: CorpusSpec) -> Input:
-    kind = spec.format or _format_by_name(path)
-    if kind is None:
+def _file_input(path: Path, spec: CorpusSpec) -> Input:
+    """One local file, with the parser for the format that the spec or the file's name gives."""
+    file_format = spec.format or _format_by_name(path)
+    if file_format is None:
         raise DataError(
             f"the format of {path} can't be told from its name. Set `format` to one of {', '.join(FORMATS)}."
         )
-    if kind == "tokens":
-        return Input(kind, (path.with_suffix(".idx"),), lambda: iter(()))
-    readers: dict[str, Callable[[], Iterator[Record]]] = {
-        "text": partial(text_files.read_text, path, spec.encoding, spec.documents, spec.text),
-        "jsonl": partial(text_files.read_json_lines, path, spec.encoding),
-        "json": partial(text_files.read_json, path, spec.encoding),
-        "csv": partial(text_files.read_csv, path, spec.encoding, spec.columns),
-        "parquet": partial(_read_parquet, path, spec.columns),
+    if file_format == "tokens":
+        return Input(file_format, (path.with_suffix(".idx"),), lambda: iter(()))
+    parsers: dict[str, Callable[[], Iterator[Record]]] = {
+        "text": partial(read_text, path, spec.encoding, spec.documents, spec.text),
+        "jsonl": partial(read_json_lines, path, spec.encoding),
+        "json": partial(read_json, path, spec.encoding),
+        "csv": partial(read_csv, path, spec.encoding, spec.columns),
+        "parquet": partial(read_parquet, path, spec.columns),
     }
-    return Input(kind, (path,), readers[kind])
-
-
-def _read_parquet(path: Path, columns: list[str]) -> Iterator[Record]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            # With a column missing, all are read, so that the error can list them.
-            wanted = columns if set(columns) <= set(file.schema_arrow.names) else None
-            rows = (row for batch in file.iter_batches(256, columns=wanted) for row in batch.to_pylist())
-            yield from (Record(row, f"{path}, row {number}") for number, row in enumerate(rows, 1))
-    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-        raise DataError(f"{path} can't be read as Parquet: {error} If it was cut short, copy it again.") from None
+    return Input(file_format, (path,), parsers[file_format])
 
 
 def _python_docs(column: str) -> Input:
+    """Python's own help pages: real text that every installation has, so that a first run needs no download."""
     from pydoc_data import topics
 
     def read() -> Iterator[Record]:
-        return (Record({column: text}, f"Python's help on {name}") for name, text in sorted(topics.topics.items()))
+        for name, text in sorted(topics.topics.items()):
+            yield Record({column: text}, f"Python's help on {name}")
 
     return Input("text", (Path(topics.__file__),), read)
 
 
-def _hub(name: str, spec: CorpusSpec) -> list[Input]:
+def _hub_inputs(name: str, spec: CorpusSpec) -> list[Input]:
+    """A hub dataset as one input; or, when it is streamed, one for each of its shards, to be shuffled like files."""
     import datasets
 
     try:
@@ -130,11 +149,15 @@ def _hub(name: str, spec: CorpusSpec) -> list[Input]:
             "Check the path, or the name, `subset` and `split`."
         ) from None
 
-    def read(part: Any, label: str) -> Iterator[Record]:
-        return (Record(row, f"{label}, row {number}") for number, row in enumerate(part, 1))
-
     if not spec.streaming:
-        files = tuple(Path(entry["filename"]) for entry in dataset.cache_files)
-        return [Input("hub", files, partial(read, dataset, name))]
-    count = dataset.num_shards
-    return [Input("hub", (), partial(read, dataset.shard(count, n), f"{name}, file {n + 1}")) for n in range(count)]
+        files = tuple(Path(cached["filename"]) for cached in dataset.cache_files)
+        return [Input("hub", files, partial(_read_hub, dataset, name))]
+    inputs = []
+    for index in range(dataset.num_shards):
+        shard = dataset.shard(dataset.num_shards, index)
+        inputs.append(Input("hub", (), partial(_read_hub, shard, f"{name}, file {index + 1}")))
+    return inputs
+
+
+def _read_hub(dataset: Iterable[dict[str, Any]], label: str) -> Iterator[Record]:
+    return (Record(fields, f"{label}, row {number}") for number, fields in enumerate(dataset, 1))

@@ -1,9 +1,7 @@
-"""Token files as map-style datasets of rows: `input_ids`, `position_ids` and `labels`."""
+"""Rows, which are what a language model is trained on, and token files as map-style datasets of them."""
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,47 +11,88 @@ from torch.utils.data import Dataset
 from ..batches.loss import IGNORED
 from ..errors import DataError
 from .examples import Example
-from .token_files import TokenFile, mapped
+from .packing_plan import PackingPlan
+from .token_files import TokenFile
 
-Row = dict[str, torch.Tensor]
+# `input_ids`, `position_ids` and `labels`: int64, of one length. The labels aren't shifted; the loss does that.
+TokenRow = dict[str, torch.Tensor]
+# Each field of a row, and the value that pads it.
 PADDING = {"input_ids": 0, "position_ids": 0, "labels": IGNORED}
 
 
-def row_of(examples: Sequence[Example], length: int | None) -> Row:
-    """Examples side by side, padded to `length` if one is given.
+def build_row(examples: Sequence[Example], length: int | None) -> TokenRow:
+    """Lay examples side by side in one row, padded to `length` if one is given.
 
-    Positions start again with each, which is how a model keeps them apart in attention; and none is asked
-    to predict the next one's first token.
+    Positions start again with each example, which is how a model keeps them apart in attention.
     """
     size = length or sum(len(example.tokens) for example in examples)
-    row = {name: np.full(size, fill, np.int64) for name, fill in PADDING.items()}
+    fields = {name: np.full(size, fill, np.int64) for name, fill in PADDING.items()}
     start = 0
-    for tokens, targets in examples:
-        span = slice(start, start + len(tokens))
-        row["input_ids"][span] = row["labels"][span] = tokens
-        row["position_ids"][span] = np.arange(len(tokens))
-        if targets is not None:
-            row["labels"][span][~targets] = IGNORED
-        row["labels"][start] = IGNORED
+    for example in examples:
+        span = slice(start, start + len(example.tokens))
+        fields["input_ids"][span] = example.tokens
+        fields["position_ids"][span] = np.arange(len(example.tokens))
+        fields["labels"][span] = example.tokens
+        if example.targets is not None:
+            fields["labels"][span][~example.targets] = IGNORED
+        # Or the example before would be trained to predict this one's first token.
+        fields["labels"][start] = IGNORED
         start = span.stop
-    return {name: torch.from_numpy(values) for name, values in row.items()}
+    return {name: torch.from_numpy(values) for name, values in fields.items()}
 
 
-def _check_vocabulary(tokens: NDArray[Any], vocabulary: int | None, file: TokenFile) -> None:
-    if vocabulary is not None and not 0 <= tokens.min() <= tokens.max() < vocabulary:
+def _is_within(tokens: NDArray[np.integer], vocabulary: int | None) -> bool:
+    """Whether all tokens are in the vocabulary, if one is given."""
+    if vocabulary is None:
+        return True
+    # Nearly all files are uint16 or int32, and need only one pass: read as unsigned, a negative int32 is huge.
+    if tokens.dtype == np.int32:
+        tokens = tokens.view(np.uint32)
+    if tokens.dtype.kind != "u" and tokens.min() < 0:
+        return False
+    return bool(tokens.max() < vocabulary)
+
+
+def _read_example(file: TokenFile, span: slice, vocabulary: int | None) -> Example:
+    """Part of a token file. A token outside the vocabulary is refused here, since in the model it kills a rank."""
+    tokens = file.tokens[span]
+    if not _is_within(tokens, vocabulary):
         raise DataError(
             f"{file.prefix}.bin has tokens from {tokens.min()} to {tokens.max()}, and the vocabulary has {vocabulary}. "
             "Use the tokenizer and the model that it was made for."
         )
+    if file.targets is None:
+        return Example(tokens)
+    return Example(tokens, file.targets[span])
 
 
-def _example(file: TokenFile, start: int, stop: int, vocabulary: int | None) -> Example:
-    _check_vocabulary(tokens := file.tokens[start:stop], vocabulary, file)
-    return Example(tokens, None if file.targets is None else file.targets[start:stop])
+def _from_start(row: int, rows: int) -> int:
+    """An index as a list would take it: counted from the end if negative, and an `IndexError` if out of range."""
+    return range(rows)[row]
 
 
-class TokenRows(Dataset[Row]):
-    """A token file's documents back to back, cut into rows of `length`. The last row is padded."""
+class TokenRows(Dataset[TokenRow]):
+    """A token file's documents back to back, cut into rows of one length, as a map-style dataset.
+
+    A row is a dict of `input_ids`, `position_ids` and `labels`. Attention runs across the documents in it. The last row
+    is padded, so no token is lost.
+
+    Args:
+        path: Either file of a `.bin` and `.idx` pair, or their common prefix.
+        length: The tokens in a row.
+        span: The start and stop of the tokens to use. By default the whole file.
+        vocabulary: If given, each row's tokens are checked against it as the row is read.
+
+    Raises:
+        DataError: If the files are missing or damaged; and from reading a row with a token outside the vocabulary.
+
+    Example:
+        >>> with TokenFileWriter("stories", vocabulary=1000) as writer:
+        ...     writer.add([5, 6, 7])
+        ...     writer.add([8, 9])
+        >>> [row["input_ids"].tolist() for row in TokenRows("stories", 4)]
+        [[5, 6, 7, 8], [9, 0, 0, 0]]
+    """
 
     def __init__(
         self,
@@ -63,53 +102,79 @@ class TokenRows(Dataset[Row]):
         span: tuple[int, int] | None = None,
         vocabulary: int | None = None,
     ) -> None:
-        self._file, self._length, self._vocabulary = TokenFile(path), length, vocabulary
-        self._start, self._stop = span or (0, len(self._file.tokens))
+        self._file = TokenFile(path)
+        self._length = length
+        self._vocabulary = vocabulary
+        start, stop = span or (0, len(self._file.tokens))
+        self._start = start
+        self._stop = stop
 
     def __len__(self) -> int:
-        return -((self._start - self._stop) // self._length)
+        return (self._stop - self._start + self._length - 1) // self._length
 
-    def __getitem__(self, row: int) -> Row:
-        start = self._start + range(len(self))[row] * self._length
-        return row_of(
-            [_example(self._file, start, min(start + self._length, self._stop), self._vocabulary)], self._length
-        )
+    def __getitem__(self, row: int) -> TokenRow:
+        start = self._start + _from_start(row, len(self)) * self._length
+        stop = min(start + self._length, self._stop)
+        example = _read_example(self._file, slice(start, stop), self._vocabulary)
+        return build_row([example], self._length)
 
-    def gather_rows(self, rows: NDArray[np.int64], field: str) -> NDArray[np.int64]:
-        """One field of many whole rows. The padded last row raises, and is read the usual way."""
-        if field == "position_ids":
-            return np.tile(np.arange(self._length), (*rows.shape, 1))
+    def gather_rows(self, rows: NDArray[np.int64], field: str) -> NDArray[np.int64] | None:
+        """Read one field of many rows at once, which is how `wrap` reads a whole step.
+
+        Args:
+            rows: Row numbers from 0, in an array of any shape.
+            field: "input_ids", "position_ids" or "labels".
+
+        Returns:
+            A new array of shape `(*rows.shape, length)`, equal to what reading row by row and default collation give.
+            Or None if the rows must be read one by one, which also reports any fault in them: when one is the padded
+            last row or is out of range, the field is unknown, the file has a targets mask, or a token is outside the
+            vocabulary.
+        """
         if field not in PADDING or self._file.targets is not None:
-            raise KeyError(field)
-        tokens = self._whole_rows[rows]
-        _check_vocabulary(tokens, self._vocabulary, self._file)
+            return None
+        full_rows = self._full_rows()
+        # As unsigned, a negative row is out of range too, so one comparison serves.
+        if not rows.size or rows.astype(np.uint64).max() >= len(full_rows):
+            return None
+        if field == "position_ids":
+            # The tokens are needed only for their check.
+            if self._vocabulary is not None and not _is_within(full_rows.take(rows, axis=0), self._vocabulary):
+                return None
+            positions = np.empty((*rows.shape, self._length), np.int64)
+            positions[...] = np.arange(self._length)
+            return positions
+        tokens = full_rows.take(rows, axis=0)
+        if not _is_within(tokens, self._vocabulary):
+            return None
         values = tokens.astype(np.int64)
         if field == "labels":
             values[..., 0] = IGNORED
         return values
 
-    @property
-    def _whole_rows(self) -> NDArray[Any]:
-        stop = self._stop - (self._stop - self._start) % self._length
+    def _full_rows(self) -> NDArray[np.integer]:
+        """A view of the rows that need no padding. It isn't kept, because pickling it would copy the file."""
+        count = (self._stop - self._start) // self._length
+        stop = self._start + count * self._length
         return self._file.tokens[self._start : stop].reshape(-1, self._length)
 
 
-class PackedRows(Dataset[Row]):
-    """Whole examples of a token file in rows, by a plan on disk: each row's end, and each example's span."""
+class PackedRows(Dataset[TokenRow]):
+    """A token file's examples, grouped into rows by a plan, as a map-style dataset.
 
-    def __init__(self, path: str, plan: Path, length: int | None, vocabulary: int | None) -> None:
-        self._arguments = path, plan, length, vocabulary
-        self._file, self._length, self._vocabulary = TokenFile(path), length, vocabulary
-        self._ends = mapped(Path(f"{plan}.rows"), "<i8")
-        self._spans = mapped(Path(f"{plan}.spans"), "<i8").reshape(-1, 2)
+    Rows are padded to `length`. Without one, each is as long as its examples.
+    """
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return PackedRows, self._arguments
+    def __init__(self, file: TokenFile, plan: PackingPlan, length: int | None, vocabulary: int | None) -> None:
+        self._file = file
+        self._plan = plan
+        self._length = length
+        self._vocabulary = vocabulary
 
     def __len__(self) -> int:
-        return len(self._ends)
+        return len(self._plan)
 
-    def __getitem__(self, row: int) -> Row:
-        row = range(len(self))[row]
-        spans = self._spans[self._ends[row - 1] if row else 0 : self._ends[row]].tolist()
-        return row_of([_example(self._file, start, stop, self._vocabulary) for start, stop in spans], self._length)
+    def __getitem__(self, row: int) -> TokenRow:
+        spans = self._plan.spans(_from_start(row, len(self)))
+        examples = [_read_example(self._file, span, self._vocabulary) for span in spans]
+        return build_row(examples, self._length)

@@ -1,8 +1,10 @@
 """A corpus tokenized as it is read, a window at a time, with exact state of its own."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
@@ -12,23 +14,93 @@ from ..log import log
 from ..order.keys import key
 from ..order.shuffle import permute
 from ..sources.protocol import Shard
-from .best_fit import arranged
-from .examples import Encoder, Entry, Example, entries, windows
+from .best_fit import assign_to_rows
+from .entries import Entry, entries, windows
+from .examples import Example, ExampleEncoder
 from .inputs import Input, find_inputs
-from .rows import Row, row_of
+from .rows import TokenRow, build_row
 from .spec import CorpusSpec
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+# Saved states count rows within a window, so its size can't change.
 _WINDOW_BYTES = 2**20
 _WHOLE = Shard(0, 1)
 
 
-class TextStream(IterableDataset[Row]):
-    """Rows of `length` tokens. Each epoch takes the files in a new order, and shuffles the rows of each window."""
+class _Position(NamedTuple):
+    """A point in an epoch: what it takes to make one window's rows again, and how many of them have been yielded.
+
+    The fields' names are the keys of the saved state.
+    """
+
+    # The window's file, counted in this epoch's order.
+    file: int
+    # The entries of that file before the window.
+    entries: int
+    # The tokens that earlier windows left over, too few for a row.
+    carry: list[int]
+    # The rows of the window that have been yielded.
+    given: int
+
+    @staticmethod
+    def start_of(file: int) -> _Position:
+        return _Position(file=file, entries=0, carry=[], given=0)
+
+    @staticmethod
+    def from_state(state: dict[str, Any]) -> _Position:
+        return _Position(file=state["file"], entries=state["entries"], carry=state["carry"], given=state["given"])
+
+
+class _PackedWindow(NamedTuple):
+    """The examples of each of a window's rows, and the tokens that are left over for the next window."""
+
+    rows: list[list[Example]]
+    carry: list[int]
+
+
+class TextStream(IterableDataset[TokenRow]):
+    """A corpus as an iterable dataset of rows, tokenized while it is read, for one too large to prepare.
+
+    One iteration is one epoch. It takes the files in an order that depends on the seed and the epoch, reads each in
+    windows of about a megabyte, and shuffles the rows within each window. A row is a dict of `input_ids`,
+    `position_ids` and `labels`. The state is exact: a resume reads the current file again up to its place, but
+    tokenizes only from the current window.
+
+    Args:
+        spec: Where the corpus is, and how to read it.
+        tokenizer: A fast transformers tokenizer, as from `load_tokenizer`.
+        length: The tokens in a row. Under `packing="none"` it is the most, and rows aren't padded.
+        seed: Decides the order.
+        shard: The part to read. Shards share out the files, or the records if there are fewer files than shards.
+        held_out: Whether to give the validation part in place of the training part.
+
+    Attributes:
+        truncated: How many examples have been cut to `length` so far.
+
+    Raises:
+        DataError: If the spec is wrong, matches no file or names token files; and from iterating, for a malformed
+            record, or in a DataLoader with more than one worker.
+
+    Example:
+        >>> spec = CorpusSpec("builtin:python-docs", streaming=True)
+        >>> stream = TextStream(spec, load_tokenizer("bytes"), 64)
+        >>> rows = iter(stream)
+        >>> first = next(rows)
+        >>> resumed = TextStream(spec, load_tokenizer("bytes"), 64)
+        >>> resumed.load_state_dict(stream.state_dict())
+        >>> next(iter(resumed))["input_ids"].equal(next(rows)["input_ids"])
+        True
+    """
+
+    # Tells `wrap` that the items are samples, whatever their shape.
+    yields_samples = True
 
     def __init__(
         self,
         spec: CorpusSpec,
-        tokenizer: Any,
+        tokenizer: PreTrainedTokenizerFast,
         length: int,
         *,
         seed: int = 0,
@@ -36,78 +108,117 @@ class TextStream(IterableDataset[Row]):
         held_out: bool = False,
     ) -> None:
         spec.check()
-        self._spec, self._length, self._shard, self._held_out = spec, length, shard, held_out
-        self._seed, self._encoder, self._inputs = (
-            key(seed, "stream", shard.index),
-            Encoder(spec, tokenizer),
-            find_inputs(spec),
-        )
-        if self._inputs[0].format == "tokens":
+        self._spec = spec
+        self._length = length
+        self._shard = shard
+        self._held_out = held_out
+        self._seed = key(seed, "stream", shard.index)
+        self._encoder = ExampleEncoder(spec, tokenizer)
+        inputs = find_inputs(spec)
+        if inputs[0].format == "tokens":
             raise DataError(f"{spec.path} is token files, which are read in place at any size. Leave out `streaming`.")
-        self._by_file = len(self._inputs) >= shard.count
-        if self._by_file:
-            self._inputs = self._inputs[shard.index :: shard.count]
-        self._epoch, self._loaded, self._place = 0, None, self._beginning()
+        self._is_sharded_by_file = len(inputs) >= shard.count
+        if self._is_sharded_by_file:
+            inputs = inputs[shard.index :: shard.count]
+        self._inputs = inputs
+        self._epoch = 0
+        self._position = _Position.start_of(file=0)
+        # Applies to the next iteration alone.
+        self._loaded_state: dict[str, Any] | None = None
         self.truncated = 0
 
-    @staticmethod
-    def _beginning() -> dict[str, Any]:
-        """A window's place: its file, the entries before it there, the tokens left over for it, and its rows given."""
-        return {"file": 0, "entries": 0, "carry": [], "given": 0}
-
     def set_epoch(self, epoch: int) -> None:
+        """Choose the order of the next iteration."""
         self._epoch = epoch
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self._place)
+        """The position after the last row that was yielded, as plain JSON values. The epoch isn't part of it."""
+        return self._position._asdict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._loaded = dict(state)  # type: ignore[assignment]
+        """Make the next iteration go on from `state`. Set the epoch in which it was saved, too."""
+        self._loaded_state = dict(state)
 
-    def __iter__(self) -> Iterator[Row]:
-        if (worker := get_worker_info()) is not None and worker.num_workers > 1:
+    def __iter__(self) -> Iterator[TokenRow]:
+        """The rest of an epoch. Leftover tokens go on to the next window, across files, and end in a padded row."""
+        worker = get_worker_info()
+        if worker is not None and worker.num_workers > 1:
             raise DataError(
                 "a TextStream isn't split among workers. Give each its own shard, with fn(shard) and shards=."
             )
-        start, self._loaded = self._loaded or self._beginning(), None
-        carry, given, count = start["carry"], start["given"], len(self._inputs)
-        order = permute(np.arange(count), count, self._seed, self._epoch).tolist()
-        for file in range(start["file"], count):
-            done = start["entries"] if file == start["file"] else 0
-            for window in windows(
-                itertools.islice(self._entries(self._inputs[order[file]]), done, None), _WINDOW_BYTES
-            ):
-                place = {"file": file, "entries": done, "carry": carry}
-                rows, carry = self._packed(self._encoder.encode(window), carry)
-                shuffled = permute(np.arange(len(rows)), len(rows), key(self._seed, file, done), self._epoch)
-                for number in range(given, len(rows)):
-                    self._place = {**place, "given": number + 1}
-                    yield row_of(rows[shuffled[number]], None if self._spec.how_packed == "none" else self._length)
-                done, given = done + len(window), 0
+        start = self._take_start()
+        files = len(self._inputs)
+        file_order = permute(np.arange(files), files, self._seed, self._epoch).tolist()
+        carry = start.carry
+        rows_given = start.given
+        for file in range(start.file, files):
+            entries_before = start.entries if file == start.file else 0
+            remaining = itertools.islice(self._entries(self._inputs[file_order[file]]), entries_before, None)
+            for window in windows(remaining, _WINDOW_BYTES):
+                packed = self._pack(self._encoder.encode(window), carry)
+                yield from self._shuffled_rows(packed.rows, _Position(file, entries_before, carry, rows_given))
+                entries_before += len(window)
+                carry = packed.carry
+                rows_given = 0
         if carry:
-            self._place = {**self._beginning(), "file": count}
-            yield row_of([Example(np.array(carry), None)], self._length)
+            self._position = _Position.start_of(file=files)
+            yield build_row([Example(np.array(carry))], self._length)
         if self.truncated:
             log.warning("%d examples of %s have been cut to %d tokens.", self.truncated, self._spec.path, self._length)
 
-    def _entries(self, source: Input) -> Iterator[Entry]:
-        records = source.read()
-        if not self._by_file:
+    def _take_start(self) -> _Position:
+        """Where this iteration begins: at a loaded state, which is used up, or else at the epoch's start."""
+        state = self._loaded_state
+        self._loaded_state = None
+        if not state:
+            return _Position.start_of(file=0)
+        return _Position.from_state(state)
+
+    def _entries(self, part: Input) -> Iterator[Entry]:
+        """Those of one input that belong to this shard, and to the training or validation part that is wanted."""
+        records = part.read()
+        if not self._is_sharded_by_file:
             records = itertools.islice(records, self._shard.index, None, self._shard.count)
         return (entry for entry in entries(records, self._spec) if entry.held_out == self._held_out)
 
-    def _packed(self, examples: list[Example], carry: list[int]) -> tuple[list[list[Example]], list[int]]:
-        length = self._length
+    def _shuffled_rows(self, rows: list[list[Example]], start: _Position) -> Iterator[TokenRow]:
+        """A window's rows from `start` on. The position moves before each is yielded, so a state counts it as given."""
+        window_key = key(self._seed, start.file, start.entries)
+        order = permute(np.arange(len(rows)), len(rows), window_key, self._epoch)
+        padded_length = None if self._spec.how_packed == "none" else self._length
+        for index in range(start.given, len(rows)):
+            self._position = start._replace(given=index + 1)
+            yield build_row(rows[order[index]], padded_length)
+
+    def _pack(self, examples: list[Example], carry: list[int]) -> _PackedWindow:
+        """Group a window's examples into rows, as the spec's packing says. Only concatenation leaves tokens over."""
         if self._spec.how_packed == "concatenate":
-            tokens = np.concatenate([np.array(carry, np.int32), *(example.tokens for example in examples)])
-            whole = len(tokens) - len(tokens) % length
-            return [[Example(row, None)] for row in tokens[:whole].reshape(-1, length)], tokens[whole:].tolist()
-        cut = sum(len(example.tokens) > length for example in examples)
-        if cut and not self.truncated:
+            return _concatenate(examples, carry, self._length)
+        examples = self._truncate(examples)
+        lengths = [len(example.tokens) for example in examples]
+        rows = []
+        for indices in assign_to_rows(lengths, self._length, self._spec.how_packed):
+            rows.append([examples[index] for index in indices])
+        return _PackedWindow(rows, carry=[])
+
+    def _truncate(self, examples: list[Example]) -> list[Example]:
+        """Cut examples to a row's length, and count them. The first are reported at once, as an epoch may never end."""
+        too_long = sum(len(example.tokens) > self._length for example in examples)
+        if too_long and not self.truncated:
             log.warning(
-                "%d of %d examples in a window of %s are cut to %d tokens.", cut, len(examples), self._spec.path, length
+                "%d of %d examples in a window of %s are cut to %d tokens.",
+                too_long,
+                len(examples),
+                self._spec.path,
+                self._length,
             )
-        self.truncated += cut
-        kept = [Example(tokens[:length], None if mask is None else mask[:length]) for tokens, mask in examples]
-        rows = arranged([len(example.tokens) for example in kept], length, self._spec.how_packed)
-        return [[kept[example] for example in row] for row in rows], []
+        self.truncated += too_long
+        return [example.truncated(self._length) for example in examples]
+
+
+def _concatenate(examples: list[Example], carry: list[int], length: int) -> _PackedWindow:
+    """Join the carried tokens and the examples, and cut them into as many full rows as they make."""
+    tokens = np.concatenate([np.array(carry, np.int32), *(example.tokens for example in examples)])
+    in_full_rows = len(tokens) - len(tokens) % length
+    rows = [[Example(row)] for row in tokens[:in_full_rows].reshape(-1, length)]
+    return _PackedWindow(rows, carry=tokens[in_full_rows:].tolist())

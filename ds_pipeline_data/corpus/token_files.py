@@ -1,125 +1,249 @@
-"""Megatron's and GPT-NeoX's `.bin` and `.idx` token files: read in place, and written with flat memory."""
+"""Megatron's and GPT-NeoX's token files: read in place, and written with flat memory.
+
+`<prefix>.bin` holds all tokens back to back. `<prefix>.idx` holds a header and three arrays, all little-endian:
+
+    int32[sequences]        each sequence's length in tokens
+    int64[sequences]        each sequence's offset into the .bin file, in bytes
+    int64[documents + 1]    each document's first sequence, and then the number of sequences
+
+Others may cut a document into several sequences; we write one for each. `<prefix>.mask` is our own addition, and is
+optional: a byte for each token, which says whether it is trained on.
+"""
 
 import os
 import shutil
 import struct
 import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from ..errors import DataError
 
 _MAGIC = b"MMIDIDX\0\0"
-# Magic, version, type of the tokens, sequences, documents + 1.
+_VERSION = 1
+# Magic, version, type code of the tokens, sequences, documents + 1.
 _HEADER = struct.Struct("<9sQBQQ")
-_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+# Megatron's codes. 6 and 7 are floating-point types, which can't be tokens.
+_DTYPE_BY_CODE = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_INT32_CODE = 4
+_UINT16_CODE = 8
+_BOUNDS_PER_WRITE = 2**16
 
 
-def mapped(path: Path, dtype: Any, offset: int = 0, count: int | None = None) -> NDArray[Any]:
-    """A file's numbers as a plain array, which is quicker to index than a memmap."""
+def map_array(path: Path, dtype: DTypeLike, offset: int = 0, count: int | None = None) -> NDArray[Any]:
+    """Memory-map `count` numbers of a file, read-only, from byte `offset`; by default all that follow it."""
     if count is None:
         count = (path.stat().st_size - offset) // np.dtype(dtype).itemsize
-    return np.asarray(np.memmap(path, dtype, "r", offset, count)) if count else np.empty(0, dtype)
+    # The system refuses a map of no bytes.
+    if not count:
+        return np.empty(0, dtype)
+    # A plain array is quicker to index than a memmap.
+    return np.asarray(np.memmap(path, dtype, "r", offset, count))
+
+
+@dataclass(frozen=True)
+class _Index:
+    """The content of an `.idx` file, memory-mapped."""
+
+    dtype: np.dtype[np.integer]
+    lengths: NDArray[np.int32]
+    byte_offsets: NDArray[np.int64]
+    document_bounds: NDArray[np.int64]
+
+    @property
+    def data_bytes(self) -> int:
+        """The size that the `.bin` file must have."""
+        if not len(self.lengths):
+            return 0
+        return int(self.byte_offsets[-1]) + int(self.lengths[-1]) * self.dtype.itemsize
+
+
+def _read_index(path: Path) -> _Index:
+    """Map an `.idx` file, once its header has been checked against its size."""
+    with path.open("rb") as file:
+        header = file.read(_HEADER.size)
+    # A header that is cut short is filled up to describe a huge file, and so is reported as truncated.
+    magic, version, code, sequences, bounds = _HEADER.unpack(header.ljust(_HEADER.size, b"\xff"))
+    if magic != _MAGIC:
+        raise DataError(f"{path} begins with {header[:9]!r}, not {_MAGIC!r}. It must be a memory-mapped (mmap) index.")
+    lengths_start = _HEADER.size
+    offsets_start = lengths_start + 4 * sequences
+    bounds_start = offsets_start + 8 * sequences
+    size = path.stat().st_size
+    if size < bounds_start + 8 * bounds:
+        raise DataError(f"{path} is truncated: its {size:,} bytes are fewer than its header describes. Copy it again.")
+    if version != _VERSION or code not in _DTYPE_BY_CODE:
+        raise DataError(
+            f"{path} has version {version} and type code {code}. Only version 1 with whole numbers is read."
+        )
+    return _Index(
+        dtype=np.dtype(_DTYPE_BY_CODE[code]),
+        lengths=map_array(path, "<i4", lengths_start, sequences),
+        byte_offsets=map_array(path, "<i8", offsets_start, sequences),
+        document_bounds=map_array(path, "<i8", bounds_start, bounds),
+    )
+
+
+def _read_mask(path: Path, tokens: int) -> NDArray[np.bool_] | None:
+    if not path.is_file():
+        return None
+    targets = map_array(path, np.bool_)
+    if len(targets) != tokens:
+        raise DataError(f"{path} is truncated: it has {len(targets):,} of {tokens:,} bytes. Make it again.")
+    return targets
 
 
 class TokenFile:
-    """`path` is either file of the pair, or their common prefix."""
+    """A pair of `.bin` and `.idx` files in Megatron's format, as memory-mapped arrays.
+
+    Opening one costs the same at any size, and so does sending one to a worker process.
+
+    Args:
+        path: Either file of the pair, or their common prefix.
+
+    Attributes:
+        prefix: The files' path without its suffix.
+        tokens: All documents' tokens back to back, read-only.
+        targets: For each token, whether it is trained on; or None if there is no `.mask` file, and all are.
+
+    Raises:
+        DataError: If a file is missing, truncated or of another format, or the two don't belong together.
+
+    Example:
+        >>> with TokenFileWriter("stories", vocabulary=1000) as writer:
+        ...     writer.add([5, 6, 7])
+        ...     writer.add([8, 9])
+        >>> file = TokenFile("stories.bin")
+        >>> start, stop = file.edges(1, 2)
+        >>> file.tokens[start:stop].tolist()
+        [8, 9]
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.prefix = os.fspath(path).removesuffix(".idx").removesuffix(".bin")
-        index, data = Path(f"{self.prefix}.idx"), Path(f"{self.prefix}.bin")
-        for half in (index, data):
+        index_path = Path(f"{self.prefix}.idx")
+        data_path = Path(f"{self.prefix}.bin")
+        for half in (index_path, data_path):
             if not half.is_file():
-                raise DataError(f"{half} is missing. Token files come in pairs: {index.name} and {data.name}.")
-        dtype, sequences, bounds = _read_header(index)
-        lengths = mapped(index, "<i4", _HEADER.size, sequences)
-        self._offsets = mapped(index, "<i8", _HEADER.size + 4 * sequences, sequences)
-        self._bounds = mapped(index, "<i8", _HEADER.size + 12 * sequences, bounds)
-        expected = int(self._offsets[-1]) + int(lengths[-1]) * dtype.itemsize if sequences else 0
-        if (size := data.stat().st_size) != expected:
+                raise DataError(
+                    f"{half} is missing. Token files come in pairs: {index_path.name} and {data_path.name}."
+                )
+        self._index = _read_index(index_path)
+        size = data_path.stat().st_size
+        expected = self._index.data_bytes
+        if size != expected:
             cause = "it is truncated" if size < expected else "they don't belong together"
             raise DataError(
-                f"{data} has {size:,} bytes, but {index.name} describes {expected:,}: {cause}. Copy both again."
+                f"{data_path} has {size:,} bytes, but {index_path.name} describes {expected:,}: {cause}. Copy both "
+                "again."
             )
-        self.tokens = mapped(data, dtype)
-        # Ours alone: a byte for each token, which says whether it is trained on.
-        mask = Path(f"{self.prefix}.mask")
-        self.targets = mapped(mask, np.bool_) if mask.is_file() else None
-        if self.targets is not None and len(self.targets) != len(self.tokens):
-            raise DataError(
-                f"{mask} is truncated: it has {len(self.targets):,} of {len(self.tokens):,} bytes. Make it again."
-            )
+        self.tokens: NDArray[np.integer] = map_array(data_path, self._index.dtype)
+        self.targets = _read_mask(Path(f"{self.prefix}.mask"), len(self.tokens))
 
     def __reduce__(self) -> tuple[Any, ...]:
+        # Pickling the arrays would copy the files' content.
         return TokenFile, (f"{self.prefix}.idx",)
 
     @property
     def documents(self) -> int:
-        return max(0, len(self._bounds) - 1)
+        """How many documents the file has."""
+        return max(0, len(self._index.document_bounds) - 1)
 
     def edges(self, start: int, stop: int) -> NDArray[np.int64]:
-        """The token at which each of these documents begins, and the one after the last."""
-        sequences = self._bounds[start : stop + 1]
-        inside = sequences < len(self._offsets)
-        return np.where(inside, self._offsets[sequences * inside] // self.tokens.itemsize, len(self.tokens))
-
-
-def _read_header(index: Path) -> tuple[np.dtype[Any], int, int]:
-    with index.open("rb") as file:
-        header = file.read(_HEADER.size)
-    magic, version, code, sequences, bounds = _HEADER.unpack(header.ljust(_HEADER.size, b"\xff"))
-    if magic != _MAGIC:
-        raise DataError(f"{index} begins with {header[:9]!r}, not {_MAGIC!r}. It must be a memory-mapped (mmap) index.")
-    if (size := index.stat().st_size) < _HEADER.size + 12 * sequences + 8 * bounds:
-        raise DataError(f"{index} is truncated: its {size:,} bytes are fewer than its header describes. Copy it again.")
-    if version != 1 or code not in _TYPES:
-        raise DataError(
-            f"{index} has version {version} and type code {code}. Only version 1 with whole numbers is read."
-        )
-    return np.dtype(_TYPES[code]), sequences, bounds
+        """Where in `tokens` each document of `range(start, stop)` begins, followed by where the last of them ends."""
+        sequences = self._index.document_bounds[start : stop + 1]
+        # The end of the file has no offset of its own: it looks up the first one, which is then replaced.
+        has_offset = sequences < len(self._index.byte_offsets)
+        byte_offsets = self._index.byte_offsets[np.where(has_offset, sequences, 0)]
+        return np.where(has_offset, byte_offsets // self.tokens.itemsize, len(self.tokens))
 
 
 class TokenFileWriter:
-    """A context in which each `add` writes one document. The index appears only if it ends without an error."""
+    """Writes a pair of token files a document at a time, as a context manager.
+
+    The `.idx` file is written only if the block ends without an error, so new files that are half written can't be
+    opened.
+
+    Args:
+        prefix: The files' path without a suffix, in a folder that exists.
+        vocabulary: The number of distinct tokens. Up to 65,536 a token takes two bytes, and above that four.
+        with_targets: Whether to write a `.mask` file too, which says which tokens are trained on.
+
+    Attributes:
+        documents: How many have been added.
+        tokens: How many those have in all.
+
+    Example:
+        >>> with TokenFileWriter("stories", vocabulary=1000) as writer:
+        ...     writer.add([5, 6, 7])
+        ...     writer.add([8, 9])
+        >>> writer.documents, writer.tokens
+        (2, 5)
+    """
 
     def __init__(self, prefix: str | os.PathLike[str], vocabulary: int, *, with_targets: bool = False) -> None:
-        self._prefix, self._vocabulary = Path(prefix), vocabulary
-        self._code = 8 if vocabulary <= 2**16 else 4
+        self._prefix = Path(prefix)
+        self._vocabulary = vocabulary
+        self._type_code = _UINT16_CODE if vocabulary <= 2**16 else _INT32_CODE
         self._data = Path(f"{prefix}.bin").open("wb")
-        self._mask = Path(f"{prefix}.mask").open("wb") if with_targets else None
-        self._lengths, self._offsets = (tempfile.TemporaryFile(dir=self._prefix.parent) for _ in range(2))
-        self.documents = self.tokens = 0
+        self._mask: IO[bytes] | None = None
+        if with_targets:
+            self._mask = Path(f"{prefix}.mask").open("wb")
+        # The index's arrays can't be placed until their length is known. They wait on disk, beside the output, since
+        # the system's temporary folder may itself be memory.
+        self._lengths = tempfile.TemporaryFile(dir=self._prefix.parent)
+        self._byte_offsets = tempfile.TemporaryFile(dir=self._prefix.parent)
+        self.documents = 0
+        self.tokens = 0
 
-    def add(self, tokens: Any, targets: NDArray[Any] | None = None) -> None:
+    def add(self, tokens: Sequence[int] | NDArray[np.integer], targets: NDArray[np.bool_] | None = None) -> None:
+        """Append one document.
+
+        Args:
+            tokens: Its tokens, with any end-of-text token: none is added.
+            targets: Under `with_targets`, a bool for each token that says whether it is trained on. By default all are.
+
+        Raises:
+            DataError: If a token is outside the vocabulary.
+        """
         values = np.asarray(tokens)
         if len(values) and not 0 <= values.min() <= values.max() < self._vocabulary:
             raise DataError(f"a document has tokens from {values.min()} to {values.max()}, beyond {self._vocabulary}.")
-        stored = values.astype(_TYPES[self._code])
+        stored = values.astype(_DTYPE_BY_CODE[self._type_code])
         self._lengths.write(struct.pack("<i", len(stored)))
-        self._offsets.write(struct.pack("<q", self.tokens * stored.itemsize))
+        self._byte_offsets.write(struct.pack("<q", self.tokens * stored.itemsize))
         self._data.write(stored.data)
         if self._mask is not None:
-            self._mask.write((np.ones(len(stored), np.bool_) if targets is None else targets).tobytes())
-        self.documents, self.tokens = self.documents + 1, self.tokens + len(stored)
+            if targets is None:
+                targets = np.ones(len(stored), np.bool_)
+            self._mask.write(targets.tobytes())
+        self.documents += 1
+        self.tokens += len(stored)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error: object, *_: object) -> None:
-        with self._data, self._lengths, self._offsets:
+        with self._data, self._lengths, self._byte_offsets:
             if self._mask is not None:
                 self._mask.close()
             if error is None:
                 self._write_index()
 
     def _write_index(self) -> None:
+        """Put the `.idx` file together from the header, the two spooled arrays and the document bounds."""
+        bounds = self.documents + 1
         with Path(f"{self._prefix}.idx").open("wb") as index:
-            index.write(_HEADER.pack(_MAGIC, 1, self._code, self.documents, self.documents + 1))
-            for column in (self._lengths, self._offsets):
-                column.seek(0)
-                shutil.copyfileobj(column, index)
-            for start in range(0, self.documents + 1, 2**16):
-                index.write(np.arange(start, min(start + 2**16, self.documents + 1), dtype="<i8").data)
+            index.write(_HEADER.pack(_MAGIC, _VERSION, self._type_code, self.documents, bounds))
+            for array in (self._lengths, self._byte_offsets):
+                array.seek(0)
+                shutil.copyfileobj(array, index)
+            # Each document is one sequence, so the bounds simply count up.
+            for start in range(0, bounds, _BOUNDS_PER_WRITE):
+                stop = min(start + _BOUNDS_PER_WRITE, bounds)
+                index.write(np.arange(start, stop, dtype="<i8").data)

@@ -1,0 +1,85 @@
+"""Which examples of a token file share a row, worked out once and kept in the cache.
+
+A plan is two files of little-endian int64. `plan.spans` has each example's start and stop in the token file, row after
+row. `plan.rows` has, for each row, the number of spans up to its end. The tokens themselves aren't copied.
+"""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .best_fit import assign_to_rows
+from .cache import build_once, content_digest
+from .token_files import TokenFile, map_array
+
+# Examples are packed this many at a time, so that memory doesn't grow with the corpus.
+_PACKING_WINDOW = 50_000
+_ROW_ENDS = "plan.rows"
+_SPANS = "plan.spans"
+_DTYPE = "<i8"
+
+
+class PackingPlan:
+    """A plan on disk, memory-mapped. Its length is its number of rows.
+
+    Attributes:
+        tokens: How many its rows hold, without padding.
+        truncated: How many examples were longer than a row, and lost their ends.
+    """
+
+    def __init__(self, folder: Path, tokens: int, truncated: int) -> None:
+        self.tokens = tokens
+        self.truncated = truncated
+        self._folder = folder
+        self._row_ends = map_array(folder / _ROW_ENDS, _DTYPE)
+        self._spans = map_array(folder / _SPANS, _DTYPE).reshape(-1, 2)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickling the arrays would copy the files' content.
+        return PackingPlan, (self._folder, self.tokens, self.truncated)
+
+    def __len__(self) -> int:
+        return len(self._row_ends)
+
+    def spans(self, row: int) -> list[slice]:
+        """Where in the token file each of a row's examples is. `row` may not be negative."""
+        first = self._row_ends[row - 1] if row else 0
+        spans = self._spans[first : self._row_ends[row]]
+        return [slice(start, stop) for start, stop in spans.tolist()]
+
+
+def plan_once(file: TokenFile, documents: range, length: int, packing: str, cache: Path) -> PackingPlan:
+    """Open the plan that puts these documents into rows of `length`, writing it first if the cache lacks it."""
+    # A plan depends on the documents' lengths alone, which the index has.
+    index_digest = content_digest(Path(f"{file.prefix}.idx"), cache)
+    identity = [index_digest, documents.start, documents.stop, length, packing]
+    cached = build_once(cache, "rows", identity, partial(_write_plan, file, documents, length, packing))
+    return PackingPlan(cached.path, tokens=cached.result["tokens"], truncated=cached.result["truncated"])
+
+
+def _write_plan(file: TokenFile, documents: range, length: int, packing: str, folder: Path) -> dict[str, int]:
+    """Write a plan that leaves out empty documents and cuts long ones. Returns its counts, for the cache to keep."""
+    tokens = 0
+    truncated = 0
+    spans_written = 0
+    with (folder / _ROW_ENDS).open("wb") as row_ends_file, (folder / _SPANS).open("wb") as spans_file:
+        for first in documents[::_PACKING_WINDOW]:
+            edges = file.edges(first, min(first + _PACKING_WINDOW, documents.stop))
+            full_lengths = np.diff(edges)
+            has_tokens = full_lengths > 0
+            starts = edges[:-1][has_tokens]
+            lengths = np.minimum(full_lengths[has_tokens], length)
+
+            rows = assign_to_rows(lengths.tolist(), length, packing)
+            in_row_order = np.array([example for row in rows for example in row], np.int64)
+            spans = np.column_stack([starts, starts + lengths])[in_row_order]
+            row_ends = spans_written + np.cumsum([len(row) for row in rows])
+            spans_file.write(spans.astype(_DTYPE).tobytes())
+            row_ends_file.write(row_ends.astype(_DTYPE).tobytes())
+
+            spans_written += len(spans)
+            tokens += int(lengths.sum())
+            truncated += int((full_lengths > length).sum())
+    return {"tokens": tokens, "truncated": truncated}
