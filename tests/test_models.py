@@ -3,11 +3,13 @@
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from test_corpus import run_docstring_example
 from transformers import AutoModelForCausalLM
 
 import ds_pipeline_data as dpd
+from ds_pipeline_data import models
 from ds_pipeline_data.models import model_config, split_model
-from ds_pipeline_data.models.weights import drawn, pretrained
+from ds_pipeline_data.models.weights import fresh_weights, pretrained_weights
 
 SMALL = {
     "vocab_size": 257,
@@ -56,7 +58,7 @@ def saved_model(family, folder, **options):
 def test_logits_equal_the_unsplit_models_on_plain_padded_and_packed_rows(family, tmp_path):
     whole = saved_model(family, tmp_path, max_shard_size="20KB")
     split = split_model(model_config(str(tmp_path)), packed=family in KEEP_DOCUMENTS_APART)
-    fill = pretrained(split.skeleton, str(tmp_path), torch.float32)
+    fill = pretrained_weights(split.skeleton, str(tmp_path), torch.float32)
     tokens = torch.randint(2, 257, (2, 12))
     torch.testing.assert_close(split.logits(fill, tokens), whole(tokens, use_cache=False).logits, atol=0, rtol=0)
 
@@ -87,7 +89,7 @@ def test_fresh_weights_follow_the_familys_own_rules(family):
     config = config_of(family, hidden_size=128)
     whole, split = AutoModelForCausalLM.from_config(config).state_dict(), split_model(config)
     for plan in split.plans:
-        for name, weight in split.build(plan, drawn(split.skeleton, 0, torch.float32)).weights().items():
+        for name, weight in split.build(plan, fresh_weights(split.skeleton, 0, torch.float32)).weights().items():
             torch.testing.assert_close(
                 [weight.mean(), weight.std()], [whole[name].mean(), whole[name].std()], atol=3e-3, rtol=0.1
             )
@@ -102,7 +104,9 @@ def test_wrong_settings_and_weights_are_refused(tmp_path):
     file = tmp_path / "model.safetensors"
     skeleton = split_model(model_config(str(tmp_path))).skeleton
     with pytest.raises(dpd.DataError, match=r"stores model.embed_tokens.weight as \[257, 24\]"):
-        pretrained(split_model(model_config(str(tmp_path), {"vocab_size": 300})).skeleton, str(tmp_path), torch.float32)
+        pretrained_weights(
+            split_model(model_config(str(tmp_path), {"vocab_size": 300})).skeleton, str(tmp_path), torch.float32
+        )
     save_file({name: weight.clone() for name, weight in load_file(file).items() if "1.mlp" not in name}, file)
     for damage, message in [
         (int, r"lacks the weights.*layers.1.mlp"),
@@ -111,4 +115,9 @@ def test_wrong_settings_and_weights_are_refused(tmp_path):
     ]:
         damage()
         with pytest.raises(dpd.DataError, match=message):
-            pretrained(skeleton, str(tmp_path), torch.float32)
+            pretrained_weights(skeleton, str(tmp_path), torch.float32)
+
+
+@pytest.mark.parametrize("name", ["model_config", "split_model", "SplitModel"])
+def test_the_examples_that_need_no_ranks_run(name):
+    run_docstring_example(models, name)

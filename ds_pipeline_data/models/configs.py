@@ -1,13 +1,19 @@
 """A model's transformers config, and a shrunken one of the same family."""
 
+from __future__ import annotations
+
 import copy
 import difflib
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import DataError
 
-_SMALL = {
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+# Families name the same size differently, so this holds every spelling.
+_SHRUNKEN_SETTINGS = {
     "vocab_size": 64,
     "hidden_size": 32,
     "word_embed_proj_dim": 32,
@@ -16,46 +22,77 @@ _SMALL = {
     "num_kv_heads": 4,
     "head_dim": 8,
     "rotary_dim": 4,
+    # Shorter than the trial's rows, so that it has an effect.
     "sliding_window": 4,
     "max_position_embeddings": 64,
-    **dict.fromkeys(["intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "moe_intermediate_size"], 32),
-    **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 0),
+    "intermediate_size": 32,
+    "n_inner": 32,
+    "ffn_dim": 32,
+    "ffn_hidden_size": 32,
+    "moe_intermediate_size": 32,
+    # Special tokens must stay inside the vocabulary.
+    "pad_token_id": 0,
+    "bos_token_id": 0,
+    "eos_token_id": 0,
 }
 
 
-def model_config(name: str | None, settings: Mapping[str, Any] | None = None) -> Any:
-    """That of a pretrained model with `settings` changed; or with no name, a new one of `settings["model_type"]`."""
-    from transformers import CONFIG_MAPPING, AutoConfig
+def model_config(name: str | None, settings: Mapping[str, Any] | None = None) -> PreTrainedConfig:
+    """Make a transformers config: that of a pretrained model with some settings changed, or that of a new model.
 
+    Args:
+        name: A hub name or a folder; or None for a new model.
+        settings: Values that replace the pretrained model's, or the family's defaults. A new model needs `model_type`.
+
+    Raises:
+        DataError: If the model can't be loaded, the family is unknown, a value is refused, or a setting isn't one of
+            the family's, which transformers itself would accept in silence.
+
+    Example:
+        >>> config = model_config(None, {"model_type": "gpt2", "num_hidden_layers": 2})
+        >>> config.n_layer
+        2
+    """
     changes = dict(settings or {})
     family = changes.pop("model_type", None)
-    if name is None and family not in CONFIG_MAPPING:
-        nearest = difflib.get_close_matches(str(family), list(CONFIG_MAPPING.keys()), 1) or ["llama"]
-        raise DataError(
-            f"model.config.model_type is {family!r}. Name a family, such as {nearest[0]}, or set model.name."
-        )
-    try:
-        base = AutoConfig.for_model(family) if name is None else AutoConfig.from_pretrained(name)
-    except Exception as error:
-        raise DataError(f"model.name: {name!r} can't be loaded ({error}). Give a hub name or a folder.") from None
-    stored = {} if name is None else base.to_dict()
+    base = _base_config(name, family)
     changes = {base.attribute_map.get(key, key): value for key, value in changes.items()}
+    # A new model starts from nothing, so that sizes which follow from others are worked out from the changed ones.
+    stored = {} if name is None else base.to_dict()
     try:
         config = type(base).from_dict({**stored, **changes})
     except Exception as error:
         raise DataError(f"model.config: {' '.join(str(error).split())} Change the value.") from None
     for key in changes:
-        if not hasattr(base, key) and hasattr(config, key):
+        # A config keeps an unknown setting as a new attribute. An old spelling that it has translated leaves none.
+        if hasattr(config, key) and not hasattr(base, key):
             known = [*base.to_dict(), *base.attribute_map]
             nearest = difflib.get_close_matches(key, known, 1, cutoff=0)
             raise DataError(f"model.config.{key} isn't a setting of {base.model_type}. The nearest is {nearest[0]}.")
     return config
 
 
-def shrunken(config: Any) -> Any:
-    """Every layer and every switch of `config`, at a size that is built in an instant."""
+def _base_config(name: str | None, family: str | None) -> PreTrainedConfig:
+    """The pretrained model's config as it is stored; or without a name, the family's defaults."""
+    from transformers import CONFIG_MAPPING, AutoConfig
+
+    if name is None and family not in CONFIG_MAPPING:
+        nearest = difflib.get_close_matches(str(family), list(CONFIG_MAPPING.keys()), 1) or ["llama"]
+        raise DataError(
+            f"model.config.model_type is {family!r}. Name a family, such as {nearest[0]}, or set model.name."
+        )
+    try:
+        if name is None:
+            return AutoConfig.for_model(family)
+        return AutoConfig.from_pretrained(name)
+    except Exception as error:
+        raise DataError(f"model.name: {name!r} can't be loaded ({error}). Give a hub name or a folder.") from None
+
+
+def shrunken(config: PreTrainedConfig) -> PreTrainedConfig:
+    """A copy with every layer and every switch of `config`, at a size that is built in an instant."""
     small = copy.deepcopy(config)
-    for name, value in _SMALL.items():
+    for name, value in _SHRUNKEN_SETTINGS.items():
         is_derived = isinstance(getattr(type(small), name, None), property)
         if getattr(small, name, None) is not None and not is_derived:
             setattr(small, name, value)

@@ -1,4 +1,8 @@
-"""The pipeline's layers. Only hidden states and integer positions pass from one to the next."""
+"""The pipeline's layers: `Embedding`, `Entrance`, a `DecoderLayer` for each of the model's, `Exit` and `Head`.
+
+Only the hidden states and the integer positions pass from one to the next. Masks and rotary tables are made again on
+each stage, because the engine expects a gradient for every float tensor that it sends, and they get none.
+"""
 
 from collections.abc import Callable
 
@@ -7,62 +11,98 @@ from torch import nn
 
 from .skeleton import Skeleton
 
-Pair = tuple[torch.Tensor, torch.Tensor]
-# Gives a weightless module of the model, by its name there, its weights.
-Fill = Callable[[str, nn.Module], None]
+# The hidden states and the positions. The engine takes only a plain tuple.
+Activations = tuple[torch.Tensor, torch.Tensor]
+# Gives weights to a module that has none. It takes the module's name in the whole model, and the module.
+FillWeights = Callable[[str, nn.Module], None]
 
 
 class Layer(nn.Module):
-    """Holds some of the model's modules, and knows their names in it."""
+    """A pipeline layer, which holds copies of some of the model's modules and knows their names in the model.
 
-    def __init__(self, skeleton: Skeleton, names: list[str], fill: Fill, index: int = 0) -> None:
+    Args:
+        skeleton: The model that the modules are copied from.
+        names: The modules' names in it.
+        fill: Gives each its weights.
+        index: For a decoder layer, which one it is.
+    """
+
+    def __init__(self, skeleton: Skeleton, names: list[str], fill: FillWeights, index: int = 0) -> None:
         super().__init__()
-        self.skeleton, self.names, self.index = skeleton, names, index
-        self.held = nn.ModuleList(skeleton.real(name) for name in names)
+        self.skeleton = skeleton
+        self.names = names
+        self.index = index
+        # Checkpoints store weights as `held.<position>.<name>`, so this attribute's name can't change.
+        self.held = nn.ModuleList(skeleton.copy_module(name) for name in names)
         for name, module in zip(names, self.held, strict=True):
             fill(name, module)
 
-    def model_name(self, own: str) -> str:
-        """The model's name for the tensor that this layer calls `own`."""
-        _, place, rest = own.split(".", 2)
-        return f"{self.names[int(place)]}.{rest}"
-
     def weights(self) -> dict[str, torch.Tensor]:
-        return {self.model_name(name): parameter for name, parameter in self.named_parameters()}
+        """This layer's parameters, by their names in the whole model."""
+        return {name_in_model(self.names, name): parameter for name, parameter in self.named_parameters()}
+
+
+def name_in_model(module_names: list[str], name_in_layer: str) -> str:
+    """Translate a layer's name for a tensor, such as "held.0.weight", into the model's, such as "lm_head.weight"."""
+    _held, position, rest = name_in_layer.split(".", 2)
+    return f"{module_names[int(position)]}.{rest}"
 
 
 class Embedding(Layer):
-    def forward(self, inputs: torch.Tensor | Pair) -> Pair:
+    """The token embedding alone, so that a tied head can share all of this layer."""
+
+    def forward(self, inputs: torch.Tensor | tuple[torch.Tensor, torch.Tensor]) -> Activations:
         """Takes `input_ids`, or `(input_ids, position_ids)` with positions that start again at each document."""
         if isinstance(inputs, torch.Tensor):
-            inputs = inputs, torch.arange(inputs.shape[1], device=inputs.device).repeat(len(inputs), 1)
-        return self.held[0](inputs[0]), inputs[1]
+            tokens = inputs
+            positions = torch.arange(tokens.shape[1], device=tokens.device).repeat(len(tokens), 1)
+        else:
+            tokens = inputs[0]
+            positions = inputs[1]
+        return self.held[0](tokens), positions
 
 
 class Entrance(Layer):
-    def forward(self, inputs: Pair) -> Pair:
-        return self.skeleton.enter(*inputs, self.weights(), self.training).contiguous(), inputs[1]
+    """All between the embedding and the first decoder layer, such as a position embedding, a scale or dropout."""
+
+    def forward(self, inputs: Activations) -> Activations:
+        embedded, positions = inputs
+        hidden = self.skeleton.before_layers(embedded, positions, self.weights(), self.training)
+        # A stage may end after any layer, and only a contiguous tensor can be sent.
+        return hidden.contiguous(), positions
 
 
 class DecoderLayer(Layer):
-    def forward(self, inputs: Pair) -> Pair:
+    """One of the model's decoder layers, called with the arguments that the model itself would give it."""
+
+    def forward(self, inputs: Activations) -> Activations:
         hidden, positions = inputs
-        call = self.skeleton.call_for(self.index, hidden, positions)
+        call = self.skeleton.layer_call(self.index, hidden, positions)
         output = self.held[0](hidden, *call.arguments, **call.keywords)
-        return (output if isinstance(output, torch.Tensor) else output[0]).contiguous(), positions
+        if not isinstance(output, torch.Tensor):
+            output = output[0]
+        return output.contiguous(), positions
 
 
 class Exit(Layer):
-    def forward(self, inputs: Pair) -> Pair:
-        return self.skeleton.leave(*inputs, self.weights(), self.training).contiguous(), inputs[1]
+    """All between the last decoder layer and the head, such as the final norm."""
+
+    def forward(self, inputs: Activations) -> Activations:
+        hidden, positions = inputs
+        hidden = self.skeleton.after_layers(hidden, positions, self.weights(), self.training)
+        return hidden.contiguous(), positions
 
 
 class Head(Layer):
-    def forward(self, inputs: Pair) -> torch.Tensor:
-        return self.skeleton.finish(self.held[0](inputs[0]), inputs[1])
+    """From hidden states to logits, for a model whose head has a weight of its own."""
+
+    def forward(self, inputs: Activations) -> torch.Tensor:
+        hidden, positions = inputs
+        return self.skeleton.after_head(self.held[0](hidden), positions)
 
 
-def tied_head(embedding: Embedding, inputs: Pair) -> torch.Tensor:
-    return embedding.skeleton.finish(
-        nn.functional.linear(inputs[0], embedding.held[0].get_parameter("weight")), inputs[1]
-    )
+def tied_head(embedding: Embedding, inputs: Activations) -> torch.Tensor:
+    """From hidden states to logits with the embedding's weight: what an `Embedding` does as the last layer."""
+    hidden, positions = inputs
+    logits = nn.functional.linear(hidden, embedding.held[0].get_parameter("weight"))
+    return embedding.skeleton.after_head(logits, positions)

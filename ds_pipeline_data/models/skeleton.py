@@ -1,184 +1,325 @@
-"""A model without weights, whose own forward makes the masks and rotary tables, and does all around the layers."""
+"""A model without weights, whose own forward does all that happens around the embedding, the layers and the head."""
+
+from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 from torch import nn
 
 from ..errors import DataError
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+# Tensors by their names in the whole model.
+Weights = Mapping[str, torch.Tensor]
+
 
 class UnsplittableError(DataError):
-    def __init__(self, config: Any, why: str) -> None:
+    """Split into stages, this model would compute something other than it does whole."""
+
+    def __init__(self, config: PreTrainedConfig, why: str) -> None:
         super().__init__(f"{config.model_type} can't be split into stages faithfully: {why}.")
 
 
-def weightless(config: Any) -> Any:
-    """The model with its parameters on the meta device, and its buffers real."""
+def weightless(config: PreTrainedConfig) -> PreTrainedModel:
+    """The model with its parameters on the meta device. Its buffers are real, since no file holds a rotary table."""
     from transformers import AutoModelForCausalLM
 
-    def to_meta(_: nn.Module, __: str, parameter: Any) -> Any:
-        return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+    # torch uses the parameter that a hook returns, though its annotation allows only None.
+    def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
+        # Replacing one that is there already would undo the tie between the embedding and the head.
+        if parameter.is_meta:
+            return None
+        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):
         return AutoModelForCausalLM.from_config(config, dtype=torch.float32)
 
 
-def decoder_layers(model: Any) -> tuple[str, nn.ModuleList]:
+def count_parameters(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def decoder_layers_name(model: PreTrainedModel) -> str:
+    """The name of the model's list of decoder layers: the largest list with as many modules as the config says."""
     count = model.config.get_text_config().num_hidden_layers
-    found = [
-        (name, held) for name, held in model.named_modules() if isinstance(held, nn.ModuleList) and len(held) == count
-    ]
-    if not found:
+    sizes = {}
+    for name, module in model.named_modules():
+        if isinstance(module, nn.ModuleList) and len(module) == count:
+            sizes[name] = count_parameters(module)
+    if not sizes:
         raise UnsplittableError(model.config, f"it has no list of {count} decoder layers")
-    return max(found, key=lambda entry: sum(parameter.numel() for parameter in entry[1].parameters()))
+    return max(sizes, key=lambda name: sizes[name])
 
 
-class Call(NamedTuple):
-    """What a decoder layer is given besides the hidden states."""
+class LayerCall(NamedTuple):
+    """What the model gives a decoder layer besides the hidden states, such as its mask and rotary tables."""
 
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
 
 
-class _Reached(BaseException):
-    """Ends the model's forward early, with the tensor that it had come to."""
+class _EarlyExit(BaseException):
+    """Ends the model's forward with the tensor that it had come to. Not an `Exception`, so the model can't catch it."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        super().__init__()
+        self.tensor = tensor
 
 
-def _stop(tensor: torch.Tensor, *_: Any) -> torch.Tensor:
-    raise _Reached(tensor)
+def _exit_with(tensor: torch.Tensor, *_: object) -> NoReturn:
+    raise _EarlyExit(tensor)
+
+
+@dataclass(frozen=True)
+class _Stubs:
+    """What stands in for the embedding, the decoder layers and the head during one run of the model's forward."""
+
+    # Takes the hidden states, the layer's index and the rest of its arguments.
+    layer: Callable[[torch.Tensor, int, LayerCall], torch.Tensor]
+    head: Callable[[torch.Tensor], torch.Tensor]
+    # The embedding's output.
+    embedded: torch.Tensor
+
+
+class _Placement(NamedTuple):
+    """Where, and in what precision, a run of the model's forward computes."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class _RecordedCalls:
+    """Every decoder layer's arguments for one micro-batch, which is recognised by the address of its positions."""
+
+    # Kept alive, so that their address can't come to mean other positions.
+    positions: torch.Tensor
+    dtype: torch.dtype
+    calls: list[LayerCall]
+
+    def is_for(self, hidden: torch.Tensor, positions: torch.Tensor) -> bool:
+        return (
+            positions.data_ptr() == self.positions.data_ptr()
+            and positions.shape == self.positions.shape
+            and hidden.dtype == self.dtype
+        )
 
 
 class Skeleton:
-    """The embedding, each decoder layer and the head are stubs, and each run says what they do."""
+    """Runs the parts of a model's forward that lie around its embedding, decoder layers and head.
 
-    def __init__(self, config: Any, layers_return_tuples: bool) -> None:
-        self.model = model = weightless(config)
-        self.layers_name, self._layers = decoder_layers(model)
-        self.layer_count, self._tuples = len(self._layers), layers_return_tuples
-        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    Those parts differ with each family, and are no modules that could be lifted out. So the whole forward is run, on a
+    model without weights in which those three are stubs. Each run tells the stubs what to return and where to stop.
+
+    All other modules are called outer modules here. Some have weights, such as a position embedding or the final norm.
+    A run is given the weights that its result depends on, and zeros stand in for the rest.
+
+    Args:
+        config: The model's config.
+        layers_return_tuples: Whether the family's decoder layers return a tuple, as their stubs then must.
+
+    Attributes:
+        model: The model without weights.
+        embedding_name, layers_name, head_name: Those modules' names in it.
+        layer_count: The number of decoder layers.
+        tied: Whether the head uses the embedding's weight.
+        before, after: The names of the outer modules with weights that run before the decoder layers, and after them.
+    """
+
+    def __init__(self, config: PreTrainedConfig, layers_return_tuples: bool) -> None:
+        self.model = weightless(config)
+        self.layers_name = decoder_layers_name(self.model)
+        layers = self.model.get_submodule(self.layers_name)
+        embedding = self.model.get_input_embeddings()
+        head = self.model.get_output_embeddings()
         if not isinstance(head, nn.Linear):
             raise UnsplittableError(config, "its head isn't one linear layer")
-        self.tied, self._width, self._vocabulary = (
-            head.weight is embedding.weight,
-            embedding.weight.shape[1],
-            head.out_features,
-        )
-        self._hidden_width = config.get_text_config().hidden_size
+        self.tied = head.weight is embedding.weight
         if self.tied and head.bias is not None:
             raise UnsplittableError(config, "its head is tied to the embedding, but has a bias")
-        names = {module: name for name, module in model.named_modules()}
-        self.embedding_name, self.head_name = names[embedding], names[head]
-        inside = {held for stub in (self._layers, embedding, head) for held in stub.modules()}
-        self._outer = {module: name for module, name in names.items() if module not in inside}
-        vars(embedding)["forward"] = lambda *_, **__: self._embedded
-        vars(head)["forward"] = lambda hidden: self._at_head(hidden)
-        for index, layer in enumerate(self._layers):
-            layer.forward = partial(self._stub, index)
-        self._placed: tuple[torch.device, torch.dtype] | None = None
-        self._recorded: tuple[Any, torch.Tensor, list[Call]] | None = None
-        self.before, self.after = self._sort_outer_modules()
 
-    def _stub(self, index: int, hidden_states: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
-        hidden = self._at_layer(hidden_states, index, Call(arguments, keywords))
-        return (hidden, None) if self._tuples else hidden
+        names = {module: name for name, module in self.model.named_modules()}
+        self.embedding_name = names[embedding]
+        self.head_name = names[head]
+        self.layer_count = len(layers)
+        self._layers_return_tuples = layers_return_tuples
+        # They differ where the model projects its embeddings, as OPT does.
+        self._embedding_width = embedding.weight.shape[1]
+        self._hidden_width = config.get_text_config().hidden_size
+        stubbed = {*embedding.modules(), *layers.modules(), *head.modules()}
+        self._outer_modules = {module: name for module, name in names.items() if module not in stubbed}
 
-    def real(self, name: str) -> nn.Module:
-        """A working copy of one of the model's modules, still without weights."""
+        # Set only while the model's forward runs.
+        self._stubs: _Stubs | None = None
+        # Where the outer modules' buffers are, and the zeros that stand in for their weights there.
+        self._placement: _Placement | None = None
+        self._zero_weights: dict[str, torch.Tensor] = {}
+        self._recorded: _RecordedCalls | None = None
+
+        _replace_forward(embedding, self._embedding_stub)
+        _replace_forward(head, self._head_stub)
+        for index, layer in enumerate(layers):
+            _replace_forward(layer, partial(self._layer_stub, index))
+        self.before = self._find_modules_before_layers()
+        self.after = self._find_modules_after_layers(self.before)
+
+    def copy_module(self, name: str) -> nn.Module:
+        """A copy of one of the model's modules with its real forward, and still without weights."""
         module = self.model.get_submodule(name)
         stub = vars(module).pop("forward", None)
-        twin = copy.deepcopy(module, {id(self.model.config): self.model.config})
+        # The memo makes the copy share the model's config.
+        duplicate = copy.deepcopy(module, memo={id(self.model.config): self.model.config})
         if stub is not None:
-            module.forward = stub
-        return twin
+            _replace_forward(module, stub)
+        return duplicate
 
-    def _sort_outer_modules(self) -> tuple[list[str], list[str]]:
-        """The other modules that have weights: those that run before the layers, and those that run after."""
-        self._weighted = {m: name for m, name in self._outer.items() if list(m.parameters(recurse=False))}
-        self._shapes = {
-            f"{name}.{own}": p.shape
-            for m, name in self._weighted.items()
-            for own, p in m.named_parameters(recurse=False)
-        }
-        ran: list[str] = []
-        hooks = [m.register_forward_pre_hook(lambda m, _: ran.append(self._weighted[m])) for m in self._weighted]
-        positions = torch.arange(2)[None]
-        self.enter(torch.zeros(1, 2, self._width), positions, {}, training=False)
-        before, ran[:] = list(dict.fromkeys(ran)), []
-        self.leave(torch.zeros(1, 2, self._hidden_width), positions, {}, training=False)
-        for hook in hooks:
-            hook.remove()
-        for module, name in self._weighted.items():
-            if name not in ran or any(child in self._outer and list(child.parameters()) for child in module.children()):
+    # The parts of the model's forward
+
+    def before_layers(
+        self, embedded: torch.Tensor, positions: torch.Tensor, weights: Weights, training: bool
+    ) -> torch.Tensor:
+        """From the embedding's output to the first decoder layer's input. `weights` are those of `before`."""
+        stubs = _Stubs(layer=_exit_with, head=_exit_with, embedded=embedded)
+        return self._run(stubs, positions, weights, training)
+
+    def layer_call(self, index: int, hidden: torch.Tensor, positions: torch.Tensor) -> LayerCall:
+        """What the model would give decoder layer `index`. One run serves all of a stage's layers for a micro-batch."""
+        if self._recorded is None or not self._recorded.is_for(hidden, positions):
+            self._recorded = self._record_layer_calls(hidden, positions)
+        return self._recorded.calls[index]
+
+    def after_layers(
+        self, hidden: torch.Tensor, positions: torch.Tensor, weights: Weights, training: bool
+    ) -> torch.Tensor:
+        """From the last decoder layer's output to the head's input. `weights` are those of `after`."""
+        stubs = _Stubs(layer=lambda *_: hidden, head=_exit_with, embedded=self._zero_embeddings(hidden, positions))
+        return self._run(stubs, positions, weights, training)
+
+    def after_head(self, logits: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        """What the model does to the head's output, such as scaling or capping it."""
+        stubs = _Stubs(
+            layer=lambda hidden, *_: hidden,
+            head=lambda _: logits,
+            embedded=self._zero_embeddings(logits, positions),
+        )
+        return self._run(stubs, positions, weights={}, training=False)
+
+    def _record_layer_calls(self, hidden: torch.Tensor, positions: torch.Tensor) -> _RecordedCalls:
+        """Run the forward as far as the last decoder layer, with stubs that note their arguments."""
+        calls: list[LayerCall] = []
+
+        def record(states: torch.Tensor, index: int, call: LayerCall) -> torch.Tensor:
+            calls.append(call)
+            if index == self.layer_count - 1:
+                _exit_with(states)
+            return states
+
+        stubs = _Stubs(layer=record, head=_exit_with, embedded=self._zero_embeddings(hidden, positions))
+        with torch.no_grad():
+            self._run(stubs, positions, weights={}, training=False)
+        return _RecordedCalls(positions, hidden.dtype, calls)
+
+    # Running the model's forward
+
+    def _run(self, stubs: _Stubs, positions: torch.Tensor, weights: Weights, training: bool) -> torch.Tensor:
+        """Run the forward until a stub ends it, or else to its logits, on the device and dtype of `stubs.embedded`."""
+        self._place(_Placement(stubs.embedded.device, stubs.embedded.dtype))
+        # `model.train()` would walk every decoder layer too, and setting a module's attribute is slow.
+        for module in self._outer_modules:
+            if module.training != training:
+                module.training = training
+        # With a cache or a mask, transformers wouldn't keep packed documents apart.
+        inputs = {"input_ids": torch.ones_like(positions), "position_ids": positions, "use_cache": False}
+        all_weights = {**self._zero_weights, **weights}
+        self._stubs = stubs
+        try:
+            return torch.func.functional_call(self.model, all_weights, (), inputs, tie_weights=False).logits
+        except _EarlyExit as early:
+            return early.tensor
+        finally:
+            self._stubs = None
+
+    def _place(self, placement: _Placement) -> None:
+        """Move the outer modules' buffers, which keep their precision, and make stand-ins that take no memory."""
+        if placement == self._placement:
+            return
+        self._placement = placement
+        for module, module_name in self._outer_modules.items():
+            for name, parameter in module.named_parameters(recurse=False):
+                zero = torch.zeros((), device=placement.device, dtype=placement.dtype)
+                self._zero_weights[f"{module_name}.{name}"] = zero.expand(parameter.shape)
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(placement.device))
+
+    def _zero_embeddings(self, like: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        """An output of the embedding for a run whose result doesn't depend on it."""
+        return like.new_zeros(*positions.shape, self._embedding_width)
+
+    def _embedding_stub(self, *_arguments: object, **_keywords: object) -> torch.Tensor:
+        assert self._stubs is not None
+        return self._stubs.embedded
+
+    def _layer_stub(
+        self, index: int, hidden_states: torch.Tensor, *arguments: Any, **keywords: Any
+    ) -> torch.Tensor | tuple[torch.Tensor, None]:
+        # Some families pass `hidden_states` by that name.
+        assert self._stubs is not None
+        output = self._stubs.layer(hidden_states, index, LayerCall(arguments, keywords))
+        if self._layers_return_tuples:
+            return output, None
+        return output
+
+    def _head_stub(self, hidden: torch.Tensor) -> torch.Tensor:
+        assert self._stubs is not None
+        return self._stubs.head(hidden)
+
+    # Finding out, on a row of two tokens, when each outer module with weights runs
+
+    def _find_modules_before_layers(self) -> list[str]:
+        with self._trace_weighted_modules() as ran:
+            self.before_layers(torch.zeros(1, 2, self._embedding_width), torch.arange(2)[None], {}, training=False)
+        return ran
+
+    def _find_modules_after_layers(self, before: list[str]) -> list[str]:
+        """Also refuses weights that no stage could hold: those of a module that never runs, or that holds others."""
+        with self._trace_weighted_modules() as ran:
+            self.after_layers(torch.zeros(1, 2, self._hidden_width), torch.arange(2)[None], {}, training=False)
+        for module, name in self._weighted_modules().items():
+            outer_children = [child for child in module.children() if child in self._outer_modules]
+            if name not in ran or any(list(child.parameters()) for child in outer_children):
                 raise UnsplittableError(
                     self.model.config, f"the weights of {name or 'the model'} belong to no one stage"
                 )
-        return before, [name for name in dict.fromkeys(ran) if name not in before]
+        return [name for name in ran if name not in before]
 
-    def _place(self, like: torch.Tensor) -> None:
-        """Zeros that take no memory stand in for weights that are elsewhere. Buffers keep their precision."""
-        if self._placed != (like.device, like.dtype):
-            self._placed = like.device, like.dtype
-            self._zeros = {name: like.new_zeros(()).expand(shape) for name, shape in self._shapes.items()}
-            for module in self._outer:
-                for name, buffer in module.named_buffers(recurse=False):
-                    setattr(module, name, buffer.to(like.device))
+    def _weighted_modules(self) -> dict[nn.Module, str]:
+        """The outer modules that have parameters of their own, with their names."""
+        return {module: name for module, name in self._outer_modules.items() if list(module.parameters(recurse=False))}
 
-    def _run(
-        self,
-        like: torch.Tensor,
-        positions: torch.Tensor,
-        at_layer: Callable[[torch.Tensor, int, Call], torch.Tensor],
-        at_head: Callable[[torch.Tensor], torch.Tensor] = _stop,
-        *,
-        embedded: torch.Tensor | None = None,
-        weights: Mapping[str, torch.Tensor] | None = None,
-        training: bool = False,
-    ) -> torch.Tensor:
-        self._place(like)
-        for module in self._outer:
-            if module.training != training:
-                module.training = training
-        self._embedded = like.new_zeros(*positions.shape, self._width) if embedded is None else embedded
-        self._at_layer, self._at_head = at_layer, at_head
-        # With a cache or a mask, transformers wouldn't keep packed documents apart.
-        keywords = {"input_ids": torch.ones_like(positions), "position_ids": positions, "use_cache": False}
-        try:
-            return torch.func.functional_call(
-                self.model, {**self._zeros, **(weights or {})}, (), keywords, tie_weights=False
-            ).logits
-        except _Reached as reached:
-            return reached.args[0]
-        finally:
-            del self._embedded, self._at_layer, self._at_head
+    @contextmanager
+    def _trace_weighted_modules(self) -> Iterator[list[str]]:
+        """Yields a list that gets the name of each outer module with weights as it first runs."""
+        ran: list[str] = []
 
-    def enter(self, embedded: torch.Tensor, positions: torch.Tensor, weights: Any, training: bool) -> torch.Tensor:
-        """From the embedding's output to the first layer's input."""
-        return self._run(embedded, positions, _stop, embedded=embedded, weights=weights, training=training)
+        def note(module: nn.Module, _inputs: object) -> None:
+            name = self._outer_modules[module]
+            if name not in ran:
+                ran.append(name)
 
-    def call_for(self, index: int, hidden: torch.Tensor, positions: torch.Tensor) -> Call:
-        """One run serves all of a stage's layers for a micro-batch."""
-        # The positions are kept with it, so their address can't come to mean others.
-        identity = positions.data_ptr(), positions.shape, hidden.dtype
-        if self._recorded is None or self._recorded[0] != identity:
-            calls: list[Call] = []
+        with ExitStack() as hooks:
+            for module in self._weighted_modules():
+                hooks.enter_context(module.register_forward_pre_hook(note))
+            yield ran
 
-            def record(states: torch.Tensor, layer: int, call: Call) -> torch.Tensor:
-                calls.append(call)
-                return _stop(states) if layer == self.layer_count - 1 else states
 
-            with torch.no_grad():
-                self._run(hidden, positions, record)
-            self._recorded = identity, positions, calls
-        return self._recorded[2][index]
-
-    def leave(self, hidden: torch.Tensor, positions: torch.Tensor, weights: Any, training: bool) -> torch.Tensor:
-        """From the last layer's output to the head's input."""
-        return self._run(hidden, positions, lambda *_: hidden, weights=weights, training=training)
-
-    def finish(self, logits: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        """What the model does to the head's output, such as capping it."""
-        return self._run(logits, positions, lambda states, *_: states, lambda _: logits)
+def _replace_forward(module: nn.Module, stub: Callable[..., object]) -> None:
+    """Shadow the class's `forward` on this one module. Removing the attribute brings it back."""
+    vars(module)["forward"] = stub
