@@ -1,10 +1,12 @@
 """From a config to DeepSpeed's engine."""
 
+from __future__ import annotations
+
 import copy
 import logging
-import math
 import os
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -12,11 +14,19 @@ from .. import upstream
 from ..errors import DataError
 from ..models import pipeline_module
 from .job import Job
-from .schema import Train
+from .optimizer import build_optimizer, build_scheduler, parameter_groups
+
+if TYPE_CHECKING:
+    from deepspeed.runtime.pipe.engine import PipelineEngine
+
+# DeepSpeed's sections that turn on half precision.
+_DTYPE_BY_SECTION = {"bf16": torch.bfloat16, "bfloat16": torch.bfloat16, "fp16": torch.float16}
+# More than any number of ranks, so that no two pairs of a seed and a rank give the same dropout.
+_DROPOUT_SEED_STRIDE = 1_000_003
 
 
 def join_ranks() -> None:
-    """Also for a process that was started without a launcher."""
+    """Set up the process group and choose this rank's device. Without a launcher, the process is the only rank."""
     import deepspeed
     from deepspeed.accelerator import get_accelerator
 
@@ -24,19 +34,27 @@ def join_ranks() -> None:
     accelerator = get_accelerator()
     if accelerator.device_name() == "cpu":
         upstream.skip_shared_memory_op()
-        if "OMP_NUM_THREADS" not in os.environ:
-            local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
-            torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
+        _share_cores_among_local_ranks()
     if "RANK" not in os.environ:
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
         backend = accelerator.communication_backend_name()
+        # A store in memory needs no port.
         torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=1)
     accelerator.set_device(int(os.environ["LOCAL_RANK"]))
     deepspeed.init_distributed()
 
 
+def _share_cores_among_local_ranks() -> None:
+    """Keep the ranks on one host from each starting a thread for every core, unless the user has chosen a number."""
+    if "OMP_NUM_THREADS" in os.environ:
+        return
+    # torchrun sets the first, and DeepSpeed's launcher the second.
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
+    torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
+
+
 def engine_settings(job: Job, micro_batches: int) -> dict[str, Any]:
-    """The `deepspeed:` section with the batch sizes added, once DeepSpeed has accepted it."""
+    """The `deepspeed` section with the batch sizes added. Raises `DataError` if DeepSpeed doesn't accept it."""
     from deepspeed.runtime.config import DeepSpeedConfig
 
     settings = {
@@ -45,59 +63,49 @@ def engine_settings(job: Job, micro_batches: int) -> dict[str, Any]:
         "gradient_accumulation_steps": micro_batches,
     }
     try:
+        # On a copy, because DeepSpeed may change what it is given.
         DeepSpeedConfig(copy.deepcopy(settings))
     except Exception as error:
         raise DataError(f"deepspeed: DeepSpeed refuses this section. {type(error).__name__}: {error}") from None
     return settings
 
 
-def learning_rate_factor(train: Train, total_steps: int | None, done: int) -> float:
-    """Of `train.lr`, for the step that follows `done` steps."""
-    if done < train.warmup_steps:
-        return (done + 1) / train.warmup_steps
-    if train.decay == "none":
-        return 1.0
-    end = train.decay_steps or total_steps or 0
-    progress = min(1.0, (done + 1 - train.warmup_steps) / max(1, end - train.warmup_steps))
-    left = 1 - progress if train.decay == "linear" else (1 + math.cos(math.pi * progress)) / 2
-    return train.final_lr_ratio + (1 - train.final_lr_ratio) * left
-
-
-def build_engine(job: Job, settings: dict[str, Any]) -> Any:
+def build_engine(job: Job, settings: dict[str, Any]) -> PipelineEngine:
+    """Build this rank's layers and its engine, with `settings` from `engine_settings`. Call it on every rank."""
     import deepspeed
 
-    config, train = job.config, job.config.train
-    halves = {"bf16": torch.bfloat16, "bfloat16": torch.bfloat16, "fp16": torch.float16}
-    dtype = next((dtype for key, dtype in halves.items() if settings.get(key, {}).get("enabled")), torch.float32)
+    config = job.config
     module = pipeline_module(
         job.model,
         config.model.stages,
         weights=config.model.name,
         seed=config.seed,
-        dtype=dtype,
+        dtype=_parameter_dtype(settings),
         partition=config.model.partition,
         activation_checkpointing=config.model.activation_checkpointing,
     )
-    matrices, others = ([p for p in module.parameters() if (p.ndim > 1) == wanted] for wanted in (True, False))
-    groups = [group for group in ({"params": matrices}, {"params": others, "weight_decay": 0.0}) if group["params"]]
+    groups = parameter_groups(module)
+    # Given None, DeepSpeed builds the optimizer or the scheduler that its own settings name.
     optimizer = None
     if "optimizer" not in settings:
-        optimizer = torch.optim.AdamW(
-            groups, train.lr, (train.betas[0], train.betas[1]), weight_decay=train.weight_decay
-        )
-    total = job.total_steps()
-
-    def schedule(final: Any) -> Any:
-        # A plain function, so that the scheduler's state holds none of the config.
-        return torch.optim.lr_scheduler.LambdaLR(final, lambda done: learning_rate_factor(train, total, done))
-
+        optimizer = build_optimizer(groups, config.train)
+    scheduler_factory = None
+    if "scheduler" not in settings:
+        scheduler_factory = partial(build_scheduler, config.train, job.total_steps())
     engine, *_ = deepspeed.initialize(
         model=module,
         optimizer=optimizer,
         model_parameters=groups,
-        lr_scheduler=None if "scheduler" in settings else schedule,
+        lr_scheduler=scheduler_factory,
         config=settings,
     )
-    # Each rank gets dropout of its own.
-    torch.manual_seed(config.seed * 1_000_003 + engine.global_rank)
+    torch.manual_seed(config.seed * _DROPOUT_SEED_STRIDE + engine.global_rank)
     return engine
+
+
+def _parameter_dtype(settings: dict[str, Any]) -> torch.dtype:
+    """The dtype that the engine will train in. Layers are built in it, so that no float32 copy is ever held whole."""
+    for section, dtype in _DTYPE_BY_SECTION.items():
+        if settings.get(section, {}).get("enabled"):
+            return dtype
+    return torch.float32

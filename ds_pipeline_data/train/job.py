@@ -1,75 +1,156 @@
 """What a config stands for, short of the engine: the tokenizer, the model's config, and the data."""
 
+from __future__ import annotations
+
+from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import Dataset
 
 import ds_pipeline_data as dpd
 
 from ..corpus import Corpus, CorpusSpec, TextStream, load_tokenizer, open_corpus
-from ..corpus.rows import PADDING
+from ..corpus.rows import PADDING, TokenRow
 from ..models import SplitModel, model_config, split_model
 from .schema import Config
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedTokenizerFast
+
 
 class Job:
-    """Each part is made when it is first needed."""
+    """A config's tokenizer, model and data, so that the training run and the commands see the very same ones.
+
+    It needs no ranks. The config is all of its state: each property is derived from it when first asked for, and then
+    kept, so a command pays only for what it uses. Any of them may raise `DataError`.
+    """
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        self._specs: list[CorpusSpec] = [*config.data.sources.values(), *config.eval.sets.values()]
+
+    # The model
 
     @cached_property
-    def tokenizer(self) -> Any:
-        return load_tokenizer(self.config.data.tokenizer or str(self.config.model.name), self.config.data.chat_template)
+    def tokenizer(self) -> PreTrainedTokenizerFast:
+        name = self.config.data.tokenizer or self.config.model.name
+        assert name is not None, "a config with neither is refused when it is loaded"
+        return load_tokenizer(name, self.config.data.chat_template)
 
     @cached_property
-    def model_config(self) -> Any:
-        model, tokenizer, length = self.config.model, self.tokenizer, self.config.data.sequence_length
-        fitted = {
-            "vocab_size": len(tokenizer),
-            "bos_token_id": tokenizer.bos_token_id,
-            "eos_token_id": tokenizer.eos_token_id,
-        }
-        config = model_config(model.name, {**({} if model.name else fitted), **model.config})
-        text = config.get_text_config()
-        if len(tokenizer) > text.vocab_size:
+    def model_config(self) -> PreTrainedConfig:
+        """The transformers config, checked to have room for the tokenizer's tokens and for a row's positions."""
+        model = self.config.model
+        tokenizer = self.tokenizer
+        settings = {}
+        # A new model is fitted to the tokenizer, unless the user's settings say otherwise.
+        if not model.name:
+            settings["vocab_size"] = len(tokenizer)
+            settings["bos_token_id"] = tokenizer.bos_token_id
+            settings["eos_token_id"] = tokenizer.eos_token_id
+        settings.update(model.config)
+        config = model_config(model.name, settings)
+
+        text_config = config.get_text_config()
+        if len(tokenizer) > text_config.vocab_size:
             raise dpd.DataError(
-                f"data.tokenizer has {len(tokenizer):,} tokens, and the model only {text.vocab_size:,}. Use the "
+                f"data.tokenizer has {len(tokenizer):,} tokens, and the model only {text_config.vocab_size:,}. Use the "
                 "model's own."
             )
-        if length > (most := getattr(text, "max_position_embeddings", None) or length):
+        length = self.config.data.sequence_length
+        positions = getattr(text_config, "max_position_embeddings", None)
+        if positions and length > positions:
             raise dpd.DataError(
-                f"data.sequence_length is {length}, and the model has {most} positions. Use at most that."
+                f"data.sequence_length is {length}, and the model has {positions} positions. Use at most that."
             )
         return config
 
     @cached_property
     def model(self) -> SplitModel:
-        return split_model(self.model_config, packed=any(spec.how_packed == "best_fit" for spec in self._specs))
+        return split_model(self.model_config, packed=self._uses_packing("best_fit"))
 
-    def _prepared(self, specs: dict[str, Any]) -> dict[str, Corpus]:
-        data, vocabulary = self.config.data, self.model_config.get_text_config().vocab_size
-        return {
-            name: open_corpus(
-                spec, self.tokenizer, data.sequence_length, cache_dir=data.cache_dir, vocabulary=vocabulary
-            )
-            for name, spec in specs.items()
-            if not spec.streaming
-        }
+    # The data
 
     @cached_property
     def corpora(self) -> dict[str, Corpus]:
-        """The training sources that aren't streamed."""
-        return self._prepared(self.config.data.sources)
+        """The training sources that aren't streamed, by name. They are prepared if the cache lacks them."""
+        return self._open_corpora(self.config.data.sources)
 
     @cached_property
     def evaluation_corpora(self) -> dict[str, Corpus]:
-        return self._prepared(self.config.eval.sets)
+        """The same for `eval.sets`."""
+        return self._open_corpora(self.config.eval.sets)
 
-    def _stream(self, spec: CorpusSpec, **options: Any) -> TextStream:
-        return TextStream(spec, self.tokenizer, self.config.data.sequence_length, seed=self.config.seed, **options)
+    def source(self) -> Any:
+        """The training data, in a form that `wrap` takes: one source, or a mixture of them by weight."""
+        specs = self.config.data.sources
+        sources = {name: self._named_source(name) for name in specs}
+        if len(sources) == 1:
+            return next(iter(sources.values()))
+        weights = {name: spec.weight for name, spec in specs.items()}
+        return dpd.mix(sources, weights)
 
-    def part(self, name: str) -> Any:
+    def evaluation_sets(self) -> dict[str, Dataset[TokenRow]]:
+        """The held-out part of each source under the source's name, and then the sets of `eval.sets`."""
+        sets: dict[str, Dataset[TokenRow]] = {}
+        for name, spec in self.config.data.sources.items():
+            if not spec.validation:
+                continue
+            if spec.streaming:
+                sets[name] = self._stream(spec, held_out=True)
+            else:
+                held_out = self.corpora[name].validation
+                assert held_out is not None, "open_corpus refuses an empty validation part"
+                sets[name] = held_out
+        for name, set_spec in self.config.eval.sets.items():
+            if set_spec.streaming:
+                sets[name] = self._stream(set_spec)
+            else:
+                # An evaluation set holds nothing out, so its training part is all of it.
+                sets[name] = self.evaluation_corpora[name].train
+        return sets
+
+    def batch_options(self) -> dict[str, Any]:
+        """The keyword arguments that `wrap` and `evaluate` share."""
+        options: dict[str, Any] = {
+            "inputs": ("input_ids", "position_ids"),
+            "labels": "labels",
+            "loss_terms": dpd.causal_lm_terms,
+            "seed": self.config.seed,
+            "stall_warning": self.config.data.stall_warning,
+            "stall_timeout": self.config.data.stall_timeout,
+        }
+        # Any other packing gives rows that are padded already.
+        if self._uses_packing("none"):
+            options["pad"] = PADDING
+        return options
+
+    def training_options(self) -> dict[str, Any]:
+        """The keyword arguments for `wrap`."""
+        options = self.batch_options()
+        if self.config.data.shards is None:
+            options["sharded"] = False
+        else:
+            options["shards"] = self.config.data.shards
+        return options
+
+    def _uses_packing(self, packing: str) -> bool:
+        return any(spec.how_packed == packing for spec in self.config.corpus_specs)
+
+    def _open_corpora(self, specs: Mapping[str, CorpusSpec]) -> dict[str, Corpus]:
+        """Open those that aren't streamed, with their tokens checked against the model's vocabulary."""
+        data = self.config.data
+        vocabulary = self.model_config.get_text_config().vocab_size
+        corpora = {}
+        for name, spec in specs.items():
+            if not spec.streaming:
+                corpora[name] = open_corpus(
+                    spec, self.tokenizer, data.sequence_length, cache_dir=data.cache_dir, vocabulary=vocabulary
+                )
+        return corpora
+
+    def _named_source(self, name: str) -> Any:
+        """One of `data.sources`: a dataset, or for a stream a function that `wrap` calls on the ranks that read."""
         spec = self.config.data.sources[name]
         if not spec.streaming:
             return self.corpora[name].train
@@ -77,52 +158,25 @@ class Job:
             return lambda: self._stream(spec)
         return lambda shard: self._stream(spec, shard=shard)
 
-    def source(self) -> Any:
-        """The training data, for `wrap`."""
-        sources = self.config.data.sources
-        if len(sources) == 1:
-            return self.part(next(iter(sources)))
-        return dpd.mix(
-            {name: self.part(name) for name in sources}, {name: spec.weight for name, spec in sources.items()}
-        )
+    def _stream(self, spec: CorpusSpec, **options: Any) -> TextStream:
+        return TextStream(spec, self.tokenizer, self.config.data.sequence_length, seed=self.config.seed, **options)
 
-    def evaluation_sets(self) -> dict[str, Any]:
-        """The held-out part of each source under the source's name, and the sets of `eval.sets`."""
-        sets: dict[str, Any] = {}
-        for name, source in self.config.data.sources.items():
-            if source.validation:
-                sets[name] = self._stream(source, held_out=True) if source.streaming else self.corpora[name].validation
-        for name, spec in self.config.eval.sets.items():
-            sets[name] = self._stream(spec) if spec.streaming else self.evaluation_corpora[name].train
-        return sets
-
-    def batch_options(self) -> dict[str, Any]:
-        """The options that `wrap` and `evaluate` share."""
-        data = self.config.data
-        options = {
-            "inputs": ("input_ids", "position_ids"),
-            "labels": "labels",
-            "loss_terms": dpd.causal_lm_terms,
-            "seed": self.config.seed,
-            "stall_warning": data.stall_warning,
-            "stall_timeout": data.stall_timeout,
-        }
-        return {**options, "pad": PADDING} if any(spec.how_packed == "none" for spec in self._specs) else options
-
-    def training_options(self) -> dict[str, Any]:
-        shards = self.config.data.shards
-        return {**self.batch_options(), **({"sharded": False} if shards is None else {"shards": shards})}
+    # The run's length
 
     def steps_per_epoch(self) -> int | None:
-        sources = list(self.config.data.sources.values())
-        if len(sources) > 1 or sources[0].streaming:
+        """None for a mixture, which has no epochs, and for a stream, whose length isn't known."""
+        if len(self.config.data.sources) > 1 or self.config.data.has_streams:
             return None
         return dpd.steps_per_epoch(self.source(), self.config.train.global_batch_size)
 
     def total_steps(self) -> int | None:
-        """None for epochs of a stream."""
+        """The step at which the run ends, or None if only the epochs of a stream limit it."""
         train = self.config.train
-        limits = [train.steps] if train.steps else []
+        limits = []
+        if train.steps:
+            limits.append(train.steps)
         if train.epochs and self.steps_per_epoch():
-            limits.append(-(-len(self.source()) * train.epochs // train.global_batch_size))
+            # A step may straddle two epochs, so only the last one is rounded up.
+            rows = len(self.source()) * train.epochs
+            limits.append((rows + train.global_batch_size - 1) // train.global_batch_size)
         return min(limits, default=None)

@@ -1,10 +1,11 @@
-"""The training loop."""
+"""The training loop: resume, then train, evaluate, record and save, step by step."""
+
+from __future__ import annotations
 
 import math
-import sys
 import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
@@ -12,52 +13,171 @@ import ds_pipeline_data as dpd
 
 from ..log import log
 from .job import Job
+from .metrics import EvaluationMetrics, StepMetrics
+from .progress import open_progress_bar, show_step
 from .run_folder import RunFolder
 
+if TYPE_CHECKING:
+    from deepspeed.runtime.pipe.engine import PipelineEngine
 
-def train(job: Job, engine: Any, folder: RunFolder) -> None:
-    config, leads = job.config, engine.global_rank == 0
-    stop_file = Path(config.stop.file or folder.stop_file)
+# A little above this, `math.exp` overflows.
+_MAX_LOSS_WITH_PERPLEXITY = 700
+
+
+def train(job: Job, engine: PipelineEngine, folder: RunFolder) -> None:
+    """Train from the folder's latest checkpoint until the run ends or is told to stop. Call it on every rank."""
+    stop = job.config.stop
+    stop_file = Path(stop.file or folder.stop_file)
     with dpd.wrap(job.source(), engine, **job.training_options()) as data:
-        data.stop_on(signals=config.stop.signals, file=stop_file, after_seconds=_seconds(config.stop.after_minutes))
+        # Before the resume, which may start the loader's workers: they must outlive a signal too.
+        data.stop_on(signals=stop.signals, file=stop_file, after_seconds=_seconds(stop.after_minutes))
         _resume(job, engine, data, folder)
-        before = _evaluate(job, engine) if config.eval.at_start and not engine.global_steps else {}
-        total, saved_at = job.total_steps(), engine.global_steps
-        steps = data.steps(
+        trainer = _Trainer(job, engine, data, folder)
+        last_step = trainer.run()
+    if last_step is not None and last_step.stop_reason is not None:
+        # Or it would stop the next run too.
+        stop_file.unlink(missing_ok=True)
+    if engine.global_rank == 0:
+        is_finished = last_step is None or trainer.completes_run(last_step)
+        ending = "Finished" if is_finished else "Stopped"
+        log.info("%s at step %d. The run is in %s.", ending, engine.global_steps, folder.path)
+
+
+def _resume(job: Job, engine: PipelineEngine, data: dpd.PipelineData, folder: RunFolder) -> None:
+    """Load the latest checkpoint, if any. The folder is written only afterwards, so a refusal leaves it as it was."""
+    config = job.config
+    data.load_checkpoint(
+        folder.checkpoints,
+        missing_ok=True,
+        on_mismatch=config.checkpoint.on_mismatch,  # type: ignore[arg-type]  # OmegaConf has no Literal.
+    )
+    for first, last in config.data.skip_steps:
+        data.skip_steps(first, last)
+    # The state is kept for looking up a step's rows, which can't be done for a stream. All ranks must ask for it.
+    state = None if config.data.has_streams else data.state_dict()
+    if engine.global_rank == 0:
+        folder.begin(config, engine.global_steps, state)
+
+
+class _Trainer:
+    """Takes a resumed run through its steps. Every rank makes the same calls, and rank 0 alone records and reports."""
+
+    def __init__(self, job: Job, engine: PipelineEngine, data: dpd.PipelineData, folder: RunFolder) -> None:
+        self._job = job
+        self._config = job.config
+        self._engine = engine
+        self._data = data
+        self._folder = folder
+        self._is_rank_zero = engine.global_rank == 0
+        self._total_steps = job.total_steps()
+        self._last_saved_step = engine.global_steps
+
+    def run(self) -> dpd.Step | None:
+        """Train, and return the last step; or None if none was left. After a `DataError` it saves, and raises it."""
+        config = self._config
+        results_at_start = {}
+        if config.eval.at_start and self._engine.global_steps == 0:
+            results_at_start = self._evaluate()
+        steps = self._data.steps(
             max_steps=config.train.steps,
             epochs=config.train.epochs,
             save_every_seconds=_seconds(config.checkpoint.every_minutes),
         )
-        with _progress_bar(engine.global_steps, total, leads) as bar:
-            step, clock = None, _Clock(data)
+        step = None
+        with open_progress_bar(self._engine.global_steps, self._total_steps, visible=self._is_rank_zero) as bar:
             try:
+                timer = _StepTimer(self._data)
                 for step in steps:
-                    line = _train_step(engine, data, step, clock)
-                    if before and step.number == 1:
-                        line["eval_at_start"] = before
-                    finished = step.is_last and (step.stop_reason is None or step.number == total)
-                    saves = step.is_last or step.save_due or _is_due(step, config.checkpoint.every)
-                    try:
-                        if (finished or _is_due(step, config.eval.every)) and (results := _evaluate(job, engine)):
-                            line["eval"] = results
-                    finally:
-                        # A failed evaluation is followed by a save, so this step won't come again.
-                        if leads:
-                            folder.record(line, durably=saves)
-                            _show(bar, line)
-                    if saves:
-                        saved_at = step.number
-                        data.save_checkpoint(folder.checkpoints, keep=config.checkpoint.keep)
-                    clock.restart()
+                    metrics = self._train_step(step, timer)
+                    if results_at_start and step.number == 1:
+                        metrics["eval_at_start"] = results_at_start
+                    self._finish_step(step, metrics, bar)
+                    timer = _StepTimer(self._data)
             except dpd.DataError:
-                if engine.global_steps > saved_at:
-                    _save_before_failing(data, folder)
+                self._save_before_failing()
                 raise
-    if step is not None and step.stop_reason is not None:
-        stop_file.unlink(missing_ok=True)
-    if leads:
-        ending = "Stopped" if step is not None and not finished else "Finished"
-        log.info("%s at step %d. The run is in %s.", ending, engine.global_steps, folder.path)
+        return step
+
+    def completes_run(self, step: dpd.Step) -> bool:
+        """Whether the run has reached its end with this step, and isn't just stopping early."""
+        return step.is_last and (step.stop_reason is None or step.number == self._total_steps)
+
+    def _train_step(self, step: dpd.Step, timer: _StepTimer) -> StepMetrics:
+        """Train on one global batch, and measure it."""
+        # Beforehand, because the step moves the schedule on.
+        learning_rate = self._engine.get_lr()[0]
+        loss = self._engine.train_batch(data_iter=self._data).item()
+        seconds = timer.seconds()
+        tokens = int(step.loss_terms or 0)
+        return StepMetrics(
+            step=step.number,
+            loss=loss,
+            epoch=step.epoch,
+            lr=learning_rate,
+            tokens=tokens,
+            tokens_per_second=round(tokens / seconds, 1),
+            data_wait_share=round(timer.seconds_waited_for_data() / seconds, 4),
+        )
+
+    def _finish_step(self, step: dpd.Step, metrics: StepMetrics, bar: tqdm) -> None:
+        """Evaluate if that is due, record the step, and save if that is due. No checkpoint is ahead of the metrics."""
+        will_save = step.is_last or step.save_due or _is_due(step, self._config.checkpoint.every)
+        try:
+            if self.completes_run(step) or _is_due(step, self._config.eval.every):
+                results = self._evaluate()
+                if results:
+                    metrics["eval"] = results
+        finally:
+            # A failed evaluation is followed by a save, so this step won't come again.
+            if self._is_rank_zero:
+                self._folder.record(metrics, durably=will_save)
+                show_step(bar, metrics)
+        if will_save:
+            # Noted first, so that a save that fails isn't tried again on the way out.
+            self._last_saved_step = step.number
+            self._data.save_checkpoint(self._folder.checkpoints, keep=self._config.checkpoint.keep)
+
+    def _save_before_failing(self) -> None:
+        """A data error leaves the engine sound, so no step need be lost to it."""
+        if self._engine.global_steps <= self._last_saved_step:
+            return
+        try:
+            self._data.save_checkpoint(self._folder.checkpoints)
+        except dpd.DataError as error:
+            log.warning("The steps since the last checkpoint could not be saved: %s", error)
+
+    def _evaluate(self) -> dict[str, EvaluationMetrics]:
+        """Each evaluation set's result by its name, which also goes to the log and to DeepSpeed's monitors."""
+        engine = self._engine
+        results = {}
+        for name, dataset in self._job.evaluation_sets().items():
+            result = dpd.evaluate(
+                engine, dataset, max_samples=self._config.eval.max_samples, sharded=False, **self._job.batch_options()
+            )
+            perplexity = math.exp(result.loss) if result.loss < _MAX_LOSS_WITH_PERPLEXITY else math.inf
+            results[name] = EvaluationMetrics(loss=result.loss, perplexity=perplexity, samples=result.samples)
+            if self._is_rank_zero:
+                log.info(
+                    "After step %d, %s: loss %.4f, perplexity %.2f.", engine.global_steps, name, result.loss, perplexity
+                )
+                if engine.monitor.enabled:
+                    engine.monitor.write_events([(f"Eval/{name}/loss", result.loss, engine.global_samples)])
+        return results
+
+
+class _StepTimer:
+    """Times one step and its wait for data, from when the step before has been evaluated and saved."""
+
+    def __init__(self, data: dpd.PipelineData) -> None:
+        self._data = data
+        self._started = time.perf_counter()
+        self._waited_before = data.seconds_waited
+
+    def seconds(self) -> float:
+        return time.perf_counter() - self._started
+
+    def seconds_waited_for_data(self) -> float:
+        return self._data.seconds_waited - self._waited_before
 
 
 def _seconds(minutes: float | None) -> float | None:
@@ -66,81 +186,3 @@ def _seconds(minutes: float | None) -> float | None:
 
 def _is_due(step: dpd.Step, every: int | None) -> bool:
     return every is not None and step.number % every == 0
-
-
-def _resume(job: Job, engine: Any, data: dpd.PipelineData, folder: RunFolder) -> None:
-    config = job.config
-    data.load_checkpoint(folder.checkpoints, missing_ok=True, on_mismatch=config.checkpoint.on_mismatch)  # type: ignore[arg-type]
-    for first, last in config.data.skip_steps:
-        data.skip_steps(first, last)
-    streams = any(source.streaming for source in config.data.sources.values())
-    state = None if streams else data.state_dict()
-    if engine.global_rank == 0:
-        folder.begin(config, engine.global_steps, state)
-
-
-def _save_before_failing(data: dpd.PipelineData, folder: RunFolder) -> None:
-    """A data error leaves the engine sound, so no step need be lost to it."""
-    try:
-        data.save_checkpoint(folder.checkpoints)
-    except dpd.DataError as error:
-        log.warning("The steps since the last checkpoint could not be saved: %s", error)
-
-
-class _Clock:
-    """Times a step from the end of the one before, without evaluations and saves."""
-
-    def __init__(self, data: dpd.PipelineData) -> None:
-        self._data = data
-        self.restart()
-
-    def restart(self) -> None:
-        self._began, self._waited = time.perf_counter(), self._data.seconds_waited
-
-    def read(self) -> tuple[float, float]:
-        """The seconds, and the share of them spent waiting for data."""
-        seconds = time.perf_counter() - self._began
-        return seconds, (self._data.seconds_waited - self._waited) / seconds
-
-
-def _train_step(engine: Any, data: dpd.PipelineData, step: dpd.Step, clock: _Clock) -> dict[str, Any]:
-    rate = engine.get_lr()[0]
-    loss = engine.train_batch(data_iter=data).item()
-    seconds, waiting = clock.read()
-    tokens = int(step.loss_terms or 0)
-    line = {"step": step.number, "loss": loss, "epoch": step.epoch, "lr": rate, "tokens": tokens}
-    return {**line, "tokens_per_second": round(tokens / seconds, 1), "data_wait_share": round(waiting, 4)}
-
-
-def _evaluate(job: Job, engine: Any) -> dict[str, Any]:
-    results = {}
-    for name, source in job.evaluation_sets().items():
-        found = dpd.evaluate(
-            engine, source, max_samples=job.config.eval.max_samples, sharded=False, **job.batch_options()
-        )
-        perplexity = math.exp(found.loss) if found.loss < 700 else math.inf
-        results[name] = {"loss": found.loss, "perplexity": perplexity, "samples": found.samples}
-        if engine.global_rank == 0:
-            log.info(
-                "After step %d, %s: loss %.4f, perplexity %.2f.", engine.global_steps, name, found.loss, perplexity
-            )
-            if engine.monitor.enabled:
-                engine.monitor.write_events([(f"Eval/{name}/loss", found.loss, engine.global_samples)])
-    return results
-
-
-def _progress_bar(done: int, total: int | None, shown: bool) -> Any:
-    return tqdm(
-        initial=done,
-        total=total,
-        disable=not shown or (total is not None and done >= total),
-        # A log file gets a line now and then, not ten a second.
-        mininterval=0.2 if sys.stderr.isatty() else 10,
-        bar_format="step {n}/{total} |{bar:16}| {remaining} left{postfix}" if total else "step {n}{postfix}",
-    )
-
-
-def _show(bar: Any, line: dict[str, Any]) -> None:
-    facts = "epoch {epoch}, loss {loss:.4f}, {tokens_per_second:,.0f} tokens/s, data wait {data_wait_share:.0%}"
-    bar.set_postfix_str(facts.format(**line), refresh=False)
-    bar.update()

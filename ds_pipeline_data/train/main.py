@@ -2,14 +2,14 @@
 
 import argparse
 import os
-import sys
 from collections.abc import Sequence
 
 import torch
 
+from ..corpus import Corpus
 from ..errors import DataError
 from ..log import log
-from .config import ConfigError, load_config
+from .config import load_config, report_error
 from .engine import build_engine, engine_settings, join_ranks
 from .job import Job
 from .loop import train
@@ -19,18 +19,23 @@ from .validation import accumulation_steps
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Train as a YAML file and its `key=value` overrides say. `arguments` are by default the command line's.
+
+    Returns the exit code: 0 if the run finished or stopped when told to, 1 for a problem in the data or the run, and 2
+    for a wrong config.
+    """
     parser = argparse.ArgumentParser(
         "ds_pipeline_data.train", description="Train a language model on a pipeline, and resume it from its output_dir."
     )
     parser.add_argument("config", help="a YAML file")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
+    # DeepSpeed's launcher passes this. The environment has it too.
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
-    given = parser.parse_intermixed_args(arguments)
+    parsed = parser.parse_intermixed_args(arguments)
     try:
-        run(load_config(given.config, given.overrides))
+        run(load_config(parsed.config, parsed.overrides))
     except DataError as error:
-        print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
-        return 2 if isinstance(error, ConfigError) else 1
+        return report_error(error)
     if torch.distributed.is_initialized():
         # Rank 0 holds the others' rendezvous, and writes last.
         torch.distributed.barrier()
@@ -38,19 +43,32 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def run(config: Config) -> None:
-    micro_batches = accumulation_steps(config, int(os.environ.get("WORLD_SIZE", "1")))
-    job, folder, leads = Job(config), RunFolder(config.output_dir), os.environ.get("RANK", "0") == "0"
-    if leads:
+    """This rank's part of a run, from preparing the data to the last checkpoint."""
+    # From the launcher's environment, since the ranks haven't met yet.
+    world_size = int(os.environ.get("WORLD_SIZE", "1"))
+    is_rank_zero = os.environ.get("RANK", "0") == "0"
+    micro_batches = accumulation_steps(config, world_size)
+    job = Job(config)
+    folder = RunFolder(config.output_dir)
+    if is_rank_zero:
         folder.claim()
     try:
-        # Before the ranks meet, so that however long this takes, none of them is waiting under a timeout.
-        for name, corpus in {**job.corpora, **job.evaluation_corpora}.items():
-            if leads and (cut := corpus.counts["truncated"]):
-                total, length = corpus.counts["documents"], config.data.sequence_length
-                log.warning(
-                    "%d of the %d examples in %s are cut to data.sequence_length, %d.", cut, total, name, length
-                )
+        # Prepared before the ranks meet, so that however long it takes, none of them is waiting under a timeout.
+        corpora = {**job.corpora, **job.evaluation_corpora}
+        if is_rank_zero:
+            _warn_of_truncation(corpora, config.data.sequence_length)
         join_ranks()
-        train(job, build_engine(job, engine_settings(job, micro_batches)), folder)
+        engine = build_engine(job, engine_settings(job, micro_batches))
+        train(job, engine, folder)
     finally:
         folder.release()
+
+
+def _warn_of_truncation(corpora: dict[str, Corpus], length: int) -> None:
+    for name, corpus in corpora.items():
+        truncated = corpus.counts["truncated"]
+        if truncated:
+            total = corpus.counts["documents"]
+            log.warning(
+                "%d of the %d examples in %s are cut to data.sequence_length, %d.", truncated, total, name, length
+            )

@@ -1,5 +1,10 @@
-"""The YAML file's keys, with their types and defaults. docs/yaml.md describes each."""
+"""The YAML file's keys, with their types and defaults: a dataclass for each section.
 
+OmegaConf and our own checks read the fields' types while running, so the annotations must stay real types, not strings.
+"""
+
+import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,33 +13,54 @@ from ..corpus import CorpusSpec
 
 @dataclass
 class Model:
+    """Which model to train, and how to spread it over the ranks."""
+
+    # A hub name or a folder. Without it the model is new.
     name: str | None = None
+    # Settings of the transformers config.
     config: dict[str, Any] = field(default_factory=dict)
     stages: int = 1
+    # What to even out among the stages: "parameters" or "layers".
     partition: str = "parameters"
     activation_checkpointing: bool = False
 
 
 @dataclass
-class Source(CorpusSpec):
+class WeightedCorpusSpec(CorpusSpec):
+    """One of `data.sources`: a corpus, and its share of the micro-batches relative to the others'."""
+
     weight: float = 1.0
 
 
 @dataclass
 class Data:
-    sources: dict[str, Source] = field(default_factory=dict)
+    """What to train on. Several sources make a mixture."""
+
+    sources: dict[str, WeightedCorpusSpec] = field(default_factory=dict)
+    # By default `model.name`.
     tokenizer: str | None = None
     chat_template: str | None = None
     sequence_length: int = 1024
     cache_dir: str | None = None
+    # How many parts to split streamed sources into. Without it each replica tokenizes the whole stream.
     shards: int | None = None
+    # Pairs of a first and a last step, whose data is left out.
     skip_steps: list[list[int]] = field(default_factory=list)
+    # Both in seconds.
     stall_warning: float = 60.0
     stall_timeout: float = 900.0
+
+    @property
+    def has_streams(self) -> bool:
+        """Whether any source is tokenized while training."""
+        return any(spec.streaming for spec in self.sources.values())
 
 
 @dataclass
 class Train:
+    """The run's length, its batch sizes in rows, and the settings of AdamW and its schedule."""
+
+    # Both count from the run's start, not from a resume. Whichever is reached first ends the run.
     steps: int | None = None
     epochs: int | None = None
     global_batch_size: int = 8
@@ -43,37 +69,54 @@ class Train:
     betas: list[float] = field(default_factory=lambda: [0.9, 0.95])
     weight_decay: float = 0.0
     warmup_steps: int = 0
+    # "none", "linear" or "cosine".
     decay: str = "none"
+    # The step at which the decay ends, by default the run's last; and the share of `lr` that is left then.
     decay_steps: int | None = None
     final_lr_ratio: float = 0.1
 
 
 @dataclass
 class Eval:
+    """What to evaluate on, besides each source's validation part; and when, besides at the end."""
+
     sets: dict[str, CorpusSpec] = field(default_factory=dict)
+    # In steps.
     every: int | None = None
     at_start: bool = False
+    # Rows of each set.
     max_samples: int | None = None
 
 
 @dataclass
 class Checkpointing:
+    """When to save, besides at the last step, and how to resume."""
+
+    # In steps.
     every: int | None = None
     every_minutes: float | None = 30.0
+    # None keeps all.
     keep: int | None = 3
+    # If the data has changed since the checkpoint: "raise", "continue" or "restart".
     on_mismatch: str = "raise"
 
 
 @dataclass
 class Stop:
+    """What makes the run take one more step, save, and end early."""
+
     signals: list[str] = field(default_factory=lambda: ["SIGTERM", "SIGINT", "SIGUSR1"])
+    # By default `STOP` in the run's folder.
     file: str | None = None
     after_minutes: float | None = None
 
 
 @dataclass
 class Config:
+    """The whole file."""
+
     output_dir: str = ""
+    # For fresh weights, the data's order and dropout.
     seed: int = 0
     model: Model = field(default_factory=Model)
     data: Data = field(default_factory=Data)
@@ -81,4 +124,28 @@ class Config:
     eval: Eval = field(default_factory=Eval)
     checkpoint: Checkpointing = field(default_factory=Checkpointing)
     stop: Stop = field(default_factory=Stop)
+    # Passed on to DeepSpeed.
     deepspeed: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def corpus_specs(self) -> list[CorpusSpec]:
+        """Every corpus that the run reads: the sources, and then the evaluation sets."""
+        return [*self.data.sources.values(), *self.eval.sets.values()]
+
+
+def key_types(section: type) -> dict[str, Any]:
+    """A section's keys, each with its annotation."""
+    return {key.name: key.type for key in dataclasses.fields(section)}
+
+
+def key_paths(section: type, prefix: str = "") -> Iterator[str]:
+    """The dotted path of each key of a section and of the sections in it, such as "train" and "train.steps"."""
+    for name, annotation in key_types(section).items():
+        yield prefix + name
+        if is_section(annotation):
+            yield from key_paths(annotation, f"{prefix}{name}.")
+
+
+def is_section(annotation: Any) -> bool:
+    """Whether a key holds a fixed set of further keys. A `dict`, by contrast, holds keys that the user names."""
+    return dataclasses.is_dataclass(annotation)
