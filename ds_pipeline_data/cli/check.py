@@ -1,126 +1,160 @@
-"""`check` and `prepare`: what a config's data, or the user's own loader, will do."""
+"""`check`: what a config, or the user's own loader, will feed the engine, and whether it resumes exactly."""
 
 import dataclasses
 import importlib
-import itertools
 import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from typing import Any
 
 import yaml
+from rich.console import RenderableType
 
 import ds_pipeline_data as dpd
 
+from ..models.pipeline import layer_costs
 from ..structure import kind_of, leaves
 from ..train.config import ConfigError, load_config
+from ..train.engine import engine_settings
 from ..train.job import Job
 from .output import Report, plain, table
+from .prepare import summarise_corpora
 
 
-def prepare(path: str, overrides: Sequence[str]) -> Report:
-    return _sources(Job(load_config(path, overrides)))
+@dataclass
+class _BatchPart:
+    """One tensor of a micro-batch. The fields' names are keys of the JSON output."""
 
-
-def _sources(job: Job) -> Report:
-    config = job.config
-    total = sum(source.weight for source in config.data.sources.values())
-    facts: dict[str, Any] = {"sources": {}, "evaluation_sets": {}}
-    rows = []
-    for key, specs, corpora in [
-        ("sources", config.data.sources, job.corpora),
-        ("evaluation_sets", config.eval.sets, job.evaluation_corpora),
-    ]:
-        for name, spec in specs.items():  # type: ignore[attr-defined]
-            found = {"share": spec.weight / total if key == "sources" else None, "packing": spec.how_packed}
-            if corpus := corpora.get(name):
-                held_out = len(corpus.validation) if corpus.validation else 0  # type: ignore[arg-type]
-                found.update(corpus.counts, padding=1 - corpus.fill, validation_rows=held_out)
-            facts[key][name] = {**found, "streaming": spec.streaming}
-            share = "eval" if found["share"] is None else f"{found['share']:.1%}"
-            counts = [found.get(count) for count in ("tokens", "rows", "validation_rows", "truncated")]
-            rows.append([name, share, spec.how_packed, *counts, f"{found['padding']:.1%}" if corpus else "streamed"])
-    headings = ["source", "share", "packing", "tokens", "rows", "held out", "truncated", "padding"]
-    return Report(facts, [table(f"Rows of {config.data.sequence_length} tokens", headings, rows)])
+    # What selected it from the loader's batch: a key or a position, or None if nothing did.
+    field: object
+    # Its dtype and shape.
+    value: str
 
 
 def check(target: str, overrides: Sequence[str], steps: int) -> Report:
+    """Check a YAML file with its overrides, or a `module:function` with options of `wrap`, over `steps` steps."""
     if ":" in target and not os.path.exists(target):
         return _check_loader(target, overrides, steps)
-    job = Job(load_config(target, overrides))
-    from ..models.pipeline import layer_costs
-    from ..train.engine import engine_settings
+    return _check_config(Job(load_config(target, overrides)), steps)
 
-    config, train = job.config, job.config.train
-    engine_settings(job, 1)
+
+def _check_config(job: Job, steps: int) -> Report:
+    """Try all of a run that needs no engine: DeepSpeed's settings, the split into stages, the data and a resume."""
+    config = job.config
+    # Both are called only for the errors that they raise.
+    engine_settings(job, micro_batches=1)
     layer_costs(job.model, config.model.stages, config.model.partition)
-    sources = _sources(job)
-    sizes = {
-        "micro_batch_size": train.micro_batch_size,
-        "micro_batches": train.global_batch_size // train.micro_batch_size,
+
+    corpora = summarise_corpora(job)
+    options = {
+        "micro_batch_size": config.train.micro_batch_size,
+        "micro_batches": config.train.global_batch_size // config.train.micro_batch_size,
+        **job.training_options(),
     }
-    report = _rehearse(job.source, {**sizes, **job.training_options()}, steps, job.steps_per_epoch())
+    rehearsal = _rehearse(job.source, options, steps, job.steps_per_epoch())
+
+    family = job.model_config.model_type
     parameters = sum(parameter.numel() for parameter in job.model.skeleton.model.parameters())
-    model = {"family": job.model_config.model_type, "parameters": parameters, "stages": config.model.stages}
-    line = plain(
-        f"The config is valid: {model['family']}, {parameters:,} parameters, splits into {model['stages']} stages.\n"
-    )
-    return Report({"model": model, **sources.facts, **report.facts}, [line, *sources.display, *report.display])
+    stages = config.model.stages
+    facts = {
+        "model": {"family": family, "parameters": parameters, "stages": stages},
+        **corpora.facts,
+        **rehearsal.facts,
+    }
+    verdict = plain(f"The config is valid: {family}, {parameters:,} parameters, splits into {stages} stages.\n")
+    return Report(facts, [verdict, *corpora.display, *rehearsal.display])
 
 
 def _check_loader(target: str, overrides: Sequence[str], steps: int) -> Report:
-    module, _, name = target.rpartition(":")
+    """Rehearse the user's function, which is itself the source: `wrap` calls it, with a shard if it takes one."""
+    make_loader = _import_function(target)
+    options = dict(map(_parse_option, overrides))
+    if "micro_batch_size" not in options:
+        options["micro_batch_size"] = _default_micro_batch_size(make_loader, options)
+    global_batch_size = options["micro_batch_size"] * options.get("micro_batches", 1)
+    try:
+        steps_per_epoch = dpd.steps_per_epoch(make_loader, global_batch_size)
+    except dpd.DataError:
+        # A source that orders itself has no length to go by.
+        steps_per_epoch = None
+    try:
+        return _rehearse(lambda: make_loader, options, steps, steps_per_epoch)
+    except TypeError as error:
+        # What an option that `wrap` doesn't have gives.
+        raise ConfigError(f"{target}: {error}") from None
+
+
+def _import_function(target: str) -> Callable[..., object]:
+    """The function that `package.module:function` or `folder/file.py:function` names, from the working directory."""
+    location, _, name = target.rpartition(":")
+    module_name = location.removesuffix(".py").replace("/", ".")
     sys.path.insert(0, os.getcwd())
     try:
-        make = getattr(importlib.import_module(module.removesuffix(".py").replace("/", ".")), name)
+        return getattr(importlib.import_module(module_name), name)
     except (ImportError, AttributeError, ValueError, TypeError) as error:
         raise ConfigError(
             f"{target} is no file, and no module:function that can be imported from here ({error})."
         ) from None
-    options = dict(map(_option, overrides))
-    if "micro_batch_size" not in options:
-        options["micro_batch_size"] = 1 if "shards" in options else getattr(make(), "batch_size", None) or 1
-    try:
-        per_epoch = dpd.steps_per_epoch(make, options["micro_batch_size"] * options.get("micro_batches", 1))
-    except dpd.DataError:
-        per_epoch = None
-    try:
-        return _rehearse(lambda: make, options, steps, per_epoch)
-    except TypeError as error:
-        raise ConfigError(f"{target}: {error}") from None
 
 
-def _option(text: str) -> tuple[str, Any]:
-    name, equals, value = text.partition("=")
+def _parse_option(option: str) -> tuple[str, Any]:
+    """Turn `name=value` into the name and the value, which is read as YAML."""
+    malformed = ConfigError(f"{option!r} must be an option of wrap, as in labels=y or 'inputs=[image, input_ids]'.")
+    name, equals, text = option.partition("=")
+    if not equals:
+        raise malformed
     try:
-        if equals:
-            return name, yaml.safe_load(value)
+        return name, yaml.safe_load(text)
     except yaml.YAMLError:
-        pass
-    raise ConfigError(f"{text!r} must be an option of wrap, as in labels=y or 'inputs=[image, input_ids]'.")
+        raise malformed from None
 
 
-def _rehearse(make: Callable[[], Any], options: dict[str, Any], steps: int, per_epoch: int | None) -> Report:
-    with closing(dpd.Rehearsal(make(), **options)) as rehearsal:
-        _, batches = next(rehearsal.steps(max_steps=1))
-    fields = {}
-    for role, half in zip(("inputs", "labels"), batches[0], strict=True):
-        selector = options.get(role)
-        names = itertools.chain(selector if isinstance(selector, list | tuple) else [selector], itertools.repeat(None))
-        for (path, leaf), name in zip(leaves(half, role), names, strict=False):
-            fields[path] = {"field": name, "value": kind_of(leaf)}
-    if options.get("loss_terms"):
-        fields[path]["field"] = "the loss scale"
-    proof = dpd.check_resume(make, max_steps=steps, **options)
-    display = [
-        table(
-            "A micro-batch", ["place", "field", "value"], ([path, *field.values()] for path, field in fields.items())
-        ),
+def _default_micro_batch_size(make_loader: Callable[..., object], options: dict[str, Any]) -> int:
+    """The loader's own batch size, or 1 if it has none, or if it can't be made without a shard."""
+    if "shards" in options:
+        return 1
+    return getattr(make_loader(), "batch_size", None) or 1
+
+
+def _rehearse(
+    make_source: Callable[[], object], options: dict[str, Any], steps: int, steps_per_epoch: int | None
+) -> Report:
+    """Show a source's first micro-batch, and prove that it resumes. `options` are those of `check_resume`."""
+    with closing(dpd.Rehearsal(make_source(), **options)) as rehearsal:
+        _step, micro_batches = next(rehearsal.steps(max_steps=1))
+    parts = _describe_micro_batch(micro_batches[0], options)
+    proof = dpd.check_resume(make_source, max_steps=steps, **options)
+
+    facts = {
+        "batch": {path: dataclasses.asdict(part) for path, part in parts.items()},
+        "steps_per_epoch": steps_per_epoch,
+        "resume": {"exact": True, **dataclasses.asdict(proof)},
+    }
+    rows = [[path, part.field, part.value] for path, part in parts.items()]
+    epoch_length = "not known before reading" if steps_per_epoch is None else f"{steps_per_epoch:,}"
+    display: list[RenderableType] = [
+        table("A micro-batch", ["place", "field", "value"], rows),
         plain(f"Source: {proof.source}."),
-        plain(f"Steps per epoch: {'not known before reading' if per_epoch is None else f'{per_epoch:,}'}."),
+        plain(f"Steps per epoch: {epoch_length}."),
         plain(f"A resume is exact: {proof.resumes} resumes within {proof.steps} steps gave the uninterrupted batches."),
     ]
-    return Report(
-        {"batch": fields, "steps_per_epoch": per_epoch, "resume": {"exact": True, **dataclasses.asdict(proof)}}, display
-    )
+    return Report(facts, display)
+
+
+def _describe_micro_batch(micro_batch: tuple[object, object], options: dict[str, Any]) -> dict[str, _BatchPart]:
+    """The tensors of an `(inputs, labels)` pair by their place in it, such as "inputs.0"."""
+    parts = {}
+    for role, half in zip(("inputs", "labels"), micro_batch, strict=True):
+        selectors = options.get(role)
+        if not isinstance(selectors, list | tuple):
+            selectors = [selectors]
+        remaining_selectors = iter(selectors)
+        for path, leaf in leaves(half, role):
+            parts[path] = _BatchPart(field=next(remaining_selectors, None), value=kind_of(leaf))
+    # `wrap` puts it after the labels.
+    if options.get("loss_terms"):
+        last_part = list(parts.values())[-1]
+        last_part.field = "the loss scale"
+    return parts

@@ -10,17 +10,57 @@ from rich.console import Console
 
 from .. import __version__
 from ..errors import DataError
-from ..train.config import ConfigError
-from . import check, runs
+from ..train.config import report_error
+from .check import check
+from .output import Report
+from .prepare import prepare
+from .runs import export, show, status
+
+# Away from a terminal rich would take 80 columns, which folds the tables.
+_WIDTH_WITHOUT_TERMINAL = 110
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} must be a whole number, 1 or more")
-    return int(text)
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command and print its report. `arguments` are by default the command line's.
+
+    Returns the exit code: 0 if all is well, 1 for a problem in the data or the run, and 2 for a wrong config. A wrong
+    command line exits with 2 by itself.
+    """
+    parsed = _parse(arguments)
+    try:
+        # Other libraries print too, and the standard output is the report's alone.
+        with contextlib.redirect_stdout(sys.stderr):
+            report: Report = parsed.run(parsed)
+    except DataError as error:
+        exit_code = report_error(error)
+        if parsed.json:
+            print(json.dumps({"error": str(error)}))
+        return exit_code
+    if parsed.json:
+        print(json.dumps(report.facts, indent=1))
+    else:
+        width = None if sys.stdout.isatty() else _WIDTH_WITHOUT_TERMINAL
+        console = Console(highlight=False, width=width)
+        for part in report.display:
+            console.print(part)
+    return report.exit_code
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    """Parse a command line on which overrides may come both before and after flags."""
+    parser = _build_parser()
+    # argparse gives up on a subcommand's positionals once it has met a flag, so later overrides are left over.
+    parsed, left_over = parser.parse_known_args(arguments)
+    if left_over:
+        takes_overrides = hasattr(parsed, "overrides")
+        if not takes_overrides or any(word.startswith("-") for word in left_over):
+            parser.error(f"unrecognized arguments: {' '.join(left_over)}")
+        parsed.overrides = [*parsed.overrides, *left_over]
+    return parsed
+
+
+def _build_parser() -> argparse.ArgumentParser:
+    """The parser of all commands. Each sets `run`, a function from the parsed arguments to its `Report`."""
     parser = argparse.ArgumentParser(
         "ds-pipeline-data",
         description="See what a pipeline's data is doing.",
@@ -29,55 +69,48 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, summary: str, target: str, what: str) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=summary, description=summary)
-        sub.add_argument("target", metavar=target, help=what)
-        if target == "CONFIG":
-            sub.add_argument("overrides", nargs="*", metavar="key=value")
-        sub.add_argument("--json", action="store_true", help="print JSON instead of tables")
-        return sub
+    def add_command(name: str, summary: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.add_argument("--json", action="store_true", help="print JSON instead of tables")
+        return command
 
-    config, run = ("CONFIG", "a YAML file"), ("RUN", "a run's output_dir")
-    sub = command(
-        "check", "validate a config, show a batch, and prove a resume", "CONFIG", "a YAML file, or module:function"
-    )
-    sub.add_argument("--steps", type=_positive, default=4, help="steps to resume within (default 4)")
-    sub.set_defaults(run=lambda given: check.check(given.target, given.overrides, given.steps))
-    sub = command("prepare", "tokenize and pack a config's data into the cache", *config)
-    sub.set_defaults(run=lambda given: check.prepare(given.target, given.overrides))
-    sub = command("show", "print the rows that a step trained on", *run)
-    sub.add_argument("--step", type=_positive, required=True)
-    sub.add_argument("--full", action="store_true", help="don't shorten long rows")
-    sub.set_defaults(run=lambda given: runs.show(given.target, given.step, given.full))
-    sub = command("status", "list a run's checkpoints, and draw its loss", *run)
-    sub.set_defaults(run=lambda given: runs.status(given.target))
-    sub = command("export", "write a folder that from_pretrained loads", *run)
-    sub.add_argument("destination", metavar="FOLDER")
-    sub.add_argument("--tag", help="a checkpoint other than the latest")
-    sub.set_defaults(run=lambda given: runs.export(given.target, given.destination, given.tag))
+    command = add_command("check", "validate a config, show a batch, and prove a resume")
+    _add_config_arguments(command, "a YAML file, or module:function")
+    command.add_argument("--steps", type=_positive_int, default=4, help="steps to resume within (default 4)")
+    command.set_defaults(run=lambda parsed: check(parsed.config, parsed.overrides, parsed.steps))
+
+    command = add_command("prepare", "tokenize and pack a config's data into the cache")
+    _add_config_arguments(command, "a YAML file")
+    command.set_defaults(run=lambda parsed: prepare(parsed.config, parsed.overrides))
+
+    command = add_command("show", "print the rows that a step trained on")
+    _add_run_argument(command)
+    command.add_argument("--step", type=_positive_int, required=True)
+    command.add_argument("--full", action="store_true", help="don't shorten long rows")
+    command.set_defaults(run=lambda parsed: show(parsed.run_folder, parsed.step, parsed.full))
+
+    command = add_command("status", "list a run's checkpoints, and draw its loss")
+    _add_run_argument(command)
+    command.set_defaults(run=lambda parsed: status(parsed.run_folder))
+
+    command = add_command("export", "write a folder that from_pretrained loads")
+    _add_run_argument(command)
+    command.add_argument("destination", metavar="FOLDER")
+    command.add_argument("--tag", help="a checkpoint other than the latest")
+    command.set_defaults(run=lambda parsed: export(parsed.run_folder, parsed.destination, parsed.tag))
     return parser
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    parser = _parser()
-    # argparse gives up on a subcommand's positionals once it has met a flag.
-    given, rest = parser.parse_known_args(arguments)
-    if rest and (not hasattr(given, "overrides") or any(word.startswith("-") for word in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    given.overrides = [*getattr(given, "overrides", ()), *rest]
-    try:
-        # Other libraries print too, and the standard output is the report's alone.
-        with contextlib.redirect_stdout(sys.stderr):
-            report = given.run(given)
-    except DataError as error:
-        print(f"{type(error).__name__}: {error}", file=sys.stderr)
-        if given.json:
-            print(json.dumps({"error": str(error)}))
-        return 2 if isinstance(error, ConfigError) else 1
-    if given.json:
-        print(json.dumps(report.facts, indent=1))
-    else:
-        console = Console(highlight=False, width=None if sys.stdout.isatty() else 110)
-        for part in report.display:
-            console.print(part)
-    return int(report.exit_code)
+def _add_config_arguments(command: argparse.ArgumentParser, description: str) -> None:
+    command.add_argument("config", metavar="CONFIG", help=description)
+    command.add_argument("overrides", nargs="*", metavar="key=value")
+
+
+def _add_run_argument(command: argparse.ArgumentParser) -> None:
+    command.add_argument("run_folder", metavar="RUN", help="a run's output_dir")
+
+
+def _positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} must be a whole number, 1 or more")
+    return int(text)

@@ -1,123 +1,192 @@
-"""`show`, `status` and `export`: what a run has done."""
+"""`show`, `status` and `export`: the commands that read a run's folder."""
 
+from __future__ import annotations
+
+import dataclasses
 import itertools
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from rich.console import RenderableType
 from rich.text import Text
 
 import ds_pipeline_data as dpd
 
+from ..corpus.rows import TokenRow
 from ..models import export_model
 from ..train.job import Job
+from ..train.metrics import StepMetrics
 from ..train.run_folder import RunFolder
 from .output import Report, curve, plain, table
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
 _SHOWN_CHARACTERS = 400
+_SHOWN_EVALUATIONS = 8
+
+
+# show
+
+
+class _Passage(NamedTuple):
+    """Consecutive text of a row that is either all trained on, or not at all."""
+
+    text: str
+    is_trained_on: bool
 
 
 def show(run: str, step: int, full: bool) -> Report:
+    """The rows of any step, past or future, as text. Unless `full`, long rows are shortened in the display."""
     folder = RunFolder(run)
-    job, state = Job(folder.config()), folder.data_state()
+    job = Job(folder.config())
+    state = folder.data_state()
     if state is None or len(job.corpora) < len(job.config.data.sources):
         raise dpd.DataError(f"{run} streams its data, so a step's rows can't be computed. That needs streaming: false.")
-    rows, display, only = [], [], next(iter(job.corpora))
-    _require_same_data(job, state, only)
-    for found in dpd.rows_of_step(state, step):
-        name = found.source or only
+    # Without a mixture, the state doesn't name its one source.
+    default_name = next(iter(job.corpora))
+    _require_same_data(job, state, default_name)
+
+    rows = []
+    display: list[RenderableType] = []
+    for sample in dpd.rows_of_step(state, step):
+        name = sample.source or default_name
         if name not in job.corpora:
             raise dpd.DataError(f"step {step} drew from the source {name!r}, which the run's config no longer has.")
-        pieces = _decoded(job.corpora[name].train[found.row], job.tokenizer)
-        text, trained = (
-            "".join(piece for piece, target in pieces if target or everything) for everything in (True, False)
+        passages = _decode(job.corpora[name].train[sample.row], job.tokenizer)
+        rows.append(
+            {
+                "source": name,
+                "row": sample.row,
+                "position": sample.position,
+                "text": "".join(passage.text for passage in passages),
+                "trained_on": "".join(passage.text for passage in passages if passage.is_trained_on),
+            }
         )
-        rows.append({"source": name, "row": found.row, "position": found.position, "text": text, "trained_on": trained})
-        shown = Text.assemble(*(plain(piece, "" if target else "dim") for piece, target in pieces))
-        cut = not full and len(shown) > _SHOWN_CHARACTERS
-        display += [plain(f"\n{name}, row {found.row}", "bold"), shown[:_SHOWN_CHARACTERS] + " [...]" if cut else shown]
-    loss = next((line["loss"] for line in folder.metrics() if line["step"] == step), None)
+        display.append(plain(f"\n{name}, row {sample.row}", "bold"))
+        display.append(_styled(passages, full))
+
+    loss = _recorded_loss(folder, step)
     outcome = "no loss recorded" if loss is None else f"loss {loss:.4f}"
     heading = plain(f"Step {step}: {len(rows)} rows, {outcome}. Dim text is not trained on.")
     return Report({"step": step, "loss": loss, "rows": rows}, [heading, *display])
 
 
-def _require_same_data(job: Job, state: dict[str, Any], only: str) -> None:
-    for name, part in state["source"].get("parts", {only: state["source"]}).items():
-        if name in job.corpora and job.corpora[name].counts["rows"] != part["length"]:
+def _require_same_data(job: Job, state: dict[str, Any], default_name: str) -> None:
+    """Raise if a corpus has another number of rows than the run saw, since row numbers would then mean other text."""
+    parts = state["source"].get("parts", {default_name: state["source"]})
+    for name, part in parts.items():
+        if name not in job.corpora:
+            continue
+        rows = job.corpora[name].counts["rows"]
+        if rows != part["length"]:
             raise dpd.DataError(
-                f"the run had {part['length']:,} rows of {name}, and its files now give "
-                f"{job.corpora[name].counts['rows']:,}. Put back the files that it trained on."
+                f"the run had {part['length']:,} rows of {name}, and its files now give {rows:,}. Put back the files "
+                "that it trained on."
             )
 
 
-def _decoded(row: dict[str, Any], tokenizer: Any) -> list[tuple[str, bool]]:
-    """Stretches of text, and whether each is trained on. Padding is left out."""
-    tokens, positions, labels = (row[name].tolist() for name in ("input_ids", "position_ids", "labels"))
-    real = max((place + 1 for place, position in enumerate(positions) if position), default=1)
-    # A document's first token is never a target, and goes with the token after it.
-    targets = [labels[min(place + (positions[place] == 0), real - 1)] >= 0 for place in range(real)]
-    runs = itertools.groupby(zip(tokens, targets, strict=False), lambda pair: pair[1])
-    return [(tokenizer.decode([token for token, _ in run]), target) for target, run in runs]
+def _decode(row: TokenRow, tokenizer: PreTrainedTokenizerFast) -> list[_Passage]:
+    """A row's text without its padding, cut wherever training on it starts or stops."""
+    tokens = row["input_ids"].tolist()
+    positions = row["position_ids"].tolist()
+    labels = row["labels"].tolist()
+    # Padding is told by its position of 0, since its token may be a real one.
+    length = len(tokens)
+    while length > 1 and positions[length - 1] == 0:
+        length -= 1
+
+    def is_trained_on(index: int) -> bool:
+        # A document's first token is never a target, and goes with the token after it.
+        if positions[index] == 0 and index + 1 < length:
+            index += 1
+        return bool(labels[index] >= 0)
+
+    passages = []
+    for trained_on, indices in itertools.groupby(range(length), is_trained_on):
+        text = tokenizer.decode([tokens[index] for index in indices])
+        passages.append(_Passage(text, trained_on))
+    return passages
+
+
+def _styled(passages: list[_Passage], full: bool) -> Text:
+    text = Text()
+    for passage in passages:
+        style = "" if passage.is_trained_on else "dim"
+        text.append(plain(passage.text, style))
+    if full or len(text) <= _SHOWN_CHARACTERS:
+        return text
+    return text[:_SHOWN_CHARACTERS] + " [...]"
+
+
+def _recorded_loss(folder: RunFolder, step: int) -> float | None:
+    for metrics in folder.metrics():
+        if metrics["step"] == step:
+            return metrics["loss"]
+    return None
+
+
+# status
+
+
+@dataclass(frozen=True)
+class _CheckpointStatus:
+    """What `status` says of one checkpoint. The fields' names and order are those of the JSON output."""
+
+    tag: str
+    complete: bool
+    problem: str | None
+    step: int | None
+    layout: dict[str, int]
+    # These two are known only of a complete checkpoint.
+    position: str | None
+    skipped_samples: list[list[object]]
+
+    def cells(self) -> list[object]:
+        """Its line in the table of checkpoints."""
+        complete = "yes" if self.complete else f"NO: {self.problem}"
+        layout = None
+        if self.layout:
+            layout = f"{self.layout['stages']} x {self.layout['replicas']}"
+        return [self.tag, complete, layout, self.position, len(self.skipped_samples)]
 
 
 def status(run: str) -> Report:
-    """Also for a plain folder of checkpoints."""
+    """The checkpoints and metrics of a run, or of any folder of checkpoints. An incomplete one gives exit code 1."""
     folder = RunFolder(run)
     found = dpd.list_checkpoints(folder.checkpoints) or dpd.list_checkpoints(folder.path)
-    metrics = folder.metrics()
-    if not found and not metrics:
+    steps = folder.metrics()
+    if not found and not steps:
         raise dpd.DataError(
             f"{run} has no checkpoints and no metrics.jsonl. Give the output_dir of a run that has started."
         )
-    checkpoints = [_about(checkpoint) for checkpoint in found]
-    rows = [
-        [
-            c["tag"],
-            "yes" if c["complete"] else f"NO: {c['problem']}",
-            _layout(c["layout"]),
-            c["position"],
-            len(c["skipped_samples"]),
-        ]
-        for c in checkpoints
-    ]
-    display: list[Any] = [
-        table("Checkpoints", ["tag", "complete", "stages x replicas", "position", "skipped samples"], rows)
-    ]
-    if skipped := next((c["skipped_samples"] for c in reversed(checkpoints) if c["complete"]), None):
-        display.append(table("Skipped samples", ["step", "source", "position", "row", "replaced by", "cause"], skipped))
-    if finite := [line for line in metrics if line.get("loss") is not None]:
-        display += [plain("Loss", "bold"), curve([line["step"] for line in finite], [line["loss"] for line in finite])]
-    if len(finite) < len(metrics):
-        display.append(plain(f"{len(metrics) - len(finite)} steps had a loss that isn't finite."))
-    evaluated = [(line["step"], name, result) for line in metrics for name, result in line.get("eval", {}).items()]
-    if evaluated:
-        shown = [
-            [step, name, *(r[key] and f"{r[key]:.4f}" for key in ("loss", "perplexity"))]
-            for step, name, r in evaluated[-8:]
-        ]
-        display.append(table("\nEvaluations", ["step", "set", "loss", "perplexity"], shown))
-    facts = {"checkpoints": checkpoints, "losses": [[line["step"], line.get("loss")] for line in metrics]}
-    return Report(facts, display, int(not all(c["complete"] for c in checkpoints)))
+    checkpoints = [_checkpoint_status(checkpoint) for checkpoint in found]
+    facts = {
+        "checkpoints": [dataclasses.asdict(checkpoint) for checkpoint in checkpoints],
+        "losses": [[metrics["step"], metrics.get("loss")] for metrics in steps],
+    }
+    display = [*_checkpoint_tables(checkpoints), *_loss_curve(steps), *_evaluation_table(steps)]
+    all_complete = all(checkpoint.complete for checkpoint in checkpoints)
+    return Report(facts, display, exit_code=0 if all_complete else 1)
 
 
-def _about(checkpoint: dpd.Checkpoint) -> dict[str, Any]:
+def _checkpoint_status(checkpoint: dpd.Checkpoint) -> _CheckpointStatus:
+    """Check a checkpoint's files, and read its data state only if they are complete."""
     problem = checkpoint.problem()
     state = {} if problem else checkpoint.data_state()
-    return {
-        "tag": checkpoint.tag,
-        "complete": problem is None,
-        "problem": problem,
-        "step": checkpoint.step,
-        "layout": checkpoint.layout,
-        "position": _position(state["source"]) if state else None,
-        "skipped_samples": state.get("skipped_samples", []),
-    }
-
-
-def _layout(layout: dict[str, int]) -> str | None:
-    return f"{layout['stages']} x {layout['replicas']}" if layout else None
+    return _CheckpointStatus(
+        tag=checkpoint.tag,
+        complete=problem is None,
+        problem=problem,
+        step=checkpoint.step,
+        layout=checkpoint.layout,
+        position=_position(state["source"]) if state else None,
+        skipped_samples=state.get("skipped_samples", []),
+    )
 
 
 def _position(source: dict[str, Any]) -> str:
+    """How far a source has been read, in words, from its saved state."""
     if source["kind"] == "mix":
         return "; ".join(f"{name}: {_position(part)}" for name, part in source["parts"].items())
     if source["kind"] == "indexed":
@@ -127,10 +196,61 @@ def _position(source: dict[str, Any]) -> str:
     return f"batch {source['mark'][1]:,} of pass {source['mark'][0]}"
 
 
+def _checkpoint_tables(checkpoints: list[_CheckpointStatus]) -> list[RenderableType]:
+    """The checkpoints, and any samples that were skipped up to the latest complete one."""
+    headings = ["tag", "complete", "stages x replicas", "position", "skipped samples"]
+    tables: list[RenderableType] = [table("Checkpoints", headings, [checkpoint.cells() for checkpoint in checkpoints])]
+    complete = [checkpoint for checkpoint in checkpoints if checkpoint.complete]
+    if complete and complete[-1].skipped_samples:
+        headings = ["step", "source", "position", "row", "replaced by", "cause"]
+        tables.append(table("Skipped samples", headings, complete[-1].skipped_samples))
+    return tables
+
+
+def _loss_curve(steps: list[StepMetrics]) -> list[RenderableType]:
+    """A chart of the finite losses, if there are any, and a count of the others."""
+    numbers = []
+    losses = []
+    for metrics in steps:
+        loss = metrics.get("loss")
+        if loss is not None:
+            numbers.append(metrics["step"])
+            losses.append(loss)
+    display: list[RenderableType] = []
+    if losses:
+        display += [plain("Loss", "bold"), curve(numbers, losses)]
+    if len(losses) < len(steps):
+        display.append(plain(f"{len(steps) - len(losses)} steps had a loss that isn't finite."))
+    return display
+
+
+def _evaluation_table(steps: list[StepMetrics]) -> list[RenderableType]:
+    """The latest evaluations, or nothing if there were none."""
+    rows = []
+    for metrics in steps:
+        for name, result in metrics.get("eval", {}).items():
+            rows.append([metrics["step"], name, _rounded(result["loss"]), _rounded(result["perplexity"])])
+    if not rows:
+        return []
+    return [table("\nEvaluations", ["step", "set", "loss", "perplexity"], rows[-_SHOWN_EVALUATIONS:])]
+
+
+def _rounded(value: float | None) -> str | float | None:
+    """To four decimals. None and zero are left for the table to show as they are."""
+    if not value:
+        return value
+    return f"{value:.4f}"
+
+
+# export
+
+
 def export(run: str, destination: str, tag: str | None) -> Report:
+    """Write the run's model and tokenizer for `from_pretrained`, from the checkpoint `tag` or else the latest."""
     folder = RunFolder(run)
     job = Job(folder.config())
-    if (checkpoint := dpd.find_checkpoint(folder.checkpoints, tag)) is None:
+    checkpoint = dpd.find_checkpoint(folder.checkpoints, tag)
+    if checkpoint is None:
         raise dpd.DataError(f"{run} has no checkpoint yet. Export once it has saved one.")
     export_model(checkpoint, job.model_config, destination, job.tokenizer)
     facts = {"checkpoint": checkpoint.tag, "step": checkpoint.step, "folder": destination}
