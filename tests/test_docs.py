@@ -17,7 +17,7 @@ from toys import Rows, StatefulRowStream, make_engine, sample
 
 import ds_pipeline_data as dpd
 from ds_pipeline_data import corpus, models
-from ds_pipeline_data.train import config, schema
+from ds_pipeline_data.train import schema
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -31,7 +31,7 @@ def examples(name):
 
 
 def test_only_these_pages_have_examples():
-    assert {path.name for path in PAGES if examples(path.name)} == {"README.md", "api.md", "sources.md"}
+    assert {path.name for path in PAGES if examples(path.name)} == {"README.md", "api.md", "sources.md", "tutorial.md"}
 
 
 def recipes(folder, resuming):
@@ -128,8 +128,8 @@ def test_every_public_name_and_option_is_documented():
 
 def test_every_yaml_key_and_config_is_documented():
     keys = [
-        *config._paths(schema.Config, ""),
-        *config._paths(schema.Source, ""),
+        *schema.key_paths(schema.Config),
+        *schema.key_paths(schema.WeightedCorpusSpec),
         *(path.name for path in ROOT.glob("configs/*")),
     ]
     assert [key for key in keys if f"`{key}`" not in page("yaml.md") and f"`{key}." not in page("yaml.md")] == []

@@ -14,6 +14,8 @@ import ds_pipeline_data as dpd
 
 from ..corpus.rows import TokenRow
 from ..models import export_model
+from ..state.codec import decode_state
+from ..state.lookup import dataset_lengths, position_in_words
 from ..train.job import Job
 from ..train.metrics import StepMetrics
 from ..train.run_folder import RunFolder
@@ -74,14 +76,14 @@ def show(run: str, step: int, full: bool) -> Report:
 
 def _require_same_data(job: Job, state: dict[str, Any], default_name: str) -> None:
     """Raise if a corpus has another number of rows than the run saw, since row numbers would then mean other text."""
-    parts = state["source"].get("parts", {default_name: state["source"]})
-    for name, part in parts.items():
+    for part, length in dataset_lengths(decode_state(state).source).items():
+        name = part or default_name
         if name not in job.corpora:
             continue
         rows = job.corpora[name].counts["rows"]
-        if rows != part["length"]:
+        if rows != length:
             raise dpd.DataError(
-                f"the run had {part['length']:,} rows of {name}, and its files now give {rows:,}. Put back the files "
+                f"the run had {length:,} rows of {name}, and its files now give {rows:,}. Put back the files "
                 "that it trained on."
             )
 
@@ -180,20 +182,9 @@ def _checkpoint_status(checkpoint: dpd.Checkpoint) -> _CheckpointStatus:
         problem=problem,
         step=checkpoint.step,
         layout=checkpoint.layout,
-        position=_position(state["source"]) if state else None,
+        position=position_in_words(decode_state(state).source) if state else None,
         skipped_samples=state.get("skipped_samples", []),
     )
-
-
-def _position(source: dict[str, Any]) -> str:
-    """How far a source has been read, in words, from its saved state."""
-    if source["kind"] == "mix":
-        return "; ".join(f"{name}: {_position(part)}" for name, part in source["parts"].items())
-    if source["kind"] == "indexed":
-        return f"sample {source['position']:,}, epoch {source['position'] / source['length']:.2f}"
-    if source["kind"] == "shards":
-        return f"micro-batch {source['position']:,} of {source['count']} shards"
-    return f"batch {source['mark'][1]:,} of pass {source['mark'][0]}"
 
 
 def _checkpoint_tables(checkpoints: list[_CheckpointStatus]) -> list[RenderableType]:
