@@ -8,3 +8,8 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--histories", type=int, default=25, help="how many histories test_histories.py generates")
+    parser.addoption("--history-seed", type=int, default=0, help="the seed that they are generated from")

@@ -120,8 +120,7 @@ class StepPlanner:
         """A copy of the next micro-batch, as the engine would take it. It needs no other rank."""
         self.progress.settle(self._engine.global_steps)
         self.progress.resize(self._engine.micro_batches)
-        self.progress.pass_over_skipped_steps(self._logs)
-        draft = Draft.of(self.progress.next_rounds(1))
+        draft = Draft.of([self.progress.first_round()])
         if draft.first_error is not None:
             raise DataError(draft.first_error)
         batch = self._builder.padded_alone(draft.items[0].batches[0])
@@ -171,7 +170,7 @@ class StepPlanner:
         if steps_per_epoch is not None:
             facts.append(f"{steps_per_epoch:,} steps per epoch")
         facts.append(f"seed {run.seed}")
-        (first,) = self.progress.next_rounds(1)
+        first = self.progress.first_round()
         place = [f"{'resuming' if self.progress.is_loaded else 'starting'} at step {run.step + 1}"]
         sample = lookup.sample_position(first.state())
         if sample is not None:

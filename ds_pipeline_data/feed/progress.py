@@ -213,15 +213,29 @@ class Progress:
                 raise DataError(f"{span.failure.place}: {span.failure.error}")
             self._look_ahead.drop(1)
 
-    def next_rounds(self, count: int | None = None) -> list[Span]:
-        """The rounds of the next step, or its first `count`. They stay the next until `take_step`."""
+    def next_rounds(self) -> list[Span]:
+        """The rounds of the next step. They stay the next until they are handed over."""
         self.start()
-        rounds = self._look_ahead.peek(count or self.rounds_per_step)
+        rounds = self._look_ahead.peek(self.rounds_per_step)
         size = self._step_size(self._micro_batches)
-        if size != self._size_in_history and self._in_flight is None:
+        if size != self._size_in_history:
             self.run = self.run.with_history(rounds[0].state(), size)
             self._size_in_history = size
         return rounds
+
+    def first_round(self) -> Span:
+        """The first round of the next step. One reader may ask alone, so it leaves the position where it is."""
+        if not self.run.due_skips():
+            self.start()
+            return self._look_ahead.peek(1)[0]
+        run = self.run
+        state = self.source_state()
+        try:
+            self.pass_over_skipped_steps(logs=False)
+            return self.first_round()
+        finally:
+            self.run = run
+            self._move_source_to(state)
 
     def hand_over(self, micro_batches: int, skipped_samples: tuple[SkippedSample, ...]) -> None:
         """The engine has taken some more micro-batches of the next step, which replaced these samples.

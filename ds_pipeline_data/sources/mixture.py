@@ -37,13 +37,13 @@ class MixtureSource:
     def reset(self, start: Start) -> None:
         self._slots_passed = 0
         self._counts_passed = {}
-        if start.state is not None and not lookup.is_mixture(start.state):
-            self._continue_single_source(start, start.state)
-            return
         saved = self._empty_state()
-        if start.state is not None:
+        if start.state is not None and lookup.is_mixture(start.state):
             saved = expect_kind(start.state, MixtureState, "")
             self._check_parts(saved, start.tolerance)
+        elif start.state is not None and not lookup.is_at_beginning(start.state):
+            self._continue_single_source(start, start.state)
+            return
         self._adopt_plan(start, saved)
         for name in self._parts:
             self._reset_part(name, start, saved)

@@ -222,7 +222,8 @@ class ReplayableSource:
         while self._next_turn is not None and self._next_turn in numbers:
             record.own_turns.append(self._next_turn)
             self._next_turn = next(self._turns, None)
-        if record.own_turns:
+        # A mixture's part of weight 0 is nobody's turn, yet its state needs the digests of prepared batches.
+        if record.own_turns or self._next_turn is None:
             record.item = self._handler.item(mark, batch)
             record.item.shared = is_shared
             if record.prepared_digest is None:

@@ -60,7 +60,8 @@ class StreamSource(ReplayableSource):
             return
         saved = expect_kind(start.state, ReplayState, self._context.name)
         self._began_at_start = saved.mark == Mark(0, 0)
-        self._passes.walks_all_containers = saved.walks_all_containers
+        self._passes.keep_to(saved)
+        self._settings = replace(self._settings, num_workers=self._passes.workers)
         super().reset(replace(start, state=replace(saved, snapshot=self._passes.usable(saved.snapshot))))
         if self._passes.began_at_snapshot and self._passes.has_unseeded_workers and self._context.logs:
             log.warning(

@@ -10,7 +10,7 @@ from .. import upstream
 from ..log import log
 from ..order.seeds import StreamSeeds
 from ..state.json_values import decode
-from ..state.records import Mark, Snapshot
+from ..state.records import Mark, ReplayState, Snapshot
 from ..structure import row_count
 from .context import ReadContext
 from .detect import torchdata_loaders
@@ -61,6 +61,7 @@ class StreamPasses:
         # Only then can we start its workers, and seed them for each batch.
         self._drives_loader = iterates_like_torch(source)
         self.workers: int = source.num_workers if self._drives_loader else 0
+        self._workers_are_our_choice = most_workers is not None
         if most_workers is not None:
             self.workers = min(self.workers, most_workers)
         self.batch_size: int | None = source.batch_size if isinstance(source, DataLoader) else None
@@ -90,13 +91,21 @@ class StreamPasses:
         """Whether the present pass began from the stream's own state."""
         return self._snapshot is not None
 
+    def keep_to(self, saved: ReplayState) -> None:
+        """Read as the run that saved a state did, wherever that was our choice and decides the order."""
+        self.walks_all_containers = saved.walks_all_containers
+        is_over_sampler = self._workers_are_our_choice and not self.must_split_among_workers
+        if is_over_sampler and self.workers and saved.num_workers == 0:
+            self.workers = 0
+            self._own_state = OwnState(self._state_holder())
+
     def usable(self, snapshot: Snapshot | None) -> Snapshot | None:
         """A saved snapshot with all that `reset` needs, or None if going on from it wouldn't be exact."""
-        if snapshot is None or not self.workers:
-            return snapshot
-        if snapshot.worker_batches is None:
+        if snapshot is None:
+            return None
+        if snapshot.worker_batches is None and self.workers:
             return torchdata_loaders.with_worker_batches(snapshot, self._source, self.workers)
-        return snapshot if len(snapshot.worker_batches) == self.workers else None
+        return snapshot if len(snapshot.worker_batches or ()) == self.workers else None
 
     def reset(self, seed: int, epoch: int, snapshot: Snapshot | None) -> None:
         self._epoch = epoch

@@ -8,7 +8,7 @@ import numpy as np
 from ..order.mixing import Interleave, MixPlan
 from ..order.seeds import part_seed
 from ..order.shuffle import Order
-from .records import IndexedState, MixtureState, ReplayState, SamplerState, ShardedState, SourceState
+from .records import IndexedState, Mark, MixtureState, ReplayState, SamplerState, ShardedState, SourceState
 
 
 class Row(NamedTuple):
@@ -36,6 +36,15 @@ def is_seekable(state: SourceState) -> bool:
 def is_mixture(state: SourceState) -> bool:
     """Whether a state has parts."""
     return isinstance(state, MixtureState)
+
+
+def is_at_beginning(state: SourceState) -> bool:
+    """Whether nothing has been trained on or passed over."""
+    if isinstance(state, IndexedState | ShardedState):
+        return state.position == 0
+    if isinstance(state, MixtureState):
+        return all(is_at_beginning(part) for part in state.parts.values())
+    return _mark(state) == Mark(0, 0)
 
 
 def has_digests(state: SourceState) -> bool:
@@ -85,7 +94,7 @@ def position_in_words(state: SourceState) -> str:
         return f"sample {state.position:,}, epoch {state.position / state.length:.2f}"
     if isinstance(state, ShardedState):
         return f"micro-batch {state.position:,} of {state.count} shards"
-    mark = state.indices.mark if isinstance(state, SamplerState) else state.mark
+    mark = _mark(state)
     return f"batch {mark.offset:,} of pass {mark.epoch}"
 
 
@@ -114,6 +123,10 @@ def next_rows(state: SourceState, seed: int, size: StepSize) -> list[Row]:
         assert isinstance(part, IndexedState)
         rows += _dataset_rows(part, seed_of_part(seed, name, state.original_part), _rows_per_item(part, size), name)
     return rows
+
+
+def _mark(state: SamplerState | ReplayState) -> Mark:
+    return state.indices.mark if isinstance(state, SamplerState) else state.mark
 
 
 def _after_items(state: SourceState, seed: int, size: StepSize, items: int) -> SourceState:

@@ -13,10 +13,10 @@ import psutil
 import torch
 from torch.utils.data import DataLoader
 
+import ds_pipeline_data as dpd
 from ds_pipeline_data.corpus import TokenFile, TokenFileWriter, TokenRows
-from ds_pipeline_data.feed.options import Options
-from ds_pipeline_data.feed.reader import Reader
-from ds_pipeline_data.ranks.layout import Layout
+from ds_pipeline_data.feed.planner import Limits
+from ds_pipeline_data.feed.votes import Vote
 
 from .measure import Times, has, interleaved, ours, report, taking
 from .workloads import Cheap, Images
@@ -123,16 +123,6 @@ def cheap_dataset(quick: bool) -> None:
         loader = DataLoader(dataset, SIZE, shuffle=True, num_workers=workers)
         contenders = {"ours": ours(loader, SIZE, PER_STEP), **peers(dataset, workers, _AsArrays(), None)}
         rates(f"cheap dataset, {workers} workers", contenders, "plain", 64 if quick else 1024, 3 if quick else 15)
-    contenders = {"ours": ours(DataLoader(dataset, SIZE, shuffle=True), SIZE, 4), "plain": plain(dataset, 0)}
-    rates("the same, 4 micro-batches a step, 0 workers", contenders, "plain", 64 if quick else 1024, 3 if quick else 15)
-    drawing = _Drawing()
-    contenders = {"ours": ours(DataLoader(drawing, SIZE, shuffle=True), SIZE, PER_STEP), "plain": plain(drawing, 0)}
-    rates("the same, drawing from numpy, 0 workers", contenders, "plain", 64 if quick else 1024, 3 if quick else 15)
-
-
-class _Drawing(Cheap):
-    def __getitem__(self, row: int) -> Any:
-        return super().__getitem__(row if np.random.random() < 0.5 else -row)
 
 
 IMAGES, IMAGE_STEP = 16, 4
@@ -141,27 +131,17 @@ IMAGES, IMAGE_STEP = 16, 4
 def _as_in_training(workers: int) -> Iterator[Any]:
     """A Rehearsal hands out whole steps, and so holds one more than the engine's reader does."""
     loader = DataLoader(Images(), IMAGES, shuffle=True, num_workers=workers)
-    reader = Reader(loader, Options(), Layout(), IMAGES, IMAGE_STEP)
+    rehearsal = dpd.Rehearsal(loader, IMAGES, IMAGE_STEP)
     while True:
-        step = deque(reader.next_step()[0])
-        while step:
-            batch = step.popleft().for_engine()
-            reader.hand_over()
-            yield batch
-            del batch
-        reader.commit()
+        pairs = deque(rehearsal._planner.plan(Limits(), Vote()).pairs)
+        while pairs:
+            rehearsal._planner.hand_over()
+            yield pairs.popleft()
+        rehearsal._counters.global_steps += 1
 
 
 def _image_batches(name: str, workers: int) -> Iterator[Any]:
     return plain(Images(), workers, IMAGES) if name == "plain" else _as_in_training(workers)
-
-
-def _holding_a_step(batches: Iterator[Any]) -> Iterator[Any]:
-    """What any look-ahead costs: each batch goes to memory that has left the cache."""
-    held = deque(next(batches) for _ in range(IMAGE_STEP))
-    while True:
-        held.append(next(batches))
-        yield held.popleft()
 
 
 def _image_memory(name: str, workers: int, count: int) -> int:
@@ -176,7 +156,6 @@ def _image_memory(name: str, workers: int, count: int) -> int:
 def images(quick: bool) -> None:
     for workers in (0, 2):
         contenders = {name: _image_batches(name, workers) for name in ("ours", "plain")}
-        contenders["plain holding a step"] = _holding_a_step(_image_batches("plain", workers))
         rates(f"16x3x224x224 images, {workers} workers", contenders, "plain", 4 if quick else 48, 3 if quick else 15)
         peaks = {
             name: local_ranks.run(1, _image_memory, name, workers, 4 if quick else 40)[0] for name in ("ours", "plain")

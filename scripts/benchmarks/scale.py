@@ -10,10 +10,8 @@ import local_ranks
 from torch import nn
 
 import ds_pipeline_data as dpd
-from ds_pipeline_data.feed.leader import EngineView, Leader
-from ds_pipeline_data.feed.options import Options
-from ds_pipeline_data.feed.reader import Reader
-from ds_pipeline_data.feed.votes import Limits, Vote
+from ds_pipeline_data.engines.adapter import adapt
+from ds_pipeline_data.feed.votes import Vote
 from ds_pipeline_data.ranks.channel import frames
 from ds_pipeline_data.ranks.layout import Layout, children_of, parent_of
 from ds_pipeline_data.ranks.team import Team
@@ -41,7 +39,7 @@ def _measured() -> tuple[float, float, int]:
     dataset.x.zero_(), dataset.y.zero_()
     steps: list[Callable[[], Any]] = []
     held = _held_after(lambda: steps.append(stepping(engine, dpd.wrap(dataset, engine, seed=0))) or steps[0])
-    channels = Team.of(engine).channels
+    channels = adapt(engine).team().channels
     for channel in channels:
         channel.messages_sent = channel.bytes_sent = 0
     for _ in range(STEPS):
@@ -69,15 +67,12 @@ def _simulated(replicas: int) -> tuple[int, int, int, int]:
     busiest = max(range(replicas), key=lambda replica: len(children_of(replica, replicas)) + bool(replica))
     team, dataset = _EchoingTeam(Layout(replica=busiest, replicas=replicas, stages=2)), Cheap(10_000)
 
-    def start() -> Callable[[], None]:
-        leader = Leader(Reader(dataset, Options(), team.layout, SIZE, PER_STEP), Options(), team, 0)
-        done = iter(range(STEPS))
+    def start() -> Callable[[], Any]:
+        class OneOfMany(dpd.Rehearsal):
+            def _make_team(self) -> Team:
+                return team
 
-        def step() -> None:
-            for _ in leader.plan(EngineView(next(done), SIZE, PER_STEP, True), Limits(None, None), Vote())[1]:
-                leader.reader.hand_over()
-
-        return step
+        return functools.partial(next, OneOfMany(dataset, SIZE, PER_STEP).steps())
 
     held, depth, replica = _held_after(start), 0, replicas - 1
     while replica:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterDataPipe
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
 from ...errors import DataError
 from ..mix import Mix
@@ -170,8 +170,7 @@ class _Detector:
         self._refuse_shuffle_option(name, False)
         refuse_wrong_split(walk(source), self._job, shard)
         inner = f" over {type(source.dataset).__name__}" if isinstance(source, DataLoader) else ""
-        # A stream's order depends on its number of workers, except between none and one.
-        most_workers = None if workers is None else min(workers, 1)
+        most_workers = None if workers is None else _workers_for_shard(source, workers)
         return StreamSpec(name, batch_size_of(source), f"stream ({type(source).__name__}{inner})", source, most_workers)
 
     def _map_style_loader(
@@ -217,6 +216,15 @@ class _Detector:
                 f"shuffle={shuffle} is for a bare Dataset. This source has an order of its own: "
                 "set the shuffling there, and leave shuffle= out."
             )
+
+
+def _workers_for_shard(loader: DataLoader[Any], share: int) -> int:
+    """The workers of a shard that is a stream. Its order mustn't depend on its share, which the layout decides."""
+    if isinstance(loader.dataset, IterableDataset):
+        # The order is the same with one worker as with none.
+        return min(share, 1)
+    # Torch starts a sampler twice if there are workers, so a random one then gives another order.
+    return 1
 
 
 def _resolved(source: Any) -> Any:

@@ -1,0 +1,330 @@
+"""Generated sources through generated histories: every sample is the one that an uninterrupted run gives.
+
+    pytest tests/feed/test_histories.py --histories 2000 --history-seed 1
+
+The oracle is a few counters. It knows from uninterrupted runs, on one replica with one micro-batch a step, what each
+part gives and which part each pick names, and it shares no code with the package.
+"""
+
+import copy
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+
+import generated_sources
+import torch
+from hypothesis import event, given, seed, settings
+from hypothesis import strategies as st
+from simulation import Readers
+from toys import Rows
+
+import ds_pipeline_data as dpd
+
+NAMES = ("a", "b", "c")
+# Apart in the rows' numbers.
+PART_ROWS = 10_000
+
+
+@dataclass(frozen=True)
+class Data:
+    """What stays the same throughout a history."""
+
+    recipes: tuple
+    # Whether the run begins with the first recipe alone, and not with a mixture.
+    begins_alone: bool
+    per: str
+    shards: int
+    prepares: bool
+    seed: int
+
+
+@dataclass(frozen=True)
+class Job:
+    """What may change whenever the job is started."""
+
+    replicas: int
+    micro_batch_size: int
+    micro_batches: int
+    weights: tuple
+    is_mixture: bool
+
+
+@dataclass(frozen=True)
+class Train:
+    steps: int
+
+
+@dataclass(frozen=True)
+class Save:
+    pass
+
+
+@dataclass(frozen=True)
+class Load:
+    # Counted back from the latest; None saves first.
+    age: int | None
+    # None loads into the running job.
+    job: Job | None
+
+
+@dataclass(frozen=True)
+class Skip:
+    steps_ahead: int
+    steps: int
+
+
+@dataclass(frozen=True)
+class Resize:
+    micro_batches: int
+
+
+@dataclass(frozen=True)
+class Peek:
+    replica: int
+
+
+@st.composite
+def histories(draw):
+    recipes = tuple(draw(st.lists(generated_sources.recipes(), min_size=1, max_size=3)))
+    data = Data(
+        recipes,
+        begins_alone=len(recipes) == 1 or draw(st.booleans()),
+        per=draw(st.sampled_from(["micro_batch", "step"])),
+        shards=draw(st.sampled_from([2, 4, 6])),
+        prepares=draw(st.booleans()),
+        seed=draw(st.sampled_from([0, 7, -1, 2**70])),
+    )
+    sizes = st.integers(1, 3)
+    # Only data in our order keeps it at another micro-batch size, and `prepare` is seeded for each micro-batch.
+    if data.prepares or any(recipe.kind not in generated_sources.IN_OUR_ORDER for recipe in recipes):
+        sizes = st.just(draw(sizes))
+    is_sharded = any(recipe.is_sharded for recipe in recipes)
+    replicas = [count for count in (1, 2, 3, 4) if not is_sharded or data.shards % count == 0]
+    # With `prepare`, replicas that read the same stream compare its batches whole, and refuse timestamps.
+    if data.prepares and any(
+        recipe.has_timestamps and recipe.is_iterated and not recipe.is_sharded for recipe in recipes
+    ):
+        replicas = [1]
+    jobs = st.builds(
+        Job,
+        replicas=st.sampled_from(replicas),
+        micro_batch_size=sizes,
+        micro_batches=st.integers(1, 3),
+        weights=st.tuples(*[st.sampled_from([1, 0, 2, 9])] * len(recipes)).filter(any),
+        is_mixture=st.booleans() if len(recipes) > 1 else st.just(False),
+    )
+    loads = st.builds(Load, st.none() | st.integers(0, 2), st.none() | jobs | jobs)
+    others = st.one_of(
+        st.just(Save()),
+        st.builds(Skip, st.integers(1, 3), st.integers(1, 2)),
+        st.builds(Resize, st.integers(1, 4)),
+        st.builds(Peek, st.integers(0, 3)),
+    )
+    # Each load is followed by training, which is what shows whether it was right.
+    stretches = st.tuples(st.lists(others, max_size=3), loads, st.builds(Train, st.integers(1, 12)))
+    events = [Train(draw(st.integers(0, 12)))]
+    for before, load, train in draw(st.lists(stretches, min_size=1, max_size=3)):
+        events += [*before, load, train]
+    return data, draw(jobs), events
+
+
+def with_noise(batch):
+    return {**batch, "noise": torch.cat([batch["noise"], torch.rand(len(batch["row"]), 1)], 1)}
+
+
+def start(data, job, names, *, is_mixture):
+    """The readers of a job over some of the parts."""
+    recipes = {name: data.recipes[NAMES.index(name)] for name in names}
+
+    def make(_):
+        parts = {
+            name: generated_sources.build(recipe, NAMES.index(name) * PART_ROWS, job.micro_batch_size)
+            for name, recipe in recipes.items()
+        }
+        return dpd.mix(parts, dict(zip(names, job.weights, strict=True)), per=data.per) if is_mixture else parts["a"]
+
+    options = {"seed": data.seed, "prepare": with_noise if data.prepares else None}
+    is_sharded = any(recipe.is_sharded for recipe in recipes.values())
+    if is_sharded:
+        options["shards"] = data.shards
+    if is_mixture or not is_sharded:
+        options["sharded"] = False
+    # One stage, so that `sharded` needn't be said of a single replica.
+    return Readers(make, job.replicas, job.micro_batch_size, job.micro_batches, stages=1, **options)
+
+
+class Uninterrupted:
+    """What one part gives on one replica, a micro-batch a step, never saved or loaded."""
+
+    def __init__(self, readers, recipe, shards, is_alone):
+        self.readers, self.recipe, self.is_alone = readers, recipe, is_alone
+        self.by_shard = [[] for _ in range(shards if recipe.is_sharded else 1)]
+        self.epochs = []
+
+    def samples(self, shard, start, count):
+        while len(self.by_shard[shard]) < start + count:
+            (batch,) = self.readers.step_by_replica()
+            self.by_shard[len(self.epochs) % len(self.by_shard)] += batch
+            self.epochs.append(self.readers.last_step.epoch)
+            _, epoch_told, *_ = batch[0]
+            if self.is_alone and not self.recipe.is_sharded and self.recipe.kind != "Hugging Face stream":
+                assert epoch_told == self.epochs[-1], "set_epoch didn't reach the dataset"
+        return self.by_shard[shard][start : start + count]
+
+
+@dataclass
+class Position:
+    """The oracle's whole state, of which a save is a copy."""
+
+    is_mixture: bool
+    step: int = 0
+    # The part that runs under the run's own seed, as a single source does.
+    original: str | None = None
+    # Taken from each part, and from each of its shards.
+    micro_batches: Counter = field(default_factory=Counter)
+    samples: Counter = field(default_factory=Counter)
+    picks: int = 0
+    # The parts of the micro-batches that are left of the last pick.
+    open_pick: list = field(default_factory=list)
+    skips: set = field(default_factory=set)
+
+
+class Oracle:
+    def __init__(self, data, micro_batch_size, stack):
+        # Workers are to make no difference to map-style data, so the oracle has none there.
+        recipes = [recipe if recipe.is_iterated else replace(recipe, workers=0) for recipe in data.recipes]
+        self.data = replace(data, recipes=tuple(recipes))
+        self.micro_batch_size, self.stack = micro_batch_size, stack
+        self.runs, self.pick_orders = {}, {}
+        self.width = data.shards if any(recipe.is_sharded for recipe in data.recipes) else 1
+
+    def run_of(self, name, is_alone):
+        if (name, is_alone) not in self.runs:
+            job = Job(1, self.micro_batch_size, 1, (1,), not is_alone)
+            readers = self.stack.enter_context(start(self.data, job, [name], is_mixture=not is_alone))
+            recipe = self.data.recipes[NAMES.index(name)]
+            self.runs[name, is_alone] = Uninterrupted(readers, recipe, self.data.shards, is_alone)
+        return self.runs[name, is_alone]
+
+    def pick(self, weights, number):
+        """The part that an uninterrupted mixture of plain datasets picks."""
+        if weights not in self.pick_orders:
+            parts = {name: Rows(1, first=index) for index, name in enumerate(NAMES[: len(weights)])}
+            mixture = dpd.mix(parts, dict(zip(parts, weights, strict=True)))
+            readers = Readers(lambda _: mixture, 1, 1, 1, seed=self.data.seed)
+            self.pick_orders[weights] = self.stack.enter_context(readers), []
+        readers, order = self.pick_orders[weights]
+        order += readers.rows(number + 1 - len(order))
+        return NAMES[order[number]]
+
+    def next_step(self, position, job):
+        """The samples of the next step, which the position then moves past."""
+        position.step += 1
+        for first, last in position.skips:
+            for _ in range(first, last + 1) if first == position.step else ():
+                self._take_step(position, job)
+        return self._take_step(position, job)
+
+    def _take_step(self, position, job):
+        slots = job.replicas * job.micro_batches
+        samples = []
+        for _ in range(slots):
+            name = self._next_part(position, job, slots)
+            run = self.run_of(name, is_alone=name == position.original)
+            shard = position.micro_batches[name] % len(run.by_shard)
+            samples += run.samples(shard, position.samples[name, shard], job.micro_batch_size)
+            position.micro_batches[name] += 1
+            position.samples[name, shard] += job.micro_batch_size
+        return sorted(samples)
+
+    def _next_part(self, position, job, slots):
+        if not position.is_mixture:
+            return "a"
+        if not position.open_pick:
+            width = slots if self.data.per == "step" else self.width
+            position.open_pick = [self.pick(job.weights, position.picks)] * width
+            position.picks += 1
+        return position.open_pick.pop()
+
+    def become_mixture(self, position):
+        position.is_mixture = True
+        if not position.micro_batches["a"]:
+            position.original = None
+        elif self.data.recipes[0].is_sharded and self.data.per == "micro_batch":
+            position.open_pick = ["a"] * (-position.micro_batches["a"] % self.width)
+
+
+class Run:
+    """A job that lives through a history, beside the oracle's position."""
+
+    def __init__(self, data, job, stack):
+        self.data, self.job = data, job
+        self.oracle = Oracle(data, job.micro_batch_size, stack)
+        self.position = Position(is_mixture=not data.begins_alone, original="a" if data.begins_alone else None)
+        self.saves = []
+        self.readers = None
+        stack.callback(lambda: self.readers and self.readers.close())
+        self._start()
+
+    def _start(self):
+        is_mixture = self.position.is_mixture
+        names = NAMES[: len(self.data.recipes) if is_mixture else 1]
+        self.readers = start(self.data, self.job, names, is_mixture=is_mixture)
+        # A process remembers every range that it was told of, whatever it loads.
+        self.known_skips = set()
+
+    def live_through(self, happening):
+        match happening:
+            case Train(steps):
+                for _ in range(steps):
+                    (found,) = self.readers.steps(1)
+                    assert found == self.oracle.next_step(self.position, self.job), f"step {self.position.step}"
+                    assert self.readers.last_step.number == self.position.step
+            case Save():
+                self.saves.append((self.readers.state(), copy.deepcopy(self.position)))
+            case Load(age, job):
+                if age is None or not self.saves:
+                    self.live_through(Save())
+                self._load(*self.saves[-1 - (age or 0) % len(self.saves)], job)
+            case Skip(steps_ahead, steps):
+                first = self.position.step + steps_ahead
+                self.readers.skip_steps(first, first + steps - 1)
+                self.position.skips.add((first, first + steps - 1))
+            case Resize(micro_batches):
+                self.job = replace(self.job, micro_batches=micro_batches)
+                self.readers.resize(micro_batches)
+            case Peek(replica):
+                coming = self.oracle.next_step(copy.deepcopy(self.position), self.job)
+                assert set(self.readers.peek(replica % self.job.replicas)) <= set(coming)
+
+    def _load(self, state, position, job):
+        self.known_skips |= self.position.skips
+        was_mixture = self.position.is_mixture
+        self.position = copy.deepcopy(position)
+        if not position.is_mixture and (was_mixture if job is None else job.is_mixture):
+            self.oracle.become_mixture(self.position)
+        if job is not None or (position.is_mixture and not was_mixture):
+            self.job = job or self.job
+            self.readers.close()
+            self._start()
+        self.readers.load(state)
+        self.position.skips |= {skip for skip in self.known_skips if skip[0] > position.step}
+
+
+def check_history(data, job, events):
+    with ExitStack() as stack:
+        run = Run(data, job, stack)
+        for happening in events:
+            run.live_through(happening)
+
+
+def test_every_sample_is_that_of_an_uninterrupted_run(pytestconfig):
+    @seed(pytestconfig.getoption("history_seed"))
+    @settings(max_examples=pytestconfig.getoption("histories"), derandomize=False)
+    @given(histories())
+    def check(history):
+        for recipe in history[0].recipes:
+            event(f"with a {recipe.kind}")
+        check_history(*history)
+
+    check()
