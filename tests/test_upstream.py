@@ -10,8 +10,8 @@ import pytest
 import torch
 from datasets.distributed import split_dataset_by_node
 from harness import launch
-from test_models import config_of
 from torch.utils.data import DataLoader, get_worker_info
+from toy_models import config_of
 from toys import Block, Rows, RowStream, StatefulRowStream, hub_stream, rank
 
 from ds_pipeline_data import upstream

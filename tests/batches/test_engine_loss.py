@@ -10,27 +10,13 @@ from harness import launch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
+from toy_text import language_model, ragged_rows
 from toys import FIELDS, Block, Rows, RowStream, error_of, losses, make_engine, rank, sample, train_step
 
 import ds_pipeline_data as dpd
 
-VOCABULARY = 11
 TEXT = {"inputs": "ids", "labels": "labels", "pad": {"ids": 0, "labels": -100}, "loss_terms": dpd.causal_lm_terms}
 dual_pipe = pytest.mark.skipif(not hasattr(deepspeed.pipe, "DualPipeVModule"), reason="needs DualPipeV")
-
-
-def language_model():
-    torch.manual_seed(0)
-    return [nn.Embedding(VOCABULARY, 6), Block(1), Block(2), nn.Linear(6, VOCABULARY)]
-
-
-def ragged_rows(count, longest=12, untargeted=()):
-    generator = torch.Generator().manual_seed(longest)
-    rows = []
-    for row in range(count):
-        ids = torch.randint(VOCABULARY, (int(torch.randint(2, longest, (), generator=generator)),), generator=generator)
-        rows.append({"ids": ids, "labels": torch.full_like(ids, -100) if row in untargeted else ids})
-    return rows
 
 
 # One micro-batch, and all of step 4, have no targets.

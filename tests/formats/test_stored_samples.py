@@ -6,14 +6,14 @@ from pathlib import Path
 import pytest
 from harness import launch
 from simulation import Readers
-from test_corpus import QA, RECORDS, TOKENIZER, corpus, numbered, write_lines
-from test_sources import mixture
+from toy_corpora import QA, RECORDS, TOKENIZER, corpus, numbered, write_lines
+from toy_sources import mixture
 from toys import FIELDS, Rows, losses, make_engine, train
 
 import ds_pipeline_data as dpd
 from ds_pipeline_data.corpus import CorpusSpec, TextStream
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parent.parent / "stored"
 
 
 def after_stored_state(source):

@@ -1,3 +1,5 @@
+"""Keys, shuffles and the order of a mixture."""
+
 import itertools
 from collections import Counter
 from fractions import Fraction

@@ -1,4 +1,4 @@
-"""The YAML run on the real engine, and the commands."""
+"""The YAML run on the real engine, and the commands that read its folder."""
 
 import json
 import math
@@ -8,10 +8,10 @@ import signal
 
 import pytest
 import torch
-import yaml
+from commands import QUICKSTART, ask
 from harness import ROOT, launch
-from test_corpus import megatron_files, write_lines
-from test_models import saved_model
+from toy_corpora import megatron_files, sums, write_lines
+from toy_models import saved_model
 from toys import rank
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -21,8 +21,6 @@ from ds_pipeline_data.corpus import load_tokenizer
 from ds_pipeline_data.train.config import load_config
 from ds_pipeline_data.train.job import Job
 from ds_pipeline_data.train.run_folder import RunFolder
-
-QUICKSTART = ROOT / "configs/quickstart.yaml"
 
 
 def on_rank(config, overrides, killed_after=None):
@@ -58,12 +56,6 @@ def run(cache):
         return job
 
     return run
-
-
-def ask(capsys, *arguments, code=0):
-    capsys.readouterr()
-    assert command([*map(str, arguments), "--json"]) == code
-    return json.loads(capsys.readouterr().out)
 
 
 @pytest.fixture(scope="module")
@@ -139,13 +131,6 @@ def test_deepspeeds_own_optimizer_and_scheduler_pass_through(run, tmp_path):
         expected.losses, abs=1e-4
     )
     assert expected.metrics[-1]["lr"] < 0.005
-
-
-def sums(count, start=0):
-    return [
-        {"question": f"{n} and {n % 7}?", "answer": f"That is {n + n % 7}." * (1 + n % 3)}
-        for n in range(start, start + count)
-    ]
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_neox"])
@@ -273,48 +258,3 @@ def test_show_gives_the_rows_of_any_step(whole, cache, capsys):
     assert ask(capsys, "show", whole[0], "--step", 10**12)["rows"][0]["position"] == 12 * (10**12 - 1)
     assert command(["show", str(whole[0]), "--step", "7"]) == 0
     assert f"docs, row {found['rows'][0]['row']}" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "configs").glob("*.yaml")))
-def test_check_passes_every_config(name, cache, tmp_path, capsys):
-    text = (ROOT / "configs" / name).read_text()
-    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
-    records = [
-        {**pair, "text": str(pair), "messages": [{**messages[0], "content": str(pair)}, messages[1]]}
-        for pair in sums(4000)
-    ]
-    path = write_lines(tmp_path / "data.jsonl", records)
-    source = next(reversed(yaml.safe_load(text)["data"]["sources"]))
-    overrides = [
-        cache,
-        "output_dir=unused",
-        "data.tokenizer=bytes",
-        "data.sequence_length=128",
-        f"data.sources.{source}.path={path}",
-    ]
-    if "  name:" in text:
-        saved_model("llama", tmp_path / "base")
-        overrides.append(f"model.name={tmp_path / 'base'}")
-    found = ask(capsys, "check", ROOT / "configs" / name, "--steps", 1, *overrides)
-    assert found["resume"]["exact"]
-    assert found["batch"]["inputs.0"]["field"] == "input_ids"
-    assert sum(source["share"] for source in found["sources"].values()) == 1
-    assert ask(capsys, "prepare", ROOT / "configs" / name, *overrides)["sources"] == found["sources"]
-
-
-def test_check_takes_a_loader_and_its_exit_codes_tell_config_from_data(tmp_path, capsys, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "my_loaders.py").write_text(
-        "import os, torch, toys\n"
-        "def good(): return torch.utils.data.DataLoader(toys.Rows(40, True), 4, shuffle=True)\n"
-        "def bad(): return toys.Rows(40, first=int.from_bytes(os.urandom(4)))\n"
-    )
-    found = ask(capsys, "check", "my_loaders:good", "inputs=[x,row]", "labels=y")
-    assert (found["steps_per_epoch"], found["batch"]["labels"]) == (10, {"field": "y", "value": "float32[4, 6]"})
-    assert command(["check", "my_loaders:good", "inputs=x"]) == 0
-    assert "A resume is exact" in capsys.readouterr().out
-    assert "Say which is which" in ask(capsys, "check", "my_loaders:good", code=1)["error"]
-    assert "differs" in ask(capsys, "check", "my_loaders:bad", "inputs=row", code=1)["error"]
-    assert "module:function" in ask(capsys, "check", "my_loaders:absent", code=2)["error"]
-    assert "train.steps" in ask(capsys, "check", QUICKSTART, "train.stepz=1", code=2)["error"]
-    assert "4 decoder layers" in ask(capsys, "check", QUICKSTART, "model.stages=8", code=1)["error"]

@@ -11,8 +11,8 @@ import pytest
 import torch
 import webdataset as wds
 from harness import ROOT, launch
-from test_engine_loss import language_model, ragged_rows
 from torch.utils.data import DataLoader
+from toy_text import language_model, ragged_rows
 from toys import Rows, StatefulRowStream, make_engine, sample
 
 import ds_pipeline_data as dpd

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+from docstrings import run_docstring_example
 from safetensors.torch import load_file, save_file
-from test_corpus import run_docstring_example
+from toy_models import FAMILIES, MODERN, config_of, saved_model
 from transformers import AutoModelForCausalLM
 
 import ds_pipeline_data as dpd
@@ -11,47 +12,7 @@ from ds_pipeline_data import models
 from ds_pipeline_data.models import model_config, split_model
 from ds_pipeline_data.models.weights import fresh_weights, pretrained_weights
 
-SMALL = {
-    "vocab_size": 257,
-    "hidden_size": 24,
-    "num_hidden_layers": 3,
-    "num_attention_heads": 2,
-    "bos_token_id": 1,
-    "eos_token_id": 1,
-}
-MODERN = {"intermediate_size": 40, "num_key_value_heads": 1}
-FAMILIES = {
-    "gpt2": {},
-    "llama": {**MODERN, "tie_word_embeddings": True},
-    "qwen3": {**MODERN, "head_dim": 8},
-    "mistral": {**MODERN, "sliding_window": 3},
-    "gpt_neox": {"intermediate_size": 40},
-    "gemma3_text": {
-        **MODERN,
-        "head_dim": 8,
-        "sliding_window": 3,
-        "final_logit_softcapping": 0.5,
-        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
-    },
-    "phi": {"intermediate_size": 40},
-    "opt": {"ffn_dim": 40, "word_embed_proj_dim": 16},
-    "falcon": {},
-    "bloom": {},
-}
 KEEP_DOCUMENTS_APART = ["gpt2", "llama", "qwen3", "mistral", "gpt_neox", "gemma3_text", "phi"]
-
-
-def config_of(family, **changes):
-    return model_config(None, {"model_type": family, **SMALL, **FAMILIES.get(family, {}), **changes})
-
-
-def saved_model(family, folder, **options):
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config_of(family)).eval().requires_grad_(False)
-    for parameter in model.parameters():
-        parameter.add_(torch.randn_like(parameter) / 10)
-    model.save_pretrained(folder, **options)
-    return model
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -1,0 +1,67 @@
+"""The token cache: its key, its lock, and the memory that preparing takes."""
+
+import multiprocessing
+import os
+import tracemalloc
+
+import pytest
+from toy_corpora import corpus, numbered, write_lines
+
+import ds_pipeline_data as dpd
+import ds_pipeline_data.corpus
+from ds_pipeline_data.corpus import (
+    load_tokenizer,
+)
+
+
+def test_the_cache_is_keyed_by_content_tokenizer_and_settings(tmp_path):
+    def made(path, **options):
+        corpus(tmp_path, path, **options)
+        return len(list(tmp_path.glob("cache/tokens-*")))
+
+    path = write_lines(tmp_path / "a.jsonl", numbered(5))
+    assert made(path) == made(path, length=16) == made(write_lines(tmp_path / "copy.jsonl", numbered(5))) == 1
+    before = path.stat()
+    os.utime(write_lines(path, numbered(5, 1)), ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert (made(path), made(path, parse_special_tokens=True), made(path, tokenizer=load_tokenizer("bytes", "x"))) == (
+        2,
+        3,
+        4,
+    )
+    for file in tmp_path.glob("cache/tokens-*/train.bin"):
+        os.truncate(file, 4)
+    with pytest.raises(dpd.DataError, match=r"damaged.*Delete that folder"):
+        made(path)
+
+
+def test_of_several_processes_one_prepares_and_the_rest_wait(tmp_path):
+    path, context = write_lines(tmp_path / "a.jsonl", numbered(5000)), multiprocessing.get_context("fork")
+    results = context.Queue()
+
+    def prepare():
+        import logging
+
+        logging.getLogger("ds_pipeline_data").addFilter(lambda record: results.put("tokenized"))
+        results.put(len(corpus(tmp_path, path).train))
+
+    processes = [context.Process(target=prepare) for _ in range(3)]
+    for process in processes:
+        process.start()
+    found = [results.get(timeout=60) for _ in range(4)]
+    for process in processes:
+        process.join()
+    assert results.empty()
+    assert sorted(found, key=str) == [len(corpus(tmp_path, path).train)] * 3 + ["tokenized"]
+
+
+def test_memory_while_preparing_does_not_grow_with_the_corpus(tmp_path, monkeypatch):
+    monkeypatch.setattr("ds_pipeline_data.corpus.tokenizing._WINDOW_BYTES", 2**14)
+    monkeypatch.setattr("ds_pipeline_data.corpus.packing_plan._PACKING_WINDOW", 500)
+    peaks = []
+    for count in (1000, 1000, 8000):
+        path = write_lines(tmp_path / "a.jsonl", numbered(count, len(peaks)))
+        tracemalloc.start()
+        corpus(tmp_path, path, packing="best_fit")
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < peaks[1] + 150_000

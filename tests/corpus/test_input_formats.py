@@ -1,0 +1,133 @@
+"""Input files of every format, as people save them."""
+
+import csv
+import gzip
+import io
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from toy_corpora import PAIRS, QA, RECORDS, corpus, numbered, write_lines
+
+import ds_pipeline_data as dpd
+import ds_pipeline_data.corpus
+from ds_pipeline_data.corpus import (
+    CorpusSpec,
+)
+from ds_pipeline_data.corpus.entries import entries
+from ds_pipeline_data.corpus.formats import decoding
+from ds_pipeline_data.corpus.inputs import find_inputs
+
+
+def read(path, **settings):
+    spec = CorpusSpec(str(path), **settings)
+    return [entry.values for one in find_inputs(spec) for entry in entries(one.read(), spec)]
+
+
+def as_csv(delimiter=","):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([["q", "a"], *PAIRS])
+    return text.getvalue()
+
+
+JSON_LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+FILES = {
+    "plain.jsonl": JSON_LINES,
+    "blank lines.jsonl": "\n" + JSON_LINES.replace("}\n", "}\n \n"),
+    "list.json": json.dumps(RECORDS, indent=2, ensure_ascii=False),
+    "lines.json": JSON_LINES,
+    "plain.csv": as_csv(),
+    "semicolons.CSV": "sep=;\n" + as_csv(";") + ";\n\n",
+    "capitals.csv": as_csv().replace("q,a", "Q, A", 1).replace("007,", "007, "),
+    "titled.tsv": "Exported questions\n\n" + as_csv("\t"),
+}
+SAVED_AS = {
+    "clean": str.encode,
+    "BOM and CRLF": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "no last newline": lambda text: text.rstrip("\n").encode(),
+}
+
+
+@pytest.mark.parametrize("saved_as", SAVED_AS)
+@pytest.mark.parametrize("name", FILES)
+def test_files_as_people_save_them_read_like_clean_ones_and_text_stays_text(tmp_path, name, saved_as):
+    (tmp_path / name).write_bytes(SAVED_AS[saved_as](FILES[name]))
+    assert read(tmp_path / name, **QA) == PAIRS
+
+
+@pytest.mark.parametrize("saved_as", SAVED_AS)
+def test_a_text_file_is_one_document_or_its_paragraphs_or_its_lines(tmp_path, saved_as):
+    (path := tmp_path / "a.txt").write_bytes(SAVED_AS[saved_as]("\n\n one\ntwo\n\n\nthrée\n\n"))
+    assert read(path) == [[" one\ntwo\n\n\nthrée"]]
+    assert read(path, documents="paragraph") == [[" one\ntwo"], ["thrée"]]
+    assert read(path, documents="line") == [[" one"], ["two"], ["thrée"]]
+
+
+@given(st.lists(st.sampled_from(["word", " ", "\n", "\n\n", "é" * 3000, "a b\n" * 500]), max_size=20))
+def test_a_long_text_is_read_in_stretches_that_lose_nothing(tmp_path_factory, pieces):
+    (path := tmp_path_factory.mktemp("text") / "a.txt").write_text(text := f"a{''.join(pieces)}z")
+    stretches = [values[0] for values in read(path)]
+    assert "".join(stretches) == text
+    assert max(map(len, stretches)) <= 4096
+
+
+def test_parquet_gzip_globs_other_encodings_and_dataset_folders(tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
+    (folder := tmp_path / "set").mkdir()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(RECORDS), folder / "train.parquet")
+    (tmp_path / "b.jsonl.gz").write_bytes(gzip.compress(JSON_LINES.encode()))
+    (tmp_path / "old.csv").write_bytes(as_csv().encode("cp1252"))
+    (tmp_path / "long.json").write_text(json.dumps(RECORDS * 3000))
+    assert read(folder / "*.parquet", **QA) == read(tmp_path / "b.jsonl.gz", **QA) == PAIRS
+    assert read(tmp_path / "old.csv", encoding="cp1252", **QA) == PAIRS
+    assert read(tmp_path / "long.json", **QA) == PAIRS * 3000
+    assert read(folder, format="hub", **QA) == read(folder, format="hub", streaming=True, **QA) == PAIRS
+    assert corpus(tmp_path, folder, 64, format="hub", **QA).counts["documents"] == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", b'{"q": "1", "a": "2"}\n\n{"q": "1", "a": \n', "a.jsonl, line 3: this isn't JSON"),
+        (
+            "a.jsonl",
+            b'{"q": "1", "a": "2"}\n{"q": "1", "b": "2"}',
+            r"line 2: there is no column 'a', only \['q', 'b'\]",
+        ),
+        ("a.jsonl", b'{"q": "1", "a": null}', "line 1: column 'a' is None, not text"),
+        ("a.jsonl", b'["q", "a"]', "line 1: a record must be an object"),
+        ("a.jsonl", b'\n{"q": "caf\xe9", "a": ""}', "line 2: the byte 0xe9.*encoding: cp1252"),
+        ("a.jsonl", b'{"q": "\\ud83d", "a": ""}', "line 1.*surrogate"),
+        ("a.jsonl", JSON_LINES.encode("utf-16-le"), "line 1: the byte 0x00"),
+        ("a.jsonl", b'{"q": "' + b"x" * 2000, "line 1.*longer than the limit of 1,000"),
+        ("a.jsonl", b"\n", "no text in"),
+        ("a.json", b'[\n{"q": "1", "a": "2"},\n{"q": "1" "a": "2"}\n]', "a.json, line 3: this isn't JSON"),
+        ("a.json", b'[\n{"q": "1", "a": "2"},\n', "a.json, line 3: this isn't JSON"),
+        ("a.csv", b'q,a\n"x\ny",1\n1,2,3\n', "a.csv, line 4.*3 fields, and the header has 2"),
+        ("a.csv", b'q,a\n1,2\n"open,2\n3,4\n', "a.csv, line 3.*isn't valid CSV"),
+        ("a.csv", b"question,answer\n1,2\n", r"no header with the columns \['q', 'a'\]: line 1 is 'question,answer'"),
+        ("a.parquet", b"PAR1", "a.parquet can't be read as Parquet"),
+        ("a.jsonl.gz", gzip.compress(JSON_LINES.encode())[:-9], "a.jsonl.gz can't be read.*cut short"),
+        ("a.docx", b"", "format of .*a.docx can't be told"),
+        ("absent/*.txt", None, "no file matches"),
+    ],
+)
+def test_a_bad_file_gives_the_file_the_line_and_the_cause_and_caches_nothing(
+    tmp_path, monkeypatch, name, content, message
+):
+    monkeypatch.setattr(decoding, "MAX_RECORD_CHARACTERS", 1000)
+    if content is not None:
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(dpd.DataError, match=message):
+        corpus(tmp_path, tmp_path / name, **QA)
+    assert content == b"\n" or not list(tmp_path.glob("cache/tokens-*"))
+
+
+def test_an_empty_file_among_others_is_reported(tmp_path, caplog):
+    write_lines(tmp_path / "a.jsonl", numbered(3)), write_lines(tmp_path / "b.jsonl", [])
+    assert corpus(tmp_path, tmp_path / "*.jsonl").counts["documents"] == 3
+    assert "b.jsonl has no text" in caplog.text

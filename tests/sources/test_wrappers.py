@@ -1,0 +1,85 @@
+"""`set_epoch` reaches a dataset, bare or inside wrappers."""
+
+import pytest
+from simulation import Readers, rehearse, rows_of, state_after
+from torch.utils.data import (
+    ChainDataset,
+    ConcatDataset,
+    DataLoader,
+    StackDataset,
+    Subset,
+    default_collate,
+)
+from toys import Rows, RowStream
+
+
+def test_a_map_style_dataset_hears_each_samples_epoch():
+    class ByEpoch(Rows):
+        def set_epoch(self, epoch):
+            self.first = 100 * epoch
+
+    with rehearse(ByEpoch(3), size=4, per_step=1, shuffle=False) as run:
+        assert rows_of(run, max_steps=2) == [[0, 1, 2, 100], [101, 102, 200, 201]]
+
+
+class ByEpoch(Rows):
+    def set_epoch(self, epoch):
+        self.first = 100 * epoch
+
+
+class StreamByEpoch(RowStream):
+    def own_rows(self):
+        return [100 * self.epoch + row for row in self.rows]
+
+
+class Wrapped(Rows):
+    def __init__(self, dataset):
+        self.dataset, self.count = dataset, len(dataset)
+
+    def __getitem__(self, row):
+        return self.dataset[row]
+
+
+def first_of_stack(samples):
+    return default_collate([held["first"] if isinstance(held, dict) else held[0] for held in samples])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: ConcatDataset([ByEpoch(4)]),
+        lambda: Subset(ConcatDataset([Subset(ByEpoch(9), range(4))]), range(4)),
+        lambda: Wrapped(ByEpoch(4)),
+        lambda: DataLoader(ConcatDataset([ByEpoch(4)]), 2, num_workers=2),
+        lambda: DataLoader(ConcatDataset([ByEpoch(4)]), 2, sampler=range(4)),
+        lambda: DataLoader(StackDataset(ByEpoch(4), Rows(4)), 2, collate_fn=first_of_stack),
+        lambda: DataLoader(StackDataset(first=ByEpoch(4)), 2, collate_fn=first_of_stack),
+        lambda: ChainDataset([StreamByEpoch(range(4))]),
+        lambda: ChainDataset((StreamByEpoch(range(4)),)),
+    ],
+)
+def test_set_epoch_reaches_a_dataset_inside_any_wrapper(make):
+    with Readers(lambda _: make(), sharded=False) as readers:
+        assert readers.rows(3) == [100 * epoch + row for epoch in range(3) for row in range(4)]
+
+
+def test_a_stream_in_a_tuple_that_was_saved_without_hearing_its_epoch_goes_on_in_that_order():
+    deaf = ChainDataset((RowStream(range(12)),))
+    deaf.datasets[0].set_epoch = None
+    with rehearse(deaf) as whole:
+        expected = rows_of(whole, max_steps=12)
+    state = state_after(deaf, 4)
+    del state["source"]["walks_all_containers"]
+    for stop in (8, 12):
+        with rehearse(ChainDataset((RowStream(range(12)),))) as run:
+            run.load_state_dict(state)
+            assert rows_of(run, max_steps=stop) == expected[stop - 4 : stop]
+            state = run.state_dict()
+
+
+def test_a_dataset_is_told_its_epoch_again_after_another_reader_has_told_it_theirs():
+    dataset = ByEpoch(12)
+    with rehearse(dataset, shuffle=False) as training:
+        rows_of(training, max_steps=3)
+        state_after(dataset, 1)
+        assert [row for step in rows_of(training, max_steps=6) for row in step] == list(range(100, 112))
