@@ -111,7 +111,7 @@ def test_parquet_gzip_globs_other_encodings_and_dataset_folders(tmp_path, monkey
         ("a.csv", b'q,a\n1,2\n"open,2\n3,4\n', "a.csv, line 3.*isn't valid CSV"),
         ("a.csv", b"question,answer\n1,2\n", r"no header with the columns \['q', 'a'\]: line 1 is 'question,answer'"),
         ("a.parquet", b"PAR1", "a.parquet can't be read as Parquet"),
-        ("a.jsonl.gz", gzip.compress(JSON_LINES.encode())[:-9], "a.jsonl.gz can't be read.*cut short"),
+        ("a.jsonl.gz", gzip.compress(JSON_LINES.encode(), mtime=0)[:-9], "a.jsonl.gz can't be read.*cut short"),
         ("a.docx", b"", "format of .*a.docx can't be told"),
         ("absent/*.txt", None, "no file matches"),
     ],
