@@ -29,8 +29,8 @@ def write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, indent=1) + "\n", encoding="utf-8")
 
 
-def record_case(name: str, target: Path) -> None:
-    write_json(target, cases.run_case(cases.CASES[name]))
+def record_case(case: cases.Case, target: Path) -> None:
+    write_json(target, cases.run_case(case))
 
 
 def record_engine_case(name: str, target: Path) -> None:
@@ -101,7 +101,8 @@ def remove(folder: Path, *patterns: str) -> None:
 def recorders() -> dict[str, Callable[[Path], None]]:
     """For each file or folder of a format, the function that writes it."""
     return {
-        **{f"states/{name}.json": partial(record_case, name) for name in cases.CASES},
+        **{f"states/{name}.json": partial(record_case, case) for name, case in cases.CASES.items()},
+        **{f"optional_keys/{name}.json": partial(record_case, case) for name, case in cases.OPTIONAL_KEY_CASES.items()},
         **{f"engine_states/{name}.json": partial(record_engine_case, name) for name in cases.ENGINE_CASES},
         **{f"corpora/{name}.json": partial(record_generated_corpus, name) for name in cases.GENERATED_CORPORA},
         "corpora/stream_of_two_windows.json": record_stream_of_two_windows,

@@ -19,6 +19,7 @@ import os
 import random
 import runpy
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,6 +29,7 @@ import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import (
+    ChainDataset,
     DataLoader,
     Dataset,
     DistributedSampler,
@@ -660,6 +662,44 @@ def looked_up_rows(state, steps):
         " ".join(f"{found.source}/{found.row}@{found.position}" for found in dpd.rows_of_step(state, number))
         for number in range(1, steps + 1)
     ]
+
+
+# Data states with the keys that a state may lack. Those that are stored for `CASES` have none of them.
+
+
+class UnevenWorkers(StreamWithState):
+    """The first of two workers runs out after three batches, and its position stays at its end."""
+
+    def __iter__(self):
+        rows = [self.rows[:6], self.rows[6:]][get_worker_info().id]
+        for row in rows[self.position :]:
+            self.position += 1
+            yield self.read(row)
+
+
+def stamped_collate(samples):
+    return {**default_collate(samples), "read_at": torch.tensor([time.time_ns()] * len(samples))}
+
+
+def large_sample(row):
+    """Its `x` is so large that a digest reads only a part of it."""
+    return {**sample(row), "x": torch.arange(20_000) + row}
+
+
+def mixture_around(original):
+    return dpd.mix({"added": Rows(9, 100), "original": original}, {"added": 1, "original": 2})
+
+
+OPTIONAL_KEY_CASES = {
+    "map": Case(lambda: Rows(19)),
+    "map_of_large_samples": Case(lambda: Rows(19, read=large_sample)),
+    "sampler": Case(lambda: weighted(Rows(20))),
+    "stream": Case(lambda: loader(Stream(20))),
+    "stream_with_a_timestamp": Case(lambda: loader(Stream(20), collate_fn=stamped_collate)),
+    "stream_in_a_tuple": Case(lambda: ChainDataset((Stream(20),))),
+    "stream_in_uneven_workers": with_own_state(lambda: stateful_loader(UnevenWorkers(80), num_workers=2)),
+    "mix_with_an_original_part": Case(lambda: mixture_around(Rows(19)), stops=(5, 8), make_earlier=lambda: Rows(19)),
+}
 
 
 # The model for the real engine
