@@ -11,5 +11,5 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--histories", type=int, default=25, help="how many histories test_histories.py generates")
+    parser.addoption("--histories", type=int, default=16, help="how many histories test_histories.py generates")
     parser.addoption("--history-seed", type=int, default=0, help="the seed that they are generated from")

@@ -6,7 +6,7 @@ Every sample says which row it is, what it drew from each global generator, and 
 import functools
 import random
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import datasets
 import numpy as np
@@ -59,10 +59,27 @@ class Recipe:
         return self.kind not in (*IN_OUR_ORDER, *SAMPLED)
 
 
+def recipes():
+    return st.one_of(_any_recipe(), _any_recipe(), _state_in_workers())
+
+
 @st.composite
-def recipes(draw):
-    # A stream whose state lives in workers has the most ways to go wrong, so it comes most often.
-    kind = draw(st.sampled_from([*MAP_STYLE, *STREAMS, *["stream in a stateful loader"] * 4]))
+def _state_in_workers(draw):
+    """These have the most ways to go wrong, but only where nothing keeps their state from being used."""
+    return replace(
+        draw(_any_recipe()),
+        kind="stream in a stateful loader",
+        files=tuple(draw(st.permutations([draw(st.sampled_from([4, 5, 10, 23])), 100]))),
+        workers=2,
+        draws_every=draw(st.sampled_from([11, 25])),
+        wrappers=(),
+        is_sharded=False,
+    )
+
+
+@st.composite
+def _any_recipe(draw):
+    kind = draw(st.sampled_from([*MAP_STYLE, *STREAMS, "stream in a stateful loader"]))
     workers = draw(st.sampled_from([0, 2, 2, 3] if kind == "stream in a stateful loader" else [0, 0, 0, 0, 1, 2]))
     files = draw(st.lists(st.sampled_from([4, 5, 10, 23]), min_size=1, max_size=2))
     if workers:
@@ -73,7 +90,7 @@ def recipes(draw):
         tuple(files),
         workers,
         draws_every=draw(st.sampled_from([0, 1, 11, 25, 25])),
-        own_state=draw(st.sampled_from([*OWN_STATES, "exact", "exact"])),
+        own_state=draw(st.sampled_from(["exact", "exact", *OWN_STATES])),
         snapshot_interval=draw(st.sampled_from([1, 1, 3])),
         wrappers=draw(st.sampled_from([(), (), (), (), ("list",), ("tuple",), ("subset",), ("list", "subset")])),
         outermost=draw(st.sampled_from([None, None, "function", "RepeatingLoader"])),

@@ -11,7 +11,7 @@ from .. import serialization
 from ..errors import DataError
 from ..order.seeds import prepare_seed
 from ..serialization import is_dense
-from ..sources.digest import combine, field_digest
+from ..sources.digest import combine, digest, field_digest
 from ..sources.workers.seeding import borrowed_generators, seed_all
 from ..structure import Ragged, describe, leaves
 from .micro_batch import Form, MicroBatch
@@ -70,23 +70,32 @@ class FieldSelector:
         return [MicroBatch(list(fields), first.form) for fields in zip(*selected, strict=True)]
 
     def digest(self, batch: MicroBatch) -> int:
+        if batch.skeleton is not None:
+            # A batch function gets arrays, strings and lists too.
+            return digest(batch.for_engine())
         return combine(map(field_digest, batch.tensors))
 
     def quick_digest(self, raw: Any) -> int | None:
         if self._runs_user_code:
             return None
+        if self._passes_whole_batches:
+            return digest(raw)
         try:
             return self.digest(self._select(raw, owned=True))
         except DataError:
             # The reader whose turn the batch is will raise this, at the batch's own step.
             return None
 
+    @property
+    def _passes_whole_batches(self) -> bool:
+        return self._inputs is None and self._has_batch_fn()
+
     def _select(self, raw: Any, owned: bool) -> MicroBatch:
+        if self._passes_whole_batches:
+            return self._whole(raw, owned)
         if self._inputs is not None:
             inputs = select(raw, self._inputs, "inputs")
             labels = select(raw, self._labels, "labels")
-        elif self._has_batch_fn():
-            return self._whole(raw, owned)
         else:
             require_pair(raw)
             inputs = selection_of("0", raw[0])

@@ -62,6 +62,8 @@ class _Claim(NamedTuple):
     """One reader's item of one round. Sorted, claims are in the source's own order."""
 
     round: int
+    # A source's failure comes after the items that the round did give.
+    is_failure: bool
     reader: int
     rows: int
 
@@ -133,12 +135,16 @@ class EvaluationPlanner:
         if self._rows_left is None:
             return Draft.of(rounds)
         reader = self._team.layout.replica
-        own = {number: span.item for number, span in enumerate(rounds) if span.item is not None}
-        claims = [_Claim(number, reader, sum(_rows_of(item))) for number, item in own.items()]
+        own: dict[_Claim, Item] = {}
+        for number, span in enumerate(rounds):
+            if span.item is not None:
+                own[_Claim(number, False, reader, sum(_rows_of(span.item)))] = span.item
+            if span.failure is not None:
+                own[_Claim(number, True, reader, rows=0)] = span.failure
         items = []
-        for claim in sorted(self._team.among_readers(claims, operator.add)):
-            if claim.reader == reader and self._rows_left:
-                items.append(_first_rows(own[claim.round], self._rows_left))
+        for claim in sorted(self._team.among_readers(list(own), operator.add)):
+            if claim in own and self._rows_left:
+                items.append(_first_rows(own[claim], self._rows_left))
             self._rows_left -= min(claim.rows, self._rows_left)
         if self._rows_left:
             return Draft.of(rounds)

@@ -38,6 +38,8 @@ class Progress:
         self._known_skips: set[SkippedSteps] = set()
         # The rest is what `move_to` sets.
         self.run = RunState(seed)
+        # The ranges that this position has only because they were known.
+        self._carried_skips: set[SkippedSteps] = set()
         # Whether the position came from a saved state.
         self.is_loaded = False
         # Whether the readers have checked, at this position or since, how they share the data.
@@ -113,6 +115,7 @@ class Progress:
         """Go to another position, or with no `source` to the very beginning. Planned skips that lie ahead stay."""
         self._known_skips.update(skip._replace(done=False) for skip in self.run.skipped_steps)
         self.run = run.with_later_skips(sorted(self._known_skips))
+        self._carried_skips = set(self.run.skipped_steps) - set(run.skipped_steps)
         self.is_loaded = is_loaded
         self.is_checked = False
         self._is_bound = False
@@ -147,7 +150,12 @@ class Progress:
     def plan_skip(self, first: int, last: int, engine_steps: int) -> None:
         """Leave out the data of these steps when they come. Raises `DataError` if they have come already."""
         self.settle(engine_steps)
-        self.run = self.run.with_skip(first, last)
+        # Whoever goes back and names the same step again is correcting the range, not adding to it.
+        corrected = {skip for skip in self._carried_skips if skip.first == first and skip in self.run.skipped_steps}
+        kept = tuple(skip for skip in self.run.skipped_steps if skip not in corrected)
+        self.run = replace(self.run, skipped_steps=kept).with_skip(first, last)
+        self._known_skips -= corrected
+        self._carried_skips -= corrected
 
     def _move_source_to(self, source: SourceState | None) -> None:
         self._in_flight = None
@@ -195,14 +203,16 @@ class Progress:
             self.start()
             state = self.source_state()
             if lookup.is_seekable(state):
-                size = self._step_size(self._micro_batches)
-                self._move_source_to(lookup.advanced(state, self.run.seed, size, skip.steps))
+                self._seek_past(skip.steps, state)
             else:
                 self._read_past(skip.steps * self.rounds_per_step, state)
             self.run = self.run.with_skip_done(skip)
             self._size_in_history = None
             if logs:
                 log.info("Passed over the data of steps %d to %d.", skip.first, skip.last)
+
+    def _seek_past(self, steps: int, start: SourceState) -> None:
+        self._move_source_to(lookup.advanced(start, self.run.seed, self._step_size(self._micro_batches), steps))
 
     def _read_past(self, rounds: int, start: SourceState) -> None:
         for _ in range(rounds):
@@ -225,16 +235,17 @@ class Progress:
 
     def first_round(self) -> Span:
         """The first round of the next step. One reader may ask alone, so it leaves the position where it is."""
-        if not self.run.due_skips():
+        self.start()
+        steps_to_skip = sum(skip.steps for skip in self.run.due_skips())
+        state = self.source_state() if steps_to_skip else None
+        if state is None or not lookup.is_seekable(state):
+            # What is to be skipped stays held, since going back would mean a replay.
+            return self._look_ahead.peek(steps_to_skip * self.rounds_per_step + 1)[-1]
+        try:
+            self._seek_past(steps_to_skip, state)
             self.start()
             return self._look_ahead.peek(1)[0]
-        run = self.run
-        state = self.source_state()
-        try:
-            self.pass_over_skipped_steps(logs=False)
-            return self.first_round()
         finally:
-            self.run = run
             self._move_source_to(state)
 
     def hand_over(self, micro_batches: int, skipped_samples: tuple[SkippedSample, ...]) -> None:

@@ -139,9 +139,14 @@ class MixtureSource:
 
     def _continue_single_source(self, start: Start, state: SourceState) -> None:
         """Find the part that a single source's state belongs to. It goes on, and the others begin."""
-        names = self._parts_that_continue(replace(start, tolerance=Tolerance.IDENTICAL), state)
+        one_shot = [name for name, part in self._parts.items() if part.description.is_one_shot]
+        others = [name for name in self._parts if name not in one_shot]
+        names = self._parts_that_continue(others, replace(start, tolerance=Tolerance.IDENTICAL), state)
         if not names:
-            names = self._parts_that_continue(start, state)
+            names = self._parts_that_continue(others, start, state)
+        # Trying an iterator uses it up, so it may be tried only when a failure means that the resume is refused.
+        if not names and len(one_shot) == 1:
+            names = self._parts_that_continue(one_shot, start, state)
         if len(names) != 1:
             raise MismatchError(self._why_no_part_continues(names))
         (original,) = names
@@ -153,12 +158,12 @@ class MixtureSource:
         if self._reader == 0:
             log.info("The run's source has become the part %s of a mixture, and keeps its place.", original)
 
-    def _parts_that_continue(self, start: Start, state: SourceState) -> list[str]:
-        """The parts that take the state. Each of them is left reset to it."""
+    def _parts_that_continue(self, candidates: list[str], start: Start, state: SourceState) -> list[str]:
+        """The candidates that take the state. Each of them is left reset to it."""
         # A part whose content is found to be the same needs no rival, and trying a stream means a replay.
         first_is_enough = start.tolerance is Tolerance.IDENTICAL and lookup.has_digests(state)
         names = []
-        for name in self._parts:
+        for name in candidates:
             saved = self._state_with_original_part(start, name, state)
             try:
                 self._adopt_plan(start, saved)

@@ -44,6 +44,8 @@ class Description:
     shards: int = 1
     # Whether its order depends on the size of a step, so that it must be reset when that changes.
     depends_on_step_size: bool = False
+    # Whether it has an iterator inside, which loses for good whatever is read from it.
+    is_one_shot: bool = False
     # Whether an item holds all of a replica's micro-batches of a step, and not just one.
     whole_steps: bool = False
 
@@ -61,6 +63,7 @@ class Description:
 class Tolerance(enum.Enum):
     """How far the data may differ from what a state was saved from. Beyond that, `reset` raises `MismatchError`."""
 
+    # For telling which of several sources a state belongs to: the same content, found by the quickest way alone.
     IDENTICAL = enum.auto()
     # Map-style samples may have other content, with a warning.
     SAME_ORDER = enum.auto()

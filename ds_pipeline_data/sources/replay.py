@@ -1,4 +1,14 @@
-"""A source that orders itself, shared out among readers, and resumed by reading on to where it stood."""
+"""A source that orders itself, shared out among readers, and resumed by reading on to where it stood.
+
+Each batch has two digests. The *raw* one is of the batch as the source gives it. The *prepared* one is of what the
+engine is given for it: every reader knows that if fields are only selected by name, and otherwise only the reader
+whose turn it is.
+
+| Check | Compares |
+|---|---|
+| A resume | The raw digests, and where they differ (a timestamp) the prepared ones |
+| Readers, at each step; shards, at the start | The prepared digests if every reader knows them, else the raw ones |
+"""
 
 import functools
 import itertools
@@ -22,11 +32,10 @@ T = TypeVar("T")
 
 
 class Digests(NamedTuple):
-    """The digests of one batch."""
+    """The digests of one batch that every reader knows."""
 
-    # As the source gave it.
     raw: int
-    # As the engine would be given it; None if finding that out would run the user's code.
+    # None if finding it out would run the user's code.
     prepared: int | None = None
 
     @property
@@ -73,6 +82,7 @@ class _Record:
     # Those of its numbers that are this reader's turns, and the item if there are any.
     own_turns: list[int] = field(default_factory=list)
     item: Item | None = None
+    # That of `digests`, or else of the item.
     prepared_digest: int | None = None
 
 
@@ -140,7 +150,8 @@ class ReplayableSource:
             if self._items_passed == record.numbers.stop:
                 self._records.popleft()
         span.next_epoch = self._mark().epoch
-        if digests and self._context.shard is None:
+        if self._context.shard is None:
+            # Even if there are none, since another reader's source may not have ended here.
             span.digests = {self._context.name: digests}
         if self._items_passed < stop:
             span.failure = self._failure
@@ -257,6 +268,9 @@ class ReplayableSource:
         if saved.snapshot is not None:
             if self._reaches(saved, saved.snapshot, by_snapshot):
                 return
+            if start.tolerance is Tolerance.IDENTICAL:
+                # This is a trial among several sources, and a replay of the wrong one could take hours.
+                raise MismatchError(f"the state_dict that was saved isn't that of {called}.")
             log.warning("The state_dict of %s did not bring back the batches that were to come.", called)
             self._cursor.close()
         if self._reaches(saved, None, by_replay):

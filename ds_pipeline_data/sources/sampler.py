@@ -1,4 +1,4 @@
-"""A map-style dataset in the order of the user's own sampler. A resume replays indices, and loads no sample."""
+"""A map-style dataset in the order of the user's own sampler. A resume replays only the indices."""
 
 import functools
 import itertools
@@ -121,7 +121,7 @@ class SamplerSource:
                 span.item = self._own.take_before(self._items_passed)
                 assert span.item is not None
                 span.item.shared = indices.item.shared
-        if digests:
+        if self._context.shard is None:
             span.digests = {self._context.name: digests}
         return span
 

@@ -44,8 +44,9 @@ class StreamSource(ReplayableSource):
         shared_rows: int | None,
         epochs: int | None,
     ) -> None:
+        description = Description(kind, kind, is_one_shot=passes.is_one_shot)
         settings = ReplaySettings(
-            Description(kind, kind), passes.batch_size, passes.workers, is_cheap=False, shared_rows=shared_rows
+            description, passes.batch_size, passes.workers, is_cheap=False, shared_rows=shared_rows
         )
         cursor = EpochCursor(passes, context.called, full_sizes, epochs)
         super().__init__(cursor, _StreamHandler(context), settings, context)

@@ -16,7 +16,8 @@ from .context import ReadContext
 from .detect import torchdata_loaders
 from .detect.samples_or_batches import is_batch, may_give_samples
 from .detect.torch_loaders import iterates_like_torch
-from .detect.wrappers import announce_epoch, walk
+from .detect.wrappers import walk
+from .epoch_announcer import EpochAnnouncer
 from .epochs import Batch
 from .own_state import OwnState, has_state
 from .workers.collation import DefaultCollate, collated
@@ -66,6 +67,7 @@ class StreamPasses:
             self.workers = min(self.workers, most_workers)
         self.batch_size: int | None = source.batch_size if isinstance(source, DataLoader) else None
         self.must_split_among_workers = isinstance(getattr(source, "dataset", None), IterableDataset)
+        self.is_one_shot = isinstance(source, Iterator) and not isinstance(source, IterableDataset)
         self.has_unseeded_workers = any(loader.num_workers for loader in self._loaders_inside())
         # See `ReplayState`.
         self.walks_all_containers = True
@@ -84,6 +86,7 @@ class StreamPasses:
         self._iterable: Any = None
         self._iterator: Iterator[Any] | None = None
         self._generators = PassGenerators([], 0)
+        self._announcer = EpochAnnouncer([])
         self._is_reading = False
 
     @property
@@ -210,6 +213,9 @@ class StreamPasses:
             seed_all(self._seeds.in_reader(self._offset))
             if self._iterator is None:
                 self._iterator = self._begin_pass()
+            elif not self.workers:
+                # An evaluation may have told the same dataset its own epoch. Workers' copies wouldn't have heard.
+                self._announcer.announce(self._epoch)
             with self._generators.in_place():
                 given = next(self._iterator, _END)
         self._is_reading = False
@@ -239,7 +245,8 @@ class StreamPasses:
         self._generators = PassGenerators(self._walk(self._iterable), self._seeds.opening)
         with self._generators.in_place():
             self._own_state.remember_original()
-            announce_epoch(self._walk(self._source), self._epoch)
+            self._announcer = EpochAnnouncer(self._walk(self._source))
+            self._announcer.announce(self._epoch)
             if self._snapshot is not None:
                 self._state_keeper().load_state_dict(decode(self._snapshot.state))
             iterator = iter(self._iterable)

@@ -31,7 +31,13 @@ def examples(name):
 
 
 def test_only_these_pages_have_examples():
-    assert {path.name for path in PAGES if examples(path.name)} == {"README.md", "api.md", "sources.md", "tutorial.md"}
+    assert {path.name for path in PAGES if examples(path.name)} == {
+        "README.md",
+        "api.md",
+        "sources.md",
+        "tutorial.md",
+        "adding-a-source.md",
+    }
 
 
 def recipes(folder, resuming):
@@ -84,22 +90,33 @@ def loops(folder):
         "deepspeed": deepspeed,
         "PipelineModule": deepspeed.pipe.PipelineModule,
     }
-    samples = [
-        {"image": row["x"], "input_ids": row["row"], "attention_mask": 1, "labels": row["y"]}
-        for row in map(sample, range(8))
-    ]
-    loader, engine = DataLoader(samples, 2, shuffle=True), make_engine(2)
-    exec(examples("README.md")[0], {"loader": loader, "engine": engine})
+    exec(examples("README.md")[0], readme := {})
 
     rows = [{"input_ids": row["ids"], "labels": row["labels"]} for row in ragged_rows(12)]
     given = {"layers": language_model(), "uneven_rows": rows[:9], "held_out_rows": rows[9:]}
     exec(examples("api.md")[0], scope := {**shared, **given, "config": {"train_micro_batch_size_per_gpu": 2}})
-    return engine.global_steps, scope["result"].samples, [found.row for found in scope["rows"]]
+    return readme["engine"].global_steps, scope["result"].samples, [found.row for found in scope["rows"]]
 
 
 def test_the_loops_in_the_readme_and_the_api_run(tmp_path):
-    assert launch(2, loops, tmp_path).results == [(6, 3, [4, 5])] * 2
-    assert [dpd.find_checkpoint(tmp_path / "runs" / name).step for name in ("a", "text")] == [6, 9]
+    assert launch(2, loops, tmp_path).results == [(12, 3, [4, 5])] * 2
+    assert [dpd.find_checkpoint(tmp_path / "runs" / name).step for name in ("a", "text")] == [12, 9]
+
+
+@pytest.mark.parametrize("number", range(len(examples("adding-a-source.md"))))
+def test_the_new_sources_do_what_their_page_asserts(number, caplog):
+    code = examples("adding-a-source.md")[number]
+    assert "assert " in code
+    exec(code, {})
+    assert "Replayed" not in caplog.text
+
+
+def test_the_page_on_new_sources_names_files_that_exist():
+    named = re.findall(r"`([\w/]+\.py)`", page("adding-a-source.md") + page("architecture.md"))
+    assert len(named) > 10
+    assert [
+        name for name in named if not (ROOT / name).exists() and not (ROOT / "ds_pipeline_data" / name).exists()
+    ] == []
 
 
 def vision_language(folder, steps):
@@ -124,6 +141,23 @@ def test_every_public_name_and_option_is_documented():
     assert {p.kind for p in list(inspect.signature(dpd.wrap).parameters.values())[2:]} == {
         inspect.Parameter.KEYWORD_ONLY
     }
+
+
+def outline(parameters):
+    return [(parameter.name, parameter.kind, parameter.default is parameter.empty) for parameter in parameters]
+
+
+def test_every_signature_in_the_api_is_the_codes():
+    known = {**vars(dpd.PipelineData), **vars(corpus), **vars(models), **vars(dpd)}
+    signatures = re.findall(r"(?:^## |^\| |`, )`(\w+)\((.*?)\)`", page("api.md"), re.MULTILINE)
+    assert len(signatures) > 25
+    for name, written in signatures:
+        # `wrap` has a table of its options, and `problem()` and `data_state()` are a Checkpoint's.
+        if name in ("wrap", "problem", "data_state"):
+            continue
+        documented = inspect.signature(eval(f"lambda {written}: None", {"torch": torch})).parameters.values()
+        real = [found for found in inspect.signature(known[name]).parameters.values() if found.name != "self"]
+        assert outline(documented) == outline(real), name
 
 
 def test_every_yaml_key_and_config_is_documented():

@@ -272,6 +272,7 @@ class Run:
         self.readers = start(self.data, self.job, names, is_mixture=is_mixture)
         # A process remembers every range that it was told of, whatever it loads.
         self.known_skips = set()
+        self.carried_skips = set()
 
     def live_through(self, happening):
         match happening:
@@ -289,6 +290,9 @@ class Run:
             case Skip(steps_ahead, steps):
                 first = self.position.step + steps_ahead
                 self.readers.skip_steps(first, first + steps - 1)
+                corrected = {skip for skip in self.carried_skips if skip[0] == first}
+                for skips in (self.position.skips, self.known_skips, self.carried_skips):
+                    skips -= corrected
                 self.position.skips.add((first, first + steps - 1))
             case Resize(micro_batches):
                 self.job = replace(self.job, micro_batches=micro_batches)
@@ -308,7 +312,8 @@ class Run:
             self.readers.close()
             self._start()
         self.readers.load(state)
-        self.position.skips |= {skip for skip in self.known_skips if skip[0] > position.step}
+        self.carried_skips = {skip for skip in self.known_skips if skip[0] > position.step} - position.skips
+        self.position.skips |= self.carried_skips
 
 
 def check_history(data, job, events):

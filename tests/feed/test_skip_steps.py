@@ -5,6 +5,7 @@ from simulation import Readers
 from torch.utils.data import (
     DataLoader,
 )
+from toy_sources import batches
 from toys import Rows, RowStream, sample
 
 import ds_pipeline_data as dpd
@@ -60,3 +61,22 @@ def test_a_skip_that_fails_halfway_is_made_whole_on_the_next_try():
             readers.steps(1)
         Flaky.broken = False
         assert readers.rows(1) == list(range(24, 28))
+
+
+def test_a_peek_past_skipped_steps_reads_a_stream_only_once():
+    with Readers(lambda _: iter(batches(40)), sharded=False) as readers:
+        readers.steps(1)
+        readers.skip_steps(2, 3)
+        assert [held[0] for held in readers.peek(0)] == [12, 13]
+        assert readers.rows(1) == [12, 13, 14, 15]
+
+
+def test_a_range_that_is_named_again_after_going_back_takes_the_place_of_the_first():
+    with Readers(lambda _: DataLoader(Rows(99), 2)) as readers:
+        start = readers.state()
+        readers.skip_steps(1, 1)
+        readers.steps(2)
+        for _ in range(2):
+            readers.load(start)
+            readers.skip_steps(1, 2)
+            assert readers.rows(1) == [8, 9, 10, 11]

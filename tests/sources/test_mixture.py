@@ -8,7 +8,7 @@ from simulation import Readers, rehearse, rows_of, state_after
 from torch.utils.data import (
     DataLoader,
 )
-from toy_sources import mixture, weighted
+from toy_sources import batches, mixture, weighted
 from toys import FIELDS, Rows, RowStream, StatefulRowStream
 
 import ds_pipeline_data as dpd
@@ -158,3 +158,20 @@ def test_shards_that_stopped_at_different_places_are_refused_where_replicas_coul
         state = readers.state()
     with pytest.raises(dpd.ResumeError, match="Resume on the number of replicas that saved"):
         Readers(mixture("micro_batch"), 2, 2, 1, state=state, shards=4)
+
+
+@pytest.mark.parametrize("kind", [RowStream, StatefulRowStream])
+def test_finding_the_part_that_goes_on_takes_nothing_from_an_iterator(kind):
+    state = state_after(kind(range(100, 200)), 6)
+    with rehearse(dpd.mix({"new": iter(batches(60)), "old": kind(range(100, 200))}, {"new": 1, "old": 1})) as run:
+        run.load_state_dict(state)
+        rows = [row for step in rows_of(run, max_steps=10) for row in step]
+    assert [row for row in rows if row < 100] == list(range(8))
+
+
+def test_nor_does_it_replay_another_stream_if_this_one_has_state(caplog):
+    new = RowStream(range(1000))
+    with rehearse(dpd.mix({"new": new, "old": StatefulRowStream(range(1000))}, {"new": 1, "old": 1})) as run:
+        run.load_state_dict(state_after(StatefulRowStream(range(1000)), 50))
+    assert new.reads == 0
+    assert "WARNING" not in caplog.text

@@ -10,6 +10,7 @@ from torch.utils.data import (
     Subset,
     default_collate,
 )
+from torchdata.stateful_dataloader import StatefulDataLoader
 from toys import Rows, RowStream
 
 
@@ -83,3 +84,37 @@ def test_a_dataset_is_told_its_epoch_again_after_another_reader_has_told_it_thei
         rows_of(training, max_steps=3)
         state_after(dataset, 1)
         assert [row for step in rows_of(training, max_steps=6) for row in step] == list(range(100, 112))
+
+
+def test_so_is_one_under_a_stream_or_told_by_a_stream():
+    for train_on, evaluate_on in [(StatefulDataLoader, DataLoader), (DataLoader, StatefulDataLoader)]:
+        dataset = ByEpoch(20)
+        with rehearse(train_on(dataset, 2)) as training:
+            rows_of(training, max_steps=5)
+            state_after(evaluate_on(dataset, 2), 1)
+            assert [row for step in rows_of(training, max_steps=10) for row in step] == list(range(100, 120))
+
+
+def test_a_map_style_wrapper_with_set_epoch_decides_what_it_passes_on():
+    class ByEpochAndRank(Rows):
+        def set_epoch(self, epoch, rank):
+            self.first = 100 * epoch + rank
+
+    class PassesItOn(Wrapped):
+        def set_epoch(self, epoch):
+            self.dataset.set_epoch(epoch, rank=50)
+
+    with Readers(lambda _: DataLoader(PassesItOn(ByEpochAndRank(4)), 2)) as readers:
+        assert readers.rows(2) == [*range(50, 54), *range(150, 154)]
+
+
+def test_a_stream_that_draws_samples_from_a_dict_of_loaders_is_batched():
+    class FromLoaders(RowStream):
+        def __init__(self):
+            self.datasets = {"only": DataLoader(Rows(8), batch_size=None)}
+
+        def __iter__(self):
+            yield from self.datasets["only"]
+
+    with rehearse(FromLoaders()) as run:
+        assert rows_of(run, epochs=1) == [[0, 1, 2, 3], [4, 5, 6, 7]]

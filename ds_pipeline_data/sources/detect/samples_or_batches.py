@@ -15,7 +15,8 @@ def may_give_samples(source: object) -> bool:
     """Whether an object is an IterableDataset with nothing inside it that is known to batch."""
     if not isinstance(source, IterableDataset):
         return False
-    inside = walk(source)[1:]
+    # Loaders in a tuple or a dict are often a stream's raw material, so then the items' shapes decide.
+    inside = walk(source, all_containers=False)[1:]
     return not any(isinstance(part, DataLoader) or webdataset_pipelines.batches_its_samples(part) for part in inside)
 
 

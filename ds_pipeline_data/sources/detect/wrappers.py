@@ -1,6 +1,6 @@
 """The one walk through the loaders, datasets and samplers that are wrapped in each other."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,7 +12,9 @@ _HOLDS_ONE = ("dataset", "loader", "sampler", "batch_sampler")
 _HOLDS_MANY = ("datasets", "pipeline")
 
 
-def walk(root: object, *, skip: object = None, all_containers: bool = True) -> list[Any]:
+def walk(
+    root: object, *, skip: object = None, stop_at: Callable[[Any], bool] | None = None, all_containers: bool = True
+) -> list[Any]:
     """`root` and everything that is wrapped in it, each once, outermost first.
 
     The order is part of the format: it decides which seed each of their generators gets.
@@ -20,11 +22,14 @@ def walk(root: object, *, skip: object = None, all_containers: bool = True) -> l
     Args:
         root: Any object.
         skip: An object to leave out, with all that only it holds.
+        stop_at: Says of an object that it is to be listed, but not looked into.
         all_containers: Whether to look into tuples and dicts of datasets, and not only into lists.
     """
     found = [root]
     seen = {id(root), id(skip), id(None)}
     for wrapper in found:
+        if stop_at is not None and stop_at(wrapper):
+            continue
         for wrapped in _wrapped_in(wrapper, all_containers):
             if id(wrapped) not in seen:
                 seen.add(id(wrapped))

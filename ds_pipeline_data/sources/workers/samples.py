@@ -1,6 +1,5 @@
 """Reading one batch of a map-style dataset, each sample under its own seed. Workers run this, where there are any."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,8 +8,9 @@ from torch.utils.data import DataLoader, Subset, default_collate
 
 from ...errors import DataError, explain
 from ...order.seeds import replacement_choice, replacement_seed
-from ..detect.wrappers import announce_epoch, hears_epoch, walk
+from ..detect.wrappers import hears_epoch, walk
 from ..digest import field_digests
+from ..epoch_announcer import EpochAnnouncer
 from ..protocol import Replacement
 from .collation import Collate, collate_for, collated
 from .seeding import seed_all
@@ -105,31 +105,9 @@ def uses_getitems(settings: LoaderSettings) -> bool:
     return settings.batched and callable(getattr(dataset, "__getitems__", None))
 
 
-class _EpochAnnouncer:
-    """Calls `set_epoch` on a dataset and all that it wraps, only when that changes something: it may be costly."""
-
-    def __init__(self, dataset: Any) -> None:
-        self._listeners = [part for part in walk(dataset) if hears_epoch(part)]
-        # What the listeners were last told, if it was we who told them.
-        self._epoch: int | None = None
-
-    def announce(self, epoch: int) -> None:
-        if epoch == self._epoch or not self._listeners:
-            return
-        announce_epoch(self._listeners, epoch)
-        # Others may read the same dataset in this process: an evaluation, or another part of a mixture.
-        told = set(map(id, self._listeners))
-        for other in _announcers:
-            other.forget_if_any_of(told)
-        _announcers.add(self)
-        self._epoch = epoch
-
-    def forget_if_any_of(self, told: set[int]) -> None:
-        if not told.isdisjoint(map(id, self._listeners)):
-            self._epoch = None
-
-
-_announcers: "weakref.WeakSet[_EpochAnnouncer]" = weakref.WeakSet()
+def _passes_epoch_on(dataset: Any) -> bool:
+    """A wrapper with a `set_epoch` of its own decides what the datasets in it hear. A Subset only picks rows."""
+    return hears_epoch(dataset) and not isinstance(dataset, Subset)
 
 
 class SampleReader:
@@ -142,7 +120,7 @@ class SampleReader:
         self._skip_bad_samples = skip_bad_samples
         self._collate = collate_for(settings.collate, allow_ragged)
         self._uses_getitems = uses_getitems(settings)
-        self._epochs = _EpochAnnouncer(settings.dataset)
+        self._epochs = EpochAnnouncer(walk(settings.dataset, stop_at=_passes_epoch_on))
 
     def read(self, request: Request) -> Answer:
         """Whatever the user's code raises becomes the answer's error."""

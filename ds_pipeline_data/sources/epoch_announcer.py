@@ -1,0 +1,44 @@
+"""Keeping the user's objects told of the epoch that a source is in, though others may tell them theirs."""
+
+import weakref
+from typing import Any
+
+from .detect.wrappers import announce_epoch, hears_epoch
+
+
+class EpochAnnouncer:
+    """Calls `set_epoch` on a walk's objects, and only when that changes something, since it may be costly.
+
+    Others may read the same dataset in this process: an evaluation, or another part of a mixture. So announcers tell
+    each other which objects they have told.
+    """
+
+    def __init__(self, parts: list[Any]) -> None:
+        self._listeners = [part for part in parts if hears_epoch(part)]
+        self._epoch: int | None = None
+        # The ids of those that another announcer has since told another epoch.
+        self._displaced: set[int] = set()
+
+    def announce(self, epoch: int) -> None:
+        """Make sure that `epoch` is the last that each listener has heard."""
+        if epoch != self._epoch:
+            listeners = self._listeners
+        elif self._displaced:
+            listeners = [listener for listener in self._listeners if id(listener) in self._displaced]
+        else:
+            return
+        announce_epoch(listeners, epoch)
+        self._epoch = epoch
+        self._displaced = set()
+        if listeners:
+            for other in _announcers:
+                other.notice(listeners, epoch)
+            _announcers.add(self)
+
+    def notice(self, listeners: list[Any], epoch: int) -> None:
+        """Some announcer has told these objects an epoch."""
+        if epoch != self._epoch:
+            self._displaced |= set(map(id, listeners)) & set(map(id, self._listeners))
+
+
+_announcers: "weakref.WeakSet[EpochAnnouncer]" = weakref.WeakSet()
