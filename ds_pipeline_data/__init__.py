@@ -2,7 +2,7 @@
 
 from .batches.loss import causal_lm_loss, causal_lm_terms
 from .checkpoint.folder import Checkpoint, find_checkpoint, list_checkpoints
-from .errors import DataError, ResumeError
+from .errors import DataError, ResumeError, SaveError
 from .feed.conformance import check_resume
 from .feed.evaluation import Evaluation, evaluate
 from .feed.pipeline_data import PipelineData
@@ -23,6 +23,7 @@ __all__ = [
     "PipelineData",
     "Rehearsal",
     "ResumeError",
+    "SaveError",
     "Shard",
     "Step",
     "causal_lm_loss",

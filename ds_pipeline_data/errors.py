@@ -18,6 +18,10 @@ class MismatchError(ResumeError):
     """The source isn't the one that the state was saved from; `on_mismatch` decides what follows."""
 
 
+class SaveError(DataError):
+    """A checkpoint could not be saved. The earlier ones are unharmed, and training can go on."""
+
+
 class Interrupted(BaseException):
     """Breaks a read that can't finish. Not an `Exception`, so a dataset's retry loop can't swallow it."""
 

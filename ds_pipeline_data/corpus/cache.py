@@ -15,8 +15,8 @@ from typing import Generic, TypeVar
 
 from filelock import FileLock
 
-from ..checkpoint.files import sync
 from ..errors import DataError
+from ..storage.local import sync
 
 # Raise this when the same input would give other rows. Saved positions point into them, so keep the old way too.
 _VERSION = 1

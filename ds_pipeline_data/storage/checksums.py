@@ -1,0 +1,97 @@
+"""The checksum of a file: XXH3 of 64 bits, in hexadecimal. It guards against damage, not against forgery."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from .store import Sink, StorageError, Store, WriteContent
+
+# Small enough to stay in the processor's cache between being hashed and being written.
+_PIECE_BYTES = 2**20
+
+
+class FileSum(NamedTuple):
+    """What is recorded of a file, to know it again."""
+
+    size: int
+    checksum: str
+
+
+def checksum(data: bytes | memoryview) -> str:
+    """Of something in memory."""
+    return str(xxhash.xxh3_64_hexdigest(data))
+
+
+class _Hasher:
+    """A `Sink` that hashes what passes through it to another, if there is one."""
+
+    def __init__(self, sink: Sink | None) -> None:
+        self._sink = sink
+        self._hash = xxhash.xxh3_64()
+        self._size = 0
+        self._process = os.getpid()
+        # That of the other sink. `torch.save` hides it behind an error of its own.
+        self.error: Exception | None = None
+
+    def write(self, data: bytes | memoryview) -> int:
+        view = memoryview(data).cast("B")
+        # A loader's worker that was forked in mid-write shares the open file, and mustn't finish it as it cleans up.
+        if os.getpid() != self._process:
+            return len(view)
+        for start in range(0, len(view), _PIECE_BYTES):
+            piece = view[start : start + _PIECE_BYTES]
+            self._hash.update(piece)
+            if self._sink is not None and self.error is None:
+                try:
+                    self._sink.write(piece)
+                except Exception as error:
+                    self.error = error
+                    raise
+        self._size += len(view)
+        return len(view)
+
+    def flush(self) -> None:
+        """The store flushes, once the file is whole."""
+
+    @property
+    def sum(self) -> FileSum:
+        return FileSum(self._size, self._hash.hexdigest())
+
+
+def write_with_checksum(store: Store, name: str, content: WriteContent) -> FileSum:
+    """Write a file, hashing it on the way."""
+    hasher = _Hasher(None)
+
+    def hashed(sink: Sink) -> None:
+        nonlocal hasher
+        hasher = _Hasher(sink)
+        try:
+            content(hasher)
+        finally:
+            if hasher.error is not None:
+                raise hasher.error
+
+    store.write(name, hashed)
+    return hasher.sum
+
+
+def read_checksum(store: Store, name: str, copy_to: Path | None = None) -> FileSum:
+    """Read a file through, and with `copy_to` keep a local copy of it."""
+    if copy_to is None:
+        hasher = _Hasher(None)
+        store.stream(name, hasher.write)
+        return hasher.sum
+    try:
+        copy_to.parent.mkdir(parents=True, exist_ok=True)
+        with copy_to.open("wb") as file:
+            hasher = _Hasher(file)
+            store.stream(name, hasher.write)
+    except FileNotFoundError:
+        raise
+    except OSError as error:
+        raise StorageError(
+            f"{store.location}/{name} could not be copied to {copy_to} ({error}). Set TMPDIR to a folder with room."
+        ) from error
+    return hasher.sum

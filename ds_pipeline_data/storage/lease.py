@@ -1,0 +1,178 @@
+"""One writing process at a time for a folder, on any store.
+
+The writer keeps a small file there that names it, and touches it every few seconds. Whoever finds such a file asks
+the system whether that process lives, if it is on the same machine, and otherwise watches the file for a while. So
+no clocks are compared, no file locks are needed, and a writer that was killed delays the next but never blocks it.
+"""
+
+import contextlib
+import json
+import multiprocessing.util
+import os
+import socket
+import threading
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+from ..errors import DataError
+from ..log import log
+from .locations import identity
+from .store import StorageError, Store
+
+LEASE_FILE = ".writer"
+_TOUCH_SECONDS = 4.0
+# A file that stays untouched for this long is a dead writer's.
+_EXPIRY_SECONDS = 30.0
+# A job that has just been told to stop may need a moment to end.
+_GRACE_SECONDS = 3.0
+_POLL_SECONDS = 0.25
+
+# By folder, those that this process holds. Its engines are one job, so they share them.
+_held: dict[str, "Lease"] = {}
+_held_lock = threading.RLock()
+
+
+class FolderInUseError(DataError):
+    """Another job that is alive writes to the folder."""
+
+
+class Lease:
+    """This process's right to write to one folder. Get one from `acquire`."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._key = identity(store)
+        self._holders = 0
+        writer = {"host": socket.gethostname(), "pid": os.getpid(), "machine": _machine(), "token": uuid.uuid4().hex}
+        self._content = json.dumps({**writer, "started": _start_time(os.getpid())}).encode()
+        self._released = threading.Event()
+        self._toucher = threading.Thread(target=self._keep_touching, daemon=True)
+
+    @staticmethod
+    def acquire(store: Store, grace_seconds: float = _GRACE_SECONDS) -> "Lease":
+        """Become the folder's writer, until `release` or the end of the process.
+
+        Raises:
+            FolderInUseError: Another writer is alive, and still is after `grace_seconds`.
+            StorageError: The folder can't be written.
+        """
+        with _held_lock:
+            lease = _held.get(identity(store))
+            if lease is None:
+                lease = Lease(store)
+                lease._take(grace_seconds)
+                lease._toucher.start()
+                _held[lease._key] = lease
+                # Unlike atexit, this also runs in a rank that is a multiprocessing child.
+                multiprocessing.util.Finalize(None, lease._let_go, exitpriority=0)
+            lease._holders += 1
+            return lease
+
+    def confirm(self) -> None:
+        """Raise `FolderInUseError` if another job has taken the folder, as it may while this process is frozen."""
+        found = self._read()
+        # The user may have emptied the folder.
+        if found is None and self._store.create(LEASE_FILE, self._content):
+            return
+        if found != self._content:
+            raise self._in_use(found or b"")
+
+    def release(self) -> None:
+        """Undo one `acquire`."""
+        with _held_lock:
+            self._holders -= 1
+            if not self._holders:
+                self._let_go()
+
+    def _take(self, grace_seconds: float) -> None:
+        deadline = time.monotonic() + grace_seconds
+        while not self._store.create(LEASE_FILE, self._content):
+            found = self._read()
+            if found is not None and not self._is_alive(found):
+                # Unless another job has been quicker.
+                if self._read() == found:
+                    self._store.delete([LEASE_FILE])
+            elif time.monotonic() > deadline:
+                raise self._in_use(found or b"")
+            else:
+                time.sleep(_POLL_SECONDS)
+
+    def _is_alive(self, content: bytes) -> bool:
+        writer = _parsed(content)
+        if writer.get("machine") == _machine():
+            # A file of this very process's is one that it couldn't delete.
+            return writer["pid"] != os.getpid() and _start_time(writer["pid"]) == writer["started"]
+        log.info(
+            "%s was last written by %s. Watching for up to %.0f s whether that job is still alive.",
+            self._store.location,
+            writer.get("host", "an unknown host"),
+            _EXPIRY_SECONDS,
+        )
+        stamp = self._store.stamp(LEASE_FILE)
+        deadline = time.monotonic() + _EXPIRY_SECONDS
+        while time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+            latest = self._store.stamp(LEASE_FILE)
+            if latest != stamp:
+                return latest is not None
+        return False
+
+    def _keep_touching(self) -> None:
+        while not self._released.wait(_TOUCH_SECONDS):
+            # If the storage is away, whatever writes next will say so.
+            with contextlib.suppress(StorageError):
+                if self._read() == self._content and not self._released.is_set():
+                    self._store.touch(LEASE_FILE, self._content)
+
+    def _let_go(self) -> None:
+        if self._released.is_set():
+            return
+        self._released.set()
+        _held.pop(self._key, None)
+        # A touch that is under way would bring the file back.
+        self._toucher.join(_TOUCH_SECONDS)
+        # A file that is left behind expires.
+        with contextlib.suppress(StorageError):
+            if self._read() == self._content:
+                self._store.delete([LEASE_FILE])
+
+    def _read(self) -> bytes | None:
+        try:
+            return self._store.read(LEASE_FILE)
+        except FileNotFoundError:
+            return None
+
+    def _in_use(self, content: bytes) -> FolderInUseError:
+        writer = _parsed(content)
+        who = f" (process {writer['pid']} on {writer['host']})" if writer else ""
+        return FolderInUseError(
+            f"another job{who} is writing to {self._store.location}. Stop it, or use another folder."
+        )
+
+
+def _parsed(content: bytes) -> dict[str, Any]:
+    """Empty for a file that a kill has torn."""
+    try:
+        writer = json.loads(content)
+    except ValueError:
+        return {}
+    return writer if isinstance(writer, dict) and {"host", "pid", "machine", "started"} <= set(writer) else {}
+
+
+def _machine() -> str:
+    """The same for exactly those processes that can see each other's ids: since one boot, in one container."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"
+
+
+def _start_time(pid: int) -> str | None:
+    """What tells a process from a later one with its id. None if it has ended."""
+    try:
+        status = Path(f"/proc/{pid}/stat").read_text()
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+    # The fields after the program's name, which may hold anything. The first is the state, the 20th the start time.
+    fields = status.rpartition(")")[2].split()
+    return None if fields[0] == "Z" else fields[19]

@@ -1,0 +1,198 @@
+"""A folder on a file system, which may be a bucket's mount that can't rename, link or sync folders."""
+
+import contextlib
+import errno
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from .store import StorageError, TakePiece, WriteContent
+
+# Small enough to stay in the processor's cache between being read and being hashed.
+_PIECE_BYTES = 2**18
+# How mounts say that they can't do something at all.
+_UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV, errno.EINVAL, errno.EMLINK)
+
+
+def sync(path: Path) -> None:
+    """Wait until a file's content, or a folder's list of entries, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if not (path.is_dir() and error.errno in _UNSUPPORTED):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+class LocalStore:
+    """A `Store` at a path."""
+
+    def __init__(self, path: Path) -> None:
+        self.location = path
+
+    def child(self, name: str) -> "LocalStore":
+        return LocalStore(self.location / name)
+
+    def folders(self) -> list[str]:
+        with _reading(self.location):
+            if not self.location.is_dir():
+                return []
+            return sorted(path.name for path in self.location.iterdir() if path.is_dir())
+
+    def sizes(self) -> dict[str, int]:
+        sizes = {}
+        with _reading(self.location):
+            for folder, _, names in os.walk(self.location, onerror=_raise_unless_missing):
+                for name in names:
+                    path = Path(folder, name)
+                    # A writer may be deleting it just now.
+                    with contextlib.suppress(FileNotFoundError):
+                        sizes[path.relative_to(self.location).as_posix()] = path.stat().st_size
+        return sizes
+
+    def stamp(self, name: str) -> str | None:
+        path = self.location / name
+        try:
+            # Opened, because NFS may answer a bare stat from its cache.
+            with _reading(path), path.open("rb") as file:
+                return str(os.fstat(file.fileno()).st_mtime_ns)
+        except FileNotFoundError:
+            return None
+
+    def link_target(self, name: str) -> Path | None:
+        path = self.location / name
+        return path.resolve() if path.is_symlink() else None
+
+    def read(self, name: str) -> bytes:
+        with _reading(self.location / name):
+            return (self.location / name).read_bytes()
+
+    def stream(self, name: str, take: TakePiece) -> None:
+        piece = memoryview(bytearray(_PIECE_BYTES))
+        with _reading(self.location / name), (self.location / name).open("rb", buffering=0) as file:
+            while True:
+                size = file.readinto(piece)
+                if not size:
+                    return
+                take(piece[:size])
+
+    def write(self, name: str, content: WriteContent) -> None:
+        path = self.location / name
+        with _writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # A new file, since the old one may be a hard link that another checkpoint shares.
+            path.unlink(missing_ok=True)
+            with path.open("wb") as file:
+                content(file)
+                file.flush()
+                os.fsync(file.fileno())
+
+    def replace(self, name: str, data: bytes) -> None:
+        path = self.location / name
+        partial = path.with_name(f".{path.name}.partial")
+        try:
+            LocalStore(path.parent).write(partial.name, lambda file: file.write(data))
+            if not _moved(partial, path):
+                # Such a mount shows a file only once it is closed, and so whole.
+                self.write(name, lambda file: file.write(data))
+        finally:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+        with _writing(path):
+            sync(path.parent)
+
+    def create(self, name: str, data: bytes) -> bool:
+        path = self.location / name
+        with _writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                file = path.open("xb")
+            except FileExistsError:
+                return False
+            try:
+                with file:
+                    file.write(data)
+            except OSError:
+                path.unlink()
+                raise
+        return True
+
+    def touch(self, name: str, data: bytes) -> None:
+        with _writing(self.location / name):
+            try:
+                os.utime(self.location / name)
+            except OSError as error:
+                if error.errno not in _UNSUPPORTED:
+                    raise
+                self.write(name, lambda file: file.write(data))
+
+    def copy(self, name: str, new_name: str) -> None:
+        source = self.location / name
+        target = self.location / new_name
+        with _writing(target):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.unlink(missing_ok=True)
+            try:
+                os.link(source, target)
+            except OSError as error:
+                if error.errno not in _UNSUPPORTED:
+                    raise
+                with source.open("rb") as original:
+                    self.write(new_name, lambda file: shutil.copyfileobj(original, file))
+
+    def delete(self, names: list[str]) -> None:
+        for name in names:
+            path = self.location / name
+            with _writing(path), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                path.unlink()
+        folders = {folder for name in names for folder in Path(name).parents if folder.name}
+        for folder in sorted(folders, reverse=True):
+            # It fails for a folder that still holds something.
+            with contextlib.suppress(OSError):
+                (self.location / folder).rmdir()
+
+    def sync(self, name: str = "") -> None:
+        with _writing(self.location / name):
+            sync(self.location / name)
+
+
+def _moved(source: Path, target: Path) -> bool:
+    """Rename a file. False on a mount that can't."""
+    with _writing(target):
+        try:
+            os.replace(source, target)
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+            return False
+    return True
+
+
+def _raise_unless_missing(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError | NotADirectoryError):
+        raise error
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise
+    except (NotADirectoryError, IsADirectoryError):
+        raise FileNotFoundError(path) from None
+    except OSError as error:
+        raise StorageError(f"{path} can't be read ({error}). Check the file system and the permissions.") from error
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(
+            f"{path} could not be written ({error}). Free some space, or mend the folder's permissions."
+        ) from error

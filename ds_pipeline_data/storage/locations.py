@@ -1,0 +1,92 @@
+"""From the path or URL that the user gave to its store."""
+
+import os
+import re
+import uuid
+from pathlib import Path
+
+import fsspec
+
+from ..errors import DataError
+from .local import LocalStore
+from .remote import RemoteStore
+from .store import StorageError, Store
+
+Location = str | os.PathLike[str]
+
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+:.-]+?):(//?)(.*)", re.DOTALL)
+# The extras of this package that install a scheme's driver.
+_EXTRAS = {"s3": "s3", "s3a": "s3"}
+
+
+def as_url(location: Location) -> str | None:
+    """The URL that a location is, or None if it is a path. Raises `DataError` for one that holds credentials."""
+    match = _URL.fullmatch(os.fspath(location))
+    if match is None:
+        return None
+    scheme, slashes, rest = match.groups()
+    # pathlib makes one slash of a URL's two.
+    if slashes == "/" and scheme not in fsspec.available_protocols():
+        return None
+    user, _, _ = rest.rpartition("@")
+    if ":" in user or "?" in rest:
+        raise DataError(
+            f"a {scheme}:// URL here holds a password or a query, which would end up in logs and saved settings. "
+            "Leave it out, and give credentials in the usual places: the environment, or the driver's own files."
+        )
+    if scheme == "file" and slashes == "/":
+        rest = f"/{rest}"
+    return f"{scheme}://{rest.rstrip('/')}"
+
+
+def open_store(location: Location) -> Store:
+    """The folder at a path or an fsspec URL. This touches nothing there.
+
+    Raises:
+        DataError: The URL's scheme is unknown, its driver isn't installed, or it holds credentials.
+    """
+    url = as_url(location)
+    if url is None:
+        return LocalStore(Path(location))
+    scheme, _, rest = url.partition("://")
+    if scheme == "file":
+        return LocalStore(Path(rest))
+    if scheme not in fsspec.available_protocols():
+        raise DataError(
+            f"{url} has the scheme {scheme!r}, which fsspec doesn't know. Use a path, or a URL such as s3://."
+        )
+    try:
+        # Other processes write there too, so nothing that was listed may be remembered.
+        fs, path = fsspec.core.url_to_fs(url, use_listings_cache=False)
+    except ImportError as error:
+        remedy = f'pip install ".[{_EXTRAS[scheme]}]" in this project\'s clone' if scheme in _EXTRAS else "it"
+        raise DataError(f"{url} needs a driver that isn't installed ({error}). Install {remedy}.") from None
+    return RemoteStore(fs, path.rstrip("/"), url)
+
+
+def open_file_store(location: Location) -> tuple[Store, str]:
+    """The folder of the file at a path or URL, and the file's name in it."""
+    url = as_url(location)
+    if url is None:
+        return LocalStore(Path(location).parent), Path(location).name
+    folder, _, name = url.rpartition("/")
+    return open_store(folder), name
+
+
+def identity(store: Store) -> str:
+    """The same text for all ways of naming one folder."""
+    location = store.location
+    return str(location.resolve()) if isinstance(location, Path) else location
+
+
+def check_writable(store: Store) -> None:
+    """Raise `StorageError` unless a file can be written to a folder, read back and deleted."""
+    name = f".probe-{uuid.uuid4().hex}"
+    store.replace(name, name.encode())
+    try:
+        is_kept = store.read(name) == name.encode()
+    except FileNotFoundError:
+        is_kept = False
+    store.delete([name])
+    if not is_kept:
+        raise StorageError(f"{store.location} doesn't give back what is written to it. Use another folder.")

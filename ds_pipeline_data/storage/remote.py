@@ -1,0 +1,181 @@
+"""A folder in object storage, through fsspec. Errors that may pass are tried again, a bounded number of times."""
+
+import contextlib
+import pickle
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ..errors import DataError
+from ..log import log
+from .store import StorageError, TakePiece, WriteContent
+
+T = TypeVar("T")
+
+_ATTEMPTS = 5
+# It doubles after each attempt.
+_FIRST_PAUSE_SECONDS = 0.5
+# Drivers try again by themselves too, so attempts can be long. None begins later than this after the first failure.
+_RETRY_SECONDS = 60
+_PIECE_BYTES = 32 * 2**20
+# Another attempt would meet these again.
+_LASTING = (PermissionError, ValueError, TypeError, AttributeError, NotImplementedError, pickle.PickleError)
+
+
+class RemoteStore:
+    """A `Store` at a URL. `path` is the same folder as the fsspec file system `fs` names it."""
+
+    def __init__(self, fs: Any, path: str, url: str) -> None:
+        self.location = url
+        self._fs = fs
+        self._path = path
+
+    def child(self, name: str) -> "RemoteStore":
+        return RemoteStore(self._fs, self._full(name), f"{self.location}/{name}")
+
+    def folders(self) -> list[str]:
+        try:
+            entries = self._reading("", lambda: self._fs.ls(self._path, detail=True))
+        except FileNotFoundError:
+            return []
+        paths = {entry["name"].rstrip("/") for entry in entries if entry["type"] == "directory"}
+        return sorted(path.rpartition("/")[2] for path in paths if path != self._path)
+
+    def sizes(self) -> dict[str, int]:
+        try:
+            entries = self._reading("", lambda: self._fs.find(self._path, detail=True))
+        except FileNotFoundError:
+            return {}
+        prefix = f"{self._path}/"
+        # Some tools mark a folder with an empty object whose name ends in a slash.
+        files = [path for path in entries if path.startswith(prefix) and not path.endswith("/")]
+        return {path.removeprefix(prefix): entries[path]["size"] for path in files}
+
+    def stamp(self, name: str) -> str | None:
+        try:
+            info = self._reading(name, lambda: self._fs.info(self._full(name)))
+        except FileNotFoundError:
+            return None
+        if info["type"] == "directory":
+            return None
+        # Drivers name the time of the last change in many ways, so all that they say goes into it.
+        return repr(sorted(info.items()))
+
+    def link_target(self, name: str) -> None:
+        return None
+
+    def read(self, name: str) -> bytes:
+        return bytes(self._reading(name, lambda: self._fs.cat_file(self._full(name))))
+
+    def stream(self, name: str, take: TakePiece) -> None:
+        size = self._reading(name, lambda: self._fs.size(self._full(name)))
+        # Each piece is a request of its own, so a failure costs only that piece.
+        for start in range(0, size, _PIECE_BYTES):
+            take(self._read_range(name, start, min(start + _PIECE_BYTES, size)))
+
+    def write(self, name: str, content: WriteContent) -> None:
+        def upload() -> None:
+            self._make_parent(name)
+            file = self._fs.open(self._full(name), "wb")
+            try:
+                content(file)
+                file.close()
+            except BaseException:
+                _abandon(file)
+                raise
+
+        self._writing(name, upload)
+
+    def replace(self, name: str, data: bytes) -> None:
+        def put() -> None:
+            self._make_parent(name)
+            self._fs.pipe_file(self._full(name), data)
+
+        self._writing(name, put)
+
+    def create(self, name: str, data: bytes) -> bool:
+        def put_unless_there() -> bool:
+            self._make_parent(name)
+            try:
+                self._fs.pipe_file(self._full(name), data, mode="create")
+            except FileExistsError:
+                # By an attempt of ours whose answer was lost, perhaps.
+                return bool(self._fs.cat_file(self._full(name)) == data)
+            return True
+
+        # Looked for first as well, since some servers ignore the condition.
+        return self.stamp(name) is None and self._writing(name, put_unless_there)
+
+    def touch(self, name: str, data: bytes) -> None:
+        self.replace(name, data)
+
+    def copy(self, name: str, new_name: str) -> None:
+        def copy() -> None:
+            self._make_parent(new_name)
+            self._fs.cp_file(self._full(name), self._full(new_name))
+
+        self._writing(new_name, copy)
+
+    def delete(self, names: list[str]) -> None:
+        def delete_one(path: str) -> None:
+            with contextlib.suppress(FileNotFoundError):
+                self._fs.rm_file(path)
+
+        # One by one, since deleting several at once takes their names for patterns.
+        for name in names:
+            self._writing(name, lambda: delete_one(self._full(name)))  # noqa: B023 (called at once)
+
+    def sync(self, name: str = "") -> None:
+        """An object is durable once its upload has returned."""
+
+    def _full(self, name: str) -> str:
+        return f"{self._path}/{name}"
+
+    def _make_parent(self, name: str) -> None:
+        # Object stores, whose drivers are all asynchronous, have no folders, and would make a missing bucket.
+        if not self._fs.async_impl:
+            self._fs.makedirs(self._full(name).rpartition("/")[0], exist_ok=True)
+
+    def _read_range(self, name: str, start: int, stop: int) -> bytes:
+        return bytes(self._reading(name, lambda: self._fs.cat_file(self._full(name), start=start, end=stop)))
+
+    def _reading(self, name: str, work: Callable[[], T]) -> T:
+        return _with_retries(work, f"{self.location}/{name}", "read")
+
+    def _writing(self, name: str, work: Callable[[], T]) -> T:
+        url = f"{self.location}/{name}"
+        try:
+            return _with_retries(work, url, "written")
+        except FileNotFoundError as error:
+            raise StorageError(f"{url} could not be written ({error}). Check that its bucket exists.") from None
+
+
+def _with_retries(work: Callable[[], T], url: str, verb: str) -> T:
+    deadline = None
+    attempt = 1
+    while True:
+        try:
+            return work()
+        except (FileNotFoundError, DataError):
+            raise
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            deadline = deadline or time.monotonic() + _RETRY_SECONDS
+            is_lasting = isinstance(error, _LASTING) or "Credentials" in type(error).__name__
+            if is_lasting or attempt == _ATTEMPTS or time.monotonic() > deadline:
+                tried = "" if is_lasting else f" in {attempt} attempts"
+                # Without the driver's own exception, whose request may carry a signature or a token.
+                raise StorageError(
+                    f"{url} could not be {verb}{tried} ({cause}). Check the server, the credentials and their rights."
+                ) from None
+            log.warning("%s could not be %s (%s). Trying again.", url, verb, cause)
+        time.sleep(_FIRST_PAUSE_SECONDS * 2 ** (attempt - 1))
+        attempt += 1
+
+
+def _abandon(file: Any) -> None:
+    """Closing an upload would finish it with what it has, and so would collecting it as garbage."""
+    with contextlib.suppress(Exception):
+        file.discard()
+    with contextlib.suppress(AttributeError):
+        file.closed = True
