@@ -1,87 +1,222 @@
-"""Making a staged checkpoint count. A kill at any instant leaves the old checkpoint or the new one."""
+"""All that one rank changes in a folder of checkpoints. A kill at any instant leaves the old checkpoint or the new.
 
-import dataclasses
-from dataclasses import dataclass
+No folder is ever renamed, since object storage can't. A checkpoint is written in place, after a file that marks it
+as unfinished, and counts once its manifest has arrived. Removing one takes the same steps backwards. One that
+replaces another of its tag is written beside it, and is copied to its place after it has come to count.
+"""
+
+import contextlib
+import json
+import os
+import shutil
 from pathlib import Path
+from typing import NamedTuple
 
-from . import folder
-from .files import compact_json, sync, write_text
-from .names import FORMAT, MANIFEST, OURS
+from ..errors import DataError
+from ..log import log
+from ..storage.locations import identity
+from ..storage.store import StorageError, Store
+from .files import compact_json
+from .folder import Checkpoint, latest_tag, list_checkpoints, looks_like_checkpoint, read_if_there, tag_of
+from .lineage import Lineage
+from .manifest import Manifest
+from .names import ABANDONED, INCOMING, LATEST, MANIFEST, OURS, REPLACED, STAGING, UNFINISHED
+
+_EXECUTABLE = 0o111
+# What these two are called on a file system, until they are whole.
+_PARTIAL_FILES = [f"{OURS}/.unfinished.json.partial", f"{OURS}/.manifest.json.partial"]
 
 
-@dataclass(frozen=True)
-class Manifest:
-    """What manifest.json says of a checkpoint, after the `format` and `sequence` that `commit` puts first.
+class Place(NamedTuple):
+    """Where a new checkpoint is written."""
 
-    Attributes:
-        step: The number of steps that the data has been trained on.
-        layout: The job's `stages`, `replicas` and `tensor_ranks`.
-        global_batch_size: The rows in a step.
-        named_by_us: Whether the user gave no tag. Only such checkpoints are deleted for `keep`.
-        files: The size of every other file, by its name.
+    tag: str
+    # The tag, unless another checkpoint has that folder.
+    folder_name: str
+    sequence: int
+
+
+def check_tag(tag: str) -> None:
+    """Raise `DataError` unless `tag` is a plain folder name that can't be taken for one of the special ones."""
+    if not tag or tag != tag.strip() or tag.startswith(".") or "/" in tag or tag == LATEST:
+        raise DataError(f"tag={tag!r} can't name a checkpoint. Use a plain folder name other than 'latest'.")
+
+
+def prepare(root: Store, tag: str, named_by_us: bool, lineage: Lineage) -> Place:
+    """Finish what an interrupted save left, and mark the folder that the ranks are to write to.
+
+    Raises:
+        DataError: If something other than a checkpoint has the name `tag`, or `latest` is a folder.
     """
+    clear_up(root)
+    if latest_tag(root) == LATEST and root.link_target(LATEST) is None:
+        raise DataError(f"{root.location}/{LATEST} is a folder, where a file must name the latest tag. Rename it.")
+    by_tag = {checkpoint.tag: checkpoint for checkpoint in list_checkpoints(root.location)}
+    if named_by_us:
+        tag = _name_of_our_own(root, tag, by_tag, lineage)
+    if tag not in by_tag and (root.stamp(tag) is not None or root.child(tag).sizes()):
+        raise DataError(
+            f"{root.location}/{tag} exists and isn't a checkpoint, so saving would destroy it. Use another tag."
+        )
+    folder_name = f"{INCOMING}{tag}" if tag in by_tag else tag
+    _mark_unfinished(root, folder_name, None)
+    return Place(tag, folder_name, 1 + max((checkpoint.sequence for checkpoint in by_tag.values()), default=0))
 
-    step: int
-    layout: dict[str, int]
-    global_batch_size: int
-    named_by_us: bool
-    files: dict[str, int]
+
+def _name_of_our_own(root: Store, wanted: str, by_tag: dict[str, Checkpoint], lineage: Lineage) -> str:
+    """`wanted`, with a number after it if another run's checkpoint has that name."""
+    tag = wanted
+    number = 1
+    # One with a damaged manifest is nobody's, and of no use to anybody.
+    while tag in by_tag and _is_anothers(by_tag[tag], lineage, identity(root)):
+        number += 1
+        tag = f"{wanted}-{number}"
+    if tag != wanted:
+        log.warning("%s/%s is another run's, so this checkpoint is named %s.", root.location, wanted, tag)
+    return tag
 
 
-def commit(root: Path, tag: str, manifest: Manifest, *, move_latest: bool, keep: int | None) -> None:
-    """Put a staged checkpoint in its place. Only then does `latest` move, and only then is anything deleted.
+def _is_anothers(checkpoint: Checkpoint, lineage: Lineage, folder: str) -> bool:
+    if not checkpoint.manifest:
+        return not checkpoint.is_ours
+    return not lineage.owns(checkpoint, folder)
 
-    One rank calls this, once all have written and synced their files.
 
-    Args:
-        root: The folder of checkpoints.
-        tag: The checkpoint's name. One that has it already is replaced.
-        manifest: What to record of it.
-        move_latest: Whether `latest` is to name it.
-        keep: How many of the checkpoints that we named to keep; None for all.
-    """
-    staged = folder.staged_path(root, tag)
-    staged_latest = root / folder.STAGING / folder.LATEST
-    target = root / tag
-    replaced = root / f"{folder.REPLACED}{tag}"
-
-    # All that needs space is written first, so that a full disk can't stop us between two renames.
-    stored = {"format": FORMAT, "sequence": _next_sequence(root), **dataclasses.asdict(manifest)}
-    write_text(staged / MANIFEST, compact_json(stored))
-    write_text(staged_latest, tag)
-    sync(staged / OURS)
-    sync(staged)
-
-    if target.exists():
-        target.rename(replaced)
-    staged.rename(target)
-    sync(root)
+def commit(root: Store, place: Place, manifest: Manifest, lineage: Lineage, *, move_latest: bool) -> None:
+    """Make a checkpoint count, once all ranks have written their files. Only then does `latest` move."""
+    folder = root.child(place.folder_name)
+    folder.sync(OURS)
+    folder.sync()
+    root.sync()
+    folder.replace(MANIFEST, manifest.to_bytes())
+    if manifest.finite:
+        lineage.extend(manifest.id)
     if move_latest:
-        staged_latest.replace(root / folder.LATEST)
-        sync(root)
-    # DeepSpeed puts its recovery scripts beside the checkpoint's folder.
-    for script in (root / folder.STAGING).glob("*.py"):
-        script.replace(root / script.name)
-
-    if replaced.exists():
-        folder.remove(replaced)
-    if keep is not None:
-        _keep_newest(root, keep)
-    folder.discard_staging(root)
+        _note_abandoned(root, lineage)
+        root.replace(LATEST, place.tag.encode())
 
 
-def _next_sequence(root: Path) -> int:
-    return 1 + max((checkpoint.sequence for checkpoint in folder.list_checkpoints(root)), default=0)
+def tidy(root: Store, lineage: Lineage, keep: int | None, scripts: dict[str, bytes]) -> None:
+    """What follows a commit: put the checkpoint in its place, add DeepSpeed's scripts, and delete all but `keep`."""
+    clear_up(root)
+    _add_scripts(root, scripts)
+    if keep is None:
+        return
+    checkpoints = list_checkpoints(root.location)
+    linked = [root.link_target(checkpoint.tag) for checkpoint in checkpoints]
+    in_use = {latest_tag(root)} | {target.name for target in linked if target is not None}
+    for checkpoint in lineage.surplus(checkpoints, identity(root), keep):
+        # One that is a link has been moved elsewhere by the user.
+        if checkpoint.tag not in in_use and root.link_target(checkpoint.tag) is None:
+            _remove(root, checkpoint.tag)
+            # A copy has the same id, and stays an ancestor.
+            if sum(other.id == checkpoint.id for other in checkpoints) == 1:
+                lineage.forget([checkpoint.id])
 
 
-def _keep_newest(root: Path, keep: int) -> None:
-    """Of the complete checkpoints that we named, delete all but the newest `keep` and the one that is `latest`."""
-    candidates = [
-        checkpoint
-        for checkpoint in folder.list_checkpoints(root)
-        if checkpoint.manifest.get("named_by_us") and checkpoint.problem() is None
-    ]
-    latest = folder.latest_tag(root)
-    for checkpoint in candidates[:-keep]:
-        if checkpoint.tag != latest:
-            folder.remove(checkpoint.path)
+def clear_up(root: Store) -> None:
+    """Finish or undo whatever was begun in a folder. Call it only while no rank is writing there."""
+    for name in root.folders():
+        if name == STAGING and isinstance(root.location, Path):
+            shutil.rmtree(Path(root.location, name), ignore_errors=True)
+        elif root.link_target(name) is None:
+            _clear_unfinished(root, name)
+    for name in root.folders():
+        if name.startswith(REPLACED) and looks_like_checkpoint(root.child(tag_of(name))):
+            _remove(root, name)
+        elif name.startswith((INCOMING, REPLACED)):
+            _move_into_place(root, name)
+
+
+def _clear_unfinished(root: Store, name: str) -> None:
+    folder = root.child(name)
+    mark = read_if_there(folder, UNFINISHED)
+    if mark is None:
+        # A kill can come between making our folder and the mark's arrival in it, or between deleting the two.
+        if folder.folders() == [OURS] and set(folder.sizes(depth=2)) <= set(_PARTIAL_FILES):
+            _delete_files(root, name, [])
+        return
+    if Checkpoint.at(folder.location).manifest:
+        folder.delete([UNFINISHED])
+        return
+    try:
+        marked = json.loads(mark)
+    except ValueError:
+        log.warning("%s is unfinished, and its mark is damaged. Delete it by hand.", folder.location)
+        return
+    # Under another name it is the user's copy.
+    if marked["folder"] == name:
+        files = list(folder.sizes()) if marked["files"] is None else marked["files"]
+        _delete_files(root, name, files)
+
+
+def _mark_unfinished(root: Store, name: str, files: list[str] | None) -> None:
+    """`files` are those that are ours to delete if it stays so; None for all."""
+    root.child(name).replace(UNFINISHED, compact_json({"folder": name, "files": files}))
+
+
+def _delete_files(root: Store, name: str, files: list[str]) -> None:
+    """The manifest first, so that the checkpoint stops counting, and the mark last."""
+    others = [file for file in files if file not in (MANIFEST, UNFINISHED) and ".." not in Path(file).parts]
+    for group in ([MANIFEST], others + _PARTIAL_FILES, [UNFINISHED]):
+        root.delete([f"{name}/{file}" for file in group])
+
+
+def _remove(root: Store, name: str) -> None:
+    """Delete a checkpoint. Files that the user has put into its folder stay, if its manifest tells them from ours."""
+    if root.link_target(name) is not None:
+        root.delete([name])
+        return
+    folder = root.child(name)
+    manifest = Checkpoint.at(folder.location).manifest
+    files = list(manifest["files"] if "files" in manifest else folder.sizes())
+    if files:
+        _mark_unfinished(root, name, files)
+        _delete_files(root, name, files)
+
+
+def _move_into_place(root: Store, name: str) -> None:
+    """Copy a checkpoint to the folder of its tag. It counts where it is until the copy does."""
+    manifest = read_if_there(root.child(name), MANIFEST)
+    checkpoint = Checkpoint.at(root.child(name).location)
+    if manifest is not None and checkpoint.incompleteness() is None:
+        tag = checkpoint.tag
+        files = list(checkpoint.manifest["files"])
+        _remove(root, tag)
+        _mark_unfinished(root, tag, files)
+        for file in files:
+            root.copy(f"{name}/{file}", f"{tag}/{file}")
+        root.sync(f"{tag}/{OURS}")
+        root.sync(tag)
+        root.sync()
+        root.child(tag).replace(MANIFEST, manifest)
+        root.child(tag).delete([UNFINISHED])
+    _remove(root, name)
+
+
+def _note_abandoned(root: Store, lineage: Lineage) -> None:
+    """Kept outside the latest's manifest, because it is needed when that is damaged."""
+    ids = {checkpoint.id for checkpoint in list_checkpoints(root.location) if checkpoint.manifest}
+    abandoned = sorted(ids - set(lineage.ancestors))
+    if abandoned:
+        root.replace(ABANDONED, compact_json(abandoned))
+    else:
+        root.delete([ABANDONED])
+
+
+def _add_scripts(root: Store, scripts: dict[str, bytes]) -> None:
+    """DeepSpeed keeps its recovery scripts beside the checkpoints."""
+    for name, text in scripts.items():
+        if read_if_there(root, name) == text:
+            continue
+        root.replace(name, text)
+        if isinstance(root.location, Path):
+            # Some mounts have no modes.
+            with contextlib.suppress(OSError):
+                os.chmod(root.location / name, (root.location / name).stat().st_mode | _EXECUTABLE)
+
+
+def discard(root: Store) -> None:
+    """After a save that failed. What can't be deleted now is deleted before the next."""
+    with contextlib.suppress(StorageError):
+        clear_up(root)

@@ -1,49 +1,45 @@
-"""A folder of checkpoints: which it has, which of them to load, and clearing up after an interrupted save.
+"""A folder of checkpoints: which it has, and which of them to load. Nothing here writes."""
 
-<tag>/             a checkpoint
-latest             the tag to load, as DeepSpeed has it
-.saving/           the staging folder: what is being written or deleted, and never counts
-.replaced-<tag>/   a checkpoint that was moved aside for another of its tag; it counts until that is in place
-"""
-
-import os
-import shutil
+import json
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import DataError, ResumeError
+from ..errors import ResumeError
 from ..log import log
-from .files import read_json
-from .names import FORMAT, MANIFEST, OURS, STATE
-
-LATEST = "latest"
-STAGING = ".saving"
-REPLACED = ".replaced-"
+from ..storage.locations import Location, open_store
+from ..storage.store import Store
+from .files import CheckpointFiles, DamageError
+from .manifest import parse_manifest
+from .names import ABANDONED, FORMAT, INCOMING, INDEX, LATEST, MANIFEST, OURS, REPLACED, STATE, UNFINISHED
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """One checkpoint on disk, complete or not. Reading about it needs no engine.
+    """One checkpoint, sound or not. Reading about it needs no engine.
 
     Attributes:
         tag: Its name in its folder, which `load_checkpoint` takes as `tag`.
-        path: Where its files are.
-        manifest: The content of its manifest.json. Empty if it has none that can be read.
+        path: Where its files are: a path, or for object storage a URL.
+        manifest: The content of its manifest.json. Empty if that is missing or damaged.
 
     Example:
         for checkpoint in list_checkpoints("run/checkpoints"):
-            print(checkpoint.tag, checkpoint.step, checkpoint.problem() or "complete")
+            print(checkpoint.tag, checkpoint.step, checkpoint.verify() or "sound")
     """
 
     tag: str
-    path: Path
+    path: Path | str
     manifest: dict[str, Any]
 
     @staticmethod
-    def at(path: Path) -> "Checkpoint":
+    def at(path: Location) -> "Checkpoint":
         """The checkpoint whose own folder is `path`. If it is damaged, `problem` says so."""
-        return Checkpoint(path.name.removeprefix(REPLACED), path, _read_manifest(path))
+        store = open_store(path)
+        name = str(store.location).rpartition("/")[2]
+        return Checkpoint(tag_of(name), store.location, parse_manifest(read_if_there(store, MANIFEST) or b""))
 
     @property
     def step(self) -> int | None:
@@ -61,9 +57,24 @@ class Checkpoint:
         return self.manifest.get("sequence", 0)
 
     @property
+    def id(self) -> str:
+        """What tells it from every other checkpoint but its copies."""
+        return self.manifest.get("id", f"{self.sequence}-{self.step}")
+
+    @property
+    def has_checksums(self) -> bool:
+        """Whether it was saved with them. If not, only the sizes of its files can be checked."""
+        return "checksums" in self.manifest
+
+    @property
+    def is_finite(self) -> bool:
+        """False if its trainable weights were found not to be finite as it was saved."""
+        return bool(self.manifest.get("finite", True))
+
+    @property
     def is_ours(self) -> bool:
         """Whether it was saved by `data.save_checkpoint`, and not by DeepSpeed alone."""
-        return (self.path / OURS).is_dir()
+        return bool(self.manifest) or OURS in open_store(self.path).folders()
 
     @property
     def is_newer(self) -> bool:
@@ -71,205 +82,229 @@ class Checkpoint:
         return bool(self.manifest.get("format", FORMAT) > FORMAT)
 
     def problem(self) -> str | None:
-        """Why it can't be loaded, or None if it is complete. This goes by the sizes of its files."""
+        """Why it can't be loaded, by a quick look: at all files' sizes, and into the index and the state."""
+        return self._first_problem(lambda files: [INDEX, STATE])
+
+    def verify(self) -> str | None:
+        """Why it can't be loaded, or None if it is sound. This reads all its files."""
+        return self._first_problem(lambda files: files.names)
+
+    def incompleteness(self) -> str | None:
+        """The part of `problem` that needs no file but the manifest to be read."""
         if not self.is_ours:
             return "it has no data state: it wasn't saved by data.save_checkpoint"
         if self.is_newer:
             return f"it has format {self.manifest['format']}, and this release reads up to {FORMAT}: upgrade"
-        if "files" not in self.manifest:
-            return "it is incomplete: its manifest is missing or unreadable"
-        return missing_file(self.path, self.manifest["files"])
+        if not self.manifest:
+            return "it is incomplete: its manifest is missing or damaged"
+        return missing_file(open_store(self.path), self.manifest["files"])
+
+    def files(self) -> CheckpointFiles:
+        """Its files, to be closed after use. It must have a manifest."""
+        return CheckpointFiles(open_store(self.path), self.manifest)
 
     def data_state(self) -> dict[str, Any]:
         """The data state that all readers share: all of it, unless the source is sharded.
 
         Raises:
-            ResumeError: If its file can't be read.
+            ResumeError: If its file is damaged.
         """
-        return dict(read_json(self.path / STATE))
-
-
-def _read_manifest(path: Path) -> dict[str, Any]:
-    """Empty if it can't be read: a damaged checkpoint is still listed, with its problem."""
-    try:
-        manifest = read_json(path / MANIFEST)
-    except ResumeError:
-        return {}
-    return manifest if isinstance(manifest, dict) else {}
-
-
-def missing_file(path: Path, sizes: dict[str, int]) -> str | None:
-    """A sentence on the first file under `path` that is missing or hasn't its size; None if there is none."""
-    for name, size in sizes.items():
         try:
-            found = (path / name).stat().st_size
-        except FileNotFoundError:
+            if not self.manifest:
+                raise DamageError(self.incompleteness())
+            with self.files() as files:
+                return dict(files.read_json(STATE))
+        except DamageError as damage:
+            raise ResumeError(f"{self.path} can't be read: {damage}. Load another checkpoint by its tag.") from None
+
+    def _first_problem(self, to_read: Callable[[CheckpointFiles], list[str]]) -> str | None:
+        problem = self.incompleteness()
+        if problem is not None:
+            return problem
+        with self.files() as files:
+            try:
+                for name in to_read(files):
+                    # Parsing is all that can be done for a file without a checksum.
+                    if name.endswith(".json"):
+                        files.read_json(name)
+                    else:
+                        files.verify(name)
+            except DamageError as damage:
+                return str(damage)
+        return None
+
+
+def tag_of(folder_name: str) -> str:
+    """The tag that a checkpoint's folder stands for."""
+    return folder_name.removeprefix(INCOMING).removeprefix(REPLACED)
+
+
+def read_if_there(store: Store, name: str) -> bytes | None:
+    """A small file's content, or None if there is no such file."""
+    try:
+        return store.read(name)
+    except FileNotFoundError:
+        return None
+
+
+def missing_file(store: Store, sizes: dict[str, int]) -> str | None:
+    """A clause on the first of these files that is missing or hasn't its size; None if there is none."""
+    found = store.sizes()
+    for name, size in sizes.items():
+        if name not in found:
             return f"it is incomplete: {name} is missing"
-        if found != size:
-            return f"it is incomplete: {name} has {found:,} bytes, not {size:,}"
+        if found[name] != size:
+            return f"it is incomplete: {name} has {found[name]:,} bytes, not {size:,}"
     return None
+
+
+def looks_like_checkpoint(store: Store) -> bool:
+    """Whether a folder has our files or DeepSpeed's."""
+    return any(re.fullmatch(rf"{OURS}/[^.].*|[^/]*model_states\.pt", name) for name in store.sizes(depth=2))
 
 
 # Finding checkpoints
 
 
-def list_checkpoints(dir: str | os.PathLike[str]) -> list[Checkpoint]:
-    """The checkpoints in a folder, complete or not, in the order in which they were saved.
+def list_checkpoints(dir: Location) -> list[Checkpoint]:
+    """The checkpoints in a folder, sound or not, in the order in which they were saved.
+
+    One that is being written or removed, or was when its job was killed, isn't among them.
 
     Args:
-        dir: The folder that was given to `save_checkpoint`. If it doesn't exist, it has none.
+        dir: The path or URL that was given to `save_checkpoint`. If it doesn't exist, it has none.
 
     Example:
         complete = [checkpoint for checkpoint in list_checkpoints("run/checkpoints") if not checkpoint.problem()]
     """
-    root = Path(dir)
-    if not root.is_dir():
-        return []
-    found = []
-    for path in root.iterdir():
-        hidden = path.name.startswith(".") and not _awaits_replacement(path)
-        if not hidden and _looks_like_checkpoint(path):
-            found.append(Checkpoint.at(path))
-    return sorted(found, key=lambda checkpoint: (checkpoint.sequence, checkpoint.tag))
+    root = open_store(dir)
+    folders = root.folders()
+    # Where a tag has several folders, the first of these that counts is the checkpoint.
+    names = [name for name in folders if name.startswith(INCOMING)]
+    names += [name for name in folders if not name.startswith(".")]
+    names += [name for name in folders if name.startswith(REPLACED)]
+    if LATEST in names and latest_tag(root) != LATEST:
+        # It is a link to one of the others.
+        names.remove(LATEST)
+    by_tag: dict[str, Checkpoint] = {}
+    for name in names:
+        store = root.child(name)
+        checkpoint = Checkpoint.at(store.location)
+        if checkpoint.manifest or _is_damaged_or_foreign(store, name):
+            by_tag.setdefault(checkpoint.tag, checkpoint)
+    return sorted(by_tag.values(), key=lambda checkpoint: (checkpoint.sequence, checkpoint.tag))
 
 
-def find_checkpoint(dir: str | os.PathLike[str], tag: str | None = None) -> Checkpoint | None:
-    """The checkpoint that `load_checkpoint` would load.
+def _is_damaged_or_foreign(store: Store, name: str) -> bool:
+    """Whether a folder without a sound manifest is a checkpoint all the same, and not one in the making."""
+    return not name.startswith(INCOMING) and store.stamp(UNFINISHED) is None and looks_like_checkpoint(store)
+
+
+def find_checkpoint(dir: Location, tag: str | None = None, *, verify: bool = False) -> Checkpoint | None:
+    """The checkpoint that `load_checkpoint` would try first.
 
     Args:
-        dir: The folder that was given to `save_checkpoint`.
-        tag: The checkpoint's name. By default the latest; if that is incomplete, the newest complete one, with a
-            warning.
+        dir: The path or URL that was given to `save_checkpoint`.
+        tag: The checkpoint's name. By default the latest; if that has a problem, the newest without one, with a
+            warning. Those that the latest descends from come first.
+        verify: Whether to read all its files, as loading does, and not only take the quick look of `problem`.
 
     Returns:
-        A complete checkpoint. None if no tag is given, and the folder has no checkpoint at all or doesn't exist.
+        None if no tag is given, and the folder has no checkpoint at all or doesn't exist.
 
     Raises:
-        ResumeError: If `tag` is missing or incomplete; if no checkpoint is complete; if the latest is DeepSpeed's
+        ResumeError: If `tag` is missing or has a problem; if all checkpoints have one; if the latest is DeepSpeed's
             alone or of a newer format; or if `dir` is itself a checkpoint.
 
     Example:
         checkpoint = find_checkpoint("run/checkpoints")
         steps_done = 0 if checkpoint is None else checkpoint.step
     """
-    root = Path(dir)
-    by_tag = {checkpoint.tag: checkpoint for checkpoint in list_checkpoints(root)}
+    return choose_checkpoint(open_store(dir), tag, Checkpoint.verify if verify else Checkpoint.problem)
+
+
+def choose_checkpoint(
+    root: Store, tag: str | None, problem_of: Callable[[Checkpoint], str | None]
+) -> Checkpoint | None:
+    """`find_checkpoint`, with the caller's own judgement of each checkpoint."""
+    by_tag = {checkpoint.tag: checkpoint for checkpoint in list_checkpoints(root.location)}
     if tag is not None:
-        return _find_tagged(root, by_tag, tag)
-    if root.is_file() or _looks_like_checkpoint(root):
-        raise ResumeError(f"{root} isn't a folder of checkpoints. Pass {str(root.parent)!r}, with tag={root.name!r}.")
-    return _find_latest(root, by_tag)
-
-
-def _find_tagged(root: Path, by_tag: dict[str, Checkpoint], tag: str) -> Checkpoint:
-    if tag not in by_tag:
-        raise ResumeError(f"{root} has no checkpoint {tag!r}. Its checkpoints are {list(by_tag)}.")
-    checkpoint = by_tag[tag]
-    problem = checkpoint.problem()
-    if problem:
-        raise ResumeError(f"{checkpoint.path} can't be loaded: {problem}. Its folder also has {list(by_tag)}.")
-    return checkpoint
-
-
-def _find_latest(root: Path, by_tag: dict[str, Checkpoint]) -> Checkpoint | None:
-    tag = latest_tag(root)
-    if tag is None and not by_tag:
+        if tag not in by_tag:
+            raise ResumeError(f"{root.location} has no checkpoint {tag!r}. Its checkpoints are {list(by_tag)}.")
+        problem = problem_of(by_tag[tag])
+        if problem:
+            raise ResumeError(f"{by_tag[tag].path} can't be loaded: {problem}. Its folder also has {list(by_tag)}.")
+        return by_tag[tag]
+    _require_folder_of_checkpoints(root)
+    latest = latest_tag(root)
+    if latest is None and not by_tag:
         return None
-    if tag is None:
-        return _fall_back(root, by_tag, "no checkpoint is marked latest")
-    if tag not in by_tag:
-        return _fall_back(root, by_tag, f"the latest checkpoint, {tag}, can't be loaded: it is missing")
-    latest = by_tag[tag]
-    problem = latest.problem()
-    if problem is None:
-        return latest
-    # These aren't damaged, so falling back would throw away training that can still be had.
-    if latest.is_newer or not latest.is_ours:
-        raise ResumeError(
-            f"{latest.path} can't be loaded: {problem}. To go on from a checkpoint of DeepSpeed's alone, use "
-            "engine.load_checkpoint, and then data.load_state_dict or data.restart."
-        )
-    return _fall_back(root, by_tag, f"the latest checkpoint, {tag}, can't be loaded: {problem}")
-
-
-def _fall_back(root: Path, by_tag: dict[str, Checkpoint], trouble: str) -> Checkpoint:
-    """The newest complete checkpoint. `trouble` says why it isn't the latest."""
-    for checkpoint in reversed(by_tag.values()):
-        if checkpoint.problem() is None:
-            log.warning("In %s %s. Falling back to the newest complete one, %s.", root, trouble, checkpoint.tag)
+    if latest is None:
+        return _fall_back(root, list(by_tag.values()), problem_of, "no checkpoint is marked latest")
+    problem = "it is missing"
+    if latest in by_tag:
+        checkpoint = by_tag.pop(latest)
+        problem = problem_of(checkpoint)
+        if problem is None:
             return checkpoint
-    problems = "".join(f"\n  {checkpoint.tag}: {checkpoint.problem()}" for checkpoint in by_tag.values())
-    raise ResumeError(f"In {root} {trouble}, and no other is complete. To start over, use another folder.{problems}")
+        # These aren't damaged, so falling back would throw away training that can still be had.
+        if checkpoint.is_newer or not checkpoint.is_ours:
+            raise ResumeError(
+                f"{checkpoint.path} can't be loaded: {problem}. To go on from a checkpoint of DeepSpeed's alone, use "
+                "engine.load_checkpoint, and then data.load_state_dict or data.restart."
+            )
+    trouble = f"the latest checkpoint, {latest}, can't be loaded: {problem}"
+    return _fall_back(root, list(by_tag.values()), problem_of, trouble)
 
 
-def latest_tag(root: Path) -> str | None:
-    """The tag in the folder's `latest` file, which a user may have edited. None if that is missing or empty."""
-    try:
-        text = (root / LATEST).read_text(encoding="utf-8-sig", errors="replace")
-    except FileNotFoundError:
-        return None
+def _require_folder_of_checkpoints(root: Store) -> None:
+    is_file = isinstance(root.location, Path) and root.location.is_file()
+    if is_file or looks_like_checkpoint(root):
+        parent, _, name = str(root.location).rpartition("/")
+        raise ResumeError(f"{root.location} isn't a folder of checkpoints. Pass {parent or '.'!r}, with tag={name!r}.")
+
+
+def _fall_back(
+    root: Store, others: list[Checkpoint], problem_of: Callable[[Checkpoint], str | None], trouble: str
+) -> Checkpoint:
+    """The best of the checkpoints other than the latest. `trouble` says why it isn't the latest."""
+    abandoned = abandoned_ids(root)
+    problems = []
+    for checkpoint in sorted(others, key=lambda checkpoint: (checkpoint.id in abandoned, -checkpoint.sequence)):
+        problem = problem_of(checkpoint) if checkpoint.is_finite else "its weights aren't finite"
+        if problem is None:
+            aside = " The latest doesn't descend from it." if checkpoint.id in abandoned else ""
+            log.warning(
+                "In %s %s. Falling back to the newest complete one, %s.%s",
+                root.location,
+                trouble,
+                checkpoint.tag,
+                aside,
+            )
+            return checkpoint
+        log.warning("In %s, %s can't be loaded: %s.", root.location, checkpoint.tag, problem)
+        problems.append(f"\n  {checkpoint.tag}: {problem}")
+    raise ResumeError(
+        f"In {root.location} {trouble}, and no other is complete. To start over, use another folder.{''.join(problems)}"
+    )
+
+
+def latest_tag(root: Store) -> str | None:
+    """The tag that a folder's `latest` names, which a user may have edited, or made a link to a checkpoint."""
+    if root.child(LATEST).sizes(depth=1):
+        target = root.link_target(LATEST)
+        is_beside = target is not None and target.parent == Path(root.location).resolve()
+        return target.name if target is not None and is_beside else LATEST
+    text = (read_if_there(root, LATEST) or b"").decode("utf-8-sig", errors="replace")
     return text.strip() or None
 
 
-def _looks_like_checkpoint(path: Path) -> bool:
-    """Whether this is a folder with our files or DeepSpeed's."""
-    return path.is_dir() and ((path / OURS).is_dir() or any(path.glob("*model_states.pt")))
-
-
-def _awaits_replacement(path: Path) -> bool:
-    """Whether this was moved aside for a checkpoint that hasn't taken its place."""
-    return path.name.startswith(REPLACED) and not _place_before_replacement(path).exists()
-
-
-def _place_before_replacement(path: Path) -> Path:
-    return path.with_name(path.name.removeprefix(REPLACED))
-
-
-# Making room for one
-
-
-def check_tag(tag: str) -> None:
-    """Raise `DataError` unless `tag` is a plain folder name that can't be taken for one of the special ones."""
-    if not tag or tag != tag.strip() or tag.startswith(".") or "/" in tag or tag == LATEST:
-        raise DataError(f"tag={tag!r} can't name a checkpoint. Use a plain folder name other than 'latest'.")
-
-
-def staged_path(root: Path, tag: str) -> Path:
-    """The folder that the ranks write a checkpoint to, before it is committed."""
-    return root / STAGING / tag
-
-
-def prepare(root: Path, tag: str) -> None:
-    """Clear away what an interrupted save left, and make the folder that the ranks write to.
-
-    Raises:
-        DataError: If something other than a checkpoint or an empty folder has the name `tag`.
-    """
-    target = root / tag
-    if target.exists() and not _looks_like_checkpoint(target) and not _is_empty_folder(target):
-        raise DataError(f"{target} exists and isn't a checkpoint, so saving would destroy it. Use another tag.")
-    root.mkdir(parents=True, exist_ok=True)
-    for path in root.glob(f"{REPLACED}*"):
-        if _awaits_replacement(path):
-            path.rename(_place_before_replacement(path))
-        else:
-            remove(path)
-    discard_staging(root)
-    (staged_path(root, tag) / OURS).mkdir(parents=True)
-
-
-def _is_empty_folder(path: Path) -> bool:
-    return path.is_dir() and not any(path.iterdir())
-
-
-def discard_staging(root: Path) -> None:
-    """Delete the staging folder, as far as that can be done. What is left is tried again at the next save."""
-    shutil.rmtree(root / STAGING, ignore_errors=True)
-
-
-def remove(checkpoint: Path) -> None:
-    """Delete a checkpoint. It is moved out of sight first, so that a half-deleted one is never seen."""
-    trash = checkpoint.parent / STAGING / ".deleting"
-    trash.mkdir(parents=True, exist_ok=True)
-    moved = checkpoint.rename(trash / checkpoint.name)
-    shutil.rmtree(moved, ignore_errors=True)
+def abandoned_ids(root: Store) -> set[str]:
+    """The ids of the checkpoints that the latest doesn't descend from. They only order the fallbacks."""
+    try:
+        return set(map(str, json.loads(read_if_there(root, ABANDONED) or b"[]")))
+    except (ValueError, TypeError):
+        log.warning(
+            "%s/%s is damaged, so checkpoints are tried in the order of saving alone.", root.location, ABANDONED
+        )
+        return set()

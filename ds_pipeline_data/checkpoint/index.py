@@ -4,11 +4,10 @@ It has a `SavedStage` for each stage and tensor rank, under the key "<stage>.<te
 """
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from ..engines.records import Fragment, Location
-from .files import read_json
+from .files import CheckpointFiles
 from .names import INDEX
 
 
@@ -135,7 +134,7 @@ def index_to_json(stages: list[SavedStage]) -> dict[str, Any]:
     return {stage.key: stage.to_json() for stage in stages}
 
 
-def read_index(checkpoint: Path) -> list[SavedStage]:
+def read_index(files: CheckpointFiles) -> list[SavedStage]:
     """The stages that saved a checkpoint, in the order of their keys. Raises `ResumeError` if it can't be read."""
-    stored = read_json(checkpoint / INDEX)
+    stored = files.read_json(INDEX)
     return [SavedStage.from_json(key, stored[key]) for key in sorted(stored)]

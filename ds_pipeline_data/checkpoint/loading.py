@@ -1,11 +1,12 @@
-"""Loading a checkpoint on any layout. Everything is checked on every rank before anything changes."""
+"""Loading a checkpoint on any layout. Every rank verifies and checks all that it reads before anything changes."""
 
 import dataclasses
 import math
 import operator
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Self, TypeVar, cast
 
 from ..engines.accelerator import restore_generators
 from ..engines.protocol import Engine
@@ -14,15 +15,21 @@ from ..errors import DataError, ResumeError
 from ..log import log
 from ..ranks.layout import Layout
 from ..state.json_values import decode
+from ..storage.locations import Location, check_writable, identity, open_store
+from ..storage.store import Store
 from . import names
-from .files import read_json
-from .folder import Checkpoint, find_checkpoint
+from .files import CheckpointFiles, DamageError
+from .folder import Checkpoint, choose_checkpoint, list_checkpoints
+from .lineage import Lineage
 from .reshard.plan import EnginePlan
+from .saving import Saver
+
+T = TypeVar("T")
 
 
 def open_checkpoint(
     engine: Engine,
-    dir: str | os.PathLike[str],
+    dir: Location,
     *,
     tag: str | None,
     missing_ok: bool,
@@ -33,7 +40,7 @@ def open_checkpoint(
     Args:
         engine: This rank's engine.
         dir: The folder of checkpoints.
-        tag: The checkpoint's name; by default the one that `find_checkpoint` chooses.
+        tag: The checkpoint's name; by default the first sound one in the order of `find_checkpoint`.
         missing_ok: Whether a folder without any checkpoint gives None, and not an error.
         engine_options: Any of the fields of `LoadOptions`.
 
@@ -42,28 +49,86 @@ def open_checkpoint(
         ResumeError: On every rank, if the checkpoint is missing or damaged, or doesn't fit the engine on any.
 
     Example:
-        checkpoint = open_checkpoint(engine, "run", tag=None, missing_ok=False, engine_options={})
-        ...  # Move the data to checkpoint.data_state. If that is refused, the engine is still untouched.
-        client_state = checkpoint.load_into_engine()
+        with open_checkpoint(engine, "run", tag=None, missing_ok=False, engine_options={}) as checkpoint:
+            ...  # Move the data to checkpoint.data_state. If that is refused, the engine is still untouched.
+            client_state = checkpoint.load_into_engine()
     """
     options = _load_options(engine_options)
     team = engine.team()
+    root = team.together(lambda: open_store(dir))
+    # A save in flight may be the very checkpoint that is wanted.
+    team.together(Saver.of(engine).finish)
+    # By path, what is wrong with the checkpoints that have been tried.
+    damage: dict[str, str] = {}
 
     # One rank chooses, because the others may see a shared folder a moment earlier or later.
     def choose() -> Checkpoint | None:
         if not engine.layout.speaks:
             return None
-        found = find_checkpoint(dir, None if tag is None else str(tag))
+        name = None if tag is None else str(tag)
+        found = choose_checkpoint(root, name, lambda other: damage.get(str(other.path)) or other.incompleteness())
         if found is None and not missing_ok:
             raise ResumeError(
-                f"{os.fspath(dir)} has no checkpoint. Check the path, or pass missing_ok=True for a new run."
+                f"{root.location} has no checkpoint. Check the path, or pass missing_ok=True for a new run."
             )
         return found
 
-    checkpoint = team.agree(team.together(choose))
-    if checkpoint is None:
-        return None
-    return team.together(lambda: OpenCheckpoint(engine, checkpoint, options), f"checking {checkpoint.path}")
+    while True:
+        checkpoint = team.agree(team.together(choose))
+        if checkpoint is None:
+            team.together(lambda: _check_for_new_run(root, engine.layout))
+            return None
+        try:
+            return _open_if_sound(engine, root, checkpoint, options)
+        except DamageError as error:
+            damage[str(checkpoint.path)] = str(error)
+
+
+def _check_for_new_run(root: Store, layout: Layout) -> None:
+    """A new run is likely to save where it has looked, so it should hear now if it can't."""
+    location = root.location
+    if not isinstance(location, Path):
+        # On every rank, since each host has its own credentials. A bucket that doesn't exist lists as empty, too.
+        check_writable(root)
+        return
+    nearest = next(folder for folder in (location.absolute(), *location.absolute().parents) if folder.exists())
+    if layout.speaks and not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        log.warning("%s has no checkpoint, and none can be saved there: %s can't be written.", location, nearest)
+
+
+def _open_if_sound(engine: Engine, root: Store, checkpoint: Checkpoint, options: LoadOptions) -> "OpenCheckpoint":
+    """Every rank verifies what it will read. If any finds damage, all raise the same `DamageError`."""
+    team = engine.team()
+    files = checkpoint.files()
+
+    def on_all_ranks(work: Callable[[], T]) -> T:
+        def holding_damage() -> tuple[T | None, str | None]:
+            try:
+                return work(), None
+            except DamageError as error:
+                return None, str(error)
+
+        result, own_damage = team.together(holding_damage, f"checking {checkpoint.path}")
+        damage = team.agree(own_damage, lambda one, other: one or other)
+        if damage is not None:
+            raise DamageError(damage)
+        return cast(T, result)
+
+    try:
+        opened = on_all_ranks(lambda: OpenCheckpoint(engine, root, checkpoint, files, options))
+        if options.load_optimizer_states and not options.load_module_only:
+            # Damage to a file that this layout doesn't need is a sign of more. They are few, and shared out.
+            read_somewhere: set[str] = team.agree(files.verified, set.union)
+            unread = sorted(set(files.names) - read_somewhere)
+            on_all_ranks(lambda: files.verify_all(unread[engine.layout.rank :: engine.layout.world_size]))
+        # The engine's own loading is collective, so all ranks use it or none does.
+        opened.by_engine = team.agree(opened.by_engine, operator.or_)
+        if opened.by_engine:
+            on_all_ranks(files.folder)
+    except BaseException:
+        files.close()
+        raise
+    return opened
 
 
 def _load_options(engine_options: Mapping[str, Any]) -> LoadOptions:
@@ -75,15 +140,18 @@ def _load_options(engine_options: Mapping[str, Any]) -> LoadOptions:
 
 
 class OpenCheckpoint:
-    """A checkpoint that this rank has found it can load. `open_checkpoint` makes one.
+    """A checkpoint that this rank has found it can load. `open_checkpoint` makes one; leaving `with` closes it.
 
     Attributes:
         data_state: On a reader, the data state that all readers share. None on the other ranks.
         shard_states: On a reader, the `DataFiles.own_shards` of each saved reader that had any of the shards which
             fall to this one. Empty if the source isn't sharded, and on the other ranks.
+        by_engine: Whether the optimizer's state can't be read by name, so that DeepSpeed must load it.
     """
 
-    def __init__(self, engine: Engine, checkpoint: Checkpoint, options: LoadOptions) -> None:
+    def __init__(
+        self, engine: Engine, root: Store, checkpoint: Checkpoint, files: CheckpointFiles, options: LoadOptions
+    ) -> None:
         if engine.optimizer is not None and engine.optimizer.has_lost_groups:
             raise ResumeError(
                 "the last step failed inside the optimizer, and ZeRO has dropped all but one of its parameter groups, "
@@ -92,19 +160,30 @@ class OpenCheckpoint:
         layout = engine.layout
         self._engine = engine
         self._checkpoint = checkpoint
-        self._plan = EnginePlan(engine, checkpoint, options)
+        self._files = files
+        self._plan = EnginePlan(engine, checkpoint, files, options)
+        self.by_engine = self._plan.needs_engine_loader
+        self._lineage = Lineage()
+        if layout.speaks:
+            self._lineage = Lineage.after_loading(checkpoint, identity(root), lambda: list_checkpoints(root.location))
 
         # A rank's generators mean nothing to a rank in another place.
         self._generators: dict[str, Any] | None = None
         if self._plan.same_grid and not options.load_module_only:
             file = names.generators_file(replica=layout.replica, member=layout.member)
-            self._generators = decode(read_json(checkpoint.path / file))
+            self._generators = decode(files.read_json(file))
 
         self.data_state: dict[str, Any] | None = None
         self.shard_states: list[dict[str, Any]] = []
         if layout.reads:
-            self.data_state = checkpoint.data_state()
-            self.shard_states = _read_shard_states(checkpoint, layout)
+            self.data_state = files.read_json(names.STATE)
+            self.shard_states = _read_shard_states(checkpoint, files, layout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._files.close()
 
     def load_into_engine(self) -> dict[str, Any]:
         """Load the weights, optimizer, scheduler, counters and generators. Every rank calls this.
@@ -118,17 +197,16 @@ class OpenCheckpoint:
             DataError: On every rank, if it fails on any. The engine may then be partly loaded.
         """
         team = self._engine.team()
-        # The engine's own loading is collective, so all ranks use it or none does.
-        by_engine = team.agree(self._plan.needs_engine_loader, operator.or_)
         repartitioned = team.agree(not self._plan.same_layers, operator.or_)
-        team.together(lambda: self._load(by_engine), f"loading {self._checkpoint.path}")
+        team.together(self._load, f"loading {self._checkpoint.path}")
+        Saver.of(self._engine).lineage = self._lineage
         if self._engine.layout.speaks:
             self._log_what_changed(repartitioned)
         return dict(self._plan.client_state)
 
-    def _load(self, by_engine: bool) -> None:
+    def _load(self) -> None:
         self._engine.discard_failed_step()
-        self._plan.apply(by_engine)
+        self._plan.apply(self.by_engine)
         if self._generators is not None:
             restore_generators(self._generators)
 
@@ -153,7 +231,7 @@ class OpenCheckpoint:
         log.info("%s", " ".join(sentences))
 
 
-def _read_shard_states(checkpoint: Checkpoint, layout: Layout) -> list[dict[str, Any]]:
+def _read_shard_states(checkpoint: Checkpoint, files: CheckpointFiles, layout: Layout) -> list[dict[str, Any]]:
     """The files of those saved readers that may have had a shard of this reader's."""
     if names.reader_file(0) not in checkpoint.manifest["files"]:
         return []
@@ -161,4 +239,4 @@ def _read_shard_states(checkpoint: Checkpoint, layout: Layout) -> list[dict[str,
     # Shard s belongs to replica s % replicas. So its saved and its present owner are equal modulo this.
     stride = math.gcd(saved_replicas, layout.replicas)
     owners = range(layout.replica % stride, saved_replicas, stride)
-    return [read_json(checkpoint.path / names.reader_file(replica)) for replica in owners]
+    return [files.read_json(names.reader_file(replica)) for replica in owners]

@@ -1,11 +1,27 @@
-"""The names of our files, relative to a checkpoint's folder. They are part of the stored format."""
+"""The names of our files. They are part of the stored format."""
 
 FORMAT = 1
 
+# In a folder of checkpoints
+
+# The tag to load, as DeepSpeed has it.
+LATEST = "latest"
+# The ids of the checkpoints that the latest doesn't descend from, if there are any.
+ABANDONED = ".abandoned"
+# Before a tag: a checkpoint that is to take the place of another of that tag. It counts once it has a manifest.
+INCOMING = ".incoming-"
+# What a save of release 0.1.0 may have left: a checkpoint that was moved aside, and a folder of files that never count.
+REPLACED = ".replaced-"
+STAGING = ".saving"
+
+# In a checkpoint's folder
+
 # The subfolder that holds all of them.
 OURS = "ds_pipeline_data"
-# Written last. It lists every other file with its size.
+# Written last. It lists every other file with its size and checksum.
 MANIFEST = f"{OURS}/manifest.json"
+# Written first, and deleted last. With it and without a manifest, the checkpoint is being written or removed.
+UNFINISHED = f"{OURS}/unfinished.json"
 # The data state that all readers share.
 STATE = f"{OURS}/state.json"
 INDEX = f"{OURS}/index.json"

@@ -1,21 +1,21 @@
-"""One rank's part of a save: writing its files to the staging folder, and reporting what it wrote."""
+"""One rank's part of a save: making its files, and reporting what is in them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, Protocol, cast
 
 import safetensors.torch
 import torch
 
 from ..engines.accelerator import capture_generators
-from ..engines.protocol import Engine, WriteContent
+from ..engines.protocol import Engine, StateWriter
 from ..engines.records import Location, OptimizerLayout
-from ..errors import DataError
 from ..ranks.layout import Layout
 from ..state.json_values import encode
+from ..storage.checksums import FileSum, write_with_checksum
+from ..storage.store import Store, WriteContent
 from . import names
-from .files import compact_json, sync
+from .files import compact_json
 from .index import OptimizerShare, SavedStage, SavedWeight
 
 
@@ -40,64 +40,62 @@ class RankReport:
 
     Attributes:
         layout: Which rank it is.
-        sizes: The size of each of its files, by name.
+        is_finite: Whether its share of the trainable weights is.
+        scripts: DeepSpeed's recovery scripts, by name; only rank 0 has any.
         stage: From replica 0, its stage's entry in the index, with no optimizer shares yet. None from the others.
         share: What it saved of the optimizer, if anything.
     """
 
     layout: Layout
-    sizes: dict[str, int]
+    is_finite: bool
+    scripts: dict[str, bytes]
     stage: SavedStage | None
     share: OptimizerShare | None
 
 
-class StagingWriter:
-    """Writes files into a staged checkpoint, and syncs each.
+class FileWriter(StateWriter, Protocol):
+    """Takes one rank's files: the engine's, and ours."""
+
+    def write_bytes(self, name: str, data: bytes) -> None:
+        """Make the file of this name in the checkpoint."""
+
+
+class StoreWriter:
+    """A `FileWriter` that writes each file at once, durably, to a checkpoint's folder.
 
     Attributes:
-        path: The staged checkpoint's folder.
-        sizes: The size of each file written so far, by name.
+        sums: The size and checksum of each file written so far, by name.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.sizes: dict[str, int] = {}
+    copies_tensors = False
 
-    def write(self, name: str, write_content: WriteContent) -> None:
-        """Make the file `name` by calling `write_content` with its path. Raises `DataError` if the disk refuses."""
-        path = self.path / name
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_content(path)
-            sync(path)
-        except (OSError, RuntimeError) as error:
-            # torch.save hides a failed write behind a RuntimeError of its own.
-            cause = error.__context__ if isinstance(error.__context__, OSError) else error
-            raise DataError(
-                f"{path} could not be written ({cause}). The earlier checkpoints are unharmed. Free some space or "
-                "mend the folder's permissions, and save again."
-            ) from error
-        self.sizes[name] = path.stat().st_size
+    def __init__(self, folder: Store) -> None:
+        self._folder = folder
+        self.sums: dict[str, FileSum] = {}
 
-    def write_json(self, name: str, value: Any) -> None:
-        """Make the file `name` of a JSON-safe value."""
-        self.write(name, lambda path: path.write_text(compact_json(value)))
+    def write_state(self, name: str, state: Any) -> None:
+        self._write(name, lambda sink: torch.save(state, cast(BinaryIO, sink)))
+
+    def write_bytes(self, name: str, data: bytes) -> None:
+        self._write(name, lambda sink: sink.write(data))
+
+    def _write(self, name: str, content: WriteContent) -> None:
+        self.sums[name] = write_with_checksum(self._folder, name, content)
 
 
 def write_rank_files(
     engine: Engine,
     data: DataFiles | None,
-    staged: Path,
+    writer: FileWriter,
     client_state: Mapping[str, Any] | None,
     engine_options: Mapping[str, Any],
 ) -> RankReport:
-    """Write this rank's files, the engine's and ours, into the folder `staged`. Every rank calls this."""
+    """Give `writer` this rank's files, the engine's and ours. Every rank calls this."""
     layout = engine.layout
-    writer = StagingWriter(staged)
 
     # Once key by key, for those who load with DeepSpeed alone; and once whole, because the engine reserves some keys.
     user_state = dict(client_state or {})
-    engine.save(staged, {**user_state, names.CLIENT_STATE_KEY: user_state}, writer.write, engine_options)
+    scripts = engine.save(writer, {**user_state, names.CLIENT_STATE_KEY: user_state}, engine_options)
 
     optimizer = None if engine.optimizer is None else engine.optimizer.layout()
     stage = None
@@ -109,15 +107,15 @@ def write_rank_files(
         share = OptimizerShare(optimizer.file, optimizer.fragments)
 
     generators_file = names.generators_file(replica=layout.replica, member=layout.member)
-    writer.write_json(generators_file, encode(capture_generators()))
+    writer.write_bytes(generators_file, compact_json(encode(capture_generators())))
     if data is not None and data.own_shards is not None:
-        writer.write_json(names.reader_file(layout.replica), data.own_shards)
+        writer.write_bytes(names.reader_file(layout.replica), compact_json(data.own_shards))
     if data is not None and layout.speaks:
-        writer.write_json(names.STATE, data.shared)
-    return RankReport(layout, writer.sizes, stage, share)
+        writer.write_bytes(names.STATE, compact_json(data.shared))
+    return RankReport(layout, engine.model.is_finite(layout.replica, layout.replicas), scripts, stage, share)
 
 
-def _complete_weights(engine: Engine, writer: StagingWriter, exclude_frozen: bool) -> dict[str, SavedWeight]:
+def _complete_weights(engine: Engine, writer: FileWriter, exclude_frozen: bool) -> dict[str, SavedWeight]:
     """Write the tensors that the engine has left out, and return where each of this stage's weights lies."""
     extra_file = names.extra_weights_file(stage=engine.layout.stage, tensor_rank=engine.layout.tensor_rank)
     extra_tensors = {}
@@ -135,7 +133,7 @@ def _complete_weights(engine: Engine, writer: StagingWriter, exclude_frozen: boo
         else:
             saved[weight.name] = SavedWeight(weight.shape)
     if extra_tensors:
-        writer.write(extra_file, lambda path: safetensors.torch.save_file(extra_tensors, path))
+        writer.write_bytes(extra_file, safetensors.torch.save(extra_tensors))
     return saved
 
 

@@ -18,12 +18,13 @@ from .accelerator import capture_generators, restore_generators
 from .failed_step import discard_failed_step
 from .model import DeepSpeedModel
 from .optimizer import DeepSpeedOptimizer
-from .protocol import Engine, Scheduler, StageModel, StageOptimizer, WriteFile
+from .protocol import Engine, Scheduler, StageModel, StageOptimizer, StateWriter
 from .records import Counters, LoadOptions
 from .saving import save_engine
 
 # By DeepSpeed engine. A team doesn't refer to its engine, so this keeps no model alive.
 _teams: weakref.WeakKeyDictionary[Any, Team] = weakref.WeakKeyDictionary()
+_background_teams: weakref.WeakKeyDictionary[Any, Team] = weakref.WeakKeyDictionary()
 
 
 def adapt(deepspeed_engine: Any) -> Engine:
@@ -77,11 +78,17 @@ class DeepSpeedAdapter:
         return self._engine.device
 
     def team(self) -> Team:
-        if self._engine not in _teams:
+        return self._team_in(_teams)
+
+    def background_team(self) -> Team:
+        return self._team_in(_background_teams)
+
+    def _team_in(self, teams: weakref.WeakKeyDictionary[Any, Team]) -> Team:
+        if self._engine not in teams:
             team = Team(self._layout)
             team.connect(self.device)
-            _teams[self._engine] = team
-        return _teams[self._engine]
+            teams[self._engine] = team
+        return teams[self._engine]
 
     # Steps
 
@@ -225,9 +232,9 @@ class DeepSpeedAdapter:
         return bool(self._engine.use_node_local_storage())
 
     def save(
-        self, folder: Path, client_state: Mapping[str, Any], write_file: WriteFile, options: Mapping[str, Any]
-    ) -> None:
-        save_engine(self._engine, folder, client_state, write_file, options)
+        self, writer: StateWriter, client_state: Mapping[str, Any], options: Mapping[str, Any]
+    ) -> dict[str, bytes]:
+        return save_engine(self._engine, writer, client_state, options)
 
     def load(self, folder: Path, options: LoadOptions) -> None:
         self._engine.load_checkpoint(str(folder.parent), folder.name, **dataclasses.asdict(options))

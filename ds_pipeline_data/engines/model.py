@@ -37,6 +37,15 @@ class DeepSpeedModel:
     def parameters(self) -> dict[str, torch.nn.Parameter]:
         return dict(self._module.named_parameters())
 
+    @torch.no_grad()
+    def is_finite(self, share: int, shares: int) -> bool:
+        trainable = [parameter for parameter in self._module.parameters() if parameter.requires_grad][share::shares]
+        if not trainable:
+            return True
+        # A finite sum settles it quickly, with one wait for the device. One that isn't may only have overflowed.
+        sums = torch.stack([parameter.sum().abs().float() for parameter in trainable])
+        return bool(sums.isfinite().all()) or all(bool(parameter.isfinite().all()) for parameter in trainable)
+
     def weights(self) -> list[Weight]:
         tied_copies = self._tied_copies()
         return [

@@ -11,10 +11,16 @@ from ..ranks.layout import Layout
 from ..ranks.team import Team
 from .records import Counters, LoadOptions, OptimizerLayout, Weight
 
-# Writes one file's content to the path that it is given.
-WriteContent = Callable[[Path], object]
-# Makes one file of a checkpoint, given its name within the checkpoint's folder.
-WriteFile = Callable[[str, WriteContent], None]
+
+class StateWriter(Protocol):
+    """Takes the engine's files as it saves."""
+
+    @property
+    def copies_tensors(self) -> bool:
+        """Whether it copies each tensor's elements itself, so that the engine needn't part views from their storage."""
+
+    def write_state(self, name: str, state: Any) -> None:
+        """Make the file of this name in the checkpoint, as `torch.save` would. `state` may change afterwards."""
 
 
 class StageModel(Protocol):
@@ -33,6 +39,9 @@ class StageModel(Protocol):
 
     def parameters(self) -> dict[str, torch.nn.Parameter]:
         """This rank's parameters, by name."""
+
+    def is_finite(self, share: int, shares: int) -> bool:
+        """Whether the trainable parameters are finite. Replicas hold the same ones, so each looks at a share."""
 
     def weights(self) -> list[Weight]:
         """Every entry of this rank's state dict."""
@@ -96,6 +105,9 @@ class Engine(Protocol):
 
     def team(self) -> Team:
         """The links to the other ranks. An engine has one team; the first call connects it, and is collective."""
+
+    def background_team(self) -> Team:
+        """Other links to the same ranks, for a thread that saves while training uses `team`. Connected likewise."""
 
     # Steps
 
@@ -200,18 +212,20 @@ class Engine(Protocol):
         """Whether the engine is set to save to a folder of each host's own."""
 
     def save(
-        self, folder: Path, client_state: Mapping[str, Any], write_file: WriteFile, options: Mapping[str, Any]
-    ) -> None:
+        self, writer: StateWriter, client_state: Mapping[str, Any], options: Mapping[str, Any]
+    ) -> dict[str, bytes]:
         """Have the engine save itself. Every rank calls this.
 
         Args:
-            folder: The checkpoint's folder, whose name is its tag.
+            writer: Is given each file that this rank writes.
             client_state: More entries for the stage file. Those that would overwrite the engine's own are left out.
-            write_file: Called for each file that this rank writes.
             options: Further arguments for the engine's `save_checkpoint`.
 
+        Returns:
+            By name, the recovery scripts that the engine wants beside its checkpoints. Only rank 0 has any.
+
         Raises:
-            Exception: The first error of `write_file`, once no other rank is left waiting for this one.
+            Exception: The first error of `writer`, once no other rank is left waiting for this one.
         """
 
     def load(self, folder: Path, options: LoadOptions) -> None:

@@ -4,14 +4,13 @@ The engine waits at barriers while it saves. An error that escaped on one rank w
 """
 
 import os
+import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from . import upstream
-from .protocol import WriteFile
+from .protocol import StateWriter
 
 # The engine puts client state in one dict with these entries of its own, and would let it overwrite them.
 _ENGINE_KEYS = frozenset(
@@ -19,22 +18,22 @@ _ENGINE_KEYS = frozenset(
     "data_sampler random_ltd sparse_tensor_module_names skipped_steps global_steps global_samples dp_world_size "
     "mp_world_size ds_config ds_version num_experts universal_checkpoint_info checkpoint_parallel_dimensions".split()
 )
+# The engine makes paths of these, and we take the files' names from the paths. Nothing is written there.
+_FOLDER = "/checkpoints"
+_TAG = "checkpoint"
 
 
 def save_engine(
-    deepspeed_engine: Any,
-    folder: Path,
-    client_state: Mapping[str, Any],
-    write_file: WriteFile,
-    options: Mapping[str, Any],
-) -> None:
-    """Save into `folder` through `write_file`, and raise a failed write only after the engine's last barrier."""
+    deepspeed_engine: Any, writer: StateWriter, client_state: Mapping[str, Any], options: Mapping[str, Any]
+) -> dict[str, bytes]:
+    """Save through `writer`, and raise a failed write only after the engine's last barrier. Returns its scripts."""
     harmless_state = {key: value for key, value in client_state.items() if key not in _ENGINE_KEYS}
-    writer = ErrorHoldingWriter(folder, write_file)
-    with upstream.saving_through(deepspeed_engine, writer):
-        deepspeed_engine.save_checkpoint(str(folder.parent), folder.name, harmless_state, save_latest=False, **options)
-    if writer.error is not None:
-        raise writer.error
+    holding = ErrorHoldingWriter(writer)
+    with upstream.saving_through(deepspeed_engine, holding):
+        deepspeed_engine.save_checkpoint(_FOLDER, _TAG, harmless_state, save_latest=False, **options)
+    if holding.error is not None:
+        raise holding.error
+    return holding.scripts
 
 
 class ErrorHoldingWriter:
@@ -42,11 +41,12 @@ class ErrorHoldingWriter:
 
     Attributes:
         error: That error, for the caller to raise.
+        scripts: The recovery scripts that the engine has written, by name.
     """
 
-    def __init__(self, folder: Path, write_file: WriteFile) -> None:
-        self._folder = folder
-        self._write_file = write_file
+    def __init__(self, writer: StateWriter) -> None:
+        self._writer = writer
+        self.scripts: dict[str, bytes] = {}
         self.error: Exception | None = None
 
     def attempt(self, write: Callable[[], object]) -> None:
@@ -58,19 +58,24 @@ class ErrorHoldingWriter:
         except Exception as error:
             self.error = error
 
+    def take_scripts(self, copy_to: Callable[[str], None]) -> None:
+        """Keep the files that `copy_to` makes in a folder."""
+
+        def take() -> None:
+            with tempfile.TemporaryDirectory() as folder:
+                copy_to(folder)
+                self.scripts = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+        self.attempt(take)
+
     # The methods of `CheckpointEngine`
 
     def save(self, state_dict: Any, path: str) -> None:
-        def write_content(target: Path) -> None:
-            # Through a Python file, whose error names a full disk as the cause; torch's own writer's doesn't.
-            with target.open("wb") as file:
-                torch.save(state_dict, file)
-
-        name = os.path.relpath(path, self._folder)
-        self.attempt(lambda: self._write_file(name, write_content))
+        name = os.path.relpath(path, f"{_FOLDER}/{_TAG}")
+        self.attempt(lambda: self._writer.write_state(name, state_dict))
 
     def makedirs(self, path: str, exist_ok: bool = False) -> None:
-        self.attempt(lambda: os.makedirs(path, exist_ok=True))
+        pass
 
     def create(self, info: Any) -> None:
         pass
@@ -82,4 +87,4 @@ class ErrorHoldingWriter:
         return False
 
     def preserves_storage_sharing(self) -> bool:
-        return True
+        return not self._writer.copies_tensors

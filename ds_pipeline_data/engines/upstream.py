@@ -59,7 +59,7 @@ def saving_through(engine: Any, writer: Any) -> Iterator[None]:
     copy_scripts = engine._copy_recovery_script
     engine.checkpoint_engine = writer
     # The one write that doesn't go through the checkpoint engine.
-    engine._copy_recovery_script = lambda folder: writer.attempt(lambda: copy_scripts(folder))
+    engine._copy_recovery_script = lambda _: writer.take_scripts(copy_scripts)
     try:
         yield
     finally:

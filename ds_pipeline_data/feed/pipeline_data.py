@@ -2,7 +2,7 @@
 
 import inspect
 import multiprocessing.util
-import os
+import operator
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,14 +10,15 @@ from types import FrameType
 from typing import Any, NamedTuple, Self
 
 from ..checkpoint.loading import open_checkpoint
-from ..checkpoint.saving import save_checkpoint
+from ..checkpoint.saving import SaveOptions, Saver
 from ..engines.accelerator import accelerator_with_streams
 from ..engines.adapter import adapt
-from ..errors import DataError
+from ..errors import DataError, SaveError
 from ..log import log
 from ..ranks.delivery import Courier, Delivery
 from ..ranks.faults import Fault
 from ..state.run import DataState
+from ..storage.locations import Location
 from .device import PairQueue, PairsOnDevice, SideStream, pinned_copy
 from .opening import open_on_all_ranks
 from .options import Options, check_seconds, optional_whole_number, whole_number
@@ -25,10 +26,8 @@ from .planner import Limits, StepPlanner
 from .reader import Reader
 from .resuming import OnMismatch, resume
 from .saving import checkpoint_files, whole_state
-from .stopping import StopTriggers, Timer
+from .stopping import SaveRequests, StopTriggers, Timer
 from .votes import Notice, Step, Vote, merge_votes
-
-Path = str | os.PathLike[str]
 
 
 class _EngineStep(NamedTuple):
@@ -69,6 +68,8 @@ class PipelineData:
             )
         self._courier = Courier(self._team)
         self._stop_triggers = StopTriggers(self._layout.rank)
+        self._saver = Saver.of(self._engine)
+        self._save_requests = SaveRequests()
         # What is left of the present step, and the engine's step that it is for.
         self._pairs: PairQueue = deque()
         self._pairs_are_for: _EngineStep | None = None
@@ -116,12 +117,21 @@ class PipelineData:
                     f"a stop was requested by {reason}, but a bare loop can't end on all ranks at once. "
                     "Use data.steps().",
                 )
+            elif self._saver.has_failed:
+                vote.fault = self._failed_save_as_fault()
         fault = self._begin_step(None, vote).fault
         if fault is not None:
             if self._layout.reads:
                 # At once, before the other stages report their broken connections.
                 log.error("%s", fault.text)
             raise fault.error()
+
+    def _failed_save_as_fault(self) -> Fault | None:
+        try:
+            self._saver.wait()
+        except SaveError as error:
+            return Fault(self._layout.rank, str(error), SaveError)
+        return None
 
     def _begin_step(self, limits: Limits | None, vote: Vote) -> Notice:
         """Have the next step planned, and delivered to this rank. `limits` is None in a bare loop."""
@@ -169,6 +179,8 @@ class PipelineData:
         Raises:
             DataError: On every rank, before the step that a reader can't give. The run can then be saved, or the
                 data mended and `steps` called again.
+            SaveError: On every rank, before the next step after a background save has failed. Call `steps` again to
+                go on with that step.
 
         Example:
             >>> for step in data.steps(max_steps=1000):
@@ -183,7 +195,11 @@ class PipelineData:
     def _steps(self, limits: Limits, save_timer: Timer) -> Iterator[Step]:
         while True:
             began = time.perf_counter()
-            vote = Vote(stop_reason=self._stop_triggers.poll(), save_due=save_timer.is_due)
+            vote = Vote(
+                stop_reason=self._stop_triggers.poll(),
+                save_due=self._save_requests.bring_to_vote() or save_timer.is_due,
+                save_has_failed=self._saver.has_failed,
+            )
             notice = self._begin_step(limits, vote)
             self._seconds_waited += time.perf_counter() - began
             if notice.fault is not None:
@@ -191,8 +207,12 @@ class PipelineData:
             step = notice.step
             if step is None:
                 return
+            if notice.save_has_failed:
+                self._drop_step()
+                self._saver.wait()
             if step.save_due:
                 save_timer.restart()
+                self._save_requests.grant()
             if step.stop_reason is not None:
                 self._stop_triggers.clear_request()
                 if self._layout.speaks:
@@ -203,6 +223,9 @@ class PipelineData:
             finally:
                 self._is_under_steps = False
             self._require_trained(step)
+            if step.stop_reason is not None:
+                # The job is about to be killed.
+                self._saver.wait()
             if step.is_last:
                 return
 
@@ -218,8 +241,12 @@ class PipelineData:
         """Make the next step the last on all ranks. Any one rank may call it, from a signal handler too."""
         self._stop_triggers.request("request_stop()")
 
+    def request_save(self) -> None:
+        """Give the next step `save_due` on all ranks. Any one rank may call it, from a signal handler too."""
+        self._save_requests.make()
+
     def stop_on(
-        self, *, signals: Iterable[int | str] = (), file: Path | None = None, after_seconds: float | None = None
+        self, *, signals: Iterable[int | str] = (), file: Location | None = None, after_seconds: float | None = None
     ) -> None:
         """Request a stop when this rank gets a signal, sees a file, or runs out of time.
 
@@ -227,7 +254,7 @@ class PipelineData:
 
         Args:
             signals: Numbers or names, such as "SIGTERM". `close` gives their handlers back.
-            file: A path that doesn't exist yet. It is left in place, so remove it before the next start.
+            file: A path or URL that doesn't exist yet. It is left in place, so remove it before the next start.
             after_seconds: Counted from now.
         """
         self._stop_triggers.watch(signals, file, after_seconds)
@@ -310,34 +337,49 @@ class PipelineData:
 
     def save_checkpoint(
         self,
-        dir: Path,
+        dir: Location,
         *,
         tag: str | None = None,
         client_state: Mapping[str, Any] | None = None,
         keep: int | None = None,
+        wait: bool = True,
         **engine_options: Any,
     ) -> None:
         """Save the engine, the data position and the random generators, all or nothing.
 
         Args:
-            dir: A folder that all hosts share.
+            dir: A folder that all hosts share, or an fsspec URL. No other job can save there until `close`.
             tag: The checkpoint's name; by default `global_step` and the engine's step.
             client_state: Anything of your own, which `load_checkpoint` returns.
-            keep: Afterwards, delete all but this many of the checkpoints that have default tags.
+            keep: Afterwards, delete all but this many of this run's checkpoints that have default tags.
+            wait: If false, return once the state is copied to host memory, and write it while training goes on.
+                A save that is in flight is finished first.
             **engine_options: `save_latest` and `exclude_frozen_parameters`, as in DeepSpeed.
 
         Raises:
-            DataError: Some rank couldn't write. The earlier checkpoints are unharmed.
+            SaveError: Some rank couldn't write, or another job writes to the folder. The earlier checkpoints are
+                unharmed. The failure of the last background save is raised too, after this save is made or begun.
         """
         keep = optional_whole_number("keep", keep, 1)
         files = checkpoint_files(self._team, self._team.together(self._own_state))
-        save_checkpoint(
-            self._engine, files, dir, tag=tag, client_state=client_state, keep=keep, engine_options=engine_options
-        )
+        self._saver.save(self._engine, files, SaveOptions(dir, tag, client_state, keep, wait, engine_options))
+
+    def wait_for_save(self) -> None:
+        """Return when no save is in flight.
+
+        Raises:
+            SaveError: The last background save has failed, and that hasn't been raised yet.
+        """
+        self._saver.wait()
+
+    def weights_are_finite(self) -> bool:
+        """Whether the whole model's trainable weights are. If not, a save doesn't move `latest` or delete anything."""
+        own = self._engine.model.is_finite(self._layout.replica, self._layout.replicas)
+        return bool(self._team.agree(own, operator.and_))
 
     def load_checkpoint(
         self,
-        dir: Path,
+        dir: Location,
         *,
         tag: str | None = None,
         missing_ok: bool = False,
@@ -348,7 +390,7 @@ class PipelineData:
 
         Args:
             dir: As given to `save_checkpoint`.
-            tag: By default the latest complete checkpoint.
+            tag: By default the latest checkpoint; if that is damaged, the newest sound one, with a warning.
             missing_ok: Whether a folder without checkpoints means a new run.
             on_mismatch: As for `load_state_dict`.
             **engine_options: `load_module_strict`, `load_optimizer_states`, `load_lr_scheduler_states` and
@@ -363,23 +405,36 @@ class PipelineData:
         checkpoint = open_checkpoint(self._engine, dir, tag=tag, missing_ok=missing_ok, engine_options=engine_options)
         if checkpoint is None:
             return None
-        # The data first, since it can still refuse, and can then be put back.
-        self._resume(checkpoint.data_state, checkpoint.shard_states, on_mismatch)
-        return checkpoint.load_into_engine()
+        with checkpoint:
+            # The data first, since it can still refuse, and can then be put back.
+            self._resume(checkpoint.data_state, checkpoint.shard_states, on_mismatch)
+            return checkpoint.load_into_engine()
 
     def close(self) -> None:
-        """End the workers, and give back the signal handlers. Any rank may call it alone, and more than once."""
+        """Finish a save in flight, end the workers, and give back the signal handlers and the checkpoints' folder.
+
+        Any rank may call it alone, and more than once. It raises what `wait_for_save` would.
+        """
         self._is_closed = True
         self._pairs_are_for = None
-        if self._close_reader is not None:
-            self._close_reader()
-        self._stop_triggers.close()
+        try:
+            # First, so that a second signal can't end the process in mid-save.
+            self._saver.close()
+        finally:
+            if self._close_reader is not None:
+                self._close_reader()
+            self._stop_triggers.close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            self.close()
+        except SaveError:
+            # It has been logged, and mustn't hide the error that is ending the program.
+            if kind is None:
+                raise
 
 
 def _require_train_batch(frame: FrameType | None) -> None:

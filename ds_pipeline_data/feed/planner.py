@@ -245,7 +245,7 @@ class StepPlanner:
         scale = None
         if counts_terms:
             scale = loss_scale(len(built.batches) * self._team.layout.replicas, vote.loss_terms)
-        notice = Notice(step, new_shapes=self._adopt_shapes(built.batches[0]))
+        notice = Notice(step, new_shapes=self._adopt_shapes(built.batches[0]), save_has_failed=vote.save_has_failed)
         return Plan(notice, [batch.for_engine(scale) for batch in built.batches])
 
     def _note_skipped_samples(self, number: int, vote: Vote) -> None:

@@ -1,12 +1,13 @@
 """One rank's reasons to stop or to save, which it brings to each step's vote."""
 
-import os
 import signal
 import time
 from collections.abc import Iterable
 
 from ..errors import DataError
 from ..signals import InstalledHandler
+from ..storage.locations import Location
+from ..storage.watching import FileWatcher
 from .options import check_seconds
 
 
@@ -16,7 +17,7 @@ class StopTriggers:
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self._reason: str | None = None
-        self._file: str | None = None
+        self._file: FileWatcher | None = None
         self._deadline: float | None = None
         self._handlers: list[InstalledHandler] = []
 
@@ -29,7 +30,7 @@ class StopTriggers:
         """The stop has been granted. A file that is still there, or a time that has passed, will ask again."""
         self._reason = None
 
-    def watch(self, signals: Iterable[int | str], file: str | os.PathLike[str] | None, seconds: float | None) -> None:
+    def watch(self, signals: Iterable[int | str], file: Location | None, seconds: float | None) -> None:
         """Add triggers; the arguments are those of `stop_on`."""
         check_seconds("after_seconds", seconds)
         numbers = [_signal_named(given) for given in signals]
@@ -37,22 +38,29 @@ class StopTriggers:
             handler = InstalledHandler(number, lambda received, _: self.request(signal.Signals(received).name))
             self._handlers.append(handler)
         if file is not None:
-            self._file = os.fspath(file)
+            watcher = FileWatcher(file)
+            self._stop_watching()
+            self._file = watcher
         if seconds is not None:
             self._deadline = time.monotonic() + seconds
 
     def poll(self) -> str | None:
         """Look at the file and the clock, and return why this rank asks for a stop, if it does."""
-        if self._file is not None and os.path.exists(self._file):
-            self.request(f"the file {self._file}")
+        if self._file is not None and self._file.is_there():
+            self.request(f"the file {self._file.location}")
         if self._deadline is not None and time.monotonic() >= self._deadline:
             self.request("the time limit")
         return self._reason
 
     def close(self) -> None:
-        """Give back the signal handlers."""
+        """Give back the signal handlers, and stop looking for the file."""
+        self._stop_watching()
         for handler in self._handlers:
             handler.give_back()
+
+    def _stop_watching(self) -> None:
+        if self._file is not None:
+            self._file.close()
 
 
 def _signal_named(given: int | str) -> signal.Signals:
@@ -67,6 +75,28 @@ def _signal_named(given: int | str) -> signal.Signals:
     if found in (signal.SIGKILL, signal.SIGSTOP):
         raise refusal
     return found
+
+
+class SaveRequests:
+    """Counts one rank's calls of `request_save`, so that one which comes in the middle of a vote isn't lost."""
+
+    def __init__(self) -> None:
+        self._made = 0
+        self._voted = 0
+        self._granted = 0
+
+    def make(self) -> None:
+        """Safe in a signal handler."""
+        self._made += 1
+
+    def bring_to_vote(self) -> bool:
+        """Whether any is waiting."""
+        self._voted = self._made
+        return self._voted > self._granted
+
+    def grant(self) -> None:
+        """A step with `save_due` has come of the last vote."""
+        self._granted = self._voted
 
 
 class Timer:

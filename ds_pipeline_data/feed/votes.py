@@ -16,7 +16,7 @@ class Step:
         epoch: That of its first sample, counted from 0.
         ends_epoch: Whether it holds the last sample of that epoch.
         is_last: Whether `steps()` ends after it, at a limit or because a stop was requested.
-        save_due: Whether the time given as `steps(save_every_seconds=...)` has passed.
+        save_due: Whether some rank has called `request_save()`, or `steps(save_every_seconds=...)` asks for a save.
         stop_reason: Why the run ends early, on the last step of one that does.
         loss_terms: All replicas' together, with `loss_terms=`.
         skipped_samples: Those replaced so far in the run, with `on_error="skip"`.
@@ -39,6 +39,7 @@ class Vote:
     fault: Fault | None = None
     stop_reason: str | None = None
     save_due: bool = False
+    save_has_failed: bool = False
     loss_terms: float = 0.0
     # The epochs at the step's start and at its end: the least of any replica.
     epoch: float = math.inf
@@ -58,6 +59,7 @@ def merge_votes(one: Vote, other: Vote) -> Vote:
         fault=first_fault(one.fault, other.fault),
         stop_reason=one.stop_reason or other.stop_reason,
         save_due=one.save_due or other.save_due,
+        save_has_failed=one.save_has_failed or other.save_has_failed,
         loss_terms=one.loss_terms + other.loss_terms,
         epoch=min(one.epoch, other.epoch),
         next_epoch=min(one.next_epoch, other.next_epoch),
@@ -74,3 +76,5 @@ class Notice:
     fault: Fault | None = None
     # Whether the step's shapes differ from the last step's, so that the engine must size its buffers again.
     new_shapes: bool = False
+    # Whether a background save has failed, which every rank is to raise before the step.
+    save_has_failed: bool = False

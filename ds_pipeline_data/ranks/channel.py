@@ -23,6 +23,10 @@ _TENSOR_TAG = 1
 _groups: list[Any] = []
 
 
+class LostContactError(DataError):
+    """Another rank has ended, or doesn't answer. No collective can succeed after this."""
+
+
 def frames(message: Any) -> list[torch.Tensor]:
     """A message as it is sent: one frame of `FRAME_BYTES` that begins with its length, and the rest in a second."""
     body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
@@ -115,8 +119,8 @@ def _start(operation: Callable[..., dist.Work], data: torch.Tensor, member: int,
         raise _lost_contact(error) from None
 
 
-def _lost_contact(error: RuntimeError) -> DataError:
-    return DataError(
+def _lost_contact(error: RuntimeError) -> LostContactError:
+    return LostContactError(
         "lost contact with another rank: it has ended, and its own error is the cause; or it didn't make a call that "
         f"every rank must make (steps, state_dict, save_checkpoint, evaluate). Gloo said: {str(error)[:300]}"
     )

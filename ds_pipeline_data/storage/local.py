@@ -42,10 +42,12 @@ class LocalStore:
                 return []
             return sorted(path.name for path in self.location.iterdir() if path.is_dir())
 
-    def sizes(self) -> dict[str, int]:
+    def sizes(self, depth: int | None = None) -> dict[str, int]:
         sizes = {}
         with _reading(self.location):
-            for folder, _, names in os.walk(self.location, onerror=_raise_unless_missing):
+            for folder, subfolders, names in os.walk(self.location, onerror=_raise_unless_not_ours):
+                if len(Path(folder).parts) - len(self.location.parts) + 1 == depth:
+                    subfolders.clear()
                 for name in names:
                     path = Path(folder, name)
                     # A writer may be deleting it just now.
@@ -171,8 +173,9 @@ def _moved(source: Path, target: Path) -> bool:
     return True
 
 
-def _raise_unless_missing(error: OSError) -> None:
-    if not isinstance(error, FileNotFoundError | NotADirectoryError):
+def _raise_unless_not_ours(error: OSError) -> None:
+    # A folder that we may not list, such as a disk's lost+found, has no file of ours.
+    if not isinstance(error, FileNotFoundError | NotADirectoryError | PermissionError):
         raise error
 
 

@@ -41,9 +41,9 @@ class RemoteStore:
         paths = {entry["name"].rstrip("/") for entry in entries if entry["type"] == "directory"}
         return sorted(path.rpartition("/")[2] for path in paths if path != self._path)
 
-    def sizes(self) -> dict[str, int]:
+    def sizes(self, depth: int | None = None) -> dict[str, int]:
         try:
-            entries = self._reading("", lambda: self._fs.find(self._path, detail=True))
+            entries = self._reading("", lambda: self._fs.find(self._path, maxdepth=depth, detail=True))
         except FileNotFoundError:
             return {}
         prefix = f"{self._path}/"

@@ -40,8 +40,8 @@ class Store(Protocol):
     def folders(self) -> list[str]:
         """The names of the folders directly inside it."""
 
-    def sizes(self) -> dict[str, int]:
-        """The size of every file inside it, at any depth."""
+    def sizes(self, depth: int | None = None) -> dict[str, int]:
+        """The size of every file inside it; with `depth`, of those whose names have at most that many parts."""
 
     def stamp(self, name: str) -> str | None:
         """Something that changes whenever a file is written or touched; None if there is no such file."""

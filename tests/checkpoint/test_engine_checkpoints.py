@@ -13,7 +13,10 @@ from harness import launch
 from toys import FIELDS, Rows, error_of, losses, make_engine, rank, train
 
 import ds_pipeline_data as dpd
+from ds_pipeline_data.checkpoint import commit
 from ds_pipeline_data.checkpoint import folder as folders
+from ds_pipeline_data.checkpoint.lineage import Lineage
+from ds_pipeline_data.storage.locations import open_store
 
 ZERO = {"zero_optimization": {"stage": 1}}
 
@@ -120,6 +123,13 @@ def saved(three_saved, tmp_path):
     return Path(shutil.copytree(three_saved, tmp_path / "run"))
 
 
+def goes_on_and_saves(folder):
+    engine, data = fresh()
+    data.load_checkpoint(folder)
+    train(engine, data, max_steps=engine.global_steps + 1)
+    data.save_checkpoint(folder, keep=1)
+
+
 def test_keep_deletes_only_complete_checkpoints_that_we_named(saved):
     assert [checkpoint.tag for checkpoint in dpd.list_checkpoints(saved)] == [
         "mine",
@@ -128,8 +138,8 @@ def test_keep_deletes_only_complete_checkpoints_that_we_named(saved):
         "global_step5",
     ]
     (saved / "global_step3/layer_00-model_states.pt").unlink()
-    launch(2, saves, saved, [None], 1)
-    assert sorted(path.name for path in saved.iterdir()) == ["global_step1", "global_step3", "latest", "mine", "notes"]
+    launch(2, goes_on_and_saves, saved)
+    assert sorted(path.name for path in saved.iterdir()) == ["global_step3", "global_step6", "latest", "mine", "notes"]
 
 
 def test_our_own_files_are_json(saved):
@@ -161,7 +171,7 @@ def test_what_must_not_be_passed_over_is_refused(saved):
     with pytest.raises(dpd.ResumeError, match="with tag='mine'"):
         dpd.find_checkpoint(saved / "mine")
     with pytest.raises(dpd.DataError, match="isn't a checkpoint"):
-        (saved / "notes/keep.txt").touch() or folders.prepare(saved, "notes")
+        (saved / "notes/keep.txt").touch() or commit.prepare(open_store(saved), "notes", False, Lineage())
     manifest = saved / "global_step5" / folders.MANIFEST
     manifest.write_text(manifest.read_text().replace('"format":1', '"format":2'))
     with pytest.raises(dpd.ResumeError, match=r"format 2.*upgrade"):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..files import unreadable
+from ..files import CheckpointFiles, unreadable
 from ..index import SavedStage
 from ..names import CLIENT_STATE_KEY
 
@@ -43,9 +43,9 @@ class StageEntries:
     client_state: dict[str, Any]
 
     @staticmethod
-    def read(checkpoint: Path, stage: SavedStage) -> "StageEntries":
+    def read(files: CheckpointFiles, stage: SavedStage) -> "StageEntries":
         """As copies, since a mapped tensor would keep the whole file mapped."""
-        contents = map_file(checkpoint / stage.file)
+        contents = map_file(files.path(stage.file))
         return StageEntries(
             global_steps=contents["global_steps"],
             global_samples=contents["global_samples"],
@@ -134,16 +134,21 @@ class OptimizerFile:
 class OptimizerFiles:
     """The optimizer files of one checkpoint that a rank has asked for, with one `OptimizerFile` for each."""
 
-    def __init__(self, checkpoint: Path) -> None:
-        self._checkpoint = checkpoint
+    def __init__(self, files: CheckpointFiles) -> None:
+        self._files = files
         self._by_name: dict[str, OptimizerFile] = {}
 
     def of(self, stage: SavedStage, replica: int) -> OptimizerFile:
         """The file with that replica's share of the stage's optimizer."""
         name = stage.shares[replica].file
         if name not in self._by_name:
-            self._by_name[name] = OptimizerFile(self._checkpoint / name, bool(stage.flat))
+            self._by_name[name] = OptimizerFile(self._files.path(name), bool(stage.flat))
         return self._by_name[name]
+
+    def any_of(self, stage: SavedStage) -> OptimizerFile:
+        """One of the stage's files that has been asked for already, or else replica 0's."""
+        asked_for = [replica for replica, share in stage.shares.items() if share.file in self._by_name]
+        return self.of(stage, min(asked_for, default=0))
 
     def check_readable(self) -> None:
         """Raise if any that was asked for is damaged, and leave them all unmapped."""

@@ -6,7 +6,6 @@ each slot's state is assembled from stretches of saved ones, which works for ste
 
 import copy
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +14,8 @@ from ...engines.protocol import Engine
 from ...engines.records import OptimizerLayout
 from ...errors import ResumeError
 from ...ranks.layout import Layout
+from ..files import CheckpointFiles
+from ..index import SavedStage
 from .deepspeed_files import OptimizerFile, OptimizerFiles
 from .groups import START_AFRESH, SavedGroup, check_group, continued_group
 from .overlaps import Overlap, find_overlaps
@@ -44,7 +45,7 @@ class OptimizerPlan:
         engine: An engine that has an optimizer.
         live: That optimizer's layout.
         saved: The checkpoint's stages.
-        checkpoint: Its folder.
+        files: Its files.
         with_state: Whether to load the optimizer's state and settings, and not the master weights alone.
 
     Attributes:
@@ -55,7 +56,7 @@ class OptimizerPlan:
     """
 
     def __init__(
-        self, engine: Engine, live: OptimizerLayout, saved: SavedStages, checkpoint: Path, with_state: bool
+        self, engine: Engine, live: OptimizerLayout, saved: SavedStages, files: CheckpointFiles, with_state: bool
     ) -> None:
         assert engine.optimizer is not None
         self._optimizer = engine.optimizer
@@ -63,7 +64,7 @@ class OptimizerPlan:
         self._live = live
         self._saved = saved
         self._with_state = with_state
-        self._files = OptimizerFiles(checkpoint)
+        self._files = OptimizerFiles(files)
         self._identical_file = self._find_identical_file(engine.layout)
         self._overlaps = find_overlaps(live.fragments, saved, self._files)
         self.saved_groups = [continued_group(names, saved) for names in live.groups]
@@ -74,6 +75,12 @@ class OptimizerPlan:
         self._recipes: dict[int, _SlotRecipe] = {}
         if with_state and self._identical_file is None:
             self._recipes = {slot: self._recipe(overlaps) for slot, overlaps in self._overlaps.items()}
+        # Read now, so that every file which is needed has been verified before anything changes.
+        self._settings: list[dict[str, Any]] = []
+        self._loss_scaler: object = None
+        if with_state:
+            self._settings = [{} if group is None else self._settings_of(group) for group in self.saved_groups]
+            self._loss_scaler = self._saved_loss_scaler()
         self._files.check_readable()
 
     # Planning
@@ -92,8 +99,17 @@ class OptimizerPlan:
         return self._files.of(stage, replica)
 
     def _settings_of(self, group: SavedGroup) -> dict[str, Any]:
-        file = self._identical_file or self._files.of(group.stage, replica=0)
-        return file.group_settings(group.number)
+        return self._any_file_of(group.stage).group_settings(group.number)
+
+    def _saved_loss_scaler(self) -> object:
+        stage = self._saved.nearest
+        if not (stage.flat and self._live.flat and self._optimizer.has_loss_scale):
+            return None
+        return self._any_file_of(stage).loss_scaler()
+
+    def _any_file_of(self, stage: SavedStage) -> OptimizerFile:
+        """For what all of a stage's replicas saved alike: if possible, a file that this rank reads anyway."""
+        return self._identical_file or self._files.any_of(stage)
 
     def _recipe(self, overlaps: list[Overlap]) -> _SlotRecipe:
         """Sort the saved state of one live slot's overlaps by kind, and refuse what is of neither."""
@@ -150,9 +166,8 @@ class OptimizerPlan:
         # First, so that the old state and the new are never in memory together.
         torch_optimizer.state.clear()
         groups = torch_optimizer.state_dict()["param_groups"]
-        for group, saved_group in zip(groups, self.saved_groups, strict=True):
-            if saved_group is not None:
-                group.update(self._settings_of(saved_group))
+        for group, settings in zip(groups, self._settings, strict=True):
+            group.update(settings)
         states = {}
         for number, slot in enumerate(self._live.slots):
             state = self._read_state(number, slot)
@@ -161,7 +176,8 @@ class OptimizerPlan:
         torch_optimizer.load_state_dict({"state": states, "param_groups": groups})
         if self._live.flat:
             self._optimizer.relink_state()
-            self._load_loss_scale()
+        if self._loss_scaler is not None:
+            self._optimizer.load_loss_scale(self._loss_scaler)
 
     def _read_state(self, number: int, slot: torch.Tensor) -> dict[str, Any]:
         """One live slot's state, on its device. Empty if none was saved."""
@@ -170,12 +186,6 @@ class OptimizerPlan:
         if number in self._recipes:
             return _assemble_state(self._recipes[number], slot)
         return {}
-
-    def _load_loss_scale(self) -> None:
-        stage = self._saved.nearest
-        if stage.flat and self._optimizer.has_loss_scale:
-            file = self._identical_file or self._files.of(stage, replica=0)
-            self._optimizer.load_loss_scale(file.loss_scaler())
 
 
 def _assemble_state(recipe: _SlotRecipe, slot: torch.Tensor) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from ...engines.protocol import Engine, Scheduler, StageOptimizer
 from ...engines.records import Counters, LoadOptions
 from ...errors import ResumeError
 from ...ranks.layout import describe_layout
+from ..files import CheckpointFiles
 from ..folder import Checkpoint
 from ..index import SavedStage, read_index
 from .deepspeed_files import StageEntries
@@ -30,15 +31,15 @@ class EnginePlan:
         ResumeError: If the checkpoint doesn't fit the engine, or a file can't be read.
     """
 
-    def __init__(self, engine: Engine, checkpoint: Checkpoint, options: LoadOptions) -> None:
+    def __init__(self, engine: Engine, checkpoint: Checkpoint, files: CheckpointFiles, options: LoadOptions) -> None:
         _check_tensor_ranks(engine, checkpoint)
         layout = engine.layout
         self._engine = engine
-        self._path = checkpoint.path
+        self._files = files
         self._options = options
-        self._saved = SavedStages(read_index(self._path), layout.tensor_rank, engine.model)
-        self._weights = WeightsPlan(engine.model, self._saved, self._path, options.load_module_strict)
-        self._entries = StageEntries.read(self._path, self._saved.nearest)
+        self._saved = SavedStages(read_index(self._files), layout.tensor_rank, engine.model)
+        self._weights = WeightsPlan(engine.model, self._saved, self._files, options.load_module_strict)
+        self._entries = StageEntries.read(self._files, self._saved.nearest)
 
         saved_grid = checkpoint.layout
         self.same_grid = saved_grid["stages"] == layout.stages and saved_grid["replicas"] == layout.replicas
@@ -66,7 +67,7 @@ class EnginePlan:
             )
         live = optimizer.layout()
         if live is not None and stage.groups is not None:
-            return OptimizerPlan(self._engine, live, self._saved, self._path, with_state)
+            return OptimizerPlan(self._engine, live, self._saved, self._files, with_state)
         if with_state and (self.changes or not self.same_layers):
             raise ResumeError(
                 f"the state of {optimizer.wrapper_name} over {optimizer.name} can't be laid out by "
@@ -91,7 +92,7 @@ class EnginePlan:
     def _schedule_of(self, group: SavedGroup | None) -> GroupSchedule | None:
         if group is None:
             return None
-        state = StageEntries.read(self._path, group.stage).scheduler_state
+        state = StageEntries.read(self._files, group.stage).scheduler_state
         return GroupSchedule(state, group.number, group_count=len(group.stage.groups or []))
 
     def apply(self, by_engine: bool) -> None:
@@ -101,7 +102,7 @@ class EnginePlan:
             by_engine: Whether any rank `needs_engine_loader`. If so, this is collective.
         """
         if by_engine:
-            self._engine.load(self._path, self._options)
+            self._engine.load(self._files.folder(), self._options)
         # After the engine's loader too, which knows nothing of the tensors that it left out.
         self._weights.apply()
         if not by_engine:

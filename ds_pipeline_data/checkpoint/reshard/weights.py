@@ -11,6 +11,7 @@ import torch
 from ...engines.protocol import StageModel
 from ...engines.records import Location, Weight
 from ...errors import ResumeError
+from ..files import CheckpointFiles, DamageError
 from ..folder import Checkpoint
 from ..index import SavedWeight, read_index
 from .deepspeed_files import map_file
@@ -23,16 +24,16 @@ class WeightsPlan:
     Args:
         model: This rank's part of the model.
         saved: The checkpoint's stages.
-        checkpoint: Its folder.
+        files: Its files.
         strict: Whether the model must have the same layers and tensors as the saved one.
 
     Raises:
         ResumeError: If the checkpoint is of another model, or a file can't be read.
     """
 
-    def __init__(self, model: StageModel, saved: SavedStages, checkpoint: Path, strict: bool) -> None:
+    def __init__(self, model: StageModel, saved: SavedStages, files: CheckpointFiles, strict: bool) -> None:
         self._model = model
-        self._checkpoint = checkpoint
+        self._files = files
         self._locations: dict[str, Location] = {}
 
         weights = model.weights()
@@ -56,32 +57,40 @@ class WeightsPlan:
             )
         # A damaged file must show before any weight has changed.
         for file, keys in _keys_by_file(self._locations).items():
-            _read_tensors(checkpoint / file, keys)
+            _read_tensors(files.path(file), keys)
 
     def apply(self) -> None:
         """Load the weights, a file at a time."""
         for file, keys in _keys_by_file(self._locations).items():
-            self._model.load_weights(_read_tensors(self._checkpoint / file, keys))
+            self._model.load_weights(_read_tensors(self._files.path(file), keys))
 
 
 def read_weights(checkpoint: Checkpoint) -> Iterator[tuple[str, torch.Tensor]]:
     """Each tensor of the whole model once, memory-mapped, with its name in the `PipelineModule`. It needs no engine.
 
     Raises:
-        ResumeError: If the checkpoint is tensor-parallel, or a file can't be read.
+        ResumeError: If the checkpoint is tensor-parallel, or a file is damaged.
 
     Example:
         state_dict = dict(read_weights(find_checkpoint("run/checkpoints")))
     """
     if checkpoint.layout["tensor_ranks"] > 1:
         raise ResumeError(f"{checkpoint.path} is tensor-parallel, and only its model knows how to join its tensors.")
+    try:
+        with checkpoint.files() as files:
+            yield from _all_weights(files)
+    except DamageError as damage:
+        raise ResumeError(f"{checkpoint.path} can't be read: {damage}. Choose another checkpoint by its tag.") from None
+
+
+def _all_weights(files: CheckpointFiles) -> Iterator[tuple[str, torch.Tensor]]:
     locations: dict[str, Location] = {}
-    for stage in read_index(checkpoint.path):
+    for stage in read_index(files):
         for name, weight in stage.weights.items():
             if weight.location is not None:
                 locations.setdefault(name, weight.location)
     for file, keys in _keys_by_file(locations).items():
-        yield from _read_tensors(checkpoint.path / file, keys).items()
+        yield from _read_tensors(files.path(file), keys).items()
 
 
 def _saved_copies(name: str, saved: SavedStages) -> list[SavedWeight]:

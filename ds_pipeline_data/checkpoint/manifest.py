@@ -1,0 +1,78 @@
+"""manifest.json: what a checkpoint is, and the size and checksum of each of its files. It has a checksum of its own."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from ..storage.checksums import FileSum, checksum
+from .files import compact_json
+from .names import FORMAT
+
+# The last entry is the checksum of the text that the manifest would be without it.
+_SEALED = re.compile(rb'(.*),"checksum":"([0-9a-f]{16})"}', re.DOTALL)
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """What is recorded of a checkpoint as it is committed.
+
+    Attributes:
+        sequence: Its place in the order in which its folder's checkpoints were saved, from 1.
+        step: The number of steps that the data has been trained on.
+        layout: The job's `stages`, `replicas` and `tensor_ranks`.
+        global_batch_size: The rows in a step.
+        tag: The name that we saved it under. A copy or a renamed checkpoint has another, and is the user's.
+        named_by_us: Whether the user gave no tag. Only such checkpoints are deleted for `keep`.
+        finite: Whether all trainable weights are finite.
+        id: Its own, which copies share.
+        run: The same for all of a folder's checkpoints that go back to one start.
+        ancestors: The ids of the checkpoints that it descends from, oldest first.
+        files: Every other file, by its name.
+    """
+
+    sequence: int
+    step: int
+    layout: dict[str, int]
+    global_batch_size: int
+    tag: str
+    named_by_us: bool
+    finite: bool
+    id: str
+    run: str
+    ancestors: list[str]
+    files: dict[str, FileSum]
+
+    def to_bytes(self) -> bytes:
+        stored = {"format": FORMAT, **vars(self)}
+        stored["files"] = {name: file.size for name, file in self.files.items()}
+        stored["checksums"] = {name: file.checksum for name, file in self.files.items()}
+        body = compact_json(stored)
+        return body.removesuffix(b"}") + f',"checksum":"{checksum(body)}"}}'.encode()
+
+
+def parse_manifest(data: bytes) -> dict[str, Any]:
+    """A manifest's entries. Empty if it is damaged; of a newer format, only that."""
+    data = data.removeprefix(_BYTE_ORDER_MARK).strip()
+    try:
+        entries = json.loads(data)
+    except ValueError:
+        return {}
+    if not isinstance(entries, dict) or not isinstance(entries.get("format"), int):
+        return {}
+    if entries["format"] > FORMAT:
+        # We can't know how its checksum is taken, but most of what is listed of it is likely to be there.
+        return entries
+    # Without either key it is from a release that took no checksums. No one damaged byte hides both.
+    if "checksum" not in entries and "checksums" not in entries:
+        return entries if _is_plausible(entries) else {}
+    sealed = _SEALED.fullmatch(data)
+    if sealed is None or checksum(sealed[1] + b"}") != sealed[2].decode():
+        return {}
+    return entries
+
+
+def _is_plausible(entries: dict[str, Any]) -> bool:
+    kinds = {"sequence": int, "step": int, "layout": dict, "global_batch_size": int, "files": dict}
+    return all(isinstance(entries.get(key), kind) for key, kind in kinds.items())
