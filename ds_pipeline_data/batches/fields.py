@@ -47,6 +47,7 @@ class FieldSelector:
         if prepare is None and self._selectors and all(type(selector) is str for selector in self._selectors):
             self.columns = list(dict.fromkeys(self._selectors))
         self._forms: dict[tuple[Any, ...], Form] = {}
+        self._column_forms: dict[tuple[Any, ...], Form] = {}
 
     def make(self, raw: Any, seed: int, owned: bool) -> MicroBatch:
         """The reader's own copy of what the engine needs. Raises `DataError` for what the engine would mishandle."""
@@ -65,9 +66,14 @@ class FieldSelector:
 
     def make_from_columns(self, columns: Mapping[str, Any]) -> list[MicroBatch]:
         tensors = {name: list(map(torch.from_numpy, column)) for name, column in columns.items()}
-        first = self._select({name: column[0] for name, column in tensors.items()}, owned=True)
+        first_batch = {name: column[0] for name, column in tensors.items()}
+        # Selecting by key comes out the same for all batches of these types and shapes.
+        kind = (self._has_batch_fn(), *((tensor.dtype, tensor.shape) for tensor in first_batch.values()))
+        form = self._column_forms.get(kind)
+        if form is None:
+            form = self._column_forms[kind] = self._select(first_batch, owned=True).form
         selected = [tensors[name] for name in self._selectors]
-        return [MicroBatch(list(fields), first.form) for fields in zip(*selected, strict=True)]
+        return [MicroBatch(list(fields), form) for fields in zip(*selected, strict=True)]
 
     def digest(self, batch: MicroBatch) -> int:
         if batch.skeleton is not None:

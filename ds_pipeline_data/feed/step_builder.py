@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..batches.loss import count_terms
@@ -71,7 +71,7 @@ class StepBuilder:
 
         Args:
             draft: This reader's items.
-            vote: What this reader's pipeline knows already, a fault included.
+            vote: What this reader's pipeline knows already, a fault included. The rest is filled in here.
             occasion: For messages, such as "step 7".
             check: Raises for padded micro-batches that the engine can't take.
         """
@@ -102,14 +102,11 @@ class StepBuilder:
             except Exception as problem:
                 fault = self._fault_in(draft, problem, occasion)
 
-        own_vote = replace(
-            vote,
-            fault=fault,
-            loss_terms=sum(loss_terms, 0.0),
-            step_digests={source: combine(digests) for source, digests in draft.digests.items()},
-            replacements=tuple(replacement for item in draft.items for replacement in item.replacements),
-        )
-        agreed = self._team.among_readers(own_vote, merge_votes)
+        vote.fault = fault
+        vote.loss_terms = sum(loss_terms, 0.0)
+        vote.step_digests = {source: combine(digests) for source, digests in draft.digests.items()}
+        vote.replacements = tuple(replacement for item in draft.items for replacement in item.replacements)
+        agreed = self._team.among_readers(vote, merge_votes)
         for source, digest in agreed.step_digests.items():
             if digest is None and agreed.fault is None:
                 agreed.fault = Fault(0, f"{occasion}: {different_data(source)}{_ABOUT_UNUSED_FIELDS}")

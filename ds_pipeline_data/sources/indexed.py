@@ -71,6 +71,7 @@ class IndexedSource:
         self._order = Order(length, 0, shuffle)
         self._origin = IndexedState(length, shuffle, settings.batched, position=0)
         self._items_passed = 0
+        self._position = 0
         self._own = OwnItems(iter(()), iter(()))
         self._fetcher: Fetcher | None = None
 
@@ -80,6 +81,7 @@ class IndexedSource:
         self._order = Order(self._length, shard_seed(start.seed, self._context.shard_index), self._shuffle)
         self._origin = self._origin_of(start)
         self._items_passed = 0
+        self._position = self._origin.position
         own_turns, turns_to_load = itertools.tee(self._turns_before_end(start.turns))
         if can_read_in_bulk(self._settings, self._context.batch_maker) and self._end is None:
             items_per_step = max(1, start.step_items // self._context.readers)
@@ -93,17 +95,17 @@ class IndexedSource:
 
     def next(self, count: int) -> Span:
         own = self._own
-        position = self._position_of(self._items_passed)
+        position = self._position
         state = functools.partial(self._state_at, position, own.turn, own.read_upcoming())
         self._items_passed += count
+        self._position = next_position = position + count * self._item_rows
         item = own.take_before(self._items_passed)
-        next_position = position + count * self._item_rows
         if self._end is not None:
             return Span(state, item, is_last=next_position >= self._end)
         return Span(state, item, position // self._length, next_position // self._length)
 
     def state(self) -> IndexedState:
-        return self._state_at(self._position_of(self._items_passed), self._own.turn, self._own.upcoming)
+        return self._state_at(self._position, self._own.turn, self._own.upcoming)
 
     def close(self) -> None:
         if self._fetcher is not None:

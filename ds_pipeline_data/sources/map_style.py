@@ -53,7 +53,7 @@ class OwnItems:
         """The reader's next item, if its number is below `stop`."""
         if self.turn is None or self.turn >= stop:
             return None
-        item = self.read_upcoming()
+        item = self.upcoming or self.read_upcoming()
         self.upcoming = None
         self.turn = next(self._turns, None)
         return item
