@@ -11,7 +11,7 @@ import logging
 import warnings
 
 import local_ranks  # noqa: F401 (it sets one thread for each process, before torch is imported)
-from benchmarks import engine, loaders, memory, resume, scale
+from benchmarks import checkpoints, engine, loaders, memory, resume, scale
 
 SECTIONS = {
     "step": engine.step_times,
@@ -20,7 +20,7 @@ SECTIONS = {
     "wait": engine.waiting,
     "images": loaders.images,
     "resume": resume.first_batch,
-    "save": engine.saving,
+    "save": checkpoints.saving_and_loading,
     "scale": scale.traffic,
     "gpu": engine.on_the_device,
 }

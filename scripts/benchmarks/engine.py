@@ -1,13 +1,9 @@
-"""Step time, waiting and saving on the real engine."""
+"""Step time and waiting on the real engine."""
 
 import itertools
-import os
-import shutil
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import local_ranks
@@ -123,38 +119,6 @@ def waiting(quick: bool) -> None:
     for stage, waits in enumerate(local_ranks.run(2, _waiting, 2 if quick else 12)):
         note = f"plain {statistics.median(waits['plain']) / 16 * 1e3:.2f} ms a step"
         report(f"wait for data, 2 workers, stage {stage}: ours / plain", waits["ours"], waits["plain"], note)
-
-
-def _saving(folder: str, side: int, rounds: int) -> Times:
-    engine = build([nn.Linear(side, side) for _ in range(8)])
-    data = dpd.wrap(Cheap(64, side), engine)
-    engine.module.loss_fn = nn.functional.mse_loss
-    engine.train_batch(data)
-    tags = map(str, itertools.count())
-
-    def theirs() -> None:
-        engine.save_checkpoint(f"{folder}/theirs", tag := next(tags))
-        for path in sorted(Path(folder, "theirs", tag).iterdir())[dist.get_rank() :: 2]:
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-        dist.barrier()
-
-    def clear() -> None:
-        if dist.get_rank() == 0:
-            for name in ("ours", "theirs"):
-                shutil.rmtree(f"{folder}/{name}", ignore_errors=True)
-            os.sync()
-        dist.barrier()
-
-    return interleaved({"theirs": theirs, "ours": lambda: data.save_checkpoint(f"{folder}/ours")}, rounds, clear)
-
-
-def saving(quick: bool) -> None:
-    side = 64 if quick else 2048
-    with tempfile.TemporaryDirectory() as folder:
-        times = local_ranks.run(2, _saving, folder, side, 2 if quick else 20)[0]
-    label = f"saving {8 * side**2 * 12 / 1e6:.0f} MB: ours / DeepSpeed's with fsync"
-    report(label, times["ours"], times["theirs"], f"theirs {statistics.median(times['theirs']):.2f} s")
 
 
 def _on_the_device(rounds: int) -> Times:

@@ -1,0 +1,103 @@
+"""How long training waits for a save or a load, on the real engine."""
+
+import itertools
+import os
+import shutil
+import statistics
+import tempfile
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import local_ranks
+import torch.distributed as dist
+import torch.distributed.checkpoint as torch_checkpoint
+from torch import nn
+
+import ds_pipeline_data as dpd
+
+from .engine import build
+from .measure import Times, interleaved, report
+from .workloads import Cheap
+
+_LAYERS = 8
+# An fp32 weight, and Adam's two moments of it.
+_BYTES_PER_WEIGHT = 12
+
+
+def _trained_once(side: int) -> tuple[Any, dpd.PipelineData]:
+    engine = build([nn.Linear(side, side) for _ in range(_LAYERS)], loss_fn=nn.functional.mse_loss)
+    data = dpd.wrap(Cheap(64, side), engine)
+    engine.train_batch(data)
+    return engine, data
+
+
+def _saving(folder: str, side: int, rounds: int) -> Times:
+    engine, data = _trained_once(side)
+    tags = map(str, itertools.count())
+    # Its thread needs a group of its own.
+    group = dist.new_group(backend="gloo")
+    in_flight: list[Future[Any]] = []
+
+    def by_deepspeed() -> None:
+        tag = next(tags)
+        engine.save_checkpoint(f"{folder}/deepspeed", tag)
+        for path in sorted(Path(folder, "deepspeed", tag).iterdir())[dist.get_rank() :: 2]:
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        dist.barrier()
+
+    def by_torch() -> None:
+        stage = {"weights": dict(engine.module.named_parameters()), "moments": engine.optimizer.state_dict()["state"]}
+        state = {f"stage{engine.stage_id}": stage}
+        in_flight.append(torch_checkpoint.async_save(state, checkpoint_id=f"{folder}/torch/0", process_group=group))
+
+    def finish_and_clear() -> None:
+        data.wait_for_save()
+        while in_flight:
+            in_flight.pop().result()
+        dist.barrier()
+        if dist.get_rank() == 0:
+            for checkpoint in Path(folder).glob("*/*/"):
+                shutil.rmtree(checkpoint)
+            os.sync()
+        dist.barrier()
+
+    contenders = {
+        "deepspeed": by_deepspeed,
+        "torch": by_torch,
+        "plain": lambda: data.save_checkpoint(f"{folder}/ours"),
+        "background": lambda: data.save_checkpoint(f"{folder}/ours", wait=False),
+    }
+    times = interleaved(contenders, rounds, finish_and_clear)
+    finish_and_clear()
+    data.close()
+    return times
+
+
+def _loading(folder: str, side: int, rounds: int) -> Times:
+    _, data = _trained_once(side)
+    other_engine, _ = _trained_once(side)
+    data.save_checkpoint(folder)
+    contenders = {
+        "deepspeed": lambda: (other_engine.load_checkpoint(folder), dist.barrier()),
+        "ours": lambda: data.load_checkpoint(folder),
+    }
+    return interleaved(contenders, rounds, dist.barrier)
+
+
+def saving_and_loading(quick: bool) -> None:
+    side = 64 if quick else 2048
+    rounds = 2 if quick else 20
+    size = f"{_LAYERS * side**2 * _BYTES_PER_WEIGHT / 1e6:.0f} MB"
+    with tempfile.TemporaryDirectory() as folder:
+        saves = local_ranks.run(2, _saving, folder, side, rounds)[0]
+    with tempfile.TemporaryDirectory() as folder:
+        loads = local_ranks.run(2, _loading, folder, side, rounds)[0]
+    for label, ours, theirs in [
+        (f"saving {size}: ours / DeepSpeed's with fsync", saves["plain"], saves["deepspeed"]),
+        ("the wait for a background save / for a plain one", saves["background"], saves["plain"]),
+        ("the wait for a background save / for torch's async_save", saves["background"], saves["torch"]),
+        (f"loading {size}: ours / DeepSpeed's", loads["ours"], loads["deepspeed"]),
+    ]:
+        report(label, ours, theirs, f"{statistics.median(ours):.3f} s / {statistics.median(theirs):.3f} s")
