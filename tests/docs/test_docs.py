@@ -152,8 +152,8 @@ def test_every_signature_in_the_api_is_the_codes():
     signatures = re.findall(r"(?:^## |^\| |`, )`(\w+)\((.*?)\)`", page("api.md"), re.MULTILINE)
     assert len(signatures) > 25
     for name, written in signatures:
-        # `wrap` has a table of its options, and `problem()` and `data_state()` are a Checkpoint's.
-        if name in ("wrap", "problem", "data_state"):
+        # `wrap` has a table of its options, and the others are a Checkpoint's methods.
+        if name in ("wrap", "problem", "verify", "data_state"):
             continue
         documented = inspect.signature(eval(f"lambda {written}: None", {"torch": torch})).parameters.values()
         real = [found for found in inspect.signature(known[name]).parameters.values() if found.name != "self"]

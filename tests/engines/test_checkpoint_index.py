@@ -14,7 +14,8 @@ STORED = dpd.find_checkpoint(Path(__file__).parent.parent / "stored" / "checkpoi
 
 
 def test_reading_a_stored_index_loses_nothing():
-    assert index_to_json(read_index(STORED.path)) == json.loads((STORED.path / INDEX).read_text())
+    with STORED.files() as files:
+        assert index_to_json(read_index(files)) == json.loads((STORED.path / INDEX).read_text())
 
 
 def save_after_two_steps(folder):
@@ -29,4 +30,7 @@ def test_the_same_job_writes_the_stored_index_and_manifest(tmp_path):
     saved = dpd.find_checkpoint(tmp_path)
     assert (saved.path / INDEX).read_text() == (STORED.path / INDEX).read_text()
     assert saved.manifest["files"].keys() == STORED.manifest["files"].keys()
-    assert {**saved.manifest, "files": None} == {**STORED.manifest, "files": None}
+    for key in STORED.manifest.keys() - {"files"}:
+        assert saved.manifest[key] == STORED.manifest[key]
+    optional = {"tag", "finite", "id", "run", "ancestors", "checksums", "checksum"}
+    assert saved.manifest.keys() - STORED.manifest.keys() == optional
