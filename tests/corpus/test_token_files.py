@@ -1,5 +1,7 @@
 """Token files in Megatron's format, and the rows that are gathered from them."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from torch.utils.data import default_collate
@@ -75,8 +77,9 @@ def test_gathering_token_rows_gives_what_reading_them_one_by_one_gives(tmp_path,
         return dpd.Rehearsal(rows, micro_batch_size=2, micro_batches=3, **fields)
 
     quick, slow = run(TokenRows), run(OneByOne)
-    assert [type(each._leader.reader.source).__name__ for each in (quick, slow)] == ["Gathered", "Indexed"]
-    assert repr(list(quick.steps(epochs=3))) == repr(list(slow.steps(epochs=3)))
+    with mock.patch.object(TokenRows, "gather_rows", autospec=True, side_effect=TokenRows.gather_rows) as gather:
+        assert repr(list(quick.steps(epochs=3))) == repr(list(slow.steps(epochs=3)))
+    assert {type(call.args[0]) for call in gather.call_args_list} == {TokenRows}
     assert quick.state_dict() == slow.state_dict()
     for first in (1, 2):
         run(TokenRows, first).load_state_dict(quick.state_dict())
