@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch.utils.data import ConcatDataset, Dataset
 
 from ..errors import DataError
-from .cache import default_cache_dir
+from .block_verifier import CacheDamageError
+from .cache import cache_folder
 from .inputs import Input, find_inputs
 from .packing_plan import plan_once
 from .rows import PackedRows, TokenRow, TokenRows
@@ -97,16 +98,20 @@ def open_corpus(
     The cache is keyed by the files' content, the tokenizer and the settings. Any number of processes may call this at
     once: one prepares, and the others wait. Token files are read where they are.
 
+    What is in the cache has checksums. Damage that is found here is prepared again, with a warning. Large files are
+    verified block by block as rows are read: a damaged row raises `DataError`, and the next call prepares it again.
+
     Args:
         spec: Where the corpus is, and how to read it.
         tokenizer: A fast transformers tokenizer, as from `load_tokenizer`.
         length: The tokens in a row. Under `packing="none"` it is the most, and rows aren't padded.
-        cache_dir: Where prepared corpora go. By default `ds_pipeline_data` under `$XDG_CACHE_HOME` or `~/.cache`.
+        cache_dir: Where prepared corpora go: a path, not a URL. By default `ds_pipeline_data` under `$XDG_CACHE_HOME`
+            or `~/.cache`.
         vocabulary: The model's vocabulary size. If given, reading a row with a token outside it raises `DataError`.
 
     Raises:
-        DataError: If the spec is wrong, a file is missing or malformed, a part would be empty, or the cache can't be
-            written or is damaged.
+        DataError: If the spec is wrong, a file is missing or malformed, a part would be empty, `cache_dir` is a URL,
+            or the cache has to be written and can't be.
 
     Example:
         >>> _ = Path("sums.csv").write_text("question,answer\\n1+1=,2\\n2+3=,5\\n")
@@ -117,8 +122,23 @@ def open_corpus(
         '1+1=2<|end|>2+3=5<|end|>'
     """
     spec.check()
-    cache = Path(cache_dir or default_cache_dir()).expanduser()
+    cache = cache_folder(cache_dir)
     inputs = find_inputs(spec)
+    try:
+        return _open_inputs(inputs, spec, tokenizer, length, cache, vocabulary)
+    except CacheDamageError:
+        # Opening reads parts of the index. Damage there has marked its folder, which is now prepared again.
+        return _open_inputs(inputs, spec, tokenizer, length, cache, vocabulary)
+
+
+def _open_inputs(
+    inputs: list[Input],
+    spec: CorpusSpec,
+    tokenizer: PreTrainedTokenizerFast,
+    length: int,
+    cache: Path,
+    vocabulary: int | None,
+) -> Corpus:
     if inputs[0].format == "tokens":
         split = _hold_out_last_documents(inputs, spec.validation)
     else:
@@ -158,7 +178,7 @@ def _open_part(
         if spec.how_packed == "concatenate":
             start = _first_token(file, documents.start)
             stop = _first_token(file, documents.stop)
-            datasets.append(TokenRows(file.prefix, length, span=(start, stop), vocabulary=vocabulary))
+            datasets.append(TokenRows(file, length, span=(start, stop), vocabulary=vocabulary))
             counts.tokens += stop - start
         else:
             plan = plan_once(file, documents, length, spec.how_packed, cache)

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from .best_fit import assign_to_rows
+from .block_sums import BlockSums, FolderWriter
+from .block_verifier import BlockVerifier
 from .cache import build_once, content_digest
 from .token_files import TokenFile, map_array
 
@@ -19,35 +21,48 @@ _PACKING_WINDOW = 50_000
 _ROW_ENDS = "plan.rows"
 _SPANS = "plan.spans"
 _DTYPE = "<i8"
+_ROW_END_BYTES = 8
+_SPAN_BYTES = 16
 
 
 class PackingPlan:
     """A plan on disk, memory-mapped. Its length is its number of rows.
+
+    With `sums`, the checksums of its files, each part is verified before it is used.
 
     Attributes:
         tokens: How many its rows hold, without padding.
         truncated: How many examples were longer than a row, and lost their ends.
     """
 
-    def __init__(self, folder: Path, tokens: int, truncated: int) -> None:
+    def __init__(self, folder: Path, tokens: int, truncated: int, sums: dict[str, BlockSums] | None) -> None:
         self.tokens = tokens
         self.truncated = truncated
         self._folder = folder
+        self._sums = sums
+        self._verifiers = {name: BlockVerifier(folder / name, file_sums) for name, file_sums in (sums or {}).items()}
         self._row_ends = map_array(folder / _ROW_ENDS, _DTYPE)
         self._spans = map_array(folder / _SPANS, _DTYPE).reshape(-1, 2)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickling the arrays would copy the files' content.
-        return PackingPlan, (self._folder, self.tokens, self.truncated)
+        return PackingPlan, (self._folder, self.tokens, self.truncated, self._sums)
 
     def __len__(self) -> int:
         return len(self._row_ends)
 
     def spans(self, row: int) -> list[slice]:
         """Where in the token file each of a row's examples is. `row` may not be negative."""
-        first = self._row_ends[row - 1] if row else 0
-        spans = self._spans[first : self._row_ends[row]]
-        return [slice(start, stop) for start, stop in spans.tolist()]
+        self._verify(_ROW_ENDS, max(row - 1, 0) * _ROW_END_BYTES, (row + 1) * _ROW_END_BYTES)
+        first = int(self._row_ends[row - 1]) if row else 0
+        end = int(self._row_ends[row])
+        self._verify(_SPANS, first * _SPAN_BYTES, end * _SPAN_BYTES)
+        return [slice(start, stop) for start, stop in self._spans[first:end].tolist()]
+
+    def _verify(self, name: str, start: int, stop: int) -> None:
+        if self._verifiers:
+            self._verifiers[name].notice_writes()
+            self._verifiers[name].verify(start, stop)
 
 
 def plan_once(file: TokenFile, documents: range, length: int, packing: str, cache: Path) -> PackingPlan:
@@ -56,15 +71,15 @@ def plan_once(file: TokenFile, documents: range, length: int, packing: str, cach
     index_digest = content_digest(Path(f"{file.prefix}.idx"), cache)
     identity = [index_digest, documents.start, documents.stop, length, packing]
     cached = build_once(cache, "rows", identity, partial(_write_plan, file, documents, length, packing))
-    return PackingPlan(cached.path, tokens=cached.result["tokens"], truncated=cached.result["truncated"])
+    return PackingPlan(cached.path, cached.result["tokens"], cached.result["truncated"], cached.sums)
 
 
-def _write_plan(file: TokenFile, documents: range, length: int, packing: str, folder: Path) -> dict[str, int]:
+def _write_plan(file: TokenFile, documents: range, length: int, packing: str, folder: FolderWriter) -> dict[str, int]:
     """Write a plan that leaves out empty documents and cuts long ones. Returns its counts, for the cache to keep."""
     tokens = 0
     truncated = 0
     spans_written = 0
-    with (folder / _ROW_ENDS).open("wb") as row_ends_file, (folder / _SPANS).open("wb") as spans_file:
+    with folder.create(_ROW_ENDS) as row_ends_file, folder.create(_SPANS) as spans_file:
         for first in documents[::_PACKING_WINDOW]:
             edges = file.edges(first, min(first + _PACKING_WINDOW, documents.stop))
             full_lengths = np.diff(edges)

@@ -78,7 +78,7 @@ class TokenRows(Dataset[TokenRow]):
     is padded, so no token is lost.
 
     Args:
-        path: Either file of a `.bin` and `.idx` pair, or their common prefix.
+        path: Either file of a `.bin` and `.idx` pair, or their common prefix; or the pair, already open.
         length: The tokens in a row.
         span: The start and stop of the tokens to use. By default the whole file.
         vocabulary: If given, each row's tokens are checked against it as the row is read.
@@ -96,13 +96,13 @@ class TokenRows(Dataset[TokenRow]):
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: str | os.PathLike[str] | TokenFile,
         length: int,
         *,
         span: tuple[int, int] | None = None,
         vocabulary: int | None = None,
     ) -> None:
-        self._file = TokenFile(path)
+        self._file = path if isinstance(path, TokenFile) else TokenFile(path)
         self._length = length
         self._vocabulary = vocabulary
         start, stop = span or (0, len(self._file.tokens))
@@ -115,7 +115,9 @@ class TokenRows(Dataset[TokenRow]):
     def __getitem__(self, row: int) -> TokenRow:
         start = self._start + _from_start(row, len(self)) * self._length
         stop = min(start + self._length, self._stop)
-        example = _read_example(self._file, slice(start, stop), self._vocabulary)
+        span = slice(start, stop)
+        self._file.verify_spans([span])
+        example = _read_example(self._file, span, self._vocabulary)
         return build_row([example], self._length)
 
     def gather_rows(self, rows: NDArray[np.int64], field: str) -> NDArray[np.int64] | None:
@@ -130,6 +132,9 @@ class TokenRows(Dataset[TokenRow]):
             Or None if the rows must be read one by one, which also reports any fault in them: when one is the padded
             last row or is out of range, the field is unknown, the file has a targets mask, or a token is outside the
             vocabulary.
+
+        Raises:
+            DataError: If the file is in the cache, and one of these rows is damaged.
         """
         if field not in PADDING or self._file.targets is not None:
             return None
@@ -137,6 +142,7 @@ class TokenRows(Dataset[TokenRow]):
         # As unsigned, a negative row is out of range too, so one comparison serves.
         if not rows.size or rows.astype(np.uint64).max() >= len(full_rows):
             return None
+        self._file.verify_rows(rows, self._start, self._length)
         if field == "position_ids":
             # The tokens are needed only for their check.
             if self._vocabulary is not None and not _is_within(full_rows.take(rows, axis=0), self._vocabulary):
@@ -176,5 +182,6 @@ class PackedRows(Dataset[TokenRow]):
 
     def __getitem__(self, row: int) -> TokenRow:
         spans = self._plan.spans(_from_start(row, len(self)))
+        self._file.verify_spans(spans)
         examples = [_read_example(self._file, span, self._vocabulary) for span in spans]
         return build_row(examples, self._length)

@@ -23,11 +23,13 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ..errors import DataError
+from .local_paths import local_path
 
 _MAGIC = b"MMIDIDX\0\0"
 _VERSION = 1
 # Magic, version, type code of the tokens, sequences, documents + 1.
 _HEADER = struct.Struct("<9sQBQQ")
+HEADER_BYTES = _HEADER.size
 # Megatron's codes. 6 and 7 are floating-point types, which can't be tokens.
 _DTYPE_BY_CODE = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _INT32_CODE = 4
@@ -162,6 +164,12 @@ class TokenFile:
         byte_offsets = self._index.byte_offsets[np.where(has_offset, sequences, 0)]
         return np.where(has_offset, byte_offsets // self.tokens.itemsize, len(self.tokens))
 
+    def verify_spans(self, spans: Sequence[slice]) -> None:
+        """Verify parts of `tokens` and `targets` before they are used. Only files in the cache have checksums."""
+
+    def verify_rows(self, rows: NDArray[np.int64], start: int, length: int) -> None:
+        """Likewise for some rows of `tokens`, when it is cut into rows of `length` from the token `start`."""
+
 
 class TokenFileWriter:
     """Writes a pair of token files a document at a time, as a context manager.
@@ -178,6 +186,9 @@ class TokenFileWriter:
         documents: How many have been added.
         tokens: How many those have in all.
 
+    Raises:
+        DataError: If `prefix` is a URL.
+
     Example:
         >>> with TokenFileWriter("stories", vocabulary=1000) as writer:
         ...     writer.add([5, 6, 7])
@@ -187,13 +198,13 @@ class TokenFileWriter:
     """
 
     def __init__(self, prefix: str | os.PathLike[str], vocabulary: int, *, with_targets: bool = False) -> None:
-        self._prefix = Path(prefix)
+        self._prefix = local_path(prefix, "the prefix")
         self._vocabulary = vocabulary
         self._type_code = _UINT16_CODE if vocabulary <= 2**16 else _INT32_CODE
-        self._data = Path(f"{prefix}.bin").open("wb")
+        self._data = self._create(".bin")
         self._mask: IO[bytes] | None = None
         if with_targets:
-            self._mask = Path(f"{prefix}.mask").open("wb")
+            self._mask = self._create(".mask")
         # The index's arrays can't be placed until their length is known. They wait on disk, beside the output, since
         # the system's temporary folder may itself be memory.
         self._lengths = tempfile.TemporaryFile(dir=self._prefix.parent)
@@ -235,10 +246,13 @@ class TokenFileWriter:
             if error is None:
                 self._write_index()
 
+    def _create(self, suffix: str) -> IO[bytes]:
+        return Path(f"{self._prefix}{suffix}").open("wb")
+
     def _write_index(self) -> None:
         """Put the `.idx` file together from the header, the two spooled arrays and the document bounds."""
         bounds = self.documents + 1
-        with Path(f"{self._prefix}.idx").open("wb") as index:
+        with self._create(".idx") as index:
             index.write(_HEADER.pack(_MAGIC, _VERSION, self._type_code, self.documents, bounds))
             for array in (self._lengths, self._byte_offsets):
                 array.seek(0)

@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, NamedTuple
 from tqdm.auto import tqdm
 
 from ..log import log
-from .cache import build_once, content_digest
+from .block_sums import FolderWriter
+from .cache import CachedFolder, build_once, content_digest
+from .cached_token_file import CachedTokenFile, CachedTokenFileWriter
 from .entries import Entry, entries, windows
 from .examples import ExampleEncoder
 from .inputs import Input
 from .spec import CorpusSpec
-from .token_files import TokenFile, TokenFileWriter
+from .token_files import TokenFile
 from .tokenizer import fingerprint
 
 if TYPE_CHECKING:
@@ -47,16 +49,24 @@ def tokenize_once(
         digests = [content_digest(file, cache) for file in part.files]
         content.append([part.format, *digests])
     identity = [content, fingerprint(tokenizer), settings]
-    folder = build_once(cache, "tokens", identity, partial(_write_token_files, inputs, spec, tokenizer)).path
-    return TokenizedCorpus(TokenFile(folder / _TRAIN), TokenFile(folder / _VALIDATION))
+    folder = build_once(cache, "tokens", identity, partial(_write_token_files, inputs, spec, tokenizer))
+    return TokenizedCorpus(_open(folder, _TRAIN), _open(folder, _VALIDATION))
 
 
-def _write_token_files(inputs: list[Input], spec: CorpusSpec, tokenizer: PreTrainedTokenizerFast, folder: Path) -> None:
+def _open(folder: CachedFolder[None], name: str) -> TokenFile:
+    if folder.sums is None:
+        return TokenFile(folder.path / name)
+    return CachedTokenFile(folder.path / name, folder.sums)
+
+
+def _write_token_files(
+    inputs: list[Input], spec: CorpusSpec, tokenizer: PreTrainedTokenizerFast, folder: FolderWriter
+) -> None:
     """Tokenize a window at a time, so that memory doesn't grow with the corpus."""
     encoder = ExampleEncoder(spec, tokenizer)
     with (
-        TokenFileWriter(folder / _TRAIN, len(tokenizer), with_targets=spec.has_answers) as train,
-        TokenFileWriter(folder / _VALIDATION, len(tokenizer), with_targets=spec.has_answers) as validation,
+        CachedTokenFileWriter(folder, _TRAIN, len(tokenizer), with_targets=spec.has_answers) as train,
+        CachedTokenFileWriter(folder, _VALIDATION, len(tokenizer), with_targets=spec.has_answers) as validation,
         tqdm(desc=f"tokenizing {spec.paths[0][-40:]}", unit="B", unit_scale=True, leave=False) as progress,
     ):
         for window in windows(_all_entries(inputs, spec), _WINDOW_BYTES):

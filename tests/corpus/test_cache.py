@@ -3,18 +3,22 @@
 import multiprocessing
 import os
 import tracemalloc
+from pathlib import Path
 
 import pytest
-from toy_corpora import corpus, numbered, write_lines
+from toy_corpora import TOKENIZER, corpus, numbered, write_lines
 
 import ds_pipeline_data as dpd
 import ds_pipeline_data.corpus
 from ds_pipeline_data.corpus import (
+    CorpusSpec,
+    TokenFileWriter,
     load_tokenizer,
+    open_corpus,
 )
 
 
-def test_the_cache_is_keyed_by_content_tokenizer_and_settings(tmp_path):
+def test_the_cache_is_keyed_by_content_tokenizer_and_settings(tmp_path, caplog):
     def made(path, **options):
         corpus(tmp_path, path, **options)
         return len(list(tmp_path.glob("cache/tokens-*")))
@@ -28,10 +32,34 @@ def test_the_cache_is_keyed_by_content_tokenizer_and_settings(tmp_path):
         3,
         4,
     )
+    rows = [row["input_ids"].tolist() for row in corpus(tmp_path, path).train]
     for file in tmp_path.glob("cache/tokens-*/train.bin"):
         os.truncate(file, 4)
-    with pytest.raises(dpd.DataError, match=r"damaged.*Delete that folder"):
-        made(path)
+    assert [row["input_ids"].tolist() for row in corpus(tmp_path, path).train] == rows
+    assert "THE CACHE IS DAMAGED" in caplog.text
+
+
+@pytest.mark.parametrize("url", ["s3://bucket/x", Path("s3://bucket/x")])
+def test_a_url_is_refused_as_a_place_to_write(tmp_path, monkeypatch, url):
+    monkeypatch.chdir(tmp_path)
+    spec = CorpusSpec(str(write_lines(tmp_path / "a.jsonl", numbered(5))))
+    refusal = "is s3://bucket/x, but .*memory-mapped.*Give a path"
+    with pytest.raises(dpd.DataError, match=f"cache_dir {refusal}"):
+        open_corpus(spec, TOKENIZER, 8, cache_dir=url)
+    with pytest.raises(dpd.DataError, match=f"prefix {refusal}"):
+        TokenFileWriter(url, 10)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(url))
+    with pytest.raises(dpd.DataError, match=f"XDG_CACHE_HOME {refusal}"):
+        open_corpus(spec, TOKENIZER, 8)
+    assert os.listdir() == ["a.jsonl"]
+
+
+@pytest.mark.parametrize("kind", [str, Path])
+def test_a_file_url_is_a_path(tmp_path, monkeypatch, kind):
+    monkeypatch.chdir(tmp_path)
+    spec = CorpusSpec(str(write_lines(tmp_path / "a.jsonl", numbered(5))))
+    open_corpus(spec, TOKENIZER, 8, cache_dir=kind(f"file://{tmp_path}/cache"))
+    assert sorted(os.listdir()) == ["a.jsonl", "cache"]
 
 
 def test_of_several_processes_one_prepares_and_the_rest_wait(tmp_path):
