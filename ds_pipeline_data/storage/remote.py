@@ -1,9 +1,11 @@
 """A folder in object storage, through fsspec. Errors that may pass are tried again, a bounded number of times."""
 
 import contextlib
+import os
 import pickle
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from ..errors import DataError
@@ -12,11 +14,13 @@ from .store import StorageError, TakePiece, WriteContent
 
 T = TypeVar("T")
 
-_ATTEMPTS = 5
+_ATTEMPTS = 7
 # It doubles after each attempt.
 _FIRST_PAUSE_SECONDS = 0.5
-# Drivers try again by themselves too, so attempts can be long. None begins later than this after the first failure.
-_RETRY_SECONDS = 60
+# Drivers try again by themselves too, so attempts can be long. One that fails this long after the first is the last.
+_RETRY_SECONDS = 40
+# Those of one request to S3. They save a large upload from starting over.
+_S3_REQUEST_ATTEMPTS = 3
 _PIECE_BYTES = 32 * 2**20
 # Another attempt would meet these again.
 _LASTING = (PermissionError, ValueError, TypeError, AttributeError, NotImplementedError, pickle.PickleError)
@@ -29,6 +33,8 @@ class RemoteStore:
         self.location = url
         self._fs = fs
         self._path = path
+        if "s3" in fs.protocol:
+            _limit_s3_retries(fs)
 
     def child(self, name: str) -> "RemoteStore":
         return RemoteStore(self._fs, self._full(name), f"{self.location}/{name}")
@@ -98,7 +104,10 @@ class RemoteStore:
             self._make_parent(name)
             try:
                 self._fs.pipe_file(self._full(name), data, mode="create")
-            except FileExistsError:
+            except OSError as error:
+                # s3fs makes a FileExistsError only of Amazon's own wording.
+                if not isinstance(error, FileExistsError) and _error_code(error) != "PreconditionFailed":
+                    raise
                 # By an attempt of ours whose answer was lost, perhaps.
                 return bool(self._fs.cat_file(self._full(name)) == data)
             return True
@@ -117,13 +126,10 @@ class RemoteStore:
         self._writing(new_name, copy)
 
     def delete(self, names: list[str]) -> None:
-        def delete_one(path: str) -> None:
-            with contextlib.suppress(FileNotFoundError):
-                self._fs.rm_file(path)
-
         # One by one, since deleting several at once takes their names for patterns.
         for name in names:
-            self._writing(name, lambda: delete_one(self._full(name)))  # noqa: B023 (called at once)
+            with contextlib.suppress(FileNotFoundError):
+                _with_retries(partial(self._fs.rm_file, self._full(name)), f"{self.location}/{name}", "deleted")
 
     def sync(self, name: str = "") -> None:
         """An object is durable once its upload has returned."""
@@ -156,7 +162,14 @@ def _with_retries(work: Callable[[], T], url: str, verb: str) -> T:
     while True:
         try:
             return work()
-        except (FileNotFoundError, DataError):
+        except FileNotFoundError as error:
+            # Taken for an empty folder, a mistyped bucket would start a run over.
+            if _error_code(error) == "NoSuchBucket":
+                raise StorageError(
+                    f"{url} could not be {verb}: its bucket doesn't exist. Check the name, or create the bucket."
+                ) from None
+            raise
+        except DataError:
             raise
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"
@@ -171,6 +184,19 @@ def _with_retries(work: Callable[[], T], url: str, verb: str) -> T:
             log.warning("%s could not be %s (%s). Trying again.", url, verb, cause)
         time.sleep(_FIRST_PAUSE_SECONDS * 2 ** (attempt - 1))
         attempt += 1
+
+
+def _error_code(error: Exception) -> str | None:
+    """S3's own name for an error, which s3fs has turned into an `OSError`."""
+    response = getattr(error.__cause__, "response", None)
+    return response.get("Error", {}).get("Code") if isinstance(response, dict) else None
+
+
+def _limit_s3_retries(fs: Any) -> None:
+    """s3fs repeats botocore's attempts, in two nested loops. For a server that hangs, that would take half an hour."""
+    fs.retries = 1
+    if "retries" not in fs.config_kwargs and "AWS_MAX_ATTEMPTS" not in os.environ:
+        fs.config_kwargs = {**fs.config_kwargs, "retries": {"total_max_attempts": _S3_REQUEST_ATTEMPTS}}
 
 
 def _abandon(file: Any) -> None:
