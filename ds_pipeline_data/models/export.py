@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+import torch
 
 from ..checkpoint.folder import Checkpoint
 from ..checkpoint.reshard.weights import read_weights
 from ..engines.records import TIED
 from ..errors import DataError
+from ..storage.locations import open_store
+from ..storage.store import Sink, StorageError, Store
 from .layer_plans import TIED_LAYER_KEY
 from .layers import name_in_model
 from .skeleton import weightless
@@ -30,16 +36,18 @@ def export_model(
     """Write a checkpoint of a `pipeline_module` as a folder that transformers' `from_pretrained` loads.
 
     It runs in one process, with no engine, whatever layout the checkpoint was saved on. The weights keep their dtype,
-    and stay memory-mapped until they are written. The folder appears whole or not at all.
+    and stay memory-mapped until they are written. The folder appears whole or not at all; where folders can't be
+    renamed, its config.json comes last, so that a part of it never loads.
 
     Args:
         checkpoint: As from `ds_pipeline_data.find_checkpoint`.
         config: The transformers config of the model that was trained.
-        folder: Where to write. It must be new or empty.
+        folder: Where to write: a path or an fsspec URL. It must be new or empty.
         tokenizer: One to save beside the model.
 
     Raises:
-        DataError: If the folder isn't empty, or the checkpoint lacks weights that the config calls for.
+        DataError: If the folder isn't empty or can't be written; or if the checkpoint is damaged, has weights that
+            aren't finite, or lacks some that the config calls for.
 
     Example:
         After a run that saved to `checkpoints`:
@@ -48,26 +56,77 @@ def export_model(
         >>> config = model_config(None, {"model_type": "gpt2", "n_layer": 2, "n_embd": 48})
         >>> export_model(find_checkpoint("checkpoints"), config, "exported")
     """
-    target = Path(folder)
-    if target.exists() and not _is_empty_folder(target):
+    store = open_store(folder)
+    target = store.location
+    if _is_taken(store):
         raise DataError(f"{target} exists and isn't empty. Export to a new folder.")
     model = _whole_model(checkpoint, config)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    # Beside the target, since a rename can't cross file systems.
-    scratch = Path(tempfile.mkdtemp(prefix=f".{target.name}.", dir=target.parent))
-    # Only its owner may read `scratch` itself. A folder inside it gets the usual permissions.
-    staging = scratch / "model"
+    _require_finite(model, checkpoint)
     try:
-        model.save_pretrained(staging, max_shard_size="5GB")
-        if tokenizer is not None:
-            tokenizer.save_pretrained(staging)
+        with _scratch_folder(target) as scratch:
+            # Only its owner may read `scratch` itself. A folder inside it gets the usual permissions.
+            staging = Path(scratch, "model")
+            model.save_pretrained(staging, max_shard_size="5GB")
+            if tokenizer is not None:
+                tokenizer.save_pretrained(staging)
+            if not _renamed(staging, target):
+                _copy_files(staging, store)
+    except OSError as error:
+        raise DataError(f"{target} could not be written ({error}). Free some space, or use another folder.") from None
+
+
+def _is_taken(store: Store) -> bool:
+    """Whether there is anything but an empty folder."""
+    target = store.location
+    if isinstance(target, Path):
+        return target.exists() and (not target.is_dir() or any(target.iterdir()))
+    return bool(store.sizes())
+
+
+def _scratch_folder(target: Path | str) -> tempfile.TemporaryDirectory[str]:
+    """For a path, beside it, since a rename can't cross file systems."""
+    if not isinstance(target, Path):
+        return tempfile.TemporaryDirectory()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    return tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent, ignore_cleanup_errors=True)
+
+
+def _renamed(staging: Path, target: Path | str) -> bool:
+    """False for object storage, and for a mount that can't rename folders."""
+    if not isinstance(target, Path):
+        return False
+    try:
         staging.rename(target)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    except OSError:
+        return False
+    return True
 
 
-def _is_empty_folder(path: Path) -> bool:
-    return path.is_dir() and not any(path.iterdir())
+def _copy_files(staging: Path, store: Store) -> None:
+    """Copy a model's files, with config.json last. After a failure they are deleted again, if they can be."""
+    names = sorted(open_store(staging).sizes(), key=lambda name: name == "config.json")
+    try:
+        for name in names:
+            store.write(name, partial(_copy_content, staging / name))
+    except BaseException:
+        with contextlib.suppress(StorageError):
+            store.delete(names)
+        raise
+
+
+def _copy_content(source: Path, sink: Sink) -> None:
+    with source.open("rb") as file:
+        shutil.copyfileobj(file, sink)
+
+
+def _require_finite(model: PreTrainedModel, checkpoint: Checkpoint) -> None:
+    """By the weights themselves, since an older checkpoint's manifest doesn't say."""
+    for name, parameter in model.named_parameters():
+        if not torch.isfinite(parameter).all():
+            raise DataError(
+                f"{checkpoint.path} has weights that aren't finite, in {name}. Export a checkpoint from before the run "
+                "diverged."
+            )
 
 
 def _whole_model(checkpoint: Checkpoint, config: PreTrainedConfig) -> PreTrainedModel:
