@@ -15,10 +15,12 @@ from rich.console import RenderableType
 import ds_pipeline_data as dpd
 
 from ..models.pipeline import layer_costs
+from ..storage.locations import as_url
 from ..structure import kind_of, leaves
 from ..train.config import ConfigError, load_config
 from ..train.engine import engine_settings
 from ..train.job import Job
+from ..train.validation import check_drivers
 from .output import Report, plain, table
 from .prepare import summarise_corpora
 
@@ -35,7 +37,7 @@ class _BatchPart:
 
 def check(target: str, overrides: Sequence[str], steps: int) -> Report:
     """Check a YAML file with its overrides, or a `module:function` with options of `wrap`, over `steps` steps."""
-    if ":" in target and not os.path.exists(target):
+    if ":" in target and as_url(target) is None and not os.path.exists(target):
         return _check_loader(target, overrides, steps)
     return _check_config(Job(load_config(target, overrides)), steps)
 
@@ -43,7 +45,8 @@ def check(target: str, overrides: Sequence[str], steps: int) -> Report:
 def _check_config(job: Job, steps: int) -> Report:
     """Try all of a run that needs no engine: DeepSpeed's settings, the split into stages, the data and a resume."""
     config = job.config
-    # Both are called only for the errors that they raise.
+    # These are called only for the errors that they raise.
+    check_drivers(config)
     engine_settings(job, micro_batches=1)
     layer_costs(job.model, config.model.stages, config.model.partition)
 

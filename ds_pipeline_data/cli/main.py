@@ -11,6 +11,7 @@ from rich.console import Console
 from .. import __version__
 from ..errors import DataError
 from ..train.config import report_error
+from ..train.credentials import without_credentials
 from .check import check
 from .output import Report
 from .prepare import prepare
@@ -34,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except DataError as error:
         exit_code = report_error(error)
         if parsed.json:
-            print(json.dumps({"error": str(error)}))
+            print(json.dumps({"error": without_credentials(str(error))}))
         return exit_code
     if parsed.json:
         print(json.dumps(report.facts, indent=1))
@@ -54,7 +55,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     if left_over:
         takes_overrides = hasattr(parsed, "overrides")
         if not takes_overrides or any(word.startswith("-") for word in left_over):
-            parser.error(f"unrecognized arguments: {' '.join(left_over)}")
+            parser.error(without_credentials(f"unrecognized arguments: {' '.join(left_over)}"))
         parsed.overrides = [*parsed.overrides, *left_over]
     return parsed
 
@@ -91,11 +92,12 @@ def _build_parser() -> argparse.ArgumentParser:
 
     command = add_command("status", "list a run's checkpoints, and draw its loss")
     _add_run_argument(command)
-    command.set_defaults(run=lambda parsed: status(parsed.run_folder))
+    command.add_argument("--verify", action="store_true", help="read every file, and compare its checksum")
+    command.set_defaults(run=lambda parsed: status(parsed.run_folder, parsed.verify))
 
     command = add_command("export", "write a folder that from_pretrained loads")
     _add_run_argument(command)
-    command.add_argument("destination", metavar="FOLDER")
+    command.add_argument("destination", metavar="FOLDER", help="a path or a URL")
     command.add_argument("--tag", help="a checkpoint other than the latest")
     command.set_defaults(run=lambda parsed: export(parsed.run_folder, parsed.destination, parsed.tag))
     return parser
@@ -107,7 +109,7 @@ def _add_config_arguments(command: argparse.ArgumentParser, description: str) ->
 
 
 def _add_run_argument(command: argparse.ArgumentParser) -> None:
-    command.add_argument("run_folder", metavar="RUN", help="a run's output_dir")
+    command.add_argument("run_folder", metavar="RUN", help="a run's output_dir: a path or a URL")
 
 
 def _positive_int(text: str) -> int:

@@ -143,18 +143,27 @@ class _CheckpointStatus:
     # These two are known only of a complete checkpoint.
     position: str | None
     skipped_samples: list[list[object]]
+    # False if its weights were found not to be finite when it was saved.
+    finite: bool
+    # How its files were checked: by their "checksums" or their "sizes".
+    checked: str
 
     def cells(self) -> list[object]:
         """Its line in the table of checkpoints."""
         complete = "yes" if self.complete else f"NO: {self.problem}"
+        if self.complete and not self.finite:
+            complete = "yes, but its weights are NOT FINITE"
         layout = None
         if self.layout:
             layout = f"{self.layout['stages']} x {self.layout['replicas']}"
         return [self.tag, complete, layout, self.position, len(self.skipped_samples)]
 
 
-def status(run: str) -> Report:
-    """The checkpoints and metrics of a run, or of any folder of checkpoints. An incomplete one gives exit code 1."""
+def status(run: str, verify: bool = False) -> Report:
+    """The checkpoints and metrics of a run, or of any folder of checkpoints. A damaged one gives exit code 1.
+
+    With `verify`, every file is read and compared with its checksum.
+    """
     folder = RunFolder(run)
     found = dpd.list_checkpoints(folder.checkpoints) or dpd.list_checkpoints(folder.path)
     steps = folder.metrics()
@@ -162,29 +171,60 @@ def status(run: str) -> Report:
         raise dpd.DataError(
             f"{run} has no checkpoints and no metrics.jsonl. Give the output_dir of a run that has started."
         )
-    checkpoints = [_checkpoint_status(checkpoint) for checkpoint in found]
+    checkpoints = [_checkpoint_status(checkpoint, verify) for checkpoint in found]
+    divergence = steps[-1].get("diverged") if steps else None
     facts = {
         "checkpoints": [dataclasses.asdict(checkpoint) for checkpoint in checkpoints],
         "losses": [[metrics["step"], metrics.get("loss")] for metrics in steps],
+        "diverged": divergence,
     }
-    display = [*_checkpoint_tables(checkpoints), *_loss_curve(steps), *_evaluation_table(steps)]
+    display = _checkpoint_tables(checkpoints)
+    if verify:
+        display += _verification_notes(checkpoints)
+    display += [*_loss_curve(steps), *_evaluation_table(steps)]
+    if divergence is not None:
+        display.append(plain(f"The run diverged at step {steps[-1]['step']}: {divergence['cause']}."))
     all_complete = all(checkpoint.complete for checkpoint in checkpoints)
     return Report(facts, display, exit_code=0 if all_complete else 1)
 
 
-def _checkpoint_status(checkpoint: dpd.Checkpoint) -> _CheckpointStatus:
+def _checkpoint_status(checkpoint: dpd.Checkpoint, verify: bool) -> _CheckpointStatus:
     """Check a checkpoint's files, and read its data state only if they are complete."""
-    problem = checkpoint.problem()
-    state = {} if problem else checkpoint.data_state()
+    problem = checkpoint.verify() if verify else checkpoint.problem()
+    position = None
+    skipped_samples = []
+    if problem is None:
+        try:
+            state = checkpoint.data_state()
+            position = position_in_words(decode_state(state).source)
+            skipped_samples = state.get("skipped_samples", [])
+        except dpd.ResumeError as error:
+            # Without checksums, damage may show only now.
+            problem = str(error)
     return _CheckpointStatus(
         tag=checkpoint.tag,
         complete=problem is None,
         problem=problem,
         step=checkpoint.step,
         layout=checkpoint.layout,
-        position=position_in_words(decode_state(state).source) if state else None,
-        skipped_samples=state.get("skipped_samples", []),
+        position=position,
+        skipped_samples=skipped_samples,
+        finite=checkpoint.is_finite,
+        checked="checksums" if verify and checkpoint.has_checksums else "sizes",
     )
+
+
+def _verification_notes(checkpoints: list[_CheckpointStatus]) -> list[RenderableType]:
+    """What was checked of the checkpoints in which no damage was found."""
+    complete = [checkpoint for checkpoint in checkpoints if checkpoint.complete]
+    by_checksums = [checkpoint.tag for checkpoint in complete if checkpoint.checked == "checksums"]
+    by_sizes = [checkpoint.tag for checkpoint in complete if checkpoint.checked == "sizes"]
+    notes: list[RenderableType] = []
+    if by_checksums:
+        notes.append(plain(f"Every file matches its checksum in {', '.join(by_checksums)}."))
+    if by_sizes:
+        notes.append(plain(f"Only sizes were checked, for want of checksums, in {', '.join(by_sizes)}."))
+    return notes
 
 
 def _checkpoint_tables(checkpoints: list[_CheckpointStatus]) -> list[RenderableType]:
@@ -243,6 +283,12 @@ def export(run: str, destination: str, tag: str | None) -> Report:
     checkpoint = dpd.find_checkpoint(folder.checkpoints, tag)
     if checkpoint is None:
         raise dpd.DataError(f"{run} has no checkpoint yet. Export once it has saved one.")
+    divergence = folder.divergence() if tag is None else None
+    if divergence is not None and (checkpoint.step or 0) >= divergence["last_sound_step"]:
+        raise dpd.DataError(
+            f"{run} diverged, and no sound step followed {checkpoint.tag}, its latest checkpoint. To export that all "
+            f"the same, pass --tag {checkpoint.tag}."
+        )
     export_model(checkpoint, job.model_config, destination, job.tokenizer)
     facts = {"checkpoint": checkpoint.tag, "step": checkpoint.step, "folder": destination}
     return Report(facts, [plain(f"Exported {checkpoint.tag} to {destination}.")])

@@ -14,6 +14,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ..errors import DataError
+from ..storage.locations import as_url, open_file_store
+from .credentials import settings_without_credentials, without_credentials
 from .keys import check_keys, takes_text
 from .schema import Config
 from .validation import check_values
@@ -28,18 +30,20 @@ class ConfigError(DataError):
 
 def report_error(error: DataError) -> int:
     """Print an error without a traceback, and return the exit code: 2 for a wrong config, and 1 for any other."""
-    print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
+    print(without_credentials(f"{type(error).__name__}: {error}"), file=sys.stderr, flush=True)
     return 2 if isinstance(error, ConfigError) else 1
 
 
 def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
     """The schema's defaults, overlaid with the file and then with each `key=value` override, and checked.
 
+    `path` may be an fsspec URL.
+
     Raises:
         ConfigError: If the file can't be read, or a key or a value is wrong. The message begins with `path`.
     """
     try:
-        overlays = [_read_file(Path(path)), *map(_parse_override, overrides)]
+        overlays = [_read_file(path), *map(_parse_override, overrides)]
         for overlay in overlays:
             check_keys(overlay)
         merged = OmegaConf.merge(OmegaConf.structured(Config), *overlays)
@@ -55,13 +59,10 @@ def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
     return config
 
 
-def _read_file(path: Path) -> dict[Any, Any]:
+def _read_file(path: str | os.PathLike[str]) -> dict[Any, Any]:
     """The file as plain containers, with references like `${output_dir}` still unresolved."""
     try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-        if len(data) > _MAX_BYTES:
-            raise DataError("it is larger than the limit of 1 MiB. Pass the YAML file here, and name the data in it.")
+        data = _read_bytes(path)
         # `newline=None` translates Windows line ends.
         text = io.StringIO(_decode(data), newline=None)
         # OmegaConf, too, raises `OSError`: for a file that holds only a number.
@@ -75,6 +76,23 @@ def _read_file(path: Path) -> dict[Any, Any]:
     if not isinstance(loaded, dict):
         raise DataError("it must hold keys and values, as configs/quickstart.yaml does, not a list.")
     return loaded
+
+
+def _read_bytes(path: str | os.PathLike[str]) -> bytes:
+    data = bytearray()
+
+    def take(piece: bytes | memoryview) -> None:
+        data.extend(piece)
+        if len(data) > _MAX_BYTES:
+            raise DataError("it is larger than the limit of 1 MiB. Pass the YAML file here, and name the data in it.")
+
+    if as_url(path) is None:
+        with Path(path).open("rb") as file:
+            take(file.read(_MAX_BYTES + 1))
+    else:
+        store, name = open_file_store(path)
+        store.stream(name, take)
+    return bytes(data)
 
 
 def _decode(data: bytes) -> str:
@@ -109,8 +127,9 @@ def _parse_override(override: str) -> dict[str, Any]:
 
 
 def dump_config(config: Config) -> str:
-    """YAML that loads as the same config."""
-    return OmegaConf.to_yaml(_escape_references(dataclasses.asdict(config)))
+    """YAML that loads as the same config, but for credentials, which it never holds."""
+    settings = _escape_references(dataclasses.asdict(config))
+    return OmegaConf.to_yaml(settings_without_credentials(settings))
 
 
 def _escape_references(value: Any) -> Any:

@@ -13,6 +13,7 @@ import torch
 from .. import upstream
 from ..errors import DataError
 from ..models import pipeline_module
+from .credentials import settings_without_credentials
 from .job import Job
 from .optimizer import build_optimizer, build_scheduler, parameter_groups
 
@@ -99,6 +100,8 @@ def build_engine(job: Job, settings: dict[str, Any]) -> PipelineEngine:
         lr_scheduler=scheduler_factory,
         config=settings,
     )
+    # DeepSpeed has read its settings by now, and keeps them only to copy them into every checkpoint.
+    engine.config = settings_without_credentials(settings)
     torch.manual_seed(config.seed * _DROPOUT_SEED_STRIDE + engine.global_rank)
     return engine
 

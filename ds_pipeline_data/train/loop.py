@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import time
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import closing
 from typing import TYPE_CHECKING
 
 from tqdm import tqdm
@@ -12,10 +13,15 @@ from tqdm import tqdm
 import ds_pipeline_data as dpd
 
 from ..log import log
+from ..storage.locations import as_url, open_file_store
+from .agreement import on_rank_zero
+from .divergence import DivergenceCheck, DivergenceError, Health, advice
 from .job import Job
-from .metrics import EvaluationMetrics, StepMetrics
+from .metrics import Divergence, EvaluationMetrics, StepMetrics
 from .progress import open_progress_bar, show_step
 from .run_folder import RunFolder
+from .saving import Saver
+from .schema import Config
 
 if TYPE_CHECKING:
     from deepspeed.runtime.pipe.engine import PipelineEngine
@@ -27,76 +33,125 @@ _MAX_LOSS_WITH_PERPLEXITY = 700
 def train(job: Job, engine: PipelineEngine, folder: RunFolder) -> None:
     """Train from the folder's latest checkpoint until the run ends or is told to stop. Call it on every rank."""
     stop = job.config.stop
-    stop_file = Path(stop.file or folder.stop_file)
+    is_rank_zero = engine.global_rank == 0
+    stop_file: str | None = stop.file or folder.stop_file
+    # A local file may be on any one host. Object storage is the same for all, and charges for each look.
+    if stop_file is not None and as_url(stop_file) and not is_rank_zero:
+        stop_file = None
     with dpd.wrap(job.source(), engine, **job.training_options()) as data:
         # Before the resume, which may start the loader's workers: they must outlive a signal too.
         data.stop_on(signals=stop.signals, file=stop_file, after_seconds=_seconds(stop.after_minutes))
-        _resume(job, engine, data, folder)
-        trainer = _Trainer(job, engine, data, folder)
-        last_step = trainer.run()
-    if last_step is not None and last_step.stop_reason is not None:
-        # Or it would stop the next run too.
-        stop_file.unlink(missing_ok=True)
-    if engine.global_rank == 0:
+        health = _resume(job, engine, data, folder)
+        with closing(Saver(job.config, engine, data, folder, health)) as saver:
+            trainer = _Trainer(job, engine, data, folder, saver, health)
+            last_step = trainer.run()
+    if stop_file is not None and last_step is not None and last_step.stop_reason is not None:
+        _remove_stop_file(stop_file)
+    if is_rank_zero:
         is_finished = last_step is None or trainer.completes_run(last_step)
         ending = "Finished" if is_finished else "Stopped"
         log.info("%s at step %d. The run is in %s.", ending, engine.global_steps, folder.path)
 
 
-def _resume(job: Job, engine: PipelineEngine, data: dpd.PipelineData, folder: RunFolder) -> None:
+def _remove_stop_file(location: str) -> None:
+    store, name = open_file_store(location)
+    try:
+        store.delete([name])
+    except dpd.DataError as error:
+        log.warning("Remove %s, or it will stop the next run too: %s", location, error)
+
+
+def _resume(job: Job, engine: PipelineEngine, data: dpd.PipelineData, folder: RunFolder) -> Health:
     """Load the latest checkpoint, if any. The folder is written only afterwards, so a refusal leaves it as it was."""
     config = job.config
-    data.load_checkpoint(
+    saved = data.load_checkpoint(
         folder.checkpoints,
         missing_ok=True,
         on_mismatch=config.checkpoint.on_mismatch,  # type: ignore[arg-type]  # OmegaConf has no Literal.
     )
+    if saved is not None:
+        _resume_learning_rate(config, engine, saved.get("lr_scale", 1.0))
     for first, last in config.data.skip_steps:
         data.skip_steps(first, last)
     # The state is kept for looking up a step's rows, which can't be done for a stream. All ranks must ask for it.
     state = None if config.data.has_streams else data.state_dict()
-    if engine.global_rank == 0:
-        folder.begin(config, engine.global_steps, state)
+    on_rank_zero(lambda: folder.begin(config, engine.global_steps, state))
+    if saved is not None and "health" in saved:
+        return Health(**saved["health"])
+    return Health(last_sound_step=engine.global_steps)
+
+
+def _resume_learning_rate(config: Config, engine: PipelineEngine, saved_scale: float) -> None:
+    """Bring `train.lr_scale` to the next step, whose rate came with the checkpoint. The schedule does the rest."""
+    if "scheduler" in config.deepspeed:
+        return
+    for group in engine.optimizer.param_groups:
+        group["lr"] *= config.train.lr_scale / saved_scale
+    saved_rate = engine.lr_scheduler.base_lrs[0]
+    if engine.global_rank == 0 and "optimizer" not in config.deepspeed and saved_rate != config.train.lr:
+        log.warning(
+            "train.lr is %g, but a resume keeps the saved %g. To change it, set train.lr_scale.",
+            config.train.lr,
+            saved_rate,
+        )
 
 
 class _Trainer:
     """Takes a resumed run through its steps. Every rank makes the same calls, and rank 0 alone records and reports."""
 
-    def __init__(self, job: Job, engine: PipelineEngine, data: dpd.PipelineData, folder: RunFolder) -> None:
+    def __init__(
+        self, job: Job, engine: PipelineEngine, data: dpd.PipelineData, folder: RunFolder, saver: Saver, health: Health
+    ) -> None:
         self._job = job
         self._config = job.config
         self._engine = engine
         self._data = data
         self._folder = folder
+        self._saver = saver
+        self._health = health
+        self._divergence_check = DivergenceCheck(engine, data, health)
         self._is_rank_zero = engine.global_rank == 0
         self._total_steps = job.total_steps()
-        self._last_saved_step = engine.global_steps
 
     def run(self) -> dpd.Step | None:
-        """Train, and return the last step; or None if none was left. After a `DataError` it saves, and raises it."""
+        """Train, and return the last step; or None if none was left. After an error in the data it saves first."""
         config = self._config
         results_at_start = {}
         if config.eval.at_start and self._engine.global_steps == 0:
             results_at_start = self._evaluate()
-        steps = self._data.steps(
-            max_steps=config.train.steps,
-            epochs=config.train.epochs,
-            save_every_seconds=_seconds(config.checkpoint.every_minutes),
-        )
         step = None
         with open_progress_bar(self._engine.global_steps, self._total_steps, visible=self._is_rank_zero) as bar:
             try:
                 timer = _StepTimer(self._data)
-                for step in steps:
+                for step in self._steps():
                     metrics = self._train_step(step, timer)
                     if results_at_start and step.number == 1:
                         metrics["eval_at_start"] = results_at_start
                     self._finish_step(step, metrics, bar)
                     timer = _StepTimer(self._data)
+            except (DivergenceError, dpd.SaveError):
+                raise
             except dpd.DataError:
                 self._save_before_failing()
                 raise
         return step
+
+    def _steps(self) -> Iterator[dpd.Step]:
+        """The data's steps, which go on after a background save has failed."""
+        config = self._config
+        self._saver.pass_on_request()
+        while True:
+            try:
+                for step in self._data.steps(
+                    max_steps=config.train.steps,
+                    epochs=config.train.epochs,
+                    save_every_seconds=_seconds(config.checkpoint.every_minutes),
+                ):
+                    yield step
+                    self._saver.pass_on_request()
+                return
+            except dpd.SaveError as error:
+                self._saver.count_failure(error)
 
     def completes_run(self, step: dpd.Step) -> bool:
         """Whether the run has reached its end with this step, and isn't just stopping early."""
@@ -120,29 +175,59 @@ class _Trainer:
         )
 
     def _finish_step(self, step: dpd.Step, metrics: StepMetrics, bar: tqdm) -> None:
-        """Evaluate if that is due, record the step, and save if that is due. No checkpoint is ahead of the metrics."""
+        """Evaluate if that is due, judge and record the step, and save if that is due."""
         will_save = step.is_last or step.save_due or _is_due(step, self._config.checkpoint.every)
-        try:
-            if self.completes_run(step) or _is_due(step, self._config.eval.every):
+        evaluation_error = None
+        if self.completes_run(step) or _is_due(step, self._config.eval.every):
+            try:
                 results = self._evaluate()
+            except dpd.DataError as error:
+                # A save follows, so this step won't come again. It is judged and recorded first.
+                evaluation_error = error
+                will_save = True
+            else:
                 if results:
                     metrics["eval"] = results
-        finally:
-            # A failed evaluation is followed by a save, so this step won't come again.
-            if self._is_rank_zero:
-                self._folder.record(metrics, durably=will_save)
-                show_step(bar, metrics)
-        if will_save:
-            # Noted first, so that a save that fails isn't tried again on the way out.
-            self._last_saved_step = step.number
-            self._data.save_checkpoint(self._folder.checkpoints, keep=self._config.checkpoint.keep)
+        cause = self._divergence_check.judge(metrics, will_save)
+        if cause is not None:
+            metrics["diverged"] = Divergence(cause=cause, last_sound_step=self._health.last_sound_step)
+        if self._is_rank_zero:
+            self._folder.record(metrics)
+            show_step(bar, metrics)
+        if cause is not None:
+            raise self._go_back(step, cause)
+        if evaluation_error is not None:
+            raise evaluation_error
+        if step.is_last:
+            self._saver.save_at_end()
+        elif will_save:
+            self._saver.save_and_go_on()
+
+    def _go_back(self, step: dpd.Step, cause: str) -> DivergenceError:
+        """Make a checkpoint from before the divergence the latest, and return the error that says how to go on."""
+        last_sound_step = self._health.last_sound_step
+        what_happened = f"the run has diverged at step {step.number}: {cause}."
+        # Or it would become the latest afterwards.
+        self._saver.finish()
+
+        def go_back() -> str | None:
+            # Now, since a launcher kills this rank as soon as another has failed.
+            self._folder.flush_metrics()
+            return self._folder.go_back_before(last_sound_step)
+
+        try:
+            tag = on_rank_zero(go_back)
+        except dpd.DataError as error:
+            return DivergenceError(
+                f"{what_happened} Go back to a checkpoint from before step {last_sound_step}, by writing its tag to "
+                f"{self._folder.checkpoints}/latest. The run couldn't: {error}"
+            )
+        return DivergenceError(f"{what_happened} {advice(self._config, tag, last_sound_step, step.number)}")
 
     def _save_before_failing(self) -> None:
         """A data error leaves the engine sound, so no step need be lost to it."""
-        if self._engine.global_steps <= self._last_saved_step:
-            return
         try:
-            self._data.save_checkpoint(self._folder.checkpoints)
+            self._saver.save_unless_saved()
         except dpd.DataError as error:
             log.warning("The steps since the last checkpoint could not be saved: %s", error)
 

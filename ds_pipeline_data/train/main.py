@@ -9,13 +9,14 @@ import torch
 from ..corpus import Corpus
 from ..errors import DataError
 from ..log import log
+from .agreement import on_every_rank, on_rank_zero
 from .config import load_config, report_error
 from .engine import build_engine, engine_settings, join_ranks
 from .job import Job
 from .loop import train
 from .run_folder import RunFolder
 from .schema import Config
-from .validation import accumulation_steps
+from .validation import accumulation_steps, check_drivers
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -43,21 +44,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def run(config: Config) -> None:
-    """This rank's part of a run, from preparing the data to the last checkpoint."""
+    """This rank's part of a run, from claiming its folder to the last checkpoint."""
     # From the launcher's environment, since the ranks haven't met yet.
     world_size = int(os.environ.get("WORLD_SIZE", "1"))
-    is_rank_zero = os.environ.get("RANK", "0") == "0"
+    rank = int(os.environ.get("RANK", "0"))
     micro_batches = accumulation_steps(config, world_size)
+    check_drivers(config)
     job = Job(config)
     folder = RunFolder(config.output_dir)
-    if is_rank_zero:
-        folder.claim()
+    join_ranks()
     try:
-        # Prepared before the ranks meet, so that however long it takes, none of them is waiting under a timeout.
+        on_rank_zero(folder.claim)
+        on_every_rank(lambda: folder.check_usable(rank))
+        # Each rank waits for a corpus at the cache, and not in a collective, which would time out.
         corpora = {**job.corpora, **job.evaluation_corpora}
-        if is_rank_zero:
+        if rank == 0:
             _warn_of_truncation(corpora, config.data.sequence_length)
-        join_ranks()
         engine = build_engine(job, engine_settings(job, micro_batches))
         train(job, engine, folder)
     finally:

@@ -13,6 +13,14 @@ class EvaluationMetrics(TypedDict):
     samples: int
 
 
+class Divergence(TypedDict):
+    """Why a run ended at a step."""
+
+    cause: str
+    # Checkpoints of this step and later aren't to be trusted.
+    last_sound_step: int
+
+
 class StepMetrics(TypedDict):
     """One line of the file."""
 
@@ -27,6 +35,9 @@ class StepMetrics(TypedDict):
     # By the set's name. Only step 1 can have the first.
     eval_at_start: NotRequired[dict[str, EvaluationMetrics]]
     eval: NotRequired[dict[str, EvaluationMetrics]]
+    # Only if the gradients overflowed, so that the step changed no weight.
+    overflow: NotRequired[bool]
+    diverged: NotRequired[Divergence]
 
 
 def format_line(metrics: StepMetrics) -> str:

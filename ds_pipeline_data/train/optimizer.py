@@ -29,7 +29,7 @@ def build_optimizer(groups: list[dict[str, Any]], train: Train) -> torch.optim.O
 
 def build_scheduler(train: Train, total_steps: int | None, optimizer: torch.optim.Optimizer) -> LambdaLR:
     # A plain function. Of any other callable, such as a partial, the scheduler would save the attributes in its state.
-    return LambdaLR(optimizer, lambda done: learning_rate_factor(train, total_steps, done))
+    return LambdaLR(optimizer, lambda done: train.lr_scale * learning_rate_factor(train, total_steps, done))
 
 
 def learning_rate_factor(train: Train, total_steps: int | None, done: int) -> float:

@@ -1,85 +1,152 @@
 """What a run keeps in its `output_dir`."""
 
+import contextlib
 import glob
 import json
 import os
+import time
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 import ds_pipeline_data as dpd
 
+from ..storage.lease import LEASE_FILE, FolderInUseError, Lease
+from ..storage.locations import as_url, check_writable, open_store
+from ..storage.store import StorageError
 from .config import dump_config, load_config
-from .metrics import StepMetrics, format_line, parse_lines
+from .metrics import Divergence, StepMetrics, format_line, parse_lines
+from .metrics_writer import MetricsWriter
 from .schema import Config
 
+_CONFIG = "config.yaml"
+_METRICS = "metrics.jsonl"
+_DATA_STATE = "data_state.json"
+_ORIGIN = "origin.json"
+
 # A job that has just been stopped may need a moment to let go of the folder.
-_LOCK_TIMEOUT_SECONDS = 10
+_GRACE_SECONDS = 10
+# NFS may show one host's new file to another only after this long.
+_VISIBLE_WITHIN_SECONDS = 60
+_POLL_SECONDS = 0.25
 
 
 class RunFolder:
-    """A run's files, which rank 0 writes and the commands read. Making one touches nothing on disk.
+    """A run's files, at a path or an fsspec URL. Rank 0 writes them, and the commands read them.
+
+    Making one touches nothing there.
 
     checkpoints/       one folder for each checkpoint
     config.yaml        the settings in force, with all overrides
     metrics.jsonl      one line for each step, none twice
     data_state.json    the data's state when the run last began, for look-ups before the next checkpoint
     origin.json        the working directory that the config's relative paths start from
-    STOP               made by the user to stop the run
-    .lock              held while a job writes here
+    STOP, SAVE         made by the user to stop the run, or to ask for a checkpoint
+    .writer            there while a job writes here
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
-        self.checkpoints = self.path / "checkpoints"
-        self.stop_file = self.path / "STOP"
-        self._config_file = self.path / "config.yaml"
-        self._metrics_file = self.path / "metrics.jsonl"
-        self._data_state_file = self.path / "data_state.json"
-        self._origin_file = self.path / "origin.json"
-        self._lock = FileLock(self.path / ".lock")
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        self._store = open_store(as_url(location) or Path(location).expanduser())
+        self._checkpoint_store = self._store.child("checkpoints")
+        self.path = self._store.location
+        self.checkpoints = self._checkpoint_store.location
+        self.stop_file = f"{self.path}/STOP"
+        self.request_file = f"{self.path}/SAVE"
+        # These two are set only on the rank that writes.
+        self._lease: Lease | None = None
+        self._metrics_writer: MetricsWriter | None = None
+
+    # Before the run
+
+    def claim(self) -> None:
+        """Make the folder and become its one writer, since two jobs in one folder would mix their checkpoints."""
+        try:
+            self._lease = Lease.acquire(self._store, _GRACE_SECONDS)
+        except FolderInUseError:
+            raise dpd.DataError(f"another job is writing to {self.path}. Stop it, or set another output_dir.") from None
+        except StorageError as error:
+            raise dpd.DataError(f"output_dir {self.path} can't be written: {error}") from None
+
+    def check_usable(self, rank: int) -> None:
+        """Raise `DataError` unless this rank can write checkpoints, to the very folder that rank 0 has claimed."""
+        try:
+            check_writable(self._checkpoint_store)
+        except StorageError as error:
+            raise dpd.DataError(f"output_dir {self.path} can't hold the checkpoints of rank {rank}: {error}") from None
+        deadline = time.monotonic() + _VISIBLE_WITHIN_SECONDS
+        while self._store.stamp(LEASE_FILE) is None:
+            if time.monotonic() > deadline:
+                raise dpd.DataError(
+                    f"rank {rank} doesn't see what rank 0 writes to {self.path}. Set output_dir to a folder that all "
+                    "hosts share, or to a URL in object storage."
+                )
+            time.sleep(_POLL_SECONDS)
 
     # Writing, on one rank
 
-    def claim(self) -> None:
-        """Make the folder and lock it, since two jobs in one folder would mix their checkpoints."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire(timeout=_LOCK_TIMEOUT_SECONDS)
-        except Timeout:
-            raise dpd.DataError(f"another job is writing to {self.path}. Stop it, or set another output_dir.") from None
-        except OSError as error:
-            raise dpd.DataError(f"output_dir {self.path} can't be written ({error.strerror}). Set another.") from None
-
-    def release(self) -> None:
-        """Undo `claim`. It does nothing on a rank that made no claim."""
-        self._lock.release()
-
     def begin(self, config: Config, step: int, data_state: dict[str, Any] | None) -> None:
         """Record that the run goes on after `step`, and drop the metrics of later steps, which will come again."""
-        _write_atomically(self._config_file, dump_config(config))
-        _write_atomically(self._origin_file, json.dumps({"working_directory": os.getcwd()}))
-        _write_atomically(self._data_state_file, json.dumps(data_state))
-        kept = [format_line(metrics) for metrics in self.metrics() if metrics["step"] <= step]
-        _write_atomically(self._metrics_file, "".join(kept))
+        self._store.replace(_CONFIG, dump_config(config).encode())
+        self._store.replace(_ORIGIN, json.dumps({"working_directory": os.getcwd()}).encode())
+        self._store.replace(_DATA_STATE, json.dumps(data_state).encode())
+        kept = "".join(format_line(metrics) for metrics in self.metrics() if metrics["step"] <= step).encode()
+        self._store.replace(_METRICS, kept)
+        self._metrics_writer = MetricsWriter(self._store, _METRICS, kept, self._confirm_writer)
 
-    def record(self, metrics: StepMetrics, *, durably: bool) -> None:
-        """Append a step's line. Before a checkpoint do so `durably`, since a resume from it won't write it again."""
-        with self._metrics_file.open("a", encoding="utf-8") as file:
-            file.write(format_line(metrics))
-            if durably:
-                file.flush()
-                os.fsync(file.fileno())
+    def record(self, metrics: StepMetrics) -> None:
+        """Add a step's line, after `begin`. If the storage is away, it is kept for later."""
+        assert self._metrics_writer is not None
+        self._metrics_writer.add(format_line(metrics).encode())
+
+    def flush_metrics(self) -> None:
+        """Make all lines durable, or raise `DataError`. A resume won't write those of its checkpoint's steps again."""
+        assert self._metrics_writer is not None
+        self._metrics_writer.flush()
+
+    def go_back_before(self, step: int) -> str | None:
+        """Make the run's newest complete checkpoint from before `step` the latest. Returns its tag, if there is one."""
+        # The checkpoint that the run began from may itself be from after a divergence, which only the metrics show.
+        for metrics in reversed(self.metrics()):
+            if metrics.get("loss") is not None:
+                break
+            step = min(step, metrics["step"] - 1)
+        for checkpoint in reversed(self._own_line()):
+            if checkpoint.step is not None and checkpoint.step < step and checkpoint.problem() is None:
+                self._checkpoint_store.replace("latest", checkpoint.tag.encode())
+                return checkpoint.tag
+        return None
+
+    def _own_line(self) -> list[dpd.Checkpoint]:
+        """The latest checkpoint and those that it descends from, oldest first."""
+        latest = dpd.find_checkpoint(self.checkpoints)
+        if latest is None:
+            return []
+        earlier = [found for found in dpd.list_checkpoints(self.checkpoints) if found.sequence < latest.sequence]
+        # An older manifest doesn't list them.
+        if "ancestors" in latest.manifest:
+            earlier = [found for found in earlier if found.id in latest.manifest["ancestors"]]
+        return [*earlier, latest]
+
+    def release(self) -> None:
+        """Store the last metrics, and undo `claim`. It does nothing on a rank that made no claim."""
+        if self._metrics_writer is not None:
+            self._metrics_writer.close()
+            self._metrics_writer = None
+        if self._lease is not None:
+            self._lease.release()
+            self._lease = None
+
+    def _confirm_writer(self) -> None:
+        if self._lease is not None:
+            self._lease.confirm()
 
     # Reading
 
     def config(self) -> Config:
         """The settings in force, with their paths made to hold from any working directory."""
-        if not self._config_file.is_file():
+        if not self._store.stamp(_CONFIG):
             raise dpd.DataError(f"{self.path} has no config.yaml. Give the output_dir of a run that has started.")
-        config = load_config(self._config_file)
-        origin = Path(json.loads(self._origin_file.read_text())["working_directory"])
+        config = load_config(f"{self.path}/{_CONFIG}")
+        origin = Path(json.loads(self._store.read(_ORIGIN))["working_directory"])
         for spec in config.corpus_specs:
             spec.path = [_resolve(given, origin) for given in spec.paths]
         config.model.name = _resolve(config.model.name, origin)
@@ -89,15 +156,22 @@ class RunFolder:
 
     def metrics(self) -> list[StepMetrics]:
         """The recorded steps in order; none if there is no file."""
-        if not self._metrics_file.exists():
+        try:
+            content = self._store.read(_METRICS)
+        except FileNotFoundError:
             return []
-        return parse_lines(self._metrics_file.read_text(encoding="utf-8-sig", errors="replace"))
+        return parse_lines(content.decode("utf-8-sig", errors="replace"))
+
+    def divergence(self) -> Divergence | None:
+        """Why the run ended, if it diverged and hasn't been resumed since."""
+        steps = self.metrics()
+        return steps[-1].get("diverged") if steps else None
 
     def data_state(self) -> dict[str, Any] | None:
         """The latest state of the data, whether it was saved in a checkpoint or when the run last began."""
         states = []
-        if self._data_state_file.exists():
-            states.append(json.loads(self._data_state_file.read_text()))
+        with contextlib.suppress(FileNotFoundError):
+            states.append(json.loads(self._store.read(_DATA_STATE)))
         checkpoint = dpd.find_checkpoint(self.checkpoints)
         if checkpoint is not None:
             states.append(checkpoint.data_state())
@@ -116,13 +190,3 @@ def _resolve(given: str | None, origin: Path) -> str | None:
         if any(glob.iglob(pattern, root_dir=origin, recursive=True)):
             return str(origin / given)
     return given
-
-
-def _write_atomically(path: Path, text: str) -> None:
-    """Replace a file so that a kill leaves either its old content or its new."""
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)

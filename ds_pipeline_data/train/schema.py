@@ -66,6 +66,8 @@ class Train:
     global_batch_size: int = 8
     micro_batch_size: int = 1
     lr: float = 1e-4
+    # Multiplies the learning rate. Unlike `lr`, it may be changed at a resume.
+    lr_scale: float = 1.0
     betas: list[float] = field(default_factory=lambda: [0.9, 0.95])
     weight_decay: float = 0.0
     warmup_steps: int = 0
@@ -97,6 +99,10 @@ class Checkpointing:
     every_minutes: float | None = 30.0
     # None keeps all.
     keep: int | None = 3
+    # Whether training goes on while a periodic save is written.
+    background: bool = True
+    # The file that asks for a save; by default `SAVE` in the run's folder.
+    request_file: str | None = None
     # If the data has changed since the checkpoint: "raise", "continue" or "restart".
     on_mismatch: str = "raise"
 
@@ -115,6 +121,7 @@ class Stop:
 class Config:
     """The whole file."""
 
+    # A path, or an fsspec URL.
     output_dir: str = ""
     # For fresh weights, the data's order and dropout.
     seed: int = 0

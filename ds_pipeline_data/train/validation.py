@@ -2,8 +2,10 @@
 
 import math
 import operator
+from collections.abc import Callable
 
 from ..errors import DataError
+from ..storage.locations import as_url, open_store
 from .schema import Config
 
 # Each of these may also be unset.
@@ -17,6 +19,7 @@ _ABOVE_ZERO = (
     "train.global_batch_size",
     "train.micro_batch_size",
     "train.lr",
+    "train.lr_scale",
     "train.decay_steps",
     "eval.every",
     "eval.max_samples",
@@ -37,6 +40,8 @@ _DERIVED_DEEPSPEED_KEYS = {
     "gradient_accumulation_steps": "train.global_batch_size",
     "train_micro_batch_size_per_gpu": "train.micro_batch_size",
 }
+# Each of these is a path or a URL, or unset.
+_LOCATIONS = ("output_dir", "stop.file", "checkpoint.request_file")
 _SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2")
 
 
@@ -50,6 +55,26 @@ def check_values(config: Config) -> None:
     _check_data(config)
     _check_training(config)
     _check_deepspeed(config)
+    _try_locations(config, as_url)
+
+
+def check_drivers(config: Config) -> None:
+    """Raise `DataError` for a URL whose scheme is unknown, or whose driver is missing. No server is asked.
+
+    This is apart from `check_values`, so that a run that was copied from a bucket can be read without the driver.
+    """
+    _try_locations(config, open_store)
+
+
+def _try_locations(config: Config, attempt: Callable[[str], object]) -> None:
+    for key in _LOCATIONS:
+        location = operator.attrgetter(key)(config)
+        if location is None:
+            continue
+        try:
+            attempt(location)
+        except DataError as error:
+            raise DataError(f"{key}: {error}") from None
 
 
 def _check_single_values(config: Config) -> None:
@@ -133,6 +158,8 @@ def _check_deepspeed(config: Config) -> None:
     has_our_schedule = config.train.warmup_steps or config.train.decay != "none"
     if has_our_schedule and "scheduler" in config.deepspeed:
         raise _invalid("deepspeed.scheduler", "set", "So is train.warmup_steps or train.decay: keep one schedule")
+    if config.train.lr_scale != 1 and "scheduler" in config.deepspeed:
+        raise _invalid("train.lr_scale", config.train.lr_scale, "It doesn't reach deepspeed.scheduler: leave it out")
 
 
 def accumulation_steps(config: Config, world_size: int) -> int:

@@ -21,6 +21,7 @@ QUICKSTART = ROOT / "configs/quickstart.yaml"
         ("train.steps=2.5", "train.steps: Value '2.5'"),
         ("train.steps=0", "train.steps is 0. It must be above 0"),
         ("train.lr=.nan", "train.lr is nan"),
+        ("train.lr_scale=0", "train.lr_scale is 0"),
         ("train.decay=cos", "train.decay is 'cos'. Use one of none, linear, cosine"),
         ("train.micro_batch_size=5", "multiple of train.micro_batch_size, 5"),
         ("train=3", "train must hold keys"),

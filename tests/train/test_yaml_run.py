@@ -39,11 +39,6 @@ def on_rank(config, overrides, killed_after=None):
 
 
 @pytest.fixture(scope="module")
-def cache(tmp_path_factory):
-    return f"data.cache_dir={tmp_path_factory.mktemp('cache')}"
-
-
-@pytest.fixture(scope="module")
 def run(cache):
     def run(world, folder, *overrides, config=QUICKSTART, code=0, **options):
         killed = "killed_after" in options

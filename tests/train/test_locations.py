@@ -1,0 +1,92 @@
+"""URLs and credentials in a config."""
+
+import sys
+import time
+import uuid
+
+import fsspec
+import pytest
+from commands import QUICKSTART, ask
+
+from ds_pipeline_data.storage.locations import open_store
+from ds_pipeline_data.storage.store import StorageError
+from ds_pipeline_data.train import metrics_writer
+from ds_pipeline_data.train.config import dump_config, load_config
+from ds_pipeline_data.train.main import main
+
+SECRET = "wJalr/XUtnFEMI+K7MDENG"
+
+
+@pytest.mark.parametrize("key", ["output_dir", "stop.file", "checkpoint.request_file"])
+def test_a_url_that_cannot_be_used_is_refused_by_name(key, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "absent_driver", None)
+    driver = {"class": "absent_driver.FileSystem", "err": "Install absent_driver"}
+    monkeypatch.setitem(sys.modules["fsspec.registry"].known_implementations, "absent", driver)
+    for url, code, message in [
+        ("bogus://bucket/run", 1, "the scheme 'bogus'"),
+        ("absent://bucket/run", 1, "Install absent_driver"),
+        (f"memory://user:{SECRET}@bucket/run", 2, "holds a password"),
+    ]:
+        assert main([str(QUICKSTART), "model.stages=1", f"{key}={url}"]) == code
+        errors = [capsys.readouterr().err, ask(capsys, "check", QUICKSTART, f"{key}={url}", code=code)["error"]]
+        errors.append(ask(capsys, "status", url, code=1)["error"])
+        assert all(message in error and SECRET not in error for error in errors)
+        assert all(f"{key}: " in error for error in errors[:2])
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_saved_config_holds_no_credentials_and_loads_without_them(tmp_path, monkeypatch):
+    monkeypatch.setenv("SERVICE_TOKEN", SECRET)
+    monkeypatch.setenv("SCRATCH", "/scratch/of/the/user")
+    overrides = [
+        "output_dir=${oc.env:SCRATCH}/run",
+        "deepspeed.comet={api_key: typed-in, workspace: 'at ${oc.env:SERVICE_TOKEN}'}",
+        "deepspeed.wandb.group=memory://user:typed-in@host/x",
+        "deepspeed.wandb.team=memory://host/x?signature=typed-in",
+        "model.config.pad_token=kept",
+    ]
+    text = dump_config(load_config(QUICKSTART, overrides))
+    assert SECRET not in text
+    assert "typed-in" not in text
+    monkeypatch.delenv("SERVICE_TOKEN")
+    monkeypatch.delenv("SCRATCH")
+    (tmp_path / "saved.yaml").write_text(text)
+    saved = load_config(tmp_path / "saved.yaml")
+    assert (saved.output_dir, saved.model.config["pad_token"]) == ("/scratch/of/the/user/run", "kept")
+
+
+def test_errors_hold_no_credentials(monkeypatch, capsys):
+    monkeypatch.setenv("SERVICE_TOKEN", SECRET)
+    error = ask(capsys, "check", QUICKSTART, "train.decay=${oc.env:SERVICE_TOKEN}", code=2)["error"]
+    assert "SERVICE_TOKEN" in error
+    assert SECRET not in error
+    assert main(["memory://user:typed-in@bucket/run.yaml"]) == 2
+    assert "typed-in" not in capsys.readouterr().err
+
+
+def test_a_config_can_be_read_from_a_url():
+    url = f"memory://{uuid.uuid4().hex}/run.yaml"
+    fsspec.filesystem("memory").pipe_file(url, QUICKSTART.read_bytes())
+    assert load_config(url) == load_config(QUICKSTART)
+
+
+def test_metrics_reach_object_storage_by_themselves_and_outlast_an_outage(monkeypatch):
+    monkeypatch.setattr(metrics_writer, "_LEAST_SECONDS_BETWEEN_REWRITES", 0.01)
+    store = open_store(f"memory://{uuid.uuid4().hex}")
+
+    def away(*_):
+        raise StorageError("the server is away")
+
+    writer = metrics_writer.MetricsWriter(store, "metrics", b"1\n", lambda: None)
+    with monkeypatch.context() as outage:
+        outage.setattr(store, "replace", away)
+        writer.add(b"2\n")
+        time.sleep(0.05)
+        with pytest.raises(StorageError):
+            writer.flush()
+    deadline = time.monotonic() + 10
+    while not store.stamp("metrics") and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert store.read("metrics") == b"1\n2\n"
+    writer.close()

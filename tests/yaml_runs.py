@@ -1,0 +1,64 @@
+"""Several YAML runs in one launch, since starting the ranks takes longer than a short run."""
+
+import contextlib
+import io
+from dataclasses import dataclass
+from unittest import mock
+
+import torch.distributed as dist
+from commands import QUICKSTART
+
+import ds_pipeline_data as dpd
+from ds_pipeline_data.train.main import main
+from ds_pipeline_data.train.run_folder import RunFolder
+
+SMALL = [
+    "model.config={num_hidden_layers: 2, hidden_size: 16, intermediate_size: 16, num_attention_heads: 2}",
+    "data.sequence_length=16",
+    "train.global_batch_size=3",
+]
+
+
+@dataclass
+class Outcome:
+    """What one rank saw of a run, and what the run left."""
+
+    code: int
+    log: str
+    metrics: list
+    saved_steps: list
+    latest_step: int | None
+
+    @property
+    def steps(self):
+        return [line["step"] for line in self.metrics]
+
+
+def run_here(output_dir, *overrides):
+    """On every rank of a launch: a small run, with one micro-batch a step."""
+    with contextlib.redirect_stderr(io.StringIO()) as log:
+        code = main([str(QUICKSTART), f"output_dir={output_dir}", *SMALL, *overrides])
+    dist.barrier()
+    folder = RunFolder(output_dir)
+    saved_steps = [checkpoint.step for checkpoint in dpd.list_checkpoints(folder.checkpoints)]
+    latest_step = dpd.find_checkpoint(folder.checkpoints).step if saved_steps else None
+    outcome = Outcome(code, log.getvalue(), folder.metrics(), saved_steps, latest_step)
+    dist.barrier()
+    return outcome
+
+
+def after_recording(step, action):
+    """While this is entered, rank 0 calls `action` once it has recorded `step`."""
+    record = RunFolder.record
+
+    def watched(folder, metrics):
+        record(folder, metrics)
+        if metrics["step"] == step:
+            action()
+
+    return mock.patch.object(RunFolder, "record", watched)
+
+
+def by_name(job):
+    """From each rank's outcomes by name to each name's outcomes by rank."""
+    return {name: [outcomes[name] for outcomes in job.results] for name in job.results[0]}
