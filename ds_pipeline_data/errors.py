@@ -22,6 +22,18 @@ class SaveError(DataError):
     """A checkpoint could not be saved. The earlier ones are unharmed, and training can go on."""
 
 
+class CacheDamageError(DataError):
+    """A file of the token cache doesn't hold what was written to it. No sample is at fault, so none should be skipped.
+
+    Attributes:
+        finding: The file and what is wrong with it, without a remedy.
+    """
+
+    def __init__(self, finding: str, remedy: str = "") -> None:
+        super().__init__(f"the cache is damaged: {finding}. {remedy}".rstrip())
+        self.finding = finding
+
+
 class Interrupted(BaseException):
     """Breaks a read that can't finish. Not an `Exception`, so a dataset's retry loop can't swallow it."""
 

@@ -17,7 +17,15 @@ from ..log import log
 from ..storage.locations import identity
 from ..storage.store import StorageError, Store
 from .files import compact_json
-from .folder import Checkpoint, latest_tag, list_checkpoints, looks_like_checkpoint, read_if_there, tag_of
+from .folder import (
+    Checkpoint,
+    abandoned_ids,
+    latest_tag,
+    list_checkpoints,
+    looks_like_checkpoint,
+    read_if_there,
+    tag_of,
+)
 from .lineage import Lineage
 from .manifest import Manifest
 from .names import ABANDONED, INCOMING, LATEST, MANIFEST, OURS, REPLACED, STAGING, UNFINISHED
@@ -112,6 +120,9 @@ def tidy(root: Store, lineage: Lineage, keep: int | None, scripts: dict[str, byt
             # A copy has the same id, and stays an ancestor.
             if sum(other.id == checkpoint.id for other in checkpoints) == 1:
                 lineage.forget([checkpoint.id])
+    abandoned = abandoned_ids(root)
+    if abandoned:
+        _store_abandoned(root, abandoned & _ids_in(root))
 
 
 def clear_up(root: Store) -> None:
@@ -196,10 +207,16 @@ def _move_into_place(root: Store, name: str) -> None:
 
 def _note_abandoned(root: Store, lineage: Lineage) -> None:
     """Kept outside the latest's manifest, because it is needed when that is damaged."""
-    ids = {checkpoint.id for checkpoint in list_checkpoints(root.location) if checkpoint.manifest}
-    abandoned = sorted(ids - set(lineage.ancestors))
-    if abandoned:
-        root.replace(ABANDONED, compact_json(abandoned))
+    _store_abandoned(root, _ids_in(root) - set(lineage.ancestors))
+
+
+def _ids_in(root: Store) -> set[str]:
+    return {checkpoint.id for checkpoint in list_checkpoints(root.location) if checkpoint.manifest}
+
+
+def _store_abandoned(root: Store, ids: set[str]) -> None:
+    if ids:
+        root.replace(ABANDONED, compact_json(sorted(ids)))
     else:
         root.delete([ABANDONED])
 

@@ -7,24 +7,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import DataError
+from ..errors import CacheDamageError
 from .block_sums import BlockSums
 
 # An empty file of this name has its folder verified whole at the next opening.
 DAMAGE_MARK = "damaged"
 _ALL_VERIFIED = -1
-
-
-class CacheDamageError(DataError):
-    """A file of the cache doesn't hold what was written to it. No sample is at fault, so none should be skipped.
-
-    Attributes:
-        finding: The file and what is wrong with it, without a remedy.
-    """
-
-    def __init__(self, finding: str, remedy: str = "") -> None:
-        super().__init__(f"the cache is damaged: {finding}. {remedy}".rstrip())
-        self.finding = finding
 
 
 class BlockVerifier:

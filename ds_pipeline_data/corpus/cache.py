@@ -19,11 +19,11 @@ from typing import Generic, TypeVar
 
 from filelock import FileLock
 
-from ..errors import DataError
+from ..errors import CacheDamageError, DataError
 from ..log import log
 from ..storage.local import sync
 from .block_sums import BlockSums, FolderWriter
-from .block_verifier import DAMAGE_MARK, CacheDamageError
+from .block_verifier import DAMAGE_MARK
 from .folder_records import (
     REPORT,
     Checksums,

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from torch.utils.data import ConcatDataset, Dataset
 
-from ..errors import DataError
-from .block_verifier import CacheDamageError
+from ..errors import CacheDamageError, DataError
 from .cache import cache_folder
 from .inputs import Input, find_inputs
 from .packing_plan import plan_once

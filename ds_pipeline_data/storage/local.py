@@ -98,13 +98,22 @@ class LocalStore:
         try:
             LocalStore(path.parent).write(partial.name, lambda file: file.write(data))
             if not _moved(partial, path):
-                # Such a mount shows a file only once it is closed, and so whole.
-                self.write(name, lambda file: file.write(data))
+                self._overwrite(name, data)
         finally:
             with contextlib.suppress(OSError):
                 partial.unlink()
         with _writing(path):
             sync(path.parent)
+
+    def _overwrite(self, name: str, data: bytes) -> None:
+        """For a mount that can't rename. It shows the old content until the file is closed, and then the new whole."""
+        path = self.location / name
+        with _writing(path):
+            try:
+                path.write_bytes(data)
+            except PermissionError:
+                # The mount forbids overwriting too, so for a moment there is no file.
+                self.write(name, lambda file: file.write(data))
 
     def create(self, name: str, data: bytes) -> bool:
         path = self.location / name

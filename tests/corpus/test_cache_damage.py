@@ -1,5 +1,6 @@
 """Damage to any file of the token cache never changes a row, and finding it doesn't take reading the cache whole."""
 
+import itertools
 import logging
 import multiprocessing
 import os
@@ -11,12 +12,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 from toy_corpora import QA, TOKENIZER, corpus, numbered, write_lines
 
 import ds_pipeline_data as dpd
 from ds_pipeline_data.corpus import block_sums, folder_records, open_corpus, tokenizing
-from ds_pipeline_data.corpus.block_verifier import CacheDamageError
+from ds_pipeline_data.errors import CacheDamageError
 from ds_pipeline_data.train.schema import WeightedCorpusSpec
 
 RELEASED = Path(__file__).parent.parent / "stored" / "format-1" / "run"
@@ -207,6 +208,16 @@ def test_a_write_after_everything_was_verified_is_noticed_and_so_is_it_in_a_copy
     for reader in (rows, pickle.loads(pickle.dumps(rows))):
         with pytest.raises(CacheDamageError, match=f"{name} fails"):
             list(reader)
+
+
+def test_damage_is_not_skipped_as_a_bad_sample(tmp_path, small_blocks):
+    reopen = opener(tmp_path)
+    reopen()
+    rot(cached(tmp_path, "train.bin"), 200)
+    loader = DataLoader(reopen().train, batch_size=2, collate_fn=lambda rows: default_collate(rows))
+    rehearsal = dpd.Rehearsal(loader, 2, inputs="input_ids", labels="input_ids", skip_bad_samples=100)
+    with pytest.raises(dpd.DataError, match="the cache is damaged"):
+        list(itertools.islice(rehearsal.steps(), 20))
 
 
 def test_a_worker_refuses_the_row_and_has_it_prepared_again(tmp_path, small_blocks):

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Subset, default_collate
 
-from ...errors import DataError, explain
+from ...errors import CacheDamageError, DataError, explain
 from ...order.seeds import replacement_choice, replacement_seed
 from ..detect.wrappers import hears_epoch, walk
 from ..digest import field_digests
@@ -26,6 +26,7 @@ _NEVER_SKIPPED = (
     AttributeError,
     TypeError,
     NotImplementedError,
+    CacheDamageError,
 )
 _MOST_REPLACEMENTS = 100
 _CAUSE_CHARACTERS = 200

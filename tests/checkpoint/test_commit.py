@@ -1,0 +1,95 @@
+"""A commit that is cut short at any of its operations leaves the old checkpoint or the new, and the next clears up."""
+
+import itertools
+import json
+
+import pytest
+
+import ds_pipeline_data as dpd
+from ds_pipeline_data.checkpoint import commit, names
+from ds_pipeline_data.checkpoint.lineage import Lineage, new_id
+from ds_pipeline_data.checkpoint.manifest import Manifest
+from ds_pipeline_data.checkpoint.writing import StoreWriter
+from ds_pipeline_data.storage.local import LocalStore
+from ds_pipeline_data.storage.locations import identity, open_store
+from ds_pipeline_data.storage.remote import RemoteStore
+
+
+class Killed(BaseException):
+    pass
+
+
+def save(root, step, tag):
+    """As a job does that has loaded the latest checkpoint, with files that only say their step."""
+    latest = dpd.find_checkpoint(root.location)
+    lineage = Lineage() if latest is None else Lineage.after_loading(latest, identity(root), list)
+    place = commit.prepare(root, tag or f"global_step{step}", tag is None, lineage)
+    writer = StoreWriter(root.child(place.folder_name))
+    for name in (names.STATE, names.INDEX, "layer_00-model_states.pt"):
+        writer.write_bytes(name, json.dumps({"step": step}).encode())
+    run = lineage.run_in(identity(root))
+    manifest = Manifest(
+        place.sequence, step, {}, 1, place.tag, tag is None, True, new_id(), run, lineage.ancestors, writer.sums
+    )
+    commit.commit(root, place, manifest, lineage, move_latest=True)
+    commit.tidy(root, lineage, 1, {})
+
+
+def kill_after(operations, monkeypatch):
+    left = [operations]
+
+    def fatal(method):
+        def counted(*arguments):
+            left[0] -= 1
+            if left[0] < 0:
+                raise Killed
+            return method(*arguments)
+
+        return counted
+
+    for kind, name in itertools.product([LocalStore, RemoteStore], ["write", "replace", "copy", "delete"]):
+        monkeypatch.setattr(kind, name, fatal(getattr(kind, name)))
+
+
+@pytest.mark.parametrize("tag", [None, "same"])
+@pytest.mark.parametrize("scheme", ["", "memory:/"])
+def test_a_kill_between_any_two_operations(tmp_path, scheme, tag):
+    outcomes = []
+    for operations in itertools.count():
+        root = open_store(f"{scheme}{tmp_path}/{operations}")
+        save(root, 1, tag)
+        try:
+            with pytest.MonkeyPatch.context() as patch:
+                kill_after(operations, patch)
+                save(root, 2, tag)
+            break
+        except Killed:
+            pass
+        assert [checkpoint.verify() for checkpoint in dpd.list_checkpoints(root.location)] in ([None], [None] * 2)
+        latest = dpd.find_checkpoint(root.location)
+        assert latest.data_state() == {"step": latest.step}
+        outcomes.append(latest.step)
+        save(root, 3, tag)
+        assert {name.partition("/")[0] for name in root.sizes()} == {tag or "global_step3", "latest"}
+        assert len(root.sizes()) == 5
+    assert outcomes == sorted(outcomes)
+    assert set(outcomes) == {1, 2}
+
+
+@pytest.mark.parametrize("was_replaced", [False, True])
+def test_what_a_killed_save_of_format_1_left_is_cleared_up(tmp_path, was_replaced):
+    root = open_store(tmp_path)
+    save(root, 1, "same")
+    (tmp_path / "same").rename(tmp_path / ".replaced-same")
+    if was_replaced:
+        save(open_store(tmp_path / "elsewhere"), 2, "same")
+        (tmp_path / "elsewhere/same").rename(tmp_path / "same")
+        (tmp_path / "elsewhere/latest").unlink()
+    (tmp_path / ".saving/same").mkdir(parents=True)
+    assert dpd.find_checkpoint(tmp_path).step == 1 + was_replaced
+    save(root, 3, None)
+    assert [(found.tag, found.verify()) for found in dpd.list_checkpoints(tmp_path)] == [
+        ("same", None),
+        ("global_step3", None),
+    ]
+    assert not list(tmp_path.glob(".*"))
