@@ -14,9 +14,15 @@ config=$1 output=$2
 shift 2
 
 # A file, because a launcher would die of the signal, or allow its ranks only 30 seconds.
-mkdir -p "$output" && rm -f "$output/STOP"
+stop_file=$output/STOP
+if [[ $output == *://* ]]; then
+    # The shell can't write to a URL. One rank that sees the file is enough, and this host runs some.
+    stop_file=${TMPDIR:-/tmp}/ds_pipeline_data-$SLURM_JOB_ID.STOP
+    set -- "$@" "stop.file=$stop_file"
+fi
+mkdir -p "$(dirname "$stop_file")" && rm -f "$stop_file"
 warned=no
-trap 'warned=yes; touch "$output/STOP"' USR1
+trap 'warned=yes; touch "$stop_file"' USR1
 
 head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 srun torchrun --nnodes "$SLURM_NNODES" --nproc-per-node "$SLURM_GPUS_ON_NODE" \
