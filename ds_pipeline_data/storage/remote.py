@@ -40,16 +40,13 @@ class RemoteStore:
         return RemoteStore(self._fs, self._full(name), f"{self.location}/{name}")
 
     def folders(self) -> list[str]:
-        try:
-            entries = self._reading("", lambda: self._fs.ls(self._path, detail=True))
-        except FileNotFoundError:
-            return []
-        paths = {entry["name"].rstrip("/") for entry in entries if entry["type"] == "directory"}
-        return sorted(path.rpartition("/")[2] for path in paths if path != self._path)
+        return sorted(name for name, entry in self._entries().items() if entry["type"] == "directory")
 
     def sizes(self, depth: int | None = None) -> dict[str, int]:
+        if depth is not None:
+            return self._sizes_near_the_top(depth)
         try:
-            entries = self._reading("", lambda: self._fs.find(self._path, maxdepth=depth, detail=True))
+            entries = self._reading("", lambda: self._fs.find(self._path, detail=True))
         except FileNotFoundError:
             return {}
         prefix = f"{self._path}/"
@@ -74,7 +71,10 @@ class RemoteStore:
         return bytes(self._reading(name, lambda: self._fs.cat_file(self._full(name))))
 
     def stream(self, name: str, take: TakePiece) -> None:
-        size = self._reading(name, lambda: self._fs.size(self._full(name)))
+        info = self._reading(name, lambda: self._fs.info(self._full(name)))
+        if info["type"] == "directory":
+            raise FileNotFoundError(f"{self.location}/{name}")
+        size = info["size"]
         # Each piece is a request of its own, so a failure costs only that piece.
         for start in range(0, size, _PIECE_BYTES):
             take(self._read_range(name, start, min(start + _PIECE_BYTES, size)))
@@ -136,6 +136,25 @@ class RemoteStore:
 
     def _full(self, name: str) -> str:
         return f"{self._path}/{name}"
+
+    def _entries(self) -> dict[str, dict[str, Any]]:
+        """What the driver says of each file and folder directly inside, by its name."""
+        try:
+            entries = self._reading("", lambda: self._fs.ls(self._path, detail=True))
+        except FileNotFoundError:
+            return {}
+        paths = {entry["name"].rstrip("/"): entry for entry in entries}
+        return {path.rpartition("/")[2]: entry for path, entry in paths.items() if path != self._path}
+
+    def _sizes_near_the_top(self, depth: int) -> dict[str, int]:
+        # Not by fsspec's `maxdepth`, which takes a folder that it fails to list for an empty one.
+        sizes = {}
+        for name, entry in self._entries().items():
+            if entry["type"] != "directory":
+                sizes[name] = entry["size"]
+            elif depth > 1:
+                sizes.update({f"{name}/{inner}": size for inner, size in self.child(name).sizes(depth - 1).items()})
+        return sizes
 
     def _make_parent(self, name: str) -> None:
         # Object stores, whose drivers are all asynchronous, have no folders, and would make a missing bucket.
