@@ -21,6 +21,8 @@ _FIRST_PAUSE_SECONDS = 0.5
 _RETRY_SECONDS = 40
 # Those of one request to S3. They save a large upload from starting over.
 _S3_REQUEST_ATTEMPTS = 3
+# An upload to a server that hangs never times out by itself. The largest is a part of 50 MiB.
+_S3_UPLOAD_SECONDS = 180
 _PIECE_BYTES = 32 * 2**20
 # Another attempt would meet these again.
 _LASTING = (PermissionError, ValueError, TypeError, AttributeError, NotImplementedError, pickle.PickleError)
@@ -35,6 +37,7 @@ class RemoteStore:
         self._path = path
         if "s3" in fs.protocol:
             _limit_s3_retries(fs)
+            _limit_s3_uploads(fs)
 
     def child(self, name: str) -> "RemoteStore":
         return RemoteStore(self._fs, self._full(name), f"{self.location}/{name}")
@@ -216,6 +219,15 @@ def _limit_s3_retries(fs: Any) -> None:
     fs.retries = 1
     if "retries" not in fs.config_kwargs and "AWS_MAX_ATTEMPTS" not in os.environ:
         fs.config_kwargs = {**fs.config_kwargs, "retries": {"total_max_attempts": _S3_REQUEST_ATTEMPTS}}
+
+
+def _limit_s3_uploads(fs: Any) -> None:
+    """fsspec takes a timeout for each call, but an open file has no way to pass one on."""
+    for name in ("call_s3", "pipe_file"):
+        method = getattr(fs, name)
+        # All stores of one process share the file system.
+        if not isinstance(method, partial):
+            setattr(fs, name, partial(method, timeout=_S3_UPLOAD_SECONDS))
 
 
 def _abandon(file: Any) -> None:

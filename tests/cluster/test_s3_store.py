@@ -275,3 +275,17 @@ def test_the_drivers_do_not_multiply_the_wait_for_a_server_that_hangs(server, bu
         with pytest.raises(StorageError, match="Timeout"):
             store.read("a")
     assert len(requests) == remote._S3_REQUEST_ATTEMPTS
+
+
+@pytest.mark.parametrize("size", [10, 8 * MIB])
+def test_an_upload_to_a_server_that_hangs_is_an_error(server, bucket, monkeypatch, size):
+    monkeypatch.setattr(remote, "_S3_UPLOAD_SECONDS", 1)
+    monkeypatch.setattr(remote, "_ATTEMPTS", 1)
+    store = open_store(bucket)
+    with contextlib.ExitStack() as stack:
+        server._process.send_signal(signal.SIGSTOP)
+        stack.callback(server._process.send_signal, signal.SIGCONT)
+        with pytest.raises(StorageError, match="Timeout"):
+            store.write("a", lambda file: file.write(bytes(size)))
+        with pytest.raises(StorageError, match="Timeout"):
+            store.replace("b", bytes(size))

@@ -215,7 +215,7 @@ def test_damage_is_not_skipped_as_a_bad_sample(tmp_path, small_blocks):
     reopen()
     rot(cached(tmp_path, "train.bin"), 200)
     loader = DataLoader(reopen().train, batch_size=2, collate_fn=lambda rows: default_collate(rows))
-    rehearsal = dpd.Rehearsal(loader, 2, inputs="input_ids", labels="input_ids", skip_bad_samples=100)
+    rehearsal = dpd.Rehearsal(loader, 2, inputs="input_ids", labels="input_ids", on_error="skip", max_skips=100)
     with pytest.raises(dpd.DataError, match="the cache is damaged"):
         list(itertools.islice(rehearsal.steps(), 20))
 
