@@ -26,7 +26,7 @@ from .folder import (
     read_if_there,
     tag_of,
 )
-from .lineage import Lineage
+from .lineage import Lineage, has_our_name
 from .manifest import Manifest
 from .names import ABANDONED, INCOMING, LATEST, MANIFEST, OURS, REPLACED, STAGING, UNFINISHED
 
@@ -62,7 +62,7 @@ def prepare(root: Store, tag: str, named_by_us: bool, lineage: Lineage) -> Place
     by_tag = {checkpoint.tag: checkpoint for checkpoint in list_checkpoints(root.location)}
     if named_by_us:
         tag = _name_of_our_own(root, tag, by_tag, lineage)
-    if tag not in by_tag and (root.stamp(tag) is not None or root.child(tag).sizes()):
+    if tag not in by_tag and _exists(root, tag):
         raise DataError(
             f"{root.location}/{tag} exists and isn't a checkpoint, so saving would destroy it. Use another tag."
         )
@@ -72,22 +72,29 @@ def prepare(root: Store, tag: str, named_by_us: bool, lineage: Lineage) -> Place
 
 
 def _name_of_our_own(root: Store, wanted: str, by_tag: dict[str, Checkpoint], lineage: Lineage) -> str:
-    """`wanted`, with a number after it if another run's checkpoint has that name."""
+    """`wanted`, with a number after it if something other than the run's own checkpoint has that name."""
     tag = wanted
     number = 1
-    # One with a damaged manifest is nobody's, and of no use to anybody.
-    while tag in by_tag and _is_anothers(by_tag[tag], lineage, identity(root)):
+    while _is_taken(root, tag, by_tag.get(tag), lineage):
         number += 1
         tag = f"{wanted}-{number}"
     if tag != wanted:
-        log.warning("%s/%s is another run's, so this checkpoint is named %s.", root.location, wanted, tag)
+        log.warning("%s/%s isn't this run's to replace, so this checkpoint is named %s.", root.location, wanted, tag)
     return tag
 
 
-def _is_anothers(checkpoint: Checkpoint, lineage: Lineage, folder: str) -> bool:
+def _is_taken(root: Store, tag: str, checkpoint: Checkpoint | None, lineage: Lineage) -> bool:
+    if checkpoint is None:
+        # The user's files stay when a checkpoint is deleted.
+        return _exists(root, tag)
     if not checkpoint.manifest:
+        # One of ours with a damaged manifest is of no use to anybody.
         return not checkpoint.is_ours
-    return not lineage.owns(checkpoint, folder)
+    return not (has_our_name(checkpoint) and lineage.owns(checkpoint, identity(root)))
+
+
+def _exists(root: Store, name: str) -> bool:
+    return root.stamp(name) is not None or bool(root.child(name).sizes())
 
 
 def commit(root: Store, place: Place, manifest: Manifest, lineage: Lineage, *, move_latest: bool) -> None:
@@ -174,16 +181,21 @@ def _delete_files(root: Store, name: str, files: list[str]) -> None:
 
 
 def _remove(root: Store, name: str) -> None:
-    """Delete a checkpoint. Files that the user has put into its folder stay, if its manifest tells them from ours."""
+    """Delete a checkpoint. Files that the user has put into its folder stay."""
     if root.link_target(name) is not None:
         root.delete([name])
         return
     folder = root.child(name)
     manifest = Checkpoint.at(folder.location).manifest
-    files = list(manifest["files"] if "files" in manifest else folder.sizes())
+    files = list(manifest.get("files", ())) or [file for file in folder.sizes() if _could_be_saved(file)]
     if files:
         _mark_unfinished(root, name, files)
         _delete_files(root, name, files)
+
+
+def _could_be_saved(file: str) -> bool:
+    """Whether a file in a checkpoint's folder has one of our names, or DeepSpeed's."""
+    return file.startswith(f"{OURS}/") or file.endswith("_states.pt")
 
 
 def _move_into_place(root: Store, name: str) -> None:

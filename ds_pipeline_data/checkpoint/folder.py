@@ -240,10 +240,10 @@ def choose_checkpoint(
     if latest is None and not by_tag:
         return None
     if latest is None:
-        return _fall_back(root, list(by_tag.values()), problem_of, "no checkpoint is marked latest")
+        return _fall_back(root, None, list(by_tag.values()), problem_of, "no checkpoint is marked latest")
     problem = "it is missing"
-    if latest in by_tag:
-        checkpoint = by_tag.pop(latest)
+    checkpoint = by_tag.pop(latest, None)
+    if checkpoint is not None:
         problem = problem_of(checkpoint)
         if problem is None:
             return checkpoint
@@ -254,7 +254,7 @@ def choose_checkpoint(
                 "engine.load_checkpoint, and then data.load_state_dict or data.restart."
             )
     trouble = f"the latest checkpoint, {latest}, can't be loaded: {problem}"
-    return _fall_back(root, list(by_tag.values()), problem_of, trouble)
+    return _fall_back(root, checkpoint, list(by_tag.values()), problem_of, trouble)
 
 
 def _require_folder_of_checkpoints(root: Store) -> None:
@@ -265,13 +265,17 @@ def _require_folder_of_checkpoints(root: Store) -> None:
 
 
 def _fall_back(
-    root: Store, others: list[Checkpoint], problem_of: Callable[[Checkpoint], str | None], trouble: str
+    root: Store,
+    latest: Checkpoint | None,
+    others: list[Checkpoint],
+    problem_of: Callable[[Checkpoint], str | None],
+    trouble: str,
 ) -> Checkpoint:
     """The best of the checkpoints other than the latest. `trouble` says why it isn't the latest."""
-    abandoned = abandoned_ids(root)
+    abandoned = _not_ancestors(root, latest, others)
     problems = []
     for checkpoint in sorted(others, key=lambda checkpoint: (checkpoint.id in abandoned, -checkpoint.sequence)):
-        problem = problem_of(checkpoint) if checkpoint.is_finite else "its weights aren't finite"
+        problem = problem_of(checkpoint) if checkpoint.is_finite else "its weights aren't finite, so only tag= loads it"
         if problem is None:
             aside = " The latest doesn't descend from it." if checkpoint.id in abandoned else ""
             log.warning(
@@ -287,6 +291,15 @@ def _fall_back(
     raise ResumeError(
         f"In {root.location} {trouble}, and no other is complete. To start over, use another folder.{''.join(problems)}"
     )
+
+
+def _not_ancestors(root: Store, latest: Checkpoint | None, others: list[Checkpoint]) -> set[str]:
+    """The ids of those that the latest doesn't descend from. Its manifest holds even if a user chose it."""
+    if latest is None or not latest.manifest:
+        return abandoned_ids(root)
+    if "ancestors" in latest.manifest:
+        return {other.id for other in others} - {latest.id, *latest.manifest["ancestors"]}
+    return {other.id for other in others if other.sequence > latest.sequence}
 
 
 def latest_tag(root: Store) -> str | None:

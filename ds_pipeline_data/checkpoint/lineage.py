@@ -37,6 +37,11 @@ class Lineage:
         earlier = [other for other in neighbours() if _could_precede(other, checkpoint)]
         return Lineage([other.id for other in earlier] + [checkpoint.id])
 
+    def become(self, loaded: "Lineage") -> None:
+        """The engine has loaded a checkpoint. Its runs in other folders go on."""
+        self.ancestors = loaded.ancestors
+        self.runs.update(loaded.runs)
+
     def run_in(self, folder: str) -> str:
         """The run that saves to the folder of this identity belong to."""
         return self.runs.setdefault(folder, new_id())
@@ -58,7 +63,7 @@ class Lineage:
         candidates = [
             checkpoint
             for checkpoint in checkpoints
-            if _has_our_name(checkpoint) and self.owns(checkpoint, folder) and checkpoint.incompleteness() is None
+            if has_our_name(checkpoint) and self.owns(checkpoint, folder) and checkpoint.incompleteness() is None
         ]
         candidates.sort(key=lambda found: (found.is_finite, found.id in self.ancestors, found.sequence))
         return candidates[:-keep]
@@ -69,7 +74,7 @@ def _could_precede(other: Checkpoint, checkpoint: Checkpoint) -> bool:
     return is_unrecorded and other.sequence < checkpoint.sequence and (other.step or 0) < (checkpoint.step or 0)
 
 
-def _has_our_name(checkpoint: Checkpoint) -> bool:
+def has_our_name(checkpoint: Checkpoint) -> bool:
     """Whether we chose its name, and it has it still."""
     saved_as = checkpoint.manifest.get("tag", f"global_step{checkpoint.step}")
     return bool(checkpoint.manifest.get("named_by_us")) and checkpoint.tag == saved_as

@@ -57,7 +57,7 @@ def open_checkpoint(
     team = engine.team()
     root = team.together(lambda: open_store(dir))
     # A save in flight may be the very checkpoint that is wanted.
-    team.together(Saver.of(engine).finish)
+    team.together(lambda: Saver.finish_all_in(root))
     # By path, what is wrong with the checkpoints that have been tried.
     damage: dict[str, str] = {}
 
@@ -199,7 +199,7 @@ class OpenCheckpoint:
         team = self._engine.team()
         repartitioned = team.agree(not self._plan.same_layers, operator.or_)
         team.together(self._load, f"loading {self._checkpoint.path}")
-        Saver.of(self._engine).lineage = self._lineage
+        Saver.of(self._engine).lineage.become(self._lineage)
         if self._engine.layout.speaks:
             self._log_what_changed(repartitioned)
         return dict(self._plan.client_state)

@@ -62,15 +62,18 @@ def parse_manifest(data: bytes) -> dict[str, Any]:
     if not isinstance(entries, dict) or not isinstance(entries.get("format"), int):
         return {}
     if entries["format"] > FORMAT:
-        # We can't know how its checksum is taken, but most of what is listed of it is likely to be there.
-        return entries
+        as_ours = re.sub(rb'"format":\d+', b'"format":%d' % FORMAT, data, count=1)
+        # If that makes the checksum right, the number itself is the damage. If not, we can't know how it is taken.
+        return {} if _has_right_checksum(as_ours) else entries
     # Without either key it is from a release that took no checksums. No one damaged byte hides both.
     if "checksum" not in entries and "checksums" not in entries:
         return entries if _is_plausible(entries) else {}
+    return entries if _has_right_checksum(data) else {}
+
+
+def _has_right_checksum(data: bytes) -> bool:
     sealed = _SEALED.fullmatch(data)
-    if sealed is None or checksum(sealed[1] + b"}") != sealed[2].decode():
-        return {}
-    return entries
+    return sealed is not None and checksum(sealed[1] + b"}") == sealed[2].decode()
 
 
 def _is_plausible(entries: dict[str, Any]) -> bool:

@@ -9,6 +9,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ..engines.protocol import Engine
@@ -80,10 +81,12 @@ class Saver:
 
     Attributes:
         lineage: The engine's. Only the rank that commits keeps it up.
+        folder: The identity of the folder that the last background save went to.
     """
 
     def __init__(self) -> None:
         self.lineage = Lineage()
+        self.folder: str | None = None
         self._leases: dict[str, Lease] = {}
         self._buffers = HostBuffers()
         self._thread: threading.Thread | None = None
@@ -112,7 +115,7 @@ class Saver:
         """
         engine_options = dict(options.engine_options)
         save = _Save(
-            root=engine.team().together(lambda: open_store(options.dir)),
+            root=engine.team().together(lambda: _anchored(open_store(options.dir))),
             tag=_agree_on_tag(engine, options.tag),
             named_by_us=options.tag is None,
             keep=options.keep,
@@ -128,9 +131,8 @@ class Saver:
         def write(writer: FileWriter) -> RankReport:
             return write_rank_files(engine, data, writer, options.client_state, engine_options)
 
-        self.finish()
-        earlier_error = self._error
-        self._error = None
+        engine.team().together(lambda: Saver.finish_all_in(save.root))
+        earlier_error = self._take_error_together(engine.team())
         try:
             if options.wait:
                 self._store(engine.team(), save, write)
@@ -151,6 +153,27 @@ class Saver:
             self._thread = None
         if self._join_at_exit is not None:
             self._join_at_exit.cancel()
+
+    @staticmethod
+    def finish_all_in(root: Store) -> None:
+        """`finish` all engines' saves to one folder. They share its lease, and would clear away each other's files."""
+        for saver in list(_savers.values()):
+            if saver.folder == identity(root):
+                saver.finish()
+
+    def wait_together(self, team: Team) -> None:
+        """`wait`, on every rank. All raise, even those that have had the error already."""
+        error = self._take_error_together(team)
+        if error is not None:
+            raise error
+
+    def _take_error_together(self, team: Team) -> SaveError | None:
+        # Other ranks may take much longer over their part.
+        team.together(self.finish)
+        own_text = None if self._error is None else str(self._error)
+        self._error = None
+        text = team.agree(own_text, lambda one, other: one or other)
+        return None if text is None else SaveError(text)
 
     def wait(self) -> None:
         """`finish`, and raise the `SaveError` of a background save that has failed. It needs no other rank."""
@@ -181,6 +204,7 @@ class Saver:
             snapshot.write_to(writer)
             return report
 
+        self.folder = identity(save.root)
         # Not a daemon, so that a program which simply ends finishes its save.
         self._thread = threading.Thread(
             target=self._store_in_background, args=(team, save, write_snapshot), name="ds_pipeline_data save"
@@ -264,6 +288,11 @@ class Saver:
             # The folder is another job's by now, or out of reach.
             return
         commit.discard(save.root)
+
+
+def _anchored(root: Store) -> Store:
+    """The same folder, whatever the working directory becomes during a background save."""
+    return open_store(root.location.absolute()) if isinstance(root.location, Path) else root
 
 
 def _agree_on_tag(engine: Engine, tag: str | None) -> str:

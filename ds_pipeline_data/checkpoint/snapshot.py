@@ -23,6 +23,8 @@ class HostBuffers:
 
     def copy_of(self, tensor: torch.Tensor) -> torch.Tensor:
         """A copy of the tensor's own elements, without the rest of the storage that it is a view of."""
+        if tensor.is_quantized or tensor.layout != torch.strided:
+            return tensor.detach().to("cpu", copy=True)
         if self._used < len(self._tensors):
             kept = self._tensors[self._used]
             if kept.shape != tensor.shape or kept.dtype != tensor.dtype:

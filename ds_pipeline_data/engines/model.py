@@ -1,5 +1,6 @@
 """`StageModel`, over DeepSpeed's `PipelineModule`."""
 
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,9 @@ import torch
 
 from . import upstream
 from .records import TIED, Location, Weight
+
+# By module, the names of the parameters that are meant to hold infinities.
+_masks: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 
 class DeepSpeedModel:
@@ -39,12 +43,25 @@ class DeepSpeedModel:
 
     @torch.no_grad()
     def is_finite(self, share: int, shares: int) -> bool:
-        trainable = [parameter for parameter in self._module.parameters() if parameter.requires_grad][share::shares]
+        named = [(name, value) for name, value in self._module.named_parameters() if value.requires_grad]
+        trainable = dict(named[share::shares])
         if not trainable:
             return True
         # A finite sum settles it quickly, with one wait for the device. One that isn't may only have overflowed.
-        sums = torch.stack([parameter.sum().abs().float() for parameter in trainable])
-        return bool(sums.isfinite().all()) or all(bool(parameter.isfinite().all()) for parameter in trainable)
+        sums = torch.stack([parameter.sum().abs().float() for parameter in trainable.values()])
+        if sums.isfinite().all():
+            return True
+        masks = _masks.get(self._module, set())
+        return not any(
+            parameter.isnan().any() or (name not in masks and parameter.isinf().any())
+            for name, parameter in trainable.items()
+        )
+
+    @torch.no_grad()
+    def note_masks(self) -> None:
+        if self._module not in _masks:
+            parameters = self._module.named_parameters()
+            _masks[self._module] = {name for name, value in parameters if value.requires_grad and value.isinf().any()}
 
     def weights(self) -> list[Weight]:
         tied_copies = self._tied_copies()

@@ -43,6 +43,9 @@ class StageModel(Protocol):
     def is_finite(self, share: int, shares: int) -> bool:
         """Whether the trainable parameters are finite. Replicas hold the same ones, so each looks at a share."""
 
+    def note_masks(self) -> None:
+        """From now on `is_finite` allows infinities in the parameters that have some. Only the first call counts."""
+
     def weights(self) -> list[Weight]:
         """Every entry of this rank's state dict."""
 

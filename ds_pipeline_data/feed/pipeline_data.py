@@ -69,6 +69,7 @@ class PipelineData:
         self._courier = Courier(self._team)
         self._stop_triggers = StopTriggers(self._layout.rank)
         self._saver = Saver.of(self._engine)
+        self._engine.model.note_masks()
         self._save_requests = SaveRequests()
         # What is left of the present step, and the engine's step that it is for.
         self._pairs: PairQueue = deque()
@@ -206,10 +207,10 @@ class PipelineData:
                 raise notice.fault.error()
             step = notice.step
             if step is None:
-                return
+                break
             if notice.save_has_failed:
                 self._drop_step()
-                self._saver.wait()
+                self._saver.wait_together(self._team)
             if step.save_due:
                 save_timer.restart()
                 self._save_requests.grant()
@@ -223,11 +224,10 @@ class PipelineData:
             finally:
                 self._is_under_steps = False
             self._require_trained(step)
-            if step.stop_reason is not None:
-                # The job is about to be killed.
-                self._saver.wait()
             if step.is_last:
-                return
+                break
+        # The job may be about to end or be killed, and no later step would raise a failure.
+        self._saver.wait()
 
     def _require_trained(self, step: Step) -> None:
         # Loading or restarting inside the loop drops the step, and is no mistake.

@@ -46,7 +46,7 @@ class Lease:
         self._key = identity(store)
         self._holders = 0
         writer = {"host": socket.gethostname(), "pid": os.getpid(), "machine": _machine(), "token": uuid.uuid4().hex}
-        self._content = json.dumps({**writer, "started": _start_time(os.getpid())}).encode()
+        self._content = json.dumps({**writer, "started": _start_time(os.getpid()), "folder": self._key}).encode()
         self._released = threading.Event()
         self._toucher = threading.Thread(target=self._keep_touching, daemon=True)
 
@@ -103,7 +103,10 @@ class Lease:
         writer = _parsed(content)
         if writer.get("machine") == _machine():
             # A file of this very process's is one that it couldn't delete.
-            return writer["pid"] != os.getpid() and _start_time(writer["pid"]) == writer["started"]
+            is_running = writer["pid"] != os.getpid() and _start_time(writer["pid"]) == writer["started"]
+            # Under another name this may be a copy of its folder, or a second mount of it. Only watching tells.
+            if not is_running or writer.get("folder") == self._key:
+                return is_running
         log.info(
             "%s was last written by %s. Watching for up to %.0f s whether that job is still alive.",
             self._store.location,

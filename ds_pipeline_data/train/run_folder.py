@@ -103,14 +103,14 @@ class RunFolder:
         self._metrics_writer.flush()
 
     def go_back_before(self, step: int) -> str | None:
-        """Make the run's newest complete checkpoint from before `step` the latest. Returns its tag, if there is one."""
+        """Make the run's newest sound checkpoint from before `step` the latest. Returns its tag, if there is one."""
         # The checkpoint that the run began from may itself be from after a divergence, which only the metrics show.
         for metrics in reversed(self.metrics()):
             if metrics.get("loss") is not None:
                 break
             step = min(step, metrics["step"] - 1)
         for checkpoint in reversed(self._own_line()):
-            if checkpoint.step is not None and checkpoint.step < step and checkpoint.problem() is None:
+            if checkpoint.step is not None and checkpoint.step < step and checkpoint.verify() is None:
                 self._checkpoint_store.replace("latest", checkpoint.tag.encode())
                 return checkpoint.tag
         return None

@@ -10,7 +10,7 @@ import pytest
 import torch
 from harness import launch
 from torch import nn
-from toys import FIELDS, Rows, error_of, losses, make_engine, rank, train
+from toys import FIELDS, Rows, error_of, losses, make_engine, rank, train, train_step
 
 import ds_pipeline_data as dpd
 
@@ -43,6 +43,18 @@ def begin_held_save(data, folder, fails_on=None, **client_state):
     data.save_checkpoint(folder, client_state={"gate": Gate(), **client_state}, wait=False)
 
 
+def train_meanwhile(engine, data, last_step):
+    """It leaves the loop early, since its end would wait for the save."""
+    steps = data.steps()
+    return [train_step(engine, data, next(steps)) for _ in range(last_step - engine.global_steps)]
+
+
+def let_the_save_end():
+    Gate.is_open.set()
+    while any(thread.name == "ds_pipeline_data save" for thread in threading.enumerate()):
+        time.sleep(0.01)
+
+
 def tags(folder):
     torch.distributed.barrier()
     found = [checkpoint.tag for checkpoint in dpd.list_checkpoints(folder)]
@@ -56,7 +68,7 @@ def trains_during_a_save(folder, config):
     notes = {"list": [1], "tensor": torch.zeros(2)}
     begin_held_save(data, folder, **notes)
     notes["list"].append(2), notes["tensor"].add_(1)
-    expected = losses(train(engine, data, max_steps=5))
+    expected = losses(train_meanwhile(engine, data, 5))
     meanwhile = tags(folder)
     Gate.is_open.set()
     data.wait_for_save()
@@ -77,10 +89,8 @@ def in_each_precision(folder):
 def fails_on_one_rank(folder):
     engine, data = fresh()
     begin_held_save(data, folder, fails_on=2)
-    train(engine, data, max_steps=1)
-    Gate.is_open.set()
-    while any(thread.name == "ds_pipeline_data save" for thread in threading.enumerate()):
-        time.sleep(0.01)
+    train_meanwhile(engine, data, 1)
+    let_the_save_end()
     found = {"next step": error_of(train, engine, data, max_steps=3), "at": engine.global_steps}
     found["goes on"] = [step["step"].number for step in train(engine, data, max_steps=3)]
     for how, call in [
@@ -119,13 +129,58 @@ def requests_and_a_stop(folder):
     return due, [checkpoint.tag for checkpoint in dpd.list_checkpoints(folder)]
 
 
+def fails_in_the_last_step(folder):
+    engine, data = fresh()
+
+    def loop():
+        for _ in data.steps(max_steps=1):
+            engine.train_batch(data)
+            begin_held_save(data, folder, fails_on=2)
+            threading.Timer(0.3, Gate.is_open.set).start()
+
+    return error_of(loop)
+
+
+def one_rank_has_asked(folder):
+    engine, data = fresh()
+    errors = []
+    for call in (lambda: train(engine, data, max_steps=2), lambda: data.save_checkpoint(folder)):
+        begin_held_save(data, folder, fails_on=2)
+        let_the_save_end()
+        if rank() == 0:
+            assert error_of(data.wait_for_save)
+        errors.append(error_of(call))
+    return errors, len(train(engine, data, max_steps=2))
+
+
+def two_engines(folder):
+    _, one = fresh()
+    _, other = fresh()
+    begin_held_save(one, folder)
+    threading.Timer(0.3, Gate.is_open.set).start()
+    other.save_checkpoint(folder, tag="other", wait=False)
+    one.wait_for_save(), other.wait_for_save()
+    return [(checkpoint.tag, checkpoint.verify()) for checkpoint in dpd.list_checkpoints(folder)]
+
+
+def changes_directory(folder):
+    _, data = fresh()
+    os.chdir(folder.parent)
+    begin_held_save(data, folder.name, sparse=torch.eye(2).to_sparse())
+    os.chdir(folder.parent.parent)
+    Gate.is_open.set()
+    data.wait_for_save()
+    return dpd.find_checkpoint(folder, verify=True).tag
+
+
 def left_in_flight(folder):
     _, data = fresh()
     begin_held_save(data, folder)
     threading.Timer(0.3, Gate.is_open.set).start()
 
 
-CASES = [in_each_precision, fails_on_one_rank, one_after_another, requests_and_a_stop, left_in_flight]
+CASES = [in_each_precision, fails_on_one_rank, one_after_another, requests_and_a_stop, fails_in_the_last_step]
+CASES += [one_rank_has_asked, two_engines, changes_directory, left_in_flight]
 
 
 def every_case(folder):
@@ -165,6 +220,24 @@ def test_one_ranks_request_is_due_once_on_all_and_a_stop_waits_for_its_save(foun
     assert found["requests_and_a_stop"] == ([False, True, False, False], ["global_step4"])
 
 
+def test_the_end_of_the_loop_raises_the_failure_of_the_last_save(found):
+    assert "the disk has gone" in found["fails_in_the_last_step"]
+
+
+def test_all_ranks_raise_though_one_has_had_the_error_already(found):
+    errors, steps_after = found["one_rank_has_asked"]
+    assert ["the disk has gone" in error for error in errors] == [True, True]
+    assert steps_after == 2
+
+
+def test_two_engines_of_one_process_take_turns_in_a_folder(found):
+    assert found["two_engines"] == [("global_step0", None), ("other", None)]
+
+
+def test_a_relative_path_is_the_one_at_the_call(found):
+    assert found["changes_directory"] == "global_step0"
+
+
 def test_a_program_that_just_ends_finishes_its_save(found, folder):
     assert dpd.find_checkpoint(folder / "left_in_flight", verify=True).step == 0
     assert not (folder / "left_in_flight/.writer").exists()
@@ -200,7 +273,7 @@ def dies_in_mid_save(folder):
         begin_held_save(data, folder)
         if rank() != 2:
             Gate.is_open.set()
-        train(engine, data, max_steps=2)
+        train_meanwhile(engine, data, 2)
         if rank() == 2:
             os.kill(os.getpid(), signal.SIGKILL)
         train(engine, data)
@@ -217,9 +290,7 @@ def fails_in_a_bare_loop(folder):
     engine = make_engine(1)
     data = dpd.wrap(Rows(8), engine, **FIELDS)
     begin_held_save(data, folder, fails_on=0)
-    Gate.is_open.set()
-    while any(thread.name == "ds_pipeline_data save" for thread in threading.enumerate()):
-        time.sleep(0.01)
+    let_the_save_end()
     return error_of(engine.train_batch, data)
 
 

@@ -173,7 +173,7 @@ def test_what_must_not_be_passed_over_is_refused(saved):
     with pytest.raises(dpd.DataError, match="isn't a checkpoint"):
         (saved / "notes/keep.txt").touch() or commit.prepare(open_store(saved), "notes", False, Lineage())
     manifest = saved / "global_step5" / folders.MANIFEST
-    manifest.write_text(manifest.read_text().replace('"format":1', '"format":2'))
+    manifest.write_text(manifest.read_text().replace('"format":1', '"format":2,"new":0'))
     with pytest.raises(dpd.ResumeError, match=r"format 2.*upgrade"):
         dpd.find_checkpoint(saved)
     for manifest in saved.glob(f"*/{folders.MANIFEST}"):

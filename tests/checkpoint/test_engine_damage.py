@@ -101,7 +101,14 @@ def test_so_it_does_at_every_place_of_the_manifest(folder):
     for place in range(manifest.stat().st_size):
         flip(manifest, place, 1 << place % 8)
         assert dpd.Checkpoint.at(folder / "global_step2").problem() is not None, place
+        assert not dpd.Checkpoint.at(folder / "global_step2").is_newer, place
         flip(manifest, place, 1 << place % 8)
+
+
+def test_a_changed_format_number_is_damage_and_not_a_newer_release(folder):
+    manifest = folder / "global_step2/ds_pipeline_data/manifest.json"
+    manifest.write_bytes(manifest.read_bytes().replace(b'"format":1', b'"format":3'))
+    assert dpd.find_checkpoint(folder).tag == "global_step1"
 
 
 def test_a_manifest_that_an_editor_has_saved_is_still_sound(folder):

@@ -102,6 +102,39 @@ def not_finite(folder):
     return was_finite, job.data.weights_are_finite(), finite, dpd.find_checkpoint(folder).step, error
 
 
+def names_that_are_taken(folder):
+    job = Job(folder).saves_at(1, tag="global_step1").saves_at(1, 2, 3, keep=2)
+    for step in (2, 3):
+        (folder / f"global_step{step}/notes.txt").write_text("mine")
+    (folder / "global_step3/ds_pipeline_data/manifest.json").write_bytes(bytes(9))
+    job.saves_at(3, keep=1).loads("global_step1").saves_at(2)
+    return tags(folder), sorted(path.parent.name for path in folder.glob("*/notes.txt"))
+
+
+def latest_edited_and_damaged(folder):
+    Job(folder).saves_at(2, 4, 6)
+    (folder / "latest").write_text("global_step4")
+    (folder / "global_step4/ds_pipeline_data/state.json").write_text("")
+    return Job(folder).loads().engine.global_steps
+
+
+def loads_its_best(folder):
+    job = Job(folder).saves_at(1)
+    job.data.save_checkpoint(best := folder.with_name("best"))
+    job.saves_at(2, 3).loads(folder=best).saves_at(2, keep=1)
+    return tags(folder)
+
+
+def with_a_mask(folder):
+    engine = make_engine(1)
+    mask = next(engine.module.parameters()).data
+    mask[0, 0] = -torch.inf
+    data = dpd.wrap(Rows(8), engine, **FIELDS)
+    data.save_checkpoint(folder)
+    mask[0, 1] = torch.nan
+    return (folder / "latest").read_text(), data.weights_are_finite()
+
+
 def over_a_link(folder):
     job = Job(folder).saves_at(1, 2)
     (folder / "latest").unlink()
@@ -135,6 +168,7 @@ def on_a_bucket_mount(folder):
 
 # The last two change the process.
 CASES = [copied_and_renamed, gone_back, never_loaded, from_one_base, to_two_folders, from_format_1, not_finite]
+CASES += [names_that_are_taken, latest_edited_and_damaged, loads_its_best, with_a_mask]
 CASES += [over_a_link, as_a_url, on_a_bucket_mount]
 
 
@@ -152,7 +186,7 @@ def test_copies_renamed_checkpoints_link_targets_and_the_users_files_stay(found)
 
 
 def test_after_going_back_the_runs_own_line_comes_first(found):
-    assert found["gone_back"] == (["10", "12", "30"], 10, ["10", "12", "14"], [".abandoned", ".writer"])
+    assert found["gone_back"] == (["10", "12", "30"], 10, ["10", "12", "14"], [".writer"])
 
 
 def test_a_job_that_never_loaded_deletes_and_replaces_nothing_of_the_other_runs(found):
@@ -175,6 +209,22 @@ def test_weights_that_are_not_finite_delete_and_replace_nothing_and_are_no_fallb
     *facts, error = found["not_finite"]
     assert facts == [True, False, {"global_step1": True, "best": True, "global_step2": False, "global_step3": False}, 1]
     assert "would replace" in error
+
+
+def test_a_default_name_never_costs_the_user_a_checkpoint_a_file_or_a_save(found):
+    assert found["names_that_are_taken"] == (["1", "2-2", "3"], ["global_step2", "global_step3"])
+
+
+def test_the_fallback_from_a_latest_that_the_user_chose_is_its_ancestor(found):
+    assert found["latest_edited_and_damaged"] == 2
+
+
+def test_a_run_that_loads_from_its_other_folder_stays_the_same_run(found):
+    assert found["loads_its_best"] == ["2"]
+
+
+def test_infinities_that_the_model_began_with_are_no_divergence(found):
+    assert found["with_a_mask"] == ("global_step0", False)
 
 
 def test_saving_over_a_link_leaves_what_it_led_to(found):

@@ -1,6 +1,7 @@
 """One writer at a time, where the other writer is on another host and only its file can be seen."""
 
 import json
+import os
 import threading
 import time
 
@@ -62,3 +63,11 @@ def test_a_writer_whose_folder_was_taken_while_it_was_frozen_is_told_and_takes_n
         held.confirm()
     held.release()
     assert store.read(LEASE_FILE) == ELSEWHERE
+
+
+def test_a_copy_of_a_live_writers_folder_is_free(store):
+    parent = os.getppid()
+    writer = {"host": "here", "pid": parent, "machine": lease._machine(), "started": lease._start_time(parent)}
+    store.create(LEASE_FILE, json.dumps({**writer, "token": "t", "folder": "/the/original"}).encode())
+    Lease.acquire(store, grace_seconds=0).release()
+    assert store.sizes() == {}
