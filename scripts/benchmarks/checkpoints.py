@@ -75,7 +75,7 @@ def _saving(folder: str, side: int, rounds: int) -> Times:
     return times
 
 
-def _loading(folder: str, side: int, rounds: int) -> Times:
+def _loading(folder: str, side: int, rounds: int) -> tuple[Times, Times]:
     _, data = _trained_once(side)
     other_engine, _ = _trained_once(side)
     data.save_checkpoint(folder)
@@ -83,7 +83,15 @@ def _loading(folder: str, side: int, rounds: int) -> Times:
         "deepspeed": lambda: (other_engine.load_checkpoint(folder), dist.barrier()),
         "ours": lambda: data.load_checkpoint(folder),
     }
-    return interleaved(contenders, rounds, dist.barrier)
+
+    def drop_from_page_cache() -> None:
+        dist.barrier()
+        for path in Path(folder).rglob("*.pt"):
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        dist.barrier()
+
+    return interleaved(contenders, rounds, drop_from_page_cache), interleaved(contenders, rounds, dist.barrier)
 
 
 def saving_and_loading(quick: bool) -> None:
@@ -93,11 +101,12 @@ def saving_and_loading(quick: bool) -> None:
     with tempfile.TemporaryDirectory() as folder:
         saves = local_ranks.run(2, _saving, folder, side, rounds)[0]
     with tempfile.TemporaryDirectory() as folder:
-        loads = local_ranks.run(2, _loading, folder, side, rounds)[0]
+        from_disk, from_memory = local_ranks.run(2, _loading, folder, side, rounds)[0]
     for label, ours, theirs in [
         (f"saving {size}: ours / DeepSpeed's with fsync", saves["plain"], saves["deepspeed"]),
         ("the wait for a background save / for a plain one", saves["background"], saves["plain"]),
         ("the wait for a background save / for torch's async_save", saves["background"], saves["torch"]),
-        (f"loading {size}: ours / DeepSpeed's", loads["ours"], loads["deepspeed"]),
+        (f"loading {size} from the disk: ours / DeepSpeed's", from_disk["ours"], from_disk["deepspeed"]),
+        ("the same from the page cache", from_memory["ours"], from_memory["deepspeed"]),
     ]:
         report(label, ours, theirs, f"{statistics.median(ours):.3f} s / {statistics.median(theirs):.3f} s")
