@@ -1,196 +1,323 @@
-"""A folder of checkpoints: which are complete, which to load, and adding and removing one in a single rename."""
+"""A folder of checkpoints: which it has, and which of them to load. Nothing here writes."""
 
-import os
-import shutil
+import json
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import DataError, ResumeError
+from ..errors import ResumeError
 from ..log import log
-from .files import read_json, sync, write_json, write_text
-
-FORMAT = 1
-OURS = "ds_pipeline_data"
-MANIFEST = f"{OURS}/manifest.json"
-STATE = f"{OURS}/state.json"
-INDEX = f"{OURS}/index.json"
-STAGING = ".saving"
-_LATEST = "latest"
-_REPLACED = ".replaced-"
+from ..storage.locations import Location, open_store
+from ..storage.store import Store
+from .files import CheckpointFiles, DamageError
+from .manifest import parse_manifest
+from .names import ABANDONED, FORMAT, INCOMING, INDEX, LATEST, MANIFEST, OURS, REPLACED, STATE, UNFINISHED
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """One checkpoint on disk. Reading about it needs no engine."""
+    """One checkpoint, sound or not. Reading about it needs no engine.
+
+    Attributes:
+        tag: Its name in its folder, which `load_checkpoint` takes as `tag`.
+        path: Where its files are: a path, or for object storage a URL.
+        manifest: The content of its manifest.json. Empty if that is missing or damaged.
+
+    Example:
+        for checkpoint in list_checkpoints("run/checkpoints"):
+            print(checkpoint.tag, checkpoint.step, checkpoint.verify() or "sound")
+    """
 
     tag: str
-    path: Path
-    # Empty if it has none that can be read.
+    path: Path | str
     manifest: dict[str, Any]
 
     @staticmethod
-    def at(path: Path) -> "Checkpoint":
-        try:
-            manifest = read_json(path / MANIFEST)
-        except ResumeError:
-            manifest = {}
-        return Checkpoint(path.name.removeprefix(_REPLACED), path, manifest if isinstance(manifest, dict) else {})
+    def at(path: Location) -> "Checkpoint":
+        """The checkpoint whose own folder is `path`. If it is damaged, `problem` says so."""
+        store = open_store(path)
+        name = str(store.location).rpartition("/")[2]
+        return Checkpoint(tag_of(name), store.location, parse_manifest(read_if_there(store, MANIFEST) or b""))
 
     @property
     def step(self) -> int | None:
+        """The number of steps that the data had been trained on. None without a manifest."""
         return self.manifest.get("step")
 
     @property
     def layout(self) -> dict[str, int]:
-        """Its `stages`, `replicas` and `tensor_ranks`."""
+        """The `stages`, `replicas` and `tensor_ranks` of the job that saved it. Empty without a manifest."""
         return dict(self.manifest.get("layout", {}))
 
     @property
+    def sequence(self) -> int:
+        """Its place in the order in which its folder's checkpoints were saved, from 1. 0 without a manifest."""
+        return self.manifest.get("sequence", 0)
+
+    @property
+    def id(self) -> str:
+        """What tells it from every other checkpoint but its copies."""
+        return self.manifest.get("id", f"{self.sequence}-{self.step}")
+
+    @property
+    def has_checksums(self) -> bool:
+        """Whether it was saved with them. If not, only the sizes of its files can be checked."""
+        return "checksums" in self.manifest
+
+    @property
+    def is_finite(self) -> bool:
+        """False if its trainable weights were found not to be finite as it was saved."""
+        return bool(self.manifest.get("finite", True))
+
+    @property
     def is_ours(self) -> bool:
-        return (self.path / OURS).is_dir()
+        """Whether it was saved by `data.save_checkpoint`, and not by DeepSpeed alone."""
+        return bool(self.manifest) or OURS in open_store(self.path).folders()
 
     @property
     def is_newer(self) -> bool:
+        """Whether its format is newer than this release reads."""
         return bool(self.manifest.get("format", FORMAT) > FORMAT)
 
     def problem(self) -> str | None:
-        """Why it can't be loaded, or None if it is complete."""
+        """Why it can't be loaded, by a quick look: at all files' sizes, and into the index and the state."""
+        return self._first_problem(lambda files: [INDEX, STATE])
+
+    def verify(self) -> str | None:
+        """Why it can't be loaded, or None if it is sound. This reads all its files."""
+        return self._first_problem(lambda files: files.names)
+
+    def incompleteness(self) -> str | None:
+        """The part of `problem` that needs no file but the manifest to be read."""
         if not self.is_ours:
             return "it has no data state: it wasn't saved by data.save_checkpoint"
         if self.is_newer:
             return f"it has format {self.manifest['format']}, and this release reads up to {FORMAT}: upgrade"
-        if "files" not in self.manifest:
-            return "it is incomplete: its manifest is missing or unreadable"
-        return missing_file(self.path, self.manifest["files"])
+        if not self.manifest:
+            return "it is incomplete: its manifest is missing or damaged"
+        return missing_file(open_store(self.path), self.manifest["files"])
+
+    def files(self) -> CheckpointFiles:
+        """Its files, to be closed after use. It must have a manifest."""
+        return CheckpointFiles(open_store(self.path), self.manifest)
 
     def data_state(self) -> dict[str, Any]:
-        """The state that all readers share: all of it, unless the source is sharded."""
-        return dict(read_json(self.path / STATE))
+        """The data state that all readers share: all of it, unless the source is sharded.
 
-
-def missing_file(path: Path, sizes: dict[str, int]) -> str | None:
-    for name, size in sizes.items():
+        Raises:
+            ResumeError: If its file is damaged.
+        """
         try:
-            if (found := (path / name).stat().st_size) != size:
-                return f"it is incomplete: {name} has {found:,} bytes, not {size:,}"
-        except FileNotFoundError:
-            return f"it is incomplete: {name} is missing"
-    return None
+            if not self.manifest:
+                raise DamageError(self.incompleteness())
+            with self.files() as files:
+                return dict(files.read_json(STATE))
+        except DamageError as damage:
+            raise ResumeError(f"{self.path} can't be read: {damage}. Load another checkpoint by its tag.") from None
 
-
-def _looks_like_checkpoint(path: Path) -> bool:
-    return (path / OURS).is_dir() or any(path.glob("*model_states.pt"))
-
-
-def list_checkpoints(dir: str | os.PathLike[str]) -> list[Checkpoint]:
-    """The checkpoints in a folder, complete or not, in the order in which they were saved."""
-    root = Path(dir)
-    paths = [path for path in root.iterdir() if path.is_dir() and _looks_like_checkpoint(path)] if root.is_dir() else []
-    # A copy that was moved aside counts until its successor has taken its place.
-    found = [Checkpoint.at(path) for path in paths if not path.name.startswith(".") or _is_orphan(path)]
-    return sorted(found, key=lambda checkpoint: (checkpoint.manifest.get("sequence", 0), checkpoint.tag))
-
-
-def _is_orphan(path: Path) -> bool:
-    return path.name.startswith(_REPLACED) and not path.with_name(path.name.removeprefix(_REPLACED)).exists()
-
-
-def find_checkpoint(dir: str | os.PathLike[str], tag: str | None = None) -> Checkpoint | None:
-    """The checkpoint that `load_checkpoint` would load. None if the folder has none at all and no tag is given."""
-    root = Path(dir)
-    found = {checkpoint.tag: checkpoint for checkpoint in list_checkpoints(root)}
-    if tag is not None:
-        if tag not in found:
-            raise ResumeError(f"{root} has no checkpoint {tag!r}. Its checkpoints are {list(found)}.")
-        if problem := found[tag].problem():
-            raise ResumeError(f"{found[tag].path} can't be loaded: {problem}. Its folder also has {list(found)}.")
-        return found[tag]
-    if root.is_file() or _looks_like_checkpoint(root):
-        raise ResumeError(f"{root} isn't a folder of checkpoints. Pass {str(root.parent)!r}, with tag={root.name!r}.")
-    latest = _latest_tag(root)
-    if latest is None and not found:
+    def _first_problem(self, to_read: Callable[[CheckpointFiles], list[str]]) -> str | None:
+        problem = self.incompleteness()
+        if problem is not None:
+            return problem
+        with self.files() as files:
+            try:
+                for name in to_read(files):
+                    # Parsing is all that can be done for a file without a checksum.
+                    if name.endswith(".json"):
+                        files.read_json(name)
+                    else:
+                        files.verify(name)
+            except DamageError as damage:
+                return str(damage)
         return None
-    named = found.get(latest or "")
-    problem = named.problem() if named else "it is missing"
-    if named and not problem:
-        return named
-    if named and (named.is_newer or not named.is_ours):
-        raise ResumeError(
-            f"{named.path} can't be loaded: {problem}. To go on from a checkpoint of DeepSpeed's alone, use "
-            "engine.load_checkpoint, and then data.load_state_dict or data.restart."
-        )
-    trouble = (
-        f"the latest checkpoint, {latest}, can't be loaded: {problem}" if latest else "no checkpoint is marked latest"
-    )
-    if fallback := next((other for other in reversed(found.values()) if not other.problem()), None):
-        log.warning("In %s %s. Falling back to the newest complete one, %s.", root, trouble, fallback.tag)
-        return fallback
-    others = "".join(f"\n  {other.tag}: {other.problem()}" for other in found.values())
-    raise ResumeError(f"In {root} {trouble}, and no other is complete. To start over, use another folder.{others}")
 
 
-def _latest_tag(root: Path) -> str | None:
+def tag_of(folder_name: str) -> str:
+    """The tag that a checkpoint's folder stands for."""
+    return folder_name.removeprefix(INCOMING).removeprefix(REPLACED)
+
+
+def read_if_there(store: Store, name: str) -> bytes | None:
+    """A small file's content, or None if there is no such file."""
     try:
-        return (root / _LATEST).read_text(encoding="utf-8-sig", errors="replace").strip() or None
+        return store.read(name)
     except FileNotFoundError:
         return None
 
 
-def check_tag(tag: str) -> None:
-    if not tag or tag != tag.strip() or tag.startswith(".") or "/" in tag or tag == _LATEST:
-        raise DataError(f"tag={tag!r} can't name a checkpoint. Use a plain folder name other than 'latest'.")
+def missing_file(store: Store, sizes: dict[str, int]) -> str | None:
+    """A clause on the first of these files that is missing or hasn't its size; None if there is none."""
+    found = store.sizes()
+    for name, size in sizes.items():
+        if name not in found:
+            return f"it is incomplete: {name} is missing"
+        if found[name] != size:
+            return f"it is incomplete: {name} has {found[name]:,} bytes, not {size:,}"
+    return None
 
 
-def prepare(root: Path, tag: str) -> None:
-    """Clear away what an interrupted save left, and make the folder that the ranks write to."""
-    target = root / tag
-    if target.exists() and not (target.is_dir() and (_looks_like_checkpoint(target) or not any(target.iterdir()))):
-        raise DataError(f"{target} exists and isn't a checkpoint, so saving would destroy it. Use another tag.")
-    root.mkdir(parents=True, exist_ok=True)
-    for path in root.glob(f"{_REPLACED}*"):
-        if _is_orphan(path):
-            path.rename(path.with_name(path.name.removeprefix(_REPLACED)))
-        else:
-            _remove(path)
-    discard_staging(root)
-    (root / STAGING / tag / OURS).mkdir(parents=True)
+def looks_like_checkpoint(store: Store) -> bool:
+    """Whether a folder has our files or DeepSpeed's."""
+    return any(re.fullmatch(rf"{OURS}/[^.].*|[^/]*model_states\.pt", name) for name in store.sizes(depth=2))
 
 
-def discard_staging(root: Path) -> None:
-    shutil.rmtree(root / STAGING, ignore_errors=True)
+# Finding checkpoints
 
 
-def _remove(checkpoint: Path) -> None:
-    """Out of sight first, so that a half-deleted checkpoint is never seen."""
-    bin_ = checkpoint.parent / STAGING / ".deleting"
-    bin_.mkdir(parents=True, exist_ok=True)
-    shutil.rmtree(checkpoint.rename(bin_ / checkpoint.name), ignore_errors=True)
+def list_checkpoints(dir: Location) -> list[Checkpoint]:
+    """The checkpoints in a folder, sound or not, in the order in which they were saved.
+
+    One that is being written or removed, or was when its job was killed, isn't among them.
+
+    Args:
+        dir: The path or URL that was given to `save_checkpoint`. If it doesn't exist, it has none.
+
+    Example:
+        complete = [checkpoint for checkpoint in list_checkpoints("run/checkpoints") if not checkpoint.problem()]
+    """
+    root = open_store(dir)
+    folders = root.folders()
+    # Where a tag has several folders, the first of these that counts is the checkpoint.
+    names = [name for name in folders if name.startswith(INCOMING)]
+    names += [name for name in folders if not name.startswith(".")]
+    names += [name for name in folders if name.startswith(REPLACED)]
+    if LATEST in names and latest_tag(root) != LATEST:
+        # It is a link to one of the others.
+        names.remove(LATEST)
+    by_tag: dict[str, Checkpoint] = {}
+    for name in names:
+        store = root.child(name)
+        checkpoint = Checkpoint.at(store.location)
+        if checkpoint.manifest or _is_damaged_or_foreign(store, name):
+            by_tag.setdefault(checkpoint.tag, checkpoint)
+    return sorted(by_tag.values(), key=lambda checkpoint: (checkpoint.sequence, checkpoint.tag))
 
 
-def publish(root: Path, tag: str, manifest: dict[str, Any], *, move_latest: bool, keep: int | None) -> None:
-    """Make the staged checkpoint count. Only then does `latest` move, and only then is anything deleted."""
-    staged, target, replaced = root / STAGING / tag, root / tag, root / f"{_REPLACED}{tag}"
-    earlier = list_checkpoints(root)
-    sequence = 1 + max((checkpoint.manifest.get("sequence", 0) for checkpoint in earlier), default=0)
-    write_json(staged / MANIFEST, {"format": FORMAT, "sequence": sequence, **manifest})
-    write_text(root / STAGING / _LATEST, tag)
-    sync(staged / OURS)
-    sync(staged)
-    if target.exists():
-        target.rename(replaced)
-    staged.rename(target)
-    sync(root)
-    if move_latest:
-        (root / STAGING / _LATEST).replace(root / _LATEST)
-        sync(root)
-    for script in (root / STAGING).glob("*.py"):  # DeepSpeed's recovery scripts
-        script.replace(root / script.name)
-    if replaced.exists():
-        _remove(replaced)
-    if keep is not None:
-        ours = [c for c in list_checkpoints(root) if c.manifest.get("named_by_us") and not c.problem()]
-        for checkpoint in ours[:-keep]:
-            if checkpoint.tag != _latest_tag(root):
-                _remove(checkpoint.path)
-    discard_staging(root)
+def _is_damaged_or_foreign(store: Store, name: str) -> bool:
+    """Whether a folder without a sound manifest is a checkpoint all the same, and not one in the making."""
+    return not name.startswith(INCOMING) and store.stamp(UNFINISHED) is None and looks_like_checkpoint(store)
+
+
+def find_checkpoint(dir: Location, tag: str | None = None, *, verify: bool = False) -> Checkpoint | None:
+    """The checkpoint that `load_checkpoint` would try first.
+
+    Args:
+        dir: The path or URL that was given to `save_checkpoint`.
+        tag: The checkpoint's name. By default the latest; if that has a problem, the newest without one, with a
+            warning. Those that the latest descends from come first.
+        verify: Whether to read all its files, as loading does, and not only take the quick look of `problem`.
+
+    Returns:
+        None if no tag is given, and the folder has no checkpoint at all or doesn't exist.
+
+    Raises:
+        ResumeError: If `tag` is missing or has a problem; if all checkpoints have one; if the latest is DeepSpeed's
+            alone or of a newer format; or if `dir` is itself a checkpoint.
+
+    Example:
+        checkpoint = find_checkpoint("run/checkpoints")
+        steps_done = 0 if checkpoint is None else checkpoint.step
+    """
+    return choose_checkpoint(open_store(dir), tag, Checkpoint.verify if verify else Checkpoint.problem)
+
+
+def choose_checkpoint(
+    root: Store, tag: str | None, problem_of: Callable[[Checkpoint], str | None]
+) -> Checkpoint | None:
+    """`find_checkpoint`, with the caller's own judgement of each checkpoint."""
+    by_tag = {checkpoint.tag: checkpoint for checkpoint in list_checkpoints(root.location)}
+    if tag is not None:
+        if tag not in by_tag:
+            raise ResumeError(f"{root.location} has no checkpoint {tag!r}. Its checkpoints are {list(by_tag)}.")
+        problem = problem_of(by_tag[tag])
+        if problem:
+            raise ResumeError(f"{by_tag[tag].path} can't be loaded: {problem}. Its folder also has {list(by_tag)}.")
+        return by_tag[tag]
+    _require_folder_of_checkpoints(root)
+    latest = latest_tag(root)
+    if latest is None and not by_tag:
+        return None
+    if latest is None:
+        return _fall_back(root, None, list(by_tag.values()), problem_of, "no checkpoint is marked latest")
+    problem = "it is missing"
+    checkpoint = by_tag.pop(latest, None)
+    if checkpoint is not None:
+        problem = problem_of(checkpoint)
+        if problem is None:
+            return checkpoint
+        # These aren't damaged, so falling back would throw away training that can still be had.
+        if checkpoint.is_newer or not checkpoint.is_ours:
+            raise ResumeError(
+                f"{checkpoint.path} can't be loaded: {problem}. To go on from a checkpoint of DeepSpeed's alone, use "
+                "engine.load_checkpoint, and then data.load_state_dict or data.restart."
+            )
+    trouble = f"the latest checkpoint, {latest}, can't be loaded: {problem}"
+    return _fall_back(root, checkpoint, list(by_tag.values()), problem_of, trouble)
+
+
+def _require_folder_of_checkpoints(root: Store) -> None:
+    is_file = isinstance(root.location, Path) and root.location.is_file()
+    if is_file or looks_like_checkpoint(root):
+        parent, _, name = str(root.location).rpartition("/")
+        raise ResumeError(f"{root.location} isn't a folder of checkpoints. Pass {parent or '.'!r}, with tag={name!r}.")
+
+
+def _fall_back(
+    root: Store,
+    latest: Checkpoint | None,
+    others: list[Checkpoint],
+    problem_of: Callable[[Checkpoint], str | None],
+    trouble: str,
+) -> Checkpoint:
+    """The best of the checkpoints other than the latest. `trouble` says why it isn't the latest."""
+    abandoned = _not_ancestors(root, latest, others)
+    problems = []
+    for checkpoint in sorted(others, key=lambda checkpoint: (checkpoint.id in abandoned, -checkpoint.sequence)):
+        problem = problem_of(checkpoint) if checkpoint.is_finite else "its weights aren't finite, so only tag= loads it"
+        if problem is None:
+            aside = " The latest doesn't descend from it." if checkpoint.id in abandoned else ""
+            log.warning(
+                "In %s %s. Falling back to the newest complete one, %s.%s",
+                root.location,
+                trouble,
+                checkpoint.tag,
+                aside,
+            )
+            return checkpoint
+        log.warning("In %s, %s can't be loaded: %s.", root.location, checkpoint.tag, problem)
+        problems.append(f"\n  {checkpoint.tag}: {problem}")
+    raise ResumeError(
+        f"In {root.location} {trouble}, and no other is complete. To start over, use another folder.{''.join(problems)}"
+    )
+
+
+def _not_ancestors(root: Store, latest: Checkpoint | None, others: list[Checkpoint]) -> set[str]:
+    """The ids of those that the latest doesn't descend from. Its manifest holds even if a user chose it."""
+    if latest is None or not latest.manifest:
+        return abandoned_ids(root)
+    if "ancestors" in latest.manifest:
+        return {other.id for other in others} - {latest.id, *latest.manifest["ancestors"]}
+    return {other.id for other in others if other.sequence > latest.sequence}
+
+
+def latest_tag(root: Store) -> str | None:
+    """The tag that a folder's `latest` names, which a user may have edited, or made a link to a checkpoint."""
+    if root.child(LATEST).sizes(depth=1):
+        target = root.link_target(LATEST)
+        is_beside = target is not None and target.parent == Path(root.location).resolve()
+        return target.name if target is not None and is_beside else LATEST
+    text = (read_if_there(root, LATEST) or b"").decode("utf-8-sig", errors="replace")
+    return text.strip() or None
+
+
+def abandoned_ids(root: Store) -> set[str]:
+    """The ids of the checkpoints that the latest doesn't descend from. They only order the fallbacks."""
+    try:
+        return set(map(str, json.loads(read_if_there(root, ABANDONED) or b"[]")))
+    except (ValueError, TypeError):
+        log.warning(
+            "%s/%s is damaged, so checkpoints are tried in the order of saving alone.", root.location, ABANDONED
+        )
+        return set()

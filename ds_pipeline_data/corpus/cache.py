@@ -1,213 +1,241 @@
-"""Preparing a corpus once, into a cache keyed by its content, the tokenizer and the settings."""
+"""A cache of folders, each named by a hash of what it was made from, built once and shared among processes.
+
+A folder is built under another name and then renamed, so one that exists is complete. Opening it checks what is cheap
+to check (`folder_records`), and builds it again if it is damaged. The rest is verified as it is read
+(`block_verifier`).
+"""
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import os
 import shutil
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Generic, TypeVar
 
-import numpy as np
 from filelock import FileLock
-from torch.utils.data import ConcatDataset, Dataset
-from tqdm.auto import tqdm
 
-from ..checkpoint.files import sync
-from ..errors import DataError
+from ..errors import CacheDamageError, DataError
 from ..log import log
-from .best_fit import arranged
-from .examples import Encoder, Entry, entries, windows
-from .inputs import Input, find_inputs
-from .rows import PackedRows, Row, TokenRows
-from .spec import CorpusSpec
-from .token_files import TokenFile, TokenFileWriter
-from .tokenizer import fingerprint
+from ..storage.local import sync
+from .block_sums import BlockSums, FolderWriter
+from .block_verifier import DAMAGE_MARK
+from .folder_records import (
+    REPORT,
+    Checksums,
+    FolderState,
+    inspect_folder,
+    read_checksums,
+    verify_file,
+    write_checksums,
+    write_report,
+)
+from .local_paths import local_path
 
 # Raise this when the same input would give other rows. Saved positions point into them, so keep the old way too.
 _VERSION = 1
-_WINDOW_BYTES = 2**20
-# Examples are packed this many at a time, so that memory doesn't grow with the corpus.
-_PACKING_WINDOW = 50_000
-_SPLITS = ("train", "validation")
-_REPORT = "report.json"
+_DIGESTS = "digests"
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Corpus:
-    train: Dataset[Row]
-    validation: Dataset[Row] | None
-    # Of the training part: documents, tokens (those in rows), truncated (examples), rows, slots.
-    counts: dict[str, int]
+class CachedFolder(Generic[Result]):
+    """A complete folder of the cache, and what the function that built it returned."""
 
-    @property
-    def fill(self) -> float:
-        """The share of the rows' slots that hold real tokens."""
-        return self.counts["tokens"] / self.counts["slots"]
+    path: Path
+    result: Result
+    # What each file must hold, by its name. None for a folder that has no checksums.
+    sums: dict[str, BlockSums] | None
 
 
-def default_cache_dir() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ds_pipeline_data"
+def cache_folder(cache_dir: str | os.PathLike[str] | None) -> Path:
+    """The cache's own folder: the one given, or the user's default. Raises `DataError` for a URL."""
+    if cache_dir:
+        return local_path(cache_dir, "cache_dir").expanduser()
+    user_cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return local_path(user_cache, "XDG_CACHE_HOME").expanduser() / "ds_pipeline_data"
 
 
-def open_corpus(
-    spec: CorpusSpec,
-    tokenizer: Any,
-    length: int,
-    *,
-    cache_dir: str | os.PathLike[str] | None = None,
-    vocabulary: int | None = None,
-) -> Corpus:
-    """Rows of `length` tokens. Any number of processes may call this at once: one prepares, and the others wait."""
-    spec.check()
-    cache, inputs = Path(cache_dir or default_cache_dir()).expanduser(), find_inputs(spec)
-    parts: dict[str, list[tuple[TokenFile, range]]]
-    if inputs[0].format == "tokens":
-        files = [TokenFile(one.files[0]) for one in inputs]
-        # In place there is only the end to hold out.
-        kept = [file.documents - int(np.ceil(file.documents * spec.validation)) for file in files]
-        parts = {
-            "train": [(file, range(count)) for file, count in zip(files, kept, strict=True)],
-            "validation": [(file, range(count, file.documents)) for file, count in zip(files, kept, strict=True)],
-        }
-    else:
-        folder = _tokenized(inputs, spec, tokenizer, cache)
-        parts = {split: [(file := TokenFile(folder / split), range(file.documents))] for split in _SPLITS}
-    (train, counts), (validation, _) = (_rows(parts[split], spec, length, cache, vocabulary) for split in _SPLITS)
-    if train is None or (spec.validation and validation is None):
-        held = f"with validation: {spec.validation}, no {'training' if train is None else 'validation'} part is left of"
-        problem = held if train or validation else "there is no text in"
-        raise DataError(f"{problem} {spec.path}. Check the files{', or change the share' * bool(spec.validation)}.")
-    return Corpus(train, validation, counts)
+def build_once(
+    cache: Path, kind: str, identity: object, build: Callable[[FolderWriter], Result]
+) -> CachedFolder[Result]:
+    """Find the folder for `identity`; or build it, if it is missing or damaged. One process builds while others wait.
 
+    Args:
+        cache: The cache's own folder.
+        kind: A word that begins the folder's name, for whoever looks into the cache.
+        identity: All that decides the folder's content, as plain JSON values. Their order counts too.
+        build: Fills the empty folder that it is given. What it returns is stored as JSON.
 
-def _made_once(cache: Path, kind: str, identity: Any, make: Callable[[Path], Any]) -> tuple[Path, Any]:
-    """The folder for `identity`, and the report that `make` returned when it filled it."""
-    name = f"{kind}-{hashlib.sha256(json.dumps([_VERSION, identity]).encode()).hexdigest()[:32]}"
-    folder, staging = cache / name, cache / f".{name}.partial"
+    Raises:
+        DataError: If the cache can't be written, and the folder is missing or damaged.
+    """
+    digest = hashlib.sha256(json.dumps([_VERSION, identity]).encode()).hexdigest()
+    folder = cache / f"{kind}-{digest[:32]}"
     try:
-        if not folder.is_dir():
+        # Looking before locking lets a full cache be read-only.
+        state = _open_without_writing(folder)
+        if state is None:
             cache.mkdir(parents=True, exist_ok=True)
-            with FileLock(cache / f".{name}.lock"):
-                if not folder.is_dir():
-                    _fill(staging, folder, make)
+            with FileLock(cache / f".{folder.name}.lock"):
+                state = _open_or_build(folder, build)
     except OSError as error:
         raise DataError(
             f"the cache {cache} can't be written ({error}). Free some space, or set data.cache_dir."
         ) from None
+    if state.checksums is not None:
+        return CachedFolder(folder, state.result, state.checksums.files)
+    # A wrong digest leads to a folder that doesn't exist yet, and so can't change a row.
+    if cache.name != _DIGESTS:
+        _say_once_that_checksums_are_missing(cache)
+    return CachedFolder(folder, state.result, None)
+
+
+@functools.cache
+def _say_once_that_checksums_are_missing(cache: Path) -> None:
+    """Checksums taken now would vouch for any damage that is already there, so none are added."""
+    log.info(
+        "Folders in %s that lack a checksums.json are used as they are, and only their files' sizes are checked. "
+        "Delete them to have them prepared again, with checksums.",
+        cache,
+    )
+
+
+def _open_without_writing(folder: Path) -> FolderState | None:
+    """The folder's state; or None if there is work to do under its lock."""
+    if not folder.is_dir():
+        return None
+    is_writable = os.access(folder, os.W_OK) and os.access(folder.parent, os.W_OK)
     try:
-        report = json.loads((folder / _REPORT).read_text())
-        if any((folder / file).stat().st_size != size for file, size in report["sizes"].items()):
-            raise ValueError("a file is truncated")
-    except (OSError, ValueError) as error:
-        raise DataError(f"{folder} is damaged ({error}). Delete that folder, and it will be made again.") from None
-    return folder, report["result"]
+        state = inspect_folder(folder)
+        if is_writable:
+            return None if state.suspects else state
+        # New times can't be recorded here, so a copy of a cache would be read whole at every start. Its blocks are
+        # verified as they are read, like any others.
+        if (folder / DAMAGE_MARK).exists():
+            _verify_suspects(folder, state)
+        return state
+    except CacheDamageError as damage:
+        if is_writable:
+            return None
+        remedy = f"It is read-only here. Delete {folder} where it can be written, or set data.cache_dir."
+        raise CacheDamageError(damage.finding, remedy) from None
 
 
-def _fill(staging: Path, folder: Path, make: Callable[[Path], Any]) -> None:
+def _open_or_build(folder: Path, build: Callable[[FolderWriter], object]) -> FolderState:
+    """Look again, since another process may have done the work, and do what is left. The caller holds the lock."""
+    if folder.is_dir():
+        try:
+            state = inspect_folder(folder)
+            _verify_suspects(folder, state)
+        except CacheDamageError as damage:
+            log.warning("THE CACHE IS DAMAGED: %s. Preparing that folder again.", damage.finding)
+        else:
+            _record_as_sound(folder, state)
+            return state
+    _build(folder, build)
+    try:
+        return inspect_folder(folder)
+    except CacheDamageError as damage:
+        remedy = "It has only just been written. Check the disk, or set data.cache_dir to a folder on another."
+        raise CacheDamageError(damage.finding, remedy) from None
+
+
+def _verify_suspects(folder: Path, state: FolderState) -> None:
+    if state.checksums is None:
+        return
+    for name in state.suspects:
+        verify_file(folder / name, state.checksums.files[name])
+
+
+def _record_as_sound(folder: Path, state: FolderState) -> None:
+    """Spare the next start from verifying the same files again, as after a copy of the cache."""
+    if state.checksums is None or not state.suspects:
+        return
+    mtimes = state.checksums.mtimes | state.suspects
+    # A full disk is no reason to refuse a sound folder.
+    with contextlib.suppress(OSError):
+        write_checksums(folder, dataclasses.replace(state.checksums, mtimes=mtimes))
+        (folder / DAMAGE_MARK).unlink(missing_ok=True)
+
+
+def _build(folder: Path, build: Callable[[FolderWriter], object]) -> None:
+    """Make `folder` appear whole and on disk, or mend the one that is there. The caller holds its lock."""
+    staging = folder.with_name(f".{folder.name}.partial")
+    # A process that was killed may have left one.
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir()
     try:
-        result = make(staging)
-        sizes = {path.name: path.stat().st_size for path in staging.iterdir()}
-        (staging / _REPORT).write_text(json.dumps({"result": result, "sizes": sizes}))
-        for path in (*staging.iterdir(), staging):
+        writer = FolderWriter(staging)
+        result = build(writer)
+        report = write_report(staging, result)
+        for path in staging.iterdir():
             sync(path)
-        staging.rename(folder)
+        files = writer.sums()
+        mtimes = {name: (staging / name).stat().st_mtime_ns for name in files}
+        checksums = Checksums(report, files, mtimes)
+        if folder.is_dir():
+            _mend(folder, staging, checksums)
+        else:
+            write_checksums(staging, checksums)
+            sync(staging)
+            staging.rename(folder)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def _content_digest(path: Path, cache: Path) -> str:
-    """Remembered for as long as the file is untouched, so that a large corpus isn't read at every start."""
+def _mend(folder: Path, staging: Path, checksums: Checksums) -> None:
+    """Replace the files of `folder` that differ from those in `staging`.
 
-    def read(_: Path) -> str:
+    Other processes may be reading the folder, so it never disappears, and its sound files stay where they are.
+    """
+    _warn_if_content_differs(folder, checksums)
+    damaged = []
+    mtimes = dict(checksums.mtimes)
+    for name, sums in checksums.files.items():
+        try:
+            verify_file(folder / name, sums)
+        except CacheDamageError:
+            damaged.append(name)
+        else:
+            mtimes[name] = (folder / name).stat().st_mtime_ns
+    # The checksums go first, so that a folder that is left half mended is seen to be damaged.
+    write_checksums(folder, dataclasses.replace(checksums, mtimes=mtimes))
+    for name in (*damaged, REPORT):
+        (staging / name).replace(folder / name)
+    (folder / DAMAGE_MARK).unlink(missing_ok=True)
+    sync(folder)
+
+
+def _warn_if_content_differs(folder: Path, new: Checksums) -> None:
+    try:
+        old = read_checksums(folder)
+    except CacheDamageError:
+        return
+    if old is not None and old.files != new.files:
+        log.warning(
+            "THE DATA HAS CHANGED: preparing %s again gave other content than the first time, so its rows differ. "
+            "A chat template that writes the date does that, and so may another version of the tokenizer's library.",
+            folder,
+        )
+
+
+def content_digest(path: Path, cache: Path) -> str:
+    """A file's SHA-256, cached for as long as the file is untouched, so that a corpus isn't read at every start."""
+
+    def hash_file(_folder: FolderWriter) -> str:
         try:
             with path.open("rb") as file:
                 return hashlib.file_digest(file, "sha256").hexdigest()
         except OSError as error:
             raise DataError(f"{path} can't be read: {error.strerror}. Check its permissions.") from None
 
-    facts = path.stat()
-    identity = [str(path.resolve()), facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns]
-    return str(_made_once(cache / "digests", "file", identity, read)[1])
-
-
-def _all_entries(inputs: list[Input], spec: CorpusSpec) -> Iterator[Entry]:
-    for one in inputs:
-        entry = None
-        for entry in entries(one.read(), spec):
-            yield entry
-        if entry is None:
-            log.warning("%s has no text. If it should, make it again.", ", ".join(map(str, one.files)))
-
-
-def _tokenized(inputs: list[Input], spec: CorpusSpec, tokenizer: Any, cache: Path) -> Path:
-    def tokenize(folder: Path) -> None:
-        encoder = Encoder(spec, tokenizer)
-        with contextlib.ExitStack() as stack:
-            writers = [
-                stack.enter_context(TokenFileWriter(folder / split, len(tokenizer), with_targets=spec.has_answers))
-                for split in _SPLITS
-            ]
-            bar = stack.enter_context(
-                tqdm(desc=f"tokenizing {spec.paths[0][-40:]}", unit="B", unit_scale=True, leave=False)
-            )
-            for window in windows(_all_entries(inputs, spec), _WINDOW_BYTES):
-                for entry, example in zip(window, encoder.encode(window), strict=True):
-                    writers[entry.held_out].add(*example)
-                bar.update(sum(entry.size for entry in window))
-        log.info("Tokenized %s: %s tokens.", spec.path, f"{sum(writer.tokens for writer in writers):,}")
-
-    settings = {name: value for name, value in dataclasses.asdict(spec).items() if name not in ("path", "packing")}
-    content = [[one.format, *(_content_digest(file, cache) for file in one.files)] for one in inputs]
-    return _made_once(cache, "tokens", [content, fingerprint(tokenizer), settings], tokenize)[0]
-
-
-def _rows(
-    parts: list[tuple[TokenFile, range]], spec: CorpusSpec, length: int, cache: Path, vocabulary: int | None
-) -> tuple[Dataset[Row] | None, dict[str, int]]:
-    datasets: list[Any] = []
-    counts = Counter(documents=0, tokens=0, truncated=0, rows=0, slots=0)
-    for file, documents in parts:
-        if not documents or not len(file.tokens):
-            continue
-        if spec.how_packed == "concatenate":
-            start, stop = (int(file.edges(at, at)[0]) for at in (documents.start, documents.stop))
-            datasets.append(TokenRows(file.prefix, length, span=(start, stop), vocabulary=vocabulary))
-            counts.update(tokens=stop - start)
-        else:
-            plan, found = _planned(file, documents, length, spec.how_packed, cache)
-            datasets.append(
-                PackedRows(file.prefix, plan, length if spec.how_packed == "best_fit" else None, vocabulary)
-            )
-            counts.update(found)
-        counts.update(documents=len(documents), rows=len(datasets[-1]), slots=len(datasets[-1]) * length)
-    if not counts["rows"]:
-        return None, dict(counts)
-    return (datasets[0] if len(datasets) == 1 else ConcatDataset(datasets)), dict(counts)
-
-
-def _planned(file: TokenFile, documents: range, length: int, packing: str, cache: Path) -> tuple[Path, dict[str, int]]:
-    def plan(folder: Path) -> dict[str, int]:
-        counts, placed = Counter(tokens=0, truncated=0), 0
-        with (folder / "plan.rows").open("wb") as ends, (folder / "plan.spans").open("wb") as spans:
-            for first in documents[::_PACKING_WINDOW]:
-                edges = file.edges(first, min(first + _PACKING_WINDOW, documents.stop))
-                sizes = np.diff(edges)
-                starts, kept = edges[:-1][sizes > 0], np.minimum(sizes[sizes > 0], length)
-                rows = arranged(kept.tolist(), length, packing)
-                order = np.array([example for row in rows for example in row], np.int64)
-                spans.write(np.column_stack([starts, starts + kept])[order].astype("<i8").tobytes())
-                ends.write((placed + np.cumsum([len(row) for row in rows])).astype("<i8").tobytes())
-                placed += len(order)
-                counts.update(tokens=int(kept.sum()), truncated=int((sizes > length).sum()))
-        return dict(counts)
-
-    identity = [_content_digest(Path(f"{file.prefix}.idx"), cache), documents.start, documents.stop, length, packing]
-    folder, counts = _made_once(cache, "rows", identity, plan)
-    return folder / "plan", counts
+    status = path.stat()
+    # Copying tools put the modification time back, but they can't do so with the change time.
+    identity = [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    return build_once(cache / _DIGESTS, "file", identity, hash_file).result

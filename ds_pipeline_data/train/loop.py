@@ -1,63 +1,268 @@
-"""The training loop."""
+"""The training loop: resume, then train, evaluate, record and save, step by step."""
+
+from __future__ import annotations
 
 import math
-import sys
 import time
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
+from contextlib import closing
+from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
 import ds_pipeline_data as dpd
 
 from ..log import log
+from ..storage.locations import as_url, open_file_store
+from .agreement import on_rank_zero
+from .divergence import DivergenceCheck, DivergenceError, Health, advice
 from .job import Job
+from .metrics import Divergence, EvaluationMetrics, StepMetrics
+from .progress import open_progress_bar, show_step
 from .run_folder import RunFolder
+from .saving import Saver
+from .schema import Config
+
+if TYPE_CHECKING:
+    from deepspeed.runtime.pipe.engine import PipelineEngine
+
+# A little above this, `math.exp` overflows.
+_MAX_LOSS_WITH_PERPLEXITY = 700
 
 
-def train(job: Job, engine: Any, folder: RunFolder) -> None:
-    config, leads = job.config, engine.global_rank == 0
-    stop_file = Path(config.stop.file or folder.stop_file)
+def train(job: Job, engine: PipelineEngine, folder: RunFolder) -> None:
+    """Train from the folder's latest checkpoint until the run ends or is told to stop. Call it on every rank."""
+    stop = job.config.stop
+    is_rank_zero = engine.global_rank == 0
+    stop_file: str | None = stop.file or folder.stop_file
+    # A local file may be on any one host. Object storage is the same for all, and charges for each look.
+    if stop_file is not None and as_url(stop_file) and not is_rank_zero:
+        stop_file = None
     with dpd.wrap(job.source(), engine, **job.training_options()) as data:
-        data.stop_on(signals=config.stop.signals, file=stop_file, after_seconds=_seconds(config.stop.after_minutes))
-        _resume(job, engine, data, folder)
-        before = _evaluate(job, engine) if config.eval.at_start and not engine.global_steps else {}
-        total, saved_at = job.total_steps(), engine.global_steps
-        steps = data.steps(
-            max_steps=config.train.steps,
-            epochs=config.train.epochs,
-            save_every_seconds=_seconds(config.checkpoint.every_minutes),
-        )
-        with _progress_bar(engine.global_steps, total, leads) as bar:
-            step, clock = None, _Clock(data)
-            try:
-                for step in steps:
-                    line = _train_step(engine, data, step, clock)
-                    if before and step.number == 1:
-                        line["eval_at_start"] = before
-                    finished = step.is_last and (step.stop_reason is None or step.number == total)
-                    saves = step.is_last or step.save_due or _is_due(step, config.checkpoint.every)
-                    try:
-                        if (finished or _is_due(step, config.eval.every)) and (results := _evaluate(job, engine)):
-                            line["eval"] = results
-                    finally:
-                        # A failed evaluation is followed by a save, so this step won't come again.
-                        if leads:
-                            folder.record(line, durably=saves)
-                            _show(bar, line)
-                    if saves:
-                        saved_at = step.number
-                        data.save_checkpoint(folder.checkpoints, keep=config.checkpoint.keep)
-                    clock.restart()
-            except dpd.DataError:
-                if engine.global_steps > saved_at:
-                    _save_before_failing(data, folder)
-                raise
-    if step is not None and step.stop_reason is not None:
-        stop_file.unlink(missing_ok=True)
-    if leads:
-        ending = "Stopped" if step is not None and not finished else "Finished"
+        # Before the resume, which may start the loader's workers: they must outlive a signal too.
+        data.stop_on(signals=stop.signals, file=stop_file, after_seconds=_seconds(stop.after_minutes))
+        health = _resume(job, engine, data, folder)
+        with closing(Saver(job.config, engine, data, folder, health)) as saver:
+            trainer = _Trainer(job, engine, data, folder, saver, health)
+            last_step = trainer.run()
+    if stop_file is not None and last_step is not None and last_step.stop_reason is not None:
+        _remove_stop_file(stop_file)
+    if is_rank_zero:
+        is_finished = last_step is None or trainer.completes_run(last_step)
+        ending = "Finished" if is_finished else "Stopped"
         log.info("%s at step %d. The run is in %s.", ending, engine.global_steps, folder.path)
+
+
+def _remove_stop_file(location: str) -> None:
+    store, name = open_file_store(location)
+    try:
+        store.delete([name])
+    except dpd.DataError as error:
+        log.warning("Remove %s, or it will stop the next run too: %s", location, error)
+
+
+def _resume(job: Job, engine: PipelineEngine, data: dpd.PipelineData, folder: RunFolder) -> Health:
+    """Load the latest checkpoint, if any. The folder is written only afterwards, so a refusal leaves it as it was."""
+    config = job.config
+    saved = data.load_checkpoint(
+        folder.checkpoints,
+        missing_ok=True,
+        on_mismatch=config.checkpoint.on_mismatch,  # type: ignore[arg-type]  # OmegaConf has no Literal.
+    )
+    if saved is not None:
+        _resume_learning_rate(config, engine, saved.get("lr_scale", 1.0))
+    for first, last in config.data.skip_steps:
+        data.skip_steps(first, last)
+    # The state is kept for looking up a step's rows, which can't be done for a stream. All ranks must ask for it.
+    state = None if config.data.has_streams else data.state_dict()
+    on_rank_zero(lambda: folder.begin(config, engine.global_steps, state))
+    if saved is not None and "health" in saved:
+        return Health(**saved["health"])
+    return Health(last_sound_step=engine.global_steps)
+
+
+def _resume_learning_rate(config: Config, engine: PipelineEngine, saved_scale: float) -> None:
+    """Bring `train.lr_scale` to the next step, whose rate came with the checkpoint. The schedule does the rest."""
+    if "scheduler" in config.deepspeed:
+        return
+    for group in engine.optimizer.param_groups:
+        group["lr"] *= config.train.lr_scale / saved_scale
+    saved_rate = engine.lr_scheduler.base_lrs[0]
+    if engine.global_rank == 0 and "optimizer" not in config.deepspeed and saved_rate != config.train.lr:
+        log.warning(
+            "train.lr is %g, but a resume keeps the saved %g. To change it, set train.lr_scale.",
+            config.train.lr,
+            saved_rate,
+        )
+
+
+class _Trainer:
+    """Takes a resumed run through its steps. Every rank makes the same calls, and rank 0 alone records and reports."""
+
+    def __init__(
+        self, job: Job, engine: PipelineEngine, data: dpd.PipelineData, folder: RunFolder, saver: Saver, health: Health
+    ) -> None:
+        self._job = job
+        self._config = job.config
+        self._engine = engine
+        self._data = data
+        self._folder = folder
+        self._saver = saver
+        self._health = health
+        self._divergence_check = DivergenceCheck(engine, data, health)
+        self._is_rank_zero = engine.global_rank == 0
+        self._total_steps = job.total_steps()
+
+    def run(self) -> dpd.Step | None:
+        """Train, and return the last step; or None if none was left. After an error in the data it saves first."""
+        config = self._config
+        results_at_start = {}
+        if config.eval.at_start and self._engine.global_steps == 0:
+            results_at_start = self._evaluate()
+        step = None
+        with open_progress_bar(self._engine.global_steps, self._total_steps, visible=self._is_rank_zero) as bar:
+            try:
+                timer = _StepTimer(self._data)
+                for step in self._steps():
+                    metrics = self._train_step(step, timer)
+                    if results_at_start and step.number == 1:
+                        metrics["eval_at_start"] = results_at_start
+                    self._finish_step(step, metrics, bar)
+                    timer = _StepTimer(self._data)
+            except (DivergenceError, dpd.SaveError):
+                raise
+            except dpd.DataError:
+                self._save_before_failing()
+                raise
+        return step
+
+    def _steps(self) -> Iterator[dpd.Step]:
+        """The data's steps, which go on after a background save has failed."""
+        config = self._config
+        self._saver.pass_on_request()
+        while True:
+            try:
+                for step in self._data.steps(
+                    max_steps=config.train.steps,
+                    epochs=config.train.epochs,
+                    save_every_seconds=_seconds(config.checkpoint.every_minutes),
+                ):
+                    yield step
+                    self._saver.pass_on_request()
+                return
+            except dpd.SaveError as error:
+                self._saver.count_failure(error)
+
+    def completes_run(self, step: dpd.Step) -> bool:
+        """Whether the run has reached its end with this step, and isn't just stopping early."""
+        return step.is_last and (step.stop_reason is None or step.number == self._total_steps)
+
+    def _train_step(self, step: dpd.Step, timer: _StepTimer) -> StepMetrics:
+        """Train on one global batch, and measure it."""
+        # Beforehand, because the step moves the schedule on.
+        learning_rate = self._engine.get_lr()[0]
+        loss = self._engine.train_batch(data_iter=self._data).item()
+        seconds = timer.seconds()
+        tokens = int(step.loss_terms or 0)
+        return StepMetrics(
+            step=step.number,
+            loss=loss,
+            epoch=step.epoch,
+            lr=learning_rate,
+            tokens=tokens,
+            tokens_per_second=round(tokens / seconds, 1),
+            data_wait_share=round(timer.seconds_waited_for_data() / seconds, 4),
+        )
+
+    def _finish_step(self, step: dpd.Step, metrics: StepMetrics, bar: tqdm) -> None:
+        """Evaluate if that is due, judge and record the step, and save if that is due."""
+        will_save = step.is_last or step.save_due or _is_due(step, self._config.checkpoint.every)
+        evaluation_error = None
+        if self.completes_run(step) or _is_due(step, self._config.eval.every):
+            try:
+                results = self._evaluate()
+            except dpd.DataError as error:
+                # A save follows, so this step won't come again. It is judged and recorded first.
+                evaluation_error = error
+                will_save = True
+            else:
+                if results:
+                    metrics["eval"] = results
+        cause = self._divergence_check.judge(metrics, will_save)
+        if cause is not None:
+            metrics["diverged"] = Divergence(cause=cause, last_sound_step=self._health.last_sound_step)
+        if self._is_rank_zero:
+            self._folder.record(metrics)
+            show_step(bar, metrics)
+        if cause is not None:
+            raise self._go_back(step, cause)
+        if evaluation_error is not None:
+            raise evaluation_error
+        if step.is_last:
+            self._saver.save_at_end()
+        elif will_save:
+            self._saver.save_and_go_on()
+
+    def _go_back(self, step: dpd.Step, cause: str) -> DivergenceError:
+        """Make a checkpoint from before the divergence the latest, and return the error that says how to go on."""
+        last_sound_step = self._health.last_sound_step
+        what_happened = f"the run has diverged at step {step.number}: {cause}."
+        # Or it would become the latest afterwards.
+        self._saver.finish()
+
+        def go_back() -> str | None:
+            # Now, since a launcher kills this rank as soon as another has failed.
+            self._folder.flush_metrics()
+            return self._folder.go_back_before(last_sound_step)
+
+        try:
+            tag = on_rank_zero(go_back)
+        except dpd.DataError as error:
+            return DivergenceError(
+                f"{what_happened} Go back to a checkpoint from before step {last_sound_step}, by writing its tag to "
+                f"{self._folder.checkpoints}/latest. The run couldn't: {error}"
+            )
+        return DivergenceError(f"{what_happened} {advice(self._config, tag, last_sound_step, step.number)}")
+
+    def _save_before_failing(self) -> None:
+        """A data error leaves the engine sound, so no step need be lost to it."""
+        try:
+            self._saver.save_unless_saved()
+        except dpd.DataError as error:
+            log.warning("The steps since the last checkpoint could not be saved: %s", error)
+
+    def _evaluate(self) -> dict[str, EvaluationMetrics]:
+        """Each evaluation set's result by its name, which also goes to the log and to DeepSpeed's monitors."""
+        engine = self._engine
+        results = {}
+        for name, dataset in self._job.evaluation_sets().items():
+            result = dpd.evaluate(
+                engine, dataset, max_samples=self._config.eval.max_samples, sharded=False, **self._job.batch_options()
+            )
+            perplexity = math.exp(result.loss) if result.loss < _MAX_LOSS_WITH_PERPLEXITY else math.inf
+            results[name] = EvaluationMetrics(loss=result.loss, perplexity=perplexity, samples=result.samples)
+            if self._is_rank_zero:
+                log.info(
+                    "After step %d, %s: loss %.4f, perplexity %.2f.", engine.global_steps, name, result.loss, perplexity
+                )
+                if engine.monitor.enabled:
+                    engine.monitor.write_events([(f"Eval/{name}/loss", result.loss, engine.global_samples)])
+        return results
+
+
+class _StepTimer:
+    """Times one step and its wait for data, from when the step before has been evaluated and saved."""
+
+    def __init__(self, data: dpd.PipelineData) -> None:
+        self._data = data
+        self._started = time.perf_counter()
+        self._waited_before = data.seconds_waited
+
+    def seconds(self) -> float:
+        return time.perf_counter() - self._started
+
+    def seconds_waited_for_data(self) -> float:
+        return self._data.seconds_waited - self._waited_before
 
 
 def _seconds(minutes: float | None) -> float | None:
@@ -66,81 +271,3 @@ def _seconds(minutes: float | None) -> float | None:
 
 def _is_due(step: dpd.Step, every: int | None) -> bool:
     return every is not None and step.number % every == 0
-
-
-def _resume(job: Job, engine: Any, data: dpd.PipelineData, folder: RunFolder) -> None:
-    config = job.config
-    data.load_checkpoint(folder.checkpoints, missing_ok=True, on_mismatch=config.checkpoint.on_mismatch)  # type: ignore[arg-type]
-    for first, last in config.data.skip_steps:
-        data.skip_steps(first, last)
-    streams = any(source.streaming for source in config.data.sources.values())
-    state = None if streams else data.state_dict()
-    if engine.global_rank == 0:
-        folder.begin(config, engine.global_steps, state)
-
-
-def _save_before_failing(data: dpd.PipelineData, folder: RunFolder) -> None:
-    """A data error leaves the engine sound, so no step need be lost to it."""
-    try:
-        data.save_checkpoint(folder.checkpoints)
-    except dpd.DataError as error:
-        log.warning("The steps since the last checkpoint could not be saved: %s", error)
-
-
-class _Clock:
-    """Times a step from the end of the one before, without evaluations and saves."""
-
-    def __init__(self, data: dpd.PipelineData) -> None:
-        self._data = data
-        self.restart()
-
-    def restart(self) -> None:
-        self._began, self._waited = time.perf_counter(), self._data.seconds_waited
-
-    def read(self) -> tuple[float, float]:
-        """The seconds, and the share of them spent waiting for data."""
-        seconds = time.perf_counter() - self._began
-        return seconds, (self._data.seconds_waited - self._waited) / seconds
-
-
-def _train_step(engine: Any, data: dpd.PipelineData, step: dpd.Step, clock: _Clock) -> dict[str, Any]:
-    rate = engine.get_lr()[0]
-    loss = engine.train_batch(data_iter=data).item()
-    seconds, waiting = clock.read()
-    tokens = int(step.loss_terms or 0)
-    line = {"step": step.number, "loss": loss, "epoch": step.epoch, "lr": rate, "tokens": tokens}
-    return {**line, "tokens_per_second": round(tokens / seconds, 1), "data_wait_share": round(waiting, 4)}
-
-
-def _evaluate(job: Job, engine: Any) -> dict[str, Any]:
-    results = {}
-    for name, source in job.evaluation_sets().items():
-        found = dpd.evaluate(
-            engine, source, max_samples=job.config.eval.max_samples, sharded=False, **job.batch_options()
-        )
-        perplexity = math.exp(found.loss) if found.loss < 700 else math.inf
-        results[name] = {"loss": found.loss, "perplexity": perplexity, "samples": found.samples}
-        if engine.global_rank == 0:
-            log.info(
-                "After step %d, %s: loss %.4f, perplexity %.2f.", engine.global_steps, name, found.loss, perplexity
-            )
-            if engine.monitor.enabled:
-                engine.monitor.write_events([(f"Eval/{name}/loss", found.loss, engine.global_samples)])
-    return results
-
-
-def _progress_bar(done: int, total: int | None, shown: bool) -> Any:
-    return tqdm(
-        initial=done,
-        total=total,
-        disable=not shown or (total is not None and done >= total),
-        # A log file gets a line now and then, not ten a second.
-        mininterval=0.2 if sys.stderr.isatty() else 10,
-        bar_format="step {n}/{total} |{bar:16}| {remaining} left{postfix}" if total else "step {n}{postfix}",
-    )
-
-
-def _show(bar: Any, line: dict[str, Any]) -> None:
-    facts = "epoch {epoch}, loss {loss:.4f}, {tokens_per_second:,.0f} tokens/s, data wait {data_wait_share:.0%}"
-    bar.set_postfix_str(facts.format(**line), refresh=False)
-    bar.update()

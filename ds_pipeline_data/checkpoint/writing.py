@@ -1,0 +1,155 @@
+"""One rank's part of a save: making its files, and reporting what is in them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, BinaryIO, Protocol, cast
+
+import safetensors.torch
+import torch
+
+from ..engines.accelerator import capture_generators
+from ..engines.protocol import Engine, StateWriter
+from ..engines.records import Location, OptimizerLayout
+from ..ranks.layout import Layout
+from ..state.json_values import encode
+from ..storage.checksums import FileSum, write_with_checksum
+from ..storage.store import Store, WriteContent
+from . import names
+from .files import compact_json
+from .index import OptimizerShare, SavedStage, SavedWeight
+
+
+@dataclass(frozen=True)
+class DataFiles:
+    """What one reader has to save of the data's state. The dicts are JSON-safe, and are stored as they are.
+
+    Attributes:
+        step: The number of steps that the data has been trained on, for the manifest.
+        shared: The state that all readers have alike. Replica 0's is saved.
+        own_shards: The state that only this reader has, or None if the source isn't sharded.
+    """
+
+    step: int
+    shared: dict[str, Any]
+    own_shards: dict[str, Any] | None
+
+
+@dataclass(frozen=True)
+class RankReport:
+    """What one rank wrote, for the rank that makes the index and the manifest.
+
+    Attributes:
+        layout: Which rank it is.
+        is_finite: Whether its share of the trainable weights is.
+        scripts: DeepSpeed's recovery scripts, by name; only rank 0 has any.
+        stage: From replica 0, its stage's entry in the index, with no optimizer shares yet. None from the others.
+        share: What it saved of the optimizer, if anything.
+    """
+
+    layout: Layout
+    is_finite: bool
+    scripts: dict[str, bytes]
+    stage: SavedStage | None
+    share: OptimizerShare | None
+
+
+class FileWriter(StateWriter, Protocol):
+    """Takes one rank's files: the engine's, and ours."""
+
+    def write_bytes(self, name: str, data: bytes) -> None:
+        """Make the file of this name in the checkpoint."""
+
+
+class StoreWriter:
+    """A `FileWriter` that writes each file at once, durably, to a checkpoint's folder.
+
+    Attributes:
+        sums: The size and checksum of each file written so far, by name.
+    """
+
+    copies_tensors = False
+
+    def __init__(self, folder: Store) -> None:
+        self._folder = folder
+        self.sums: dict[str, FileSum] = {}
+
+    def write_state(self, name: str, state: Any) -> None:
+        self._write(name, lambda sink: torch.save(state, cast(BinaryIO, sink)))
+
+    def write_bytes(self, name: str, data: bytes) -> None:
+        self._write(name, lambda sink: sink.write(data))
+
+    def _write(self, name: str, content: WriteContent) -> None:
+        self.sums[name] = write_with_checksum(self._folder, name, content)
+
+
+def write_rank_files(
+    engine: Engine,
+    data: DataFiles | None,
+    writer: FileWriter,
+    client_state: Mapping[str, Any] | None,
+    engine_options: Mapping[str, Any],
+) -> RankReport:
+    """Give `writer` this rank's files, the engine's and ours. Every rank calls this."""
+    layout = engine.layout
+
+    # Once key by key, for those who load with DeepSpeed alone; and once whole, because the engine reserves some keys.
+    user_state = dict(client_state or {})
+    scripts = engine.save(writer, {**user_state, names.CLIENT_STATE_KEY: user_state}, engine_options)
+
+    optimizer = None if engine.optimizer is None else engine.optimizer.layout()
+    stage = None
+    if layout.replica == 0:
+        weights = _complete_weights(engine, writer, engine_options.get("exclude_frozen_parameters", False))
+        stage = _describe_stage(engine, weights, optimizer)
+    share = None
+    if optimizer is not None and (optimizer.flat or layout.replica == 0):
+        share = OptimizerShare(optimizer.file, optimizer.fragments)
+
+    generators_file = names.generators_file(replica=layout.replica, member=layout.member)
+    writer.write_bytes(generators_file, compact_json(encode(capture_generators())))
+    if data is not None and data.own_shards is not None:
+        writer.write_bytes(names.reader_file(layout.replica), compact_json(data.own_shards))
+    if data is not None and layout.speaks:
+        writer.write_bytes(names.STATE, compact_json(data.shared))
+    return RankReport(layout, engine.model.is_finite(layout.replica, layout.replicas), scripts, stage, share)
+
+
+def _complete_weights(engine: Engine, writer: FileWriter, exclude_frozen: bool) -> dict[str, SavedWeight]:
+    """Write the tensors that the engine has left out, and return where each of this stage's weights lies."""
+    extra_file = names.extra_weights_file(stage=engine.layout.stage, tensor_rank=engine.layout.tensor_rank)
+    extra_tensors = {}
+    saved = {}
+    for weight in engine.model.weights():
+        if exclude_frozen and weight.is_frozen:
+            saved[weight.name] = SavedWeight(weight.shape, excluded=True)
+        elif weight.location is not None:
+            saved[weight.name] = SavedWeight(weight.shape, weight.location)
+        elif isinstance(weight.value, torch.Tensor) and not weight.is_tied_copy:
+            saved[weight.name] = SavedWeight(weight.shape, Location(extra_file, weight.name))
+            # safetensors refuses tensors that share memory or aren't contiguous.
+            tensor = weight.value.detach()
+            extra_tensors[weight.name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        else:
+            saved[weight.name] = SavedWeight(weight.shape)
+    if extra_tensors:
+        writer.write_bytes(extra_file, safetensors.torch.save(extra_tensors))
+    return saved
+
+
+def _describe_stage(engine: Engine, weights: dict[str, SavedWeight], optimizer: OptimizerLayout | None) -> SavedStage:
+    return SavedStage(
+        stage=engine.layout.stage,
+        tensor_rank=engine.layout.tensor_rank,
+        layers=engine.model.layers,
+        file=engine.stage_file,
+        weights=weights,
+        forward_passes=engine.forward_passes,
+        precision=engine.precision,
+        zero_stage=engine.zero_stage,
+        optimizer_name=engine.optimizer_name,
+        scheduler_name=engine.scheduler_name,
+        flat=None if optimizer is None else optimizer.flat,
+        groups=None if optimizer is None else optimizer.groups,
+        shares={},
+    )

@@ -1,0 +1,238 @@
+"""A folder in object storage, through fsspec. Errors that may pass are tried again, a bounded number of times."""
+
+import contextlib
+import os
+import pickle
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from ..errors import DataError
+from ..log import log
+from .store import StorageError, TakePiece, WriteContent
+
+T = TypeVar("T")
+
+_ATTEMPTS = 7
+# It doubles after each attempt.
+_FIRST_PAUSE_SECONDS = 0.5
+# Drivers try again by themselves too, so attempts can be long. One that fails this long after the first is the last.
+_RETRY_SECONDS = 40
+# Those of one request to S3. They save a large upload from starting over.
+_S3_REQUEST_ATTEMPTS = 3
+# An upload to a server that hangs never times out by itself. The largest is a part of 50 MiB.
+_S3_UPLOAD_SECONDS = 180
+_PIECE_BYTES = 32 * 2**20
+# Another attempt would meet these again.
+_LASTING = (PermissionError, ValueError, TypeError, AttributeError, NotImplementedError, pickle.PickleError)
+
+
+class RemoteStore:
+    """A `Store` at a URL. `path` is the same folder as the fsspec file system `fs` names it."""
+
+    def __init__(self, fs: Any, path: str, url: str) -> None:
+        self.location = url
+        self._fs = fs
+        self._path = path
+        if "s3" in fs.protocol:
+            _limit_s3_retries(fs)
+            _limit_s3_uploads(fs)
+
+    def child(self, name: str) -> "RemoteStore":
+        return RemoteStore(self._fs, self._full(name), f"{self.location}/{name}")
+
+    def folders(self) -> list[str]:
+        return sorted(name for name, entry in self._entries().items() if entry["type"] == "directory")
+
+    def sizes(self, depth: int | None = None) -> dict[str, int]:
+        if depth is not None:
+            return self._sizes_near_the_top(depth)
+        try:
+            entries = self._reading("", lambda: self._fs.find(self._path, detail=True))
+        except FileNotFoundError:
+            return {}
+        prefix = f"{self._path}/"
+        # Some tools mark a folder with an empty object whose name ends in a slash.
+        files = [path for path in entries if path.startswith(prefix) and not path.endswith("/")]
+        return {path.removeprefix(prefix): entries[path]["size"] for path in files}
+
+    def stamp(self, name: str) -> str | None:
+        try:
+            info = self._reading(name, lambda: self._fs.info(self._full(name)))
+        except FileNotFoundError:
+            return None
+        if info["type"] == "directory":
+            return None
+        # Drivers name the time of the last change in many ways, so all that they say goes into it.
+        return repr(sorted(info.items()))
+
+    def link_target(self, name: str) -> None:
+        return None
+
+    def read(self, name: str) -> bytes:
+        return bytes(self._reading(name, lambda: self._fs.cat_file(self._full(name))))
+
+    def stream(self, name: str, take: TakePiece) -> None:
+        info = self._reading(name, lambda: self._fs.info(self._full(name)))
+        if info["type"] == "directory":
+            raise FileNotFoundError(f"{self.location}/{name}")
+        size = info["size"]
+        # Each piece is a request of its own, so a failure costs only that piece.
+        for start in range(0, size, _PIECE_BYTES):
+            take(self._read_range(name, start, min(start + _PIECE_BYTES, size)))
+
+    def write(self, name: str, content: WriteContent) -> None:
+        def upload() -> None:
+            self._make_parent(name)
+            file = self._fs.open(self._full(name), "wb")
+            try:
+                content(file)
+                file.close()
+            except BaseException:
+                _abandon(file)
+                raise
+
+        self._writing(name, upload)
+
+    def replace(self, name: str, data: bytes) -> None:
+        def put() -> None:
+            self._make_parent(name)
+            self._fs.pipe_file(self._full(name), data)
+
+        self._writing(name, put)
+
+    def create(self, name: str, data: bytes) -> bool:
+        def put_unless_there() -> bool:
+            self._make_parent(name)
+            try:
+                self._fs.pipe_file(self._full(name), data, mode="create")
+            except OSError as error:
+                # s3fs makes a FileExistsError only of Amazon's own wording.
+                if not isinstance(error, FileExistsError) and _error_code(error) != "PreconditionFailed":
+                    raise
+                # By an attempt of ours whose answer was lost, perhaps.
+                return bool(self._fs.cat_file(self._full(name)) == data)
+            return True
+
+        # Looked for first as well, since some servers ignore the condition.
+        return self.stamp(name) is None and self._writing(name, put_unless_there)
+
+    def touch(self, name: str, data: bytes) -> None:
+        self.replace(name, data)
+
+    def copy(self, name: str, new_name: str) -> None:
+        def copy() -> None:
+            self._make_parent(new_name)
+            self._fs.cp_file(self._full(name), self._full(new_name))
+
+        self._writing(new_name, copy)
+
+    def delete(self, names: list[str]) -> None:
+        # One by one, since deleting several at once takes their names for patterns.
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                _with_retries(partial(self._fs.rm_file, self._full(name)), f"{self.location}/{name}", "deleted")
+
+    def sync(self, name: str = "") -> None:
+        """An object is durable once its upload has returned."""
+
+    def _full(self, name: str) -> str:
+        return f"{self._path}/{name}"
+
+    def _entries(self) -> dict[str, dict[str, Any]]:
+        """What the driver says of each file and folder directly inside, by its name."""
+        try:
+            entries = self._reading("", lambda: self._fs.ls(self._path, detail=True))
+        except FileNotFoundError:
+            return {}
+        paths = {entry["name"].rstrip("/"): entry for entry in entries}
+        return {path.rpartition("/")[2]: entry for path, entry in paths.items() if path != self._path}
+
+    def _sizes_near_the_top(self, depth: int) -> dict[str, int]:
+        # Not by fsspec's `maxdepth`, which takes a folder that it fails to list for an empty one.
+        sizes = {}
+        for name, entry in self._entries().items():
+            if entry["type"] != "directory":
+                sizes[name] = entry["size"]
+            elif depth > 1:
+                sizes.update({f"{name}/{inner}": size for inner, size in self.child(name).sizes(depth - 1).items()})
+        return sizes
+
+    def _make_parent(self, name: str) -> None:
+        # Object stores, whose drivers are all asynchronous, have no folders, and would make a missing bucket.
+        if not self._fs.async_impl:
+            self._fs.makedirs(self._full(name).rpartition("/")[0], exist_ok=True)
+
+    def _read_range(self, name: str, start: int, stop: int) -> bytes:
+        return bytes(self._reading(name, lambda: self._fs.cat_file(self._full(name), start=start, end=stop)))
+
+    def _reading(self, name: str, work: Callable[[], T]) -> T:
+        return _with_retries(work, f"{self.location}/{name}", "read")
+
+    def _writing(self, name: str, work: Callable[[], T]) -> T:
+        url = f"{self.location}/{name}"
+        try:
+            return _with_retries(work, url, "written")
+        except FileNotFoundError as error:
+            raise StorageError(f"{url} could not be written ({error}). Check that its bucket exists.") from None
+
+
+def _with_retries(work: Callable[[], T], url: str, verb: str) -> T:
+    deadline = None
+    attempt = 1
+    while True:
+        try:
+            return work()
+        except FileNotFoundError as error:
+            # Taken for an empty folder, a mistyped bucket would start a run over.
+            if _error_code(error) == "NoSuchBucket":
+                raise StorageError(
+                    f"{url} could not be {verb}: its bucket doesn't exist. Check the name, or create the bucket."
+                ) from None
+            raise
+        except DataError:
+            raise
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            deadline = deadline or time.monotonic() + _RETRY_SECONDS
+            is_lasting = isinstance(error, _LASTING) or "Credentials" in type(error).__name__
+            if is_lasting or attempt == _ATTEMPTS or time.monotonic() > deadline:
+                tried = "" if is_lasting else f" in {attempt} attempts"
+                # Without the driver's own exception, whose request may carry a signature or a token.
+                raise StorageError(
+                    f"{url} could not be {verb}{tried} ({cause}). Check the server, the credentials and their rights."
+                ) from None
+            log.warning("%s could not be %s (%s). Trying again.", url, verb, cause)
+        time.sleep(_FIRST_PAUSE_SECONDS * 2 ** (attempt - 1))
+        attempt += 1
+
+
+def _error_code(error: Exception) -> str | None:
+    """S3's own name for an error, which s3fs has turned into an `OSError`."""
+    response = getattr(error.__cause__, "response", None)
+    return response.get("Error", {}).get("Code") if isinstance(response, dict) else None
+
+
+def _limit_s3_retries(fs: Any) -> None:
+    """s3fs repeats botocore's attempts, in two nested loops. For a server that hangs, that would take half an hour."""
+    fs.retries = 1
+    if "retries" not in fs.config_kwargs and "AWS_MAX_ATTEMPTS" not in os.environ:
+        fs.config_kwargs = {**fs.config_kwargs, "retries": {"total_max_attempts": _S3_REQUEST_ATTEMPTS}}
+
+
+def _limit_s3_uploads(fs: Any) -> None:
+    """fsspec takes a timeout for each call, but an open file has no way to pass one on."""
+    for name in ("call_s3", "pipe_file"):
+        method = getattr(fs, name)
+        # All stores of one process share the file system.
+        if not isinstance(method, partial):
+            setattr(fs, name, partial(method, timeout=_S3_UPLOAD_SECONDS))
+
+
+def _abandon(file: Any) -> None:
+    """Closing an upload would finish it with what it has, and so would collecting it as garbage."""
+    with contextlib.suppress(Exception):
+        file.discard()
+    with contextlib.suppress(AttributeError):
+        file.closed = True
