@@ -58,6 +58,8 @@ def open_checkpoint(
     root = team.together(lambda: open_store(dir))
     # A save in flight may be the very checkpoint that is wanted.
     team.together(lambda: Saver.finish_all_in(root))
+    # One to another folder still reads the engine's lineage, which loading changes.
+    team.together(Saver.of(engine).finish)
     # By path, what is wrong with the checkpoints that have been tried.
     damage: dict[str, str] = {}
 

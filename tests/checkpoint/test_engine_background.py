@@ -163,6 +163,15 @@ def two_engines(folder):
     return [(checkpoint.tag, checkpoint.verify()) for checkpoint in dpd.list_checkpoints(folder)]
 
 
+def loads_from_elsewhere(folder):
+    _, data = fresh()
+    data.save_checkpoint(folder / "base")
+    begin_held_save(data, folder / "run")
+    threading.Timer(1, Gate.is_open.set).start()
+    data.load_checkpoint(folder / "base")
+    return tags(folder / "run")
+
+
 def changes_directory(folder):
     _, data = fresh()
     os.chdir(folder.parent)
@@ -180,7 +189,7 @@ def left_in_flight(folder):
 
 
 CASES = [in_each_precision, fails_on_one_rank, one_after_another, requests_and_a_stop, fails_in_the_last_step]
-CASES += [one_rank_has_asked, two_engines, changes_directory, left_in_flight]
+CASES += [one_rank_has_asked, two_engines, loads_from_elsewhere, changes_directory, left_in_flight]
 
 
 def every_case(folder):
@@ -232,6 +241,10 @@ def test_all_ranks_raise_though_one_has_had_the_error_already(found):
 
 def test_two_engines_of_one_process_take_turns_in_a_folder(found):
     assert found["two_engines"] == [("global_step0", None), ("other", None)]
+
+
+def test_a_load_waits_for_a_save_to_another_folder_too(found):
+    assert found["loads_from_elsewhere"] == ["global_step0"]
 
 
 def test_a_relative_path_is_the_one_at_the_call(found):
