@@ -8,4 +8,5 @@ its own layers need. "Live" means of the running job, as against "saved".
 - `weights`, `optimizer`, `scheduler`: the parts.
 - `groups`, `overlaps`: matching the live optimizer's parameter groups and slots to the saved ones.
 - `deepspeed_files`: what is where inside DeepSpeed's files.
+- `allocation`: memory for the state that is read.
 """

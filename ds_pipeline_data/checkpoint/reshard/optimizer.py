@@ -16,6 +16,7 @@ from ...errors import ResumeError
 from ...ranks.layout import Layout
 from ..files import CheckpointFiles
 from ..index import SavedStage
+from .allocation import empty_state
 from .deepspeed_files import OptimizerFile, OptimizerFiles
 from .groups import START_AFRESH, SavedGroup, check_group, continued_group
 from .overlaps import Overlap, find_overlaps
@@ -192,7 +193,7 @@ def _assemble_state(recipe: _SlotRecipe, slot: torch.Tensor) -> dict[str, Any]:
     """A slot's state from stretches of saved ones. Elements that no saved slot had, such as padding, are zero."""
     state = copy.deepcopy(recipe.step_counts)
     for key, overlaps in recipe.per_element.items():
-        state[key] = torch.zeros(slot.shape, dtype=slot.dtype, device=slot.device)
+        state[key] = empty_state(slot.shape, slot.dtype, slot.device).zero_()
         for overlap in overlaps:
             overlap.file.copy_state(overlap.saved_slot, key, overlap.saved_start, overlap.within(state[key]))
     return state
@@ -211,7 +212,7 @@ def _copy_state(file: OptimizerFile, slot: int, device: torch.device) -> dict[st
 def _blank_or_copy(value: Any, device: torch.device) -> Any:
     """For a tensor of many elements, one like it on `device` that is yet to be filled. For all else, a copy."""
     if _has_many_elements(value):
-        return torch.empty(value.shape, dtype=value.dtype, device=device)
+        return empty_state(value.shape, value.dtype, device)
     return copy.deepcopy(value)
 
 
