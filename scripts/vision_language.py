@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 
 import ds_pipeline_data as dpd
-from ds_pipeline_data.train.engine import join_ranks
+from ds_pipeline_data.launch import join_ranks
 
 CAPTIONS = [b"red", b"a green one", b"this is blue"]
 WIDTH = 32

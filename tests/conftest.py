@@ -2,6 +2,7 @@ import os
 
 os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -13,3 +14,11 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--histories", type=int, default=16, help="how many histories test_histories.py generates")
     parser.addoption("--history-seed", type=int, default=0, help="the seed that they are generated from")
+
+
+@pytest.fixture
+def environment(tmp_path):
+    """For a command: this virtual environment, a free port, and a cache of its own."""
+    from shell import environment_in
+
+    return environment_in(tmp_path)

@@ -3,6 +3,7 @@
 - `protocol`: what the rest of the package may ask. Start here.
 - `records`: the values that cross that protocol.
 - `adapter`, `model`, `optimizer`: the protocol, implemented over DeepSpeed's pipeline engine.
+- `teams`: the links between the ranks, kept for each engine.
 - `saving`: DeepSpeed's save, with its writes in our hands.
 - `failed_step`: clearing what a step that raised has left in the engine.
 - `accelerator`: streams and random generators.

@@ -21,10 +21,7 @@ from .optimizer import DeepSpeedOptimizer
 from .protocol import Engine, Scheduler, StageModel, StageOptimizer, StateWriter
 from .records import Counters, LoadOptions
 from .saving import save_engine
-
-# By DeepSpeed engine. A team doesn't refer to its engine, so this keeps no model alive.
-_teams: weakref.WeakKeyDictionary[Any, Team] = weakref.WeakKeyDictionary()
-_background_teams: weakref.WeakKeyDictionary[Any, Team] = weakref.WeakKeyDictionary()
+from .teams import engine_team
 
 
 def adapt(deepspeed_engine: Any) -> Engine:
@@ -78,17 +75,13 @@ class DeepSpeedAdapter:
         return self._engine.device
 
     def team(self) -> Team:
-        return self._team_in(_teams)
+        return engine_team(self._engine, self._layout, in_background=False)
 
     def background_team(self) -> Team:
-        return self._team_in(_background_teams)
+        return engine_team(self._engine, self._layout, in_background=True)
 
-    def _team_in(self, teams: weakref.WeakKeyDictionary[Any, Team]) -> Team:
-        if self._engine not in teams:
-            team = Team(self._layout)
-            team.connect(self.device)
-            teams[self._engine] = team
-        return teams[self._engine]
+    def prepare_for_training(self) -> None:
+        self._model.note_masks()
 
     # Steps
 

@@ -112,6 +112,9 @@ class Engine(Protocol):
     def background_team(self) -> Team:
         """Other links to the same ranks, for a thread that saves while training uses `team`. Connected likewise."""
 
+    def prepare_for_training(self) -> None:
+        """Make the engine ready for our steps and saves. Every rank calls this, and it raises on all or on none."""
+
     # Steps
 
     @property

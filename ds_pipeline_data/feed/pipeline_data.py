@@ -47,6 +47,7 @@ class PipelineData:
         self._engine = adapt(engine)
         self._team = self._engine.team()
         self._layout = self._team.layout
+        self._engine.prepare_for_training()
         opening = open_on_all_ranks(source, self._engine, options, Reader.open_for_training)
         self._seed = opening.facts.seed
         (self._description,) = opening.facts.descriptions
@@ -69,7 +70,6 @@ class PipelineData:
         self._courier = Courier(self._team)
         self._stop_triggers = StopTriggers(self._layout.rank)
         self._saver = Saver.of(self._engine)
-        self._engine.model.note_masks()
         self._save_requests = SaveRequests()
         # What is left of the present step, and the engine's step that it is for.
         self._pairs: PairQueue = deque()

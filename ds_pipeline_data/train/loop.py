@@ -12,9 +12,9 @@ from tqdm import tqdm
 
 import ds_pipeline_data as dpd
 
+from ..launch import on_rank_zero
 from ..log import log
 from ..storage.locations import as_url, open_file_store
-from .agreement import on_rank_zero
 from .divergence import DivergenceCheck, DivergenceError, Health, advice
 from .job import Job
 from .metrics import Divergence, EvaluationMetrics, StepMetrics

@@ -8,10 +8,10 @@ import torch
 
 from ..corpus import Corpus
 from ..errors import DataError
+from ..launch import join_ranks, on_every_rank, on_rank_zero
 from ..log import log
-from .agreement import on_every_rank, on_rank_zero
 from .config import load_config, report_error
-from .engine import build_engine, engine_settings, join_ranks
+from .engine import build_engine, engine_settings
 from .job import Job
 from .loop import train
 from .run_folder import RunFolder

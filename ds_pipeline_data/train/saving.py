@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 import ds_pipeline_data as dpd
 
+from ..launch import on_rank_zero
 from ..log import log
 from ..storage.watching import FileWatcher
-from .agreement import on_rank_zero
 from .divergence import Health
 from .run_folder import RunFolder
 from .schema import Config

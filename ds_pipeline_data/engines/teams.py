@@ -1,0 +1,39 @@
+"""The teams of this process: each engine's two, and one for the job that needs no engine."""
+
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..ranks.layout import Layout
+from ..ranks.team import Team
+
+# By DeepSpeed engine. A team doesn't refer to its engine, so this keeps no model alive.
+_teams: weakref.WeakKeyDictionary[Any, Team] = weakref.WeakKeyDictionary()
+_background_teams: weakref.WeakKeyDictionary[Any, Team] = weakref.WeakKeyDictionary()
+# By default process group, since a process may leave one job and join another.
+_job_teams: dict[Any, Team] = {}
+
+
+def engine_team(engine: Any, layout: Layout, *, in_background: bool) -> Team:
+    """One of a DeepSpeed engine's teams. The first call for each connects it, and is collective."""
+    teams = _background_teams if in_background else _teams
+    if engine not in teams:
+        team = Team(layout)
+        team.connect(engine.device)
+        teams[engine] = team
+    return teams[engine]
+
+
+def job_team() -> Team:
+    """A team of all ranks, each as a replica of its own. The first call connects it, and is collective."""
+    if not dist.is_initialized():
+        return Team(Layout())
+    if dist.group.WORLD not in _job_teams:
+        from deepspeed.accelerator import get_accelerator
+
+        team = Team(Layout(rank=dist.get_rank(), replica=dist.get_rank(), replicas=dist.get_world_size()))
+        team.connect(torch.device(get_accelerator().current_device_name()))
+        _job_teams[dist.group.WORLD] = team
+    return _job_teams[dist.group.WORLD]

@@ -1,0 +1,52 @@
+"""The scripts, and the installed package."""
+
+import shutil
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from harness import ROOT
+from shell import finished
+
+import ds_pipeline_data as dpd
+
+
+@pytest.mark.skipif(not Path(sys.prefix, ".installed").exists(), reason="needs the environment of scripts/test.sh")
+def test_the_quickstart_script(tmp_path, environment):
+    output = finished(["scripts/quickstart.sh"], {**environment, "DPD_VENV": sys.prefix, "DPD_RUNS": str(tmp_path)})
+    assert "Steps 1 to 40 are equal bit for bit" in output
+    (run,) = tmp_path.glob("quickstart-*/resumed/checkpoints")
+    assert dpd.find_checkpoint(run).layout == {"stages": 1, "replicas": 2, "tensor_ranks": 1}
+
+
+def test_a_few_kills_at_random_instants_lose_and_repeat_nothing(environment):
+    output = finished([sys.executable, "scripts/chaos.py", "--kills", "6"], environment)
+    assert "have the rows, losses and weights of the uninterrupted run" in output
+
+
+def test_the_benchmark_runs(environment):
+    output = finished(
+        [sys.executable, "scripts/benchmark.py", "--quick", "tokens", "loaders", "save", "scale"], environment
+    )
+    assert "4x2048 tokens: ours / gather" in output
+
+
+def test_the_wheel_runs_outside_the_checkout_and_the_import_is_light(tmp_path, environment):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT / "ds_pipeline_data", source / "ds_pipeline_data")
+    for name in ("pyproject.toml", "setup.py", "README.md"):
+        shutil.copy(ROOT / name, source)
+    finished([sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source], environment)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    assert (tmp_path / "site/ds_pipeline_data/py.typed").exists()
+    program = (
+        "import sys, ds_pipeline_data as dpd\n"
+        "print(dpd.__file__, [name for name in ('transformers', 'datasets', 'deepspeed') if name in sys.modules])\n"
+        "from ds_pipeline_data.train.main import main\n"
+        f"sys.exit(main([{str(ROOT / 'configs/quickstart.yaml')!r}, 'model.stages=1', 'train.steps=2']))"
+    )
+    output = finished([sys.executable, "-c", program], {**environment, "PYTHONPATH": str(tmp_path / "site")}, tmp_path)
+    assert output.startswith(f"{tmp_path}/site/ds_pipeline_data/__init__.py []")
+    assert dpd.find_checkpoint(tmp_path / "runs/quickstart/checkpoints").step == 2
