@@ -9,6 +9,7 @@ from .feed.pipeline_data import PipelineData
 from .feed.rehearsal import Rehearsal
 from .feed.votes import Step
 from .feed.wrapping import wrap
+from .launch.joining import join_ranks
 from .sources.detect.epoch_length import steps_per_epoch
 from .sources.mix import mix
 from .sources.protocol import Shard
@@ -31,6 +32,7 @@ __all__ = [
     "check_resume",
     "evaluate",
     "find_checkpoint",
+    "join_ranks",
     "list_checkpoints",
     "mix",
     "rows_of_step",

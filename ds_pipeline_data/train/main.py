@@ -1,14 +1,13 @@
 """The command that a launcher starts on every rank."""
 
 import argparse
-import os
 from collections.abc import Sequence
 
 import torch
 
 from ..corpus import Corpus
 from ..errors import DataError
-from ..launch import join_ranks, on_every_rank, on_rank_zero
+from ..launch import find_launch, join_ranks, on_every_rank, on_rank_zero
 from ..log import log
 from .config import load_config, report_error
 from .engine import build_engine, engine_settings
@@ -45,19 +44,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def run(config: Config) -> None:
     """This rank's part of a run, from claiming its folder to the last checkpoint."""
-    # From the launcher's environment, since the ranks haven't met yet.
-    world_size = int(os.environ.get("WORLD_SIZE", "1"))
-    rank = int(os.environ.get("RANK", "0"))
-    micro_batches = accumulation_steps(config, world_size)
+    # Before the ranks meet, so that a wrong config is refused at once.
+    micro_batches = accumulation_steps(config, find_launch().world_size)
     check_drivers(config)
     job = Job(config)
     folder = RunFolder(config.output_dir)
-    join_ranks()
+    rank = join_ranks().rank
     try:
         on_rank_zero(folder.claim)
         on_every_rank(lambda: folder.check_usable(rank))
-        # Each rank waits for a corpus at the cache, and not in a collective, which would time out.
-        corpora = {**job.corpora, **job.evaluation_corpora}
+        # Hosts with caches of their own finish at different times, and the engine's collectives would time out.
+        corpora = on_every_rank(lambda: {**job.corpora, **job.evaluation_corpora}, "preparing the data")
         if rank == 0:
             _warn_of_truncation(corpora, config.data.sequence_length)
         engine = build_engine(job, engine_settings(job, micro_batches))
