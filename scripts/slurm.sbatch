@@ -1,40 +1,125 @@
 #!/usr/bin/env bash
-# A run that saves and requeues itself when its time is nearly up, or when it is preempted.
+# A run with one rank for each GPU, which saves and requeues itself until it is finished. See docs/clusters.md.
 #   sbatch scripts/slurm.sbatch configs/multi_node.yaml /shared/run 'data.sources.web.path=/shared/*.idx'
 #SBATCH --nodes=2
-#SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-gpu=8
 #SBATCH --time=24:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append
 # Ten minutes before the limit: leave time for one step and one save.
 #SBATCH --signal=B:USR1@600
 set -uo pipefail
-config=$1 output=$2
-shift 2
 
-# A file, because a launcher would die of the signal, or allow its ranks only 30 seconds.
-stop_file=$output/STOP
-if [[ $output == *://* ]]; then
-    # The shell can't write to a URL. One rank that sees the file is enough, and this host runs some.
-    stop_file=${TMPDIR:-/tmp}/ds_pipeline_data-$SLURM_JOB_ID.STOP
-    set -- "$@" "stop.file=$stop_file"
-fi
-mkdir -p "$(dirname "$stop_file")" && rm -f "$stop_file"
 warned=no
-trap 'warned=yes; touch "$stop_file"' USR1
+trap 'warned=yes' USR1
+# SLURM is ending the job. Stay, since the ranks may still be saving.
+trap : TERM
 
-head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
-srun torchrun --nnodes "$SLURM_NNODES" --nproc-per-node "$SLURM_GPUS_ON_NODE" \
-    --rdzv-backend c10d --rdzv-endpoint "$head:${MASTER_PORT:-29500}" --rdzv-id "$SLURM_JOB_ID" \
-    --module ds_pipeline_data.train "$config" "output_dir=$output" "$@" &
-job=$!
-
-# A signal ends `wait` early, while the job is still saving.
-while kill -0 "$job" 2> /dev/null; do wait "$job"; done
-wait "$job"
-status=$?
-if [ "$warned" = yes ] && [ "$status" -eq 0 ]; then
-    scontrol requeue "$SLURM_JOB_ID"
+if [ $# -lt 2 ] || [ -z "${SLURM_JOB_ID:-}" ]; then
+    echo "Usage: sbatch [options] scripts/slurm.sbatch CONFIG OUTPUT_DIR [key=value ...]" >&2
+    exit 2
 fi
-exit "$status"
+config=$1
+output=${2%/}
+shift 2
+python=${PYTHON:-python3}
+ranks_per_node=${SLURM_GPUS_ON_NODE:-${SLURM_NTASKS_PER_NODE:-1}}
+
+# The run is stopped by a file, because a signal would kill ranks that are still starting. The file's text tells it
+# from one that the user has made. It is handled in Python, since the shell can't write to a URL.
+stop_file=$output/STOP
+own_stop_file() {
+    "$python" - "$1" "$stop_file" << 'PYTHON'
+import sys
+
+import fsspec
+
+action, location = sys.argv[1:]
+text = b"Made by slurm.sbatch: the job's time is nearly up.\n"
+try:
+    storage, path = fsspec.url_to_fs(location)
+    if action == "make":
+        storage.pipe_file(path, text)
+    elif storage.exists(path) and storage.cat_file(path) == text:
+        storage.rm_file(path)
+except Exception as error:
+    sys.exit(f"slurm.sbatch can't {action} its stop file: {type(error).__name__}: {error}")
+PYTHON
+}
+
+# The exit code is 0 whether the run has finished or stopped, so keep a copy of its log, which says which and why.
+log=$(mktemp) || exit 1
+trap 'rm -f "$log"' EXIT
+run_said() {
+    grep --quiet --text --extended-regexp "$1" "$log"
+}
+
+train() {
+    trap : TERM
+    # No launcher stands between srun and the ranks, since one would kill them 30 seconds after a SIGTERM.
+    srun --ntasks="$((SLURM_JOB_NUM_NODES * ranks_per_node))" --ntasks-per-node="$ranks_per_node" --kill-on-bad-exit=1 \
+        "$python" -u -m ds_pipeline_data.train "$config" "$@" "output_dir=$output" "stop.file=$stop_file" 2>&1 >&3 |
+        (trap '' TERM && exec tee "$log" >&2)
+    return "${PIPESTATUS[0]}"
+} 3>&1
+
+# A busy controller drops requests, and one lost request would end the chain of jobs.
+patient_scontrol() {
+    for _ in 1 2 3 4; do
+        scontrol "$@" && return
+        sleep 5
+    done
+    scontrol "$@"
+}
+
+# Prints why the job should run again, or nothing if it shouldn't.
+reason_to_requeue() {
+    local job
+    job=$(patient_scontrol show job "$SLURM_JOB_ID")
+    if run_said 'Finished at step [0-9]+\. The run is in'; then
+        return
+    elif [[ $job == *JobState=* && $job != *JobState=RUNNING* && $job != *Reason=TimeLimit* ]]; then
+        # It is cancelled, and a requeue would revive it. Or SLURM has requeued it already.
+        return
+    elif [ "$warned" = no ] && run_said 'Stopping after step [0-9]+, because of the file'; then
+        return
+    elif [[ $job == *PreemptTime=[0-9]* ]]; then
+        echo "it was preempted"
+    elif ! run_said 'Stopped at step [0-9]+\. The run is in'; then
+        # A run that stops has taken a step and saved it. Any other might fail in the same way for ever.
+        return
+    elif [ "$warned" = yes ] || [[ $job == *Reason=TimeLimit* ]]; then
+        echo "its time is up"
+    elif run_said 'Stopping after step [0-9]+, because of the time limit'; then
+        echo "the run has reached stop.after_minutes"
+    fi
+}
+
+if [[ $output != *://* ]]; then
+    mkdir -p "$output" || exit 1
+fi
+# An earlier job that was killed may have left it.
+own_stop_file remove
+
+train "$@" &
+training=$!
+asked_to_stop=no
+while kill -0 "$training" 2> /dev/null; do
+    if [ "$warned" = yes ] && [ "$asked_to_stop" = no ] && own_stop_file make; then
+        asked_to_stop=yes
+    fi
+    sleep 1
+done
+wait "$training"
+status=$?
+if [ "$asked_to_stop" = yes ]; then
+    own_stop_file remove
+fi
+
+reason=$(reason_to_requeue)
+if [ -z "$reason" ]; then
+    exit "$status"
+fi
+echo "Requeueing job $SLURM_JOB_ID, because $reason." >&2
+patient_scontrol requeue "$SLURM_JOB_ID"

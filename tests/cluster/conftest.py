@@ -1,10 +1,15 @@
-"""One real S3 server on loopback, to which every s3:// URL leads, in the tests and in the ranks that they launch."""
+"""Real servers: S3 on loopback, and two hosts with SSH and SLURM.
+
+Every s3:// URL leads to that S3 server, in the tests and in the ranks that they launch on this host.
+"""
 
 import multiprocessing.forkserver
 
 import pytest
 import s3fs
+from hosts import TwoHosts, can_make_hosts
 from s3_server import S3Server
+from slurm_cluster import SlurmCluster
 
 
 def _forget_the_environment():
@@ -33,3 +38,20 @@ def server(_shared_server):
 def bucket(server):
     """The URL of a new, empty bucket."""
     return server.make_bucket()
+
+
+@pytest.fixture
+def hosts(tmp_path_factory):
+    """Two new hosts with empty homes. They end with the test, and so does all that runs on them."""
+    if not can_make_hosts():
+        pytest.skip("needs the right to make namespaces, which root has")
+    with TwoHosts(tmp_path_factory.mktemp("hosts")) as made:
+        yield made
+
+
+@pytest.fixture
+def slurm(hosts, tmp_path_factory):
+    """SLURM, with the two hosts as its nodes."""
+    cluster = SlurmCluster(hosts, tmp_path_factory.mktemp("slurm"))
+    cluster.start()
+    return cluster

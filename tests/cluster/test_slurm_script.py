@@ -1,0 +1,163 @@
+"""scripts/slurm.sbatch on a real SLURM of two nodes."""
+
+import contextlib
+import re
+
+import pytest
+import yaml
+from harness import ROOT
+from runs import ENDLESS, Run, parse_losses
+from s3_server import S3Server
+
+SCRIPT = ROOT / "scripts/slurm.sbatch"
+
+
+@pytest.fixture
+def run(tmp_path):
+    return Run(tmp_path)
+
+
+def submit(slurm, run, *overrides, options=(), output=None, changes=None):
+    """The script as it is shipped, with one rank on each node."""
+    options = ["--gpus-per-node=1", f"--output={run.log}", *options]
+    return slurm.submit(*options, SCRIPT, run.config, output or run.output, *overrides, changes=changes)
+
+
+def ending(slurm, run, job):
+    """Waits for the job's end, and gives its state, its exit code and how often it was requeued."""
+    run.wait_until(lambda: slurm.job(job)["JobState"] not in ("PENDING", "RUNNING", "COMPLETING"))
+    fields = slurm.job(job)
+    return fields["JobState"], fields["ExitCode"], int(fields["Restarts"])
+
+
+def wait_for_requeue(slurm, run, job, count):
+    def is_waiting_again():
+        fields = slurm.job(job)
+        assert fields["JobState"] in ("PENDING", "RUNNING", "COMPLETING"), run.text()[-5000:]
+        return fields["JobState"] == "PENDING" and fields["Restarts"] == str(count)
+
+    run.wait_until(is_waiting_again)
+
+
+def preempt(slurm):
+    """Submits a job that needs both nodes, and keeps them until it is cancelled."""
+    return slurm.submit("--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=sleep 3600")
+
+
+def requeue_reasons(run):
+    return re.findall(r"Requeueing job \d+, because (.*)\.", run.text())
+
+
+def test_it_is_stopped_by_its_time_limit_and_by_preemptions_and_ends_with_an_uninterrupted_runs_losses(slurm, run):
+    job = submit(slurm, run)
+    run.wait_for_step(3)
+    # SLURM now finds less than ten minutes left, at its next look, and sends the script's signal.
+    slurm.update(job, "TimeLimit=10")
+    wait_for_requeue(slurm, run, job, 1)
+    slurm.update(job, "TimeLimit=24:00:00")
+    assert f"because of the file {run.output}/STOP" in run.text()
+    assert run.saved_step() == len(run.losses())
+
+    run.wait_for_step(run.saved_step() + 3)
+    urgent = preempt(slurm)
+    wait_for_requeue(slurm, run, job, 2)
+    assert "because of SIGTERM" in run.text()
+    assert run.saved_step() == len(run.losses())
+    slurm.update(job, "Partition=no-grace")
+    slurm.cancel(urgent)
+
+    run.wait_for_step(run.saved_step() + 3)
+    urgent = preempt(slurm)
+    wait_for_requeue(slurm, run, job, 3)
+    last_step = len(run.losses()) + 3
+    run.end_at(last_step)
+    slurm.cancel(urgent)
+
+    assert ending(slurm, run, job) == ("COMPLETED", "0:0", 3), run.text()[-5000:]
+    # The third was SLURM's own doing.
+    assert requeue_reasons(run) == ["its time is up", "it was preempted"]
+    assert len(run.losses()) == last_step
+    assert run.losses() == run.uninterrupted_losses(2)
+
+
+def test_on_a_url_it_requeues_for_the_runs_own_limit_and_for_slurms_but_not_for_the_users_stop(
+    slurm, hosts, run, tmp_path
+):
+    # One node, whose loopback has a server of its own.
+    server = S3Server(tmp_path / "s3")
+    with hosts.first.on_network(), server, contextlib.closing(server.client()) as client:
+        url = server.make_bucket()
+        bucket = url.removeprefix("s3://")
+        credentials = {
+            "AWS_ENDPOINT_URL": server.endpoint,
+            "AWS_ACCESS_KEY_ID": server.key,
+            "AWS_SECRET_ACCESS_KEY": server.secret,
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+        options = ["--nodes=1", f"--nodelist={hosts.first.name}", f"--chdir={tmp_path}"]
+        # Every start would stop by itself at once, until the test takes the limit out of the file.
+        run.config.write_text(run.config.read_text() + "stop: {after_minutes: 0.0001}\n")
+        job = submit(slurm, run, "model.stages=1", options=options, output=f"{url}/run", changes=credentials)
+        wait_for_requeue(slurm, run, job, 1)
+        run.end_at(ENDLESS)
+
+        # As SLURM's warning would, and while the ranks are still starting.
+        run.wait_until(lambda: sum("ds_pipeline_data.train" in line for line in command_lines(hosts.first)) >= 2)
+        slurm.cancel("--batch", "--signal=USR1", job)
+        wait_for_requeue(slurm, run, job, 2)
+        assert f"because of the file {url}/run/STOP" in run.text()
+
+        client.put_object(Bucket=bucket, Key="run/STOP", Body=b"")
+        assert ending(slurm, run, job) == ("COMPLETED", "0:0", 2), run.text()[-5000:]
+        assert requeue_reasons(run) == ["the run has reached stop.after_minutes", "its time is up"]
+        assert client.list_objects_v2(Bucket=bucket, Prefix="run/STOP")["KeyCount"] == 0
+        losses = parse_losses(client.get_object(Bucket=bucket, Key="run/metrics.jsonl")["Body"].read().decode())
+    assert not list(tmp_path.glob("s3:"))
+    assert len(losses) >= 3
+    run.end_at(len(losses))
+    assert losses == run.uninterrupted_losses(1, "model.stages=1")
+
+
+def command_lines(host):
+    return host.run("ps", "-e", "-ww", "-o", "args").splitlines()
+
+
+def test_a_cancelled_job_stays_cancelled_even_when_its_time_was_up(slurm, run):
+    job = submit(slurm, run)
+    run.wait_for_step(3)
+    slurm.cancel("--batch", "--signal=USR1", job)
+    slurm.cancel(job)
+    state, _, restarts = ending(slurm, run, job)
+    assert (state, restarts) == ("CANCELLED", 0)
+    assert requeue_reasons(run) == []
+    assert run.saved_step() == len(run.losses()), run.text()[-5000:]
+
+
+def test_a_job_preempted_while_it_starts_is_requeued_and_one_that_fails_is_not(slurm, hosts, run):
+    job = submit(slurm, run, "train.lr=fast")
+    run.wait_until(lambda: any("ds_pipeline_data.train" in line for line in command_lines(hosts.second)))
+    # Or the ranks might fail first.
+    for host in hosts.all:
+        for process in host.processes():
+            if "ds_pipeline_data.train" in process.cmdline() and process.name() != "srun":
+                process.suspend()
+    urgent = preempt(slurm)
+    wait_for_requeue(slurm, run, job, 1)
+    slurm.cancel(urgent)
+    state, _, restarts = ending(slurm, run, job)
+    assert (state, restarts) == ("FAILED", 1)
+    assert "train.lr" in run.text()
+    assert requeue_reasons(run) == ["it was preempted"]
+
+
+def test_as_shipped_it_starts_a_rank_with_8_cpus_for_each_of_16_gpus(slurm, run, tmp_path):
+    # In Python's place, since 16 ranks of a 7B model don't fit here.
+    program = tmp_path / "report"
+    program.write_text('#!/bin/sh\n[ "$1" = - ] || echo "task $SLURMD_NODENAME $SLURM_LOCALID $SLURM_CPUS_ON_NODE"\n')
+    program.chmod(0o755)
+    config = ROOT / "configs/multi_node.yaml"
+    job = slurm.submit(f"--output={run.log}", SCRIPT, config, run.output, changes={"PYTHON": str(program)})
+    assert ending(slurm, run, job) == ("COMPLETED", "0:0", 0)
+    assert sorted(run.text().splitlines()) == [f"task node-{node} {gpu} 64" for node in (0, 1) for gpu in range(8)]
+    assert 16 % yaml.safe_load(config.read_text())["model"]["stages"] == 0
