@@ -9,7 +9,7 @@ import sys
 import uuid
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parent.parent))
+sys.path.append(str(Path(__file__).resolve().parent.parent))
 
 import torch
 from toys import FIELDS, Rows, losses, make_engine, train
