@@ -2,6 +2,9 @@
 
 import logging
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tqdm import tqdm
 
@@ -22,3 +25,15 @@ class _FallbackHandler(logging.Handler):
 log = logging.getLogger("ds_pipeline_data")
 log.setLevel(logging.INFO)
 log.addHandler(_FallbackHandler())
+
+
+@contextmanager
+def logged_if_slow(seconds: float, level: int, message: str) -> Iterator[None]:
+    """Log `message` if the body takes longer than `seconds`."""
+    timer = threading.Timer(seconds, log.log, (level, "%s", message))
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

@@ -3,7 +3,6 @@
 import dataclasses
 import multiprocessing.util
 import operator
-import os
 import threading
 import weakref
 from collections import defaultdict
@@ -15,7 +14,7 @@ from typing import Any
 from ..engines.protocol import Engine
 from ..errors import DataError, SaveError, explain
 from ..log import log
-from ..ranks.channel import LostContactError
+from ..ranks.faults import LostContactError
 from ..ranks.team import Team
 from ..storage.checksums import FileSum
 from ..storage.lease import Lease
@@ -31,9 +30,6 @@ from .snapshot import HostBuffers, Snapshot
 from .writing import DataFiles, FileWriter, RankReport, StoreWriter, write_rank_files
 
 __all__ = ["DataFiles", "SaveOptions", "Saver"]
-
-# How long a rank may go on after its background save has found another rank dead.
-_GRACE_SECONDS = 10.0
 
 _savers: "weakref.WeakKeyDictionary[Team, Saver]" = weakref.WeakKeyDictionary()
 
@@ -215,14 +211,13 @@ class Saver:
 
     def _store_in_background(self, team: Team, save: _Save, write: Callable[[FileWriter], RankReport]) -> None:
         try:
-            self._store(team, save, write)
+            with team.call("a save in the background"):
+                self._store(team, save, write)
         except Exception as error:
             self._error = _as_save_error(error)
             if team.layout.speaks or isinstance(error, LostContactError):
                 # The program may end without asking.
                 log.error("A save in the background has failed: %s", self._error)
-            if isinstance(error, LostContactError):
-                _exit_unless_ended(team.layout.who)
 
     # The steps of a save
 
@@ -316,18 +311,6 @@ def _refuse_to_replace(save: _Save, place: commit.Place) -> None:
 
 def _as_save_error(error: Exception) -> SaveError:
     return SaveError(f"{explain(error)} The earlier checkpoints are unharmed.")
-
-
-def _exit_unless_ended(who: str) -> None:
-    """Other ranks may be waiting for this one's part in the save, while it waits for them inside the engine."""
-
-    def end_process() -> None:
-        log.error("%s is exiting, since another rank has died.", who)
-        os._exit(1)
-
-    timer = threading.Timer(_GRACE_SECONDS, end_process)
-    timer.daemon = True
-    timer.start()
 
 
 def _check_and_index(folder: Store, written: list[_Written]) -> dict[str, FileSum]:

@@ -8,6 +8,8 @@ import torch.distributed as dist
 
 from ..ranks.layout import Layout
 from ..ranks.team import Team
+from .activity import engine_probe
+from .timeouts import bind_transfers_to_group_timeout
 
 # By DeepSpeed engine. A team doesn't refer to its engine, so this keeps no model alive.
 _teams: weakref.WeakKeyDictionary[Any, Team] = weakref.WeakKeyDictionary()
@@ -20,8 +22,9 @@ def engine_team(engine: Any, layout: Layout, *, in_background: bool) -> Team:
     """One of a DeepSpeed engine's teams. The first call for each connects it, and is collective."""
     teams = _background_teams if in_background else _teams
     if engine not in teams:
-        team = Team(layout)
+        team = Team(layout, engine_probe(engine), in_background)
         team.connect(engine.device)
+        bind_transfers_to_group_timeout()
         teams[engine] = team
     return teams[engine]
 

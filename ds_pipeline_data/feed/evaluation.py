@@ -90,14 +90,15 @@ def evaluate(
     limit = optional_whole_number("max_samples", max_samples, 1)
     adapted = adapt(engine)
     team = adapted.team()
-    with adapted.evaluating():
-        opening = open_on_all_ranks(source, adapted, chosen, Reader.open_for_evaluation)
-        try:
-            own_totals = _run(adapted, opening, chosen, limit, show_progress=progress and team.layout.speaks)
-        finally:
-            if opening.reader is not None:
-                opening.reader.close()
-    totals = team.agree(own_totals, _Totals.plus)
+    with team.call("evaluate()"):
+        with adapted.evaluating():
+            opening = open_on_all_ranks(source, adapted, chosen, Reader.open_for_evaluation)
+            try:
+                own_totals = _run(adapted, opening, chosen, limit, show_progress=progress and team.layout.speaks)
+            finally:
+                if opening.reader is not None:
+                    opening.reader.close()
+        totals = team.agree(own_totals, _Totals.plus)
     if totals.fault is not None:
         raise totals.fault.error()
     if not totals.rows:

@@ -15,14 +15,17 @@ from ..engines.accelerator import accelerator_with_streams
 from ..engines.adapter import adapt
 from ..errors import DataError, SaveError
 from ..log import log
+from ..ranks import timeouts
 from ..ranks.delivery import Courier, Delivery
 from ..ranks.faults import Fault
+from ..ranks.whereabouts import STEPS
 from ..state.run import DataState
 from ..storage.locations import Location
 from .device import PairQueue, PairsOnDevice, SideStream, pinned_copy
 from .opening import open_on_all_ranks
 from .options import Options, check_seconds, optional_whole_number, whole_number
 from .planner import Limits, StepPlanner
+from .read_time import ReadTime
 from .reader import Reader
 from .resuming import OnMismatch, resume
 from .saving import checkpoint_files, whole_state
@@ -47,8 +50,11 @@ class PipelineData:
         self._engine = adapt(engine)
         self._team = self._engine.team()
         self._layout = self._team.layout
-        self._engine.prepare_for_training()
-        opening = open_on_all_ranks(source, self._engine, options, Reader.open_for_training)
+        with self._team.call("wrap()"):
+            self._engine.prepare_for_training()
+            opening = open_on_all_ranks(source, self._engine, options, Reader.open_for_training)
+        self._read_time = ReadTime.of(options.stall_timeout, self._engine.micro_batches)
+        timeouts.extend_by(self._read_time.in_bare_loop)
         self._seed = opening.facts.seed
         (self._description,) = opening.facts.descriptions
         self._side_stream: SideStream | None = None
@@ -78,6 +84,7 @@ class PipelineData:
         self._is_under_steps = False
         self._is_closed = False
         self._seconds_waited = 0.0
+        self._seconds_read_ahead = 0.0
         if self._engine.has_run_forward:
             # Its buffers are sized for other data.
             self._engine.reset_activation_shapes()
@@ -100,9 +107,14 @@ class PipelineData:
             )
         pair = self._pairs.popleft()
         if self._planner is not None:
-            self._planner.hand_over()
+            self._hand_over(self._planner)
         self._seconds_waited += time.perf_counter() - began
         return pair
+
+    def _hand_over(self, planner: StepPlanner) -> None:
+        began = time.perf_counter()
+        planner.hand_over(read_ahead=self._seconds_read_ahead < self._read_time.read_ahead)
+        self._seconds_read_ahead += time.perf_counter() - began
 
     def _engine_step(self) -> _EngineStep:
         return _EngineStep(self._engine.global_steps, self._engine.micro_batches)
@@ -137,6 +149,7 @@ class PipelineData:
     def _begin_step(self, limits: Limits | None, vote: Vote) -> Notice:
         """Have the next step planned, and delivered to this rank. `limits` is None in a bare loop."""
         self._drop_step()
+        self._seconds_read_ahead = 0.0
         takes_whole_batches = self._engine.has_batch_fn
         if limits is not None:
             vote = self._team.collect(vote, merge_votes)
@@ -194,40 +207,50 @@ class PipelineData:
         return self._steps(limits, save_timer)
 
     def _steps(self, limits: Limits, save_timer: Timer) -> Iterator[Step]:
-        while True:
-            began = time.perf_counter()
-            vote = Vote(
-                stop_reason=self._stop_triggers.poll(),
-                save_due=self._save_requests.bring_to_vote() or save_timer.is_due,
-                save_has_failed=self._saver.has_failed,
-            )
-            notice = self._begin_step(limits, vote)
-            self._seconds_waited += time.perf_counter() - began
-            if notice.fault is not None:
-                raise notice.fault.error()
-            step = notice.step
-            if step is None:
-                break
-            if notice.save_has_failed:
-                self._drop_step()
-                self._saver.wait_together(self._team)
-            if step.save_due:
-                save_timer.restart()
-                self._save_requests.grant()
-            if step.stop_reason is not None:
-                self._stop_triggers.clear_request()
-                if self._layout.speaks:
-                    log.info("Stopping after step %d, because of %s.", step.number, step.stop_reason)
-            self._is_under_steps = True
-            try:
-                yield step
-            finally:
-                self._is_under_steps = False
-            self._require_trained(step)
-            if step.is_last:
-                break
+        with self._team.loop() as loop, timeouts.extended_by(self._read_time.under_steps):
+            while True:
+                self._require_open()
+                with self._team.call(STEPS, loop):
+                    step = self._agree_on_step(limits, save_timer)
+                if step is None:
+                    break
+                self._is_under_steps = True
+                try:
+                    yield step
+                finally:
+                    self._is_under_steps = False
+                self._require_trained(step)
+                if step.is_last:
+                    break
         # The job may be about to end or be killed, and no later step would raise a failure.
         self._saver.wait()
+
+    def _agree_on_step(self, limits: Limits, save_timer: Timer) -> Step | None:
+        """The next step, ready for the engine; or None at a limit."""
+        began = time.perf_counter()
+        vote = Vote(
+            stop_reason=self._stop_triggers.poll(),
+            save_due=self._save_requests.bring_to_vote() or save_timer.is_due,
+            save_has_failed=self._saver.has_failed,
+        )
+        notice = self._begin_step(limits, vote)
+        self._seconds_waited += time.perf_counter() - began
+        if notice.fault is not None:
+            raise notice.fault.error()
+        step = notice.step
+        if step is None:
+            return None
+        if notice.save_has_failed:
+            self._drop_step()
+            self._saver.wait_together(self._team)
+        if step.save_due:
+            save_timer.restart()
+            self._save_requests.grant()
+        if step.stop_reason is not None:
+            self._stop_triggers.clear_request()
+            if self._layout.speaks:
+                log.info("Stopping after step %d, because of %s.", step.number, step.stop_reason)
+        return step
 
     def _require_trained(self, step: Step) -> None:
         # Loading or restarting inside the loop drops the step, and is no mistake.
@@ -285,7 +308,8 @@ class PipelineData:
         Raises:
             ResumeError: The engine is at another step than the data.
         """
-        return whole_state(self._team, self._team.together(self._own_state))
+        with self._team.call("state_dict()"):
+            return whole_state(self._team, self._team.together(self._own_state))
 
     def _own_state(self) -> DataState | None:
         self._require_open()
@@ -304,7 +328,8 @@ class PipelineData:
         Raises:
             ResumeError: The data can't go on exactly. It then stays where it was.
         """
-        self._resume(state, [], on_mismatch)
+        with self._team.call("load_state_dict()"):
+            self._resume(state, [], on_mismatch)
 
     def _resume(self, state: Any, shard_states: list[Any], on_mismatch: OnMismatch) -> None:
         self._drop_step()
@@ -332,8 +357,9 @@ class PipelineData:
             if self._planner is not None:
                 self._planner.progress.plan_skip(first, last, self._engine.global_steps)
 
-        self._team.together(plan_skip)
-        self._drop_step()
+        with self._team.call("skip_steps()"):
+            self._team.together(plan_skip)
+            self._drop_step()
 
     def save_checkpoint(
         self,
@@ -361,8 +387,9 @@ class PipelineData:
                 unharmed. The failure of the last background save is raised too, after this save is made or begun.
         """
         keep = optional_whole_number("keep", keep, 1)
-        files = checkpoint_files(self._team, self._team.together(self._own_state))
-        self._saver.save(self._engine, files, SaveOptions(dir, tag, client_state, keep, wait, engine_options))
+        with self._team.call("save_checkpoint()"):
+            files = checkpoint_files(self._team, self._team.together(self._own_state))
+            self._saver.save(self._engine, files, SaveOptions(dir, tag, client_state, keep, wait, engine_options))
 
     def wait_for_save(self) -> None:
         """Return when no save is in flight.
@@ -375,7 +402,8 @@ class PipelineData:
     def weights_are_finite(self) -> bool:
         """Whether the whole model's trainable weights are. If not, a save doesn't move `latest` or delete anything."""
         own = self._engine.model.is_finite(self._layout.replica, self._layout.replicas)
-        return bool(self._team.agree(own, operator.and_))
+        with self._team.call("weights_are_finite()"):
+            return bool(self._team.agree(own, operator.and_))
 
     def load_checkpoint(
         self,
@@ -402,13 +430,16 @@ class PipelineData:
         Raises:
             ResumeError: The run can't go on exactly. Nothing has then been changed.
         """
-        checkpoint = open_checkpoint(self._engine, dir, tag=tag, missing_ok=missing_ok, engine_options=engine_options)
-        if checkpoint is None:
-            return None
-        with checkpoint:
-            # The data first, since it can still refuse, and can then be put back.
-            self._resume(checkpoint.data_state, checkpoint.shard_states, on_mismatch)
-            return checkpoint.load_into_engine()
+        with self._team.call("load_checkpoint()"):
+            checkpoint = open_checkpoint(
+                self._engine, dir, tag=tag, missing_ok=missing_ok, engine_options=engine_options
+            )
+            if checkpoint is None:
+                return None
+            with checkpoint:
+                # The data first, since it can still refuse, and can then be put back.
+                self._resume(checkpoint.data_state, checkpoint.shard_states, on_mismatch)
+                return checkpoint.load_into_engine()
 
     def close(self) -> None:
         """Finish a save in flight, end the workers, and give back the signal handlers and the checkpoints' folder.

@@ -112,9 +112,9 @@ class StepPlanner:
             return Plan(Notice(fault=fault), [])
         return self._accept(number, built, limits or Limits())
 
-    def hand_over(self, micro_batches: int = 1) -> None:
+    def hand_over(self, micro_batches: int = 1, read_ahead: bool = True) -> None:
         """The engine has taken this many more micro-batches of the planned step."""
-        self.progress.hand_over(micro_batches, self._skipped_samples)
+        self.progress.hand_over(micro_batches, self._skipped_samples, read_ahead)
 
     def peek(self) -> Any:
         """A copy of the next micro-batch, as the engine would take it. It needs no other rank."""

@@ -248,10 +248,11 @@ class Progress:
         finally:
             self._move_source_to(state)
 
-    def hand_over(self, micro_batches: int, skipped_samples: tuple[SkippedSample, ...]) -> None:
+    def hand_over(self, micro_batches: int, skipped_samples: tuple[SkippedSample, ...], read_ahead: bool) -> None:
         """The engine has taken some more micro-batches of the next step, which replaced these samples.
 
-        As many items of the following step are read now, so that reading is spread among the engine's work.
+        With `read_ahead`, as many items of the following step are read now, so that reading is spread among the
+        engine's work.
         """
         if self._in_flight is None:
             self._in_flight = _StepInFlight(self._look_ahead.position(), self._micro_batches, skipped_samples)
@@ -259,7 +260,7 @@ class Progress:
         self._in_flight.micro_batches_left -= micro_batches
         taken = self._micro_batches - self._in_flight.micro_batches_left
         # Every stage waits for the first micro-batch, so nothing is read before that is on its way.
-        if taken > 1 or not self._in_flight.micro_batches_left:
+        if read_ahead and (taken > 1 or not self._in_flight.micro_batches_left):
             self._look_ahead.fill(min(taken, self.rounds_per_step))
 
 

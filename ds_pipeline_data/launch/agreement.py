@@ -19,20 +19,24 @@ def on_every_rank(work: Callable[[], T], doing: str = "") -> T:
     Raises:
         DataError: On every rank, if `work` raises on any.
     """
-    return job_team().together(work, doing)
+    team = job_team()
+    with team.call("on_every_rank()"):
+        return team.together(work, doing)
 
 
 def from_every_rank(work: Callable[[], T], doing: str = "") -> list[T]:
     """`on_every_rank`, which returns all ranks' results, by rank. They must be picklable."""
     team = job_team()
-    own = team.together(work, doing)
-    results = dict(team.agree([(team.layout.rank, own)], operator.add))
+    with team.call("from_every_rank()"):
+        own = team.together(work, doing)
+        results = dict(team.agree([(team.layout.rank, own)], operator.add))
     return [results[rank] for rank in sorted(results)]
 
 
 def on_rank_zero(work: Callable[[], T], doing: str = "") -> T:
     """`on_every_rank`, for work that rank 0 alone does. Every rank calls this, and gets the picklable result."""
     team = job_team()
-    own = team.together(lambda: [work()] if team.layout.speaks else [], doing)
-    (result,) = team.agree(own)
+    with team.call("on_rank_zero()"):
+        own = team.together(lambda: [work()] if team.layout.speaks else [], doing)
+        (result,) = team.agree(own)
     return result

@@ -161,7 +161,7 @@ class Delivery:
             start = end
 
     def _expect(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        tensor = torch.empty(shape, dtype=dtype, pin_memory=self._pinned)
+        tensor = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=self._pinned)
         self._transfers.append(self._channel.expect_tensor(tensor, READER))
         return tensor
 

@@ -5,6 +5,10 @@ from typing import NamedTuple
 from ..errors import DataError, MismatchError, ResumeError, explain
 
 
+class LostContactError(DataError):
+    """Another rank has ended, doesn't answer, or has made another call. No collective can succeed after this."""
+
+
 class Fault(NamedTuple):
     """An error as plain data. Unlike an arbitrary exception, it can always be pickled and sent.
 

@@ -1,24 +1,23 @@
 """Agreement among all ranks: within each pipeline, then along a tree of readers. No group grows with the job."""
 
+import logging
 import operator
-import os
-import socket
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
-from dataclasses import dataclass, field
-from datetime import timedelta
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from .. import upstream
 from ..errors import DataError
-from ..log import log
+from ..log import logged_if_slow
+from . import timeouts
 from .channel import Channel
+from .connecting import connect_ranks
 from .faults import Fault, first_fault
 from .layout import Layout, children_of, parent_of
+from .presence import EngineProbe
+from .watch import Watch
 
 T = TypeVar("T")
 Merge = Callable[[T, T], T]
@@ -27,12 +26,8 @@ Merge = Callable[[T, T], T]
 READER = 0
 _PARENT = 0
 
-_CONNECT = timedelta(seconds=25)
-_LEAST_PATIENCE_MINUTES = 30
-# How often the ranks tell each other that they are alive, during `Team.together`.
-_HEARTBEAT_SECONDS = 5.0
-# How long a rank's work may go on after another rank has died.
-_GRACE_SECONDS = 5.0
+# For how long a rank whose work has failed waits for the others before it logs its error.
+_SECONDS_BEFORE_LOGGING = 2.0
 
 
 class Needs(NamedTuple):
@@ -46,24 +41,6 @@ class Needs(NamedTuple):
         return self.inputs or self.labels
 
 
-class _Heartbeat(NamedTuple):
-    """Whether some ranks have all finished their work, and the first fault among them so far."""
-
-    finished: bool
-    fault: Fault | None
-
-    def merge(self, other: "_Heartbeat") -> "_Heartbeat":
-        return _Heartbeat(self.finished and other.finished, first_fault(self.fault, other.fault))
-
-
-@dataclass
-class _Progress:
-    """This rank's work, as the heartbeat thread sees it. `fault` counts once `finished` is set."""
-
-    finished: threading.Event = field(default_factory=threading.Event)
-    fault: Fault | None = None
-
-
 def keep_first(one: T, _: T) -> T:
     """The merge that leaves everyone with the value of replica 0's reader."""
     return one
@@ -73,21 +50,30 @@ class Team:
     """One rank's links to the others, and the collectives over them.
 
     Until `connect` is called it has no links, and needs no process group: `Team(Layout())` is a team of one.
-    All ranks call a collective in the same order, with picklable values. It raises `DataError` if contact is lost.
+    All ranks call a collective in the same order, with picklable values. It raises `DataError` if contact is lost,
+    or if another rank is in another `call`.
+
+    Args:
+        layout: This rank's place in the job.
+        probe: For the engine whose team this is, if any.
+        in_background: Whether the team is for a thread that saves while the program goes on.
 
     Attributes:
-        layout: This rank's place in the job.
         pipeline: The channel among the ranks of this replica, or None if it has only one.
         needs: On a reader, what each member of its pipeline takes.
 
     Example:
-        total_rows = team.agree(own_rows, operator.add)
+        with team.call("count_rows()"):
+            total_rows = team.agree(own_rows, operator.add)
     """
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, probe: EngineProbe | None = None, in_background: bool = False) -> None:
         self.layout = layout
         self.pipeline: Channel | None = None
         self.needs: list[Needs] = []
+        self._probe = probe
+        self._in_background = in_background
+        self._watch: Watch | None = None
         self._to_parent: Channel | None = None
         self._to_children: Channel | None = None
 
@@ -107,38 +93,21 @@ class Team:
         Raises:
             DataError: On every rank, if any can't reach the others over gloo.
         """
-        if self.layout.world_size == 1:
-            return
-        # The default group waits for late ranks, so that the time limit below is about the network alone.
-        own_number = int.from_bytes(os.urandom(7), "little")
-        name = f"ds_pipeline_data/{_largest_on_any_rank(own_number, device)}"
-        cause = ""
-        try:
-            _in_background(lambda: self._open_channels(name)).result(_CONNECT.total_seconds() + 10)
-        except Exception as error:
-            said = str(error)[:300] or "nothing, until the time was up"
-            cause = f" On {socket.gethostname()} gloo said: {said}"
-        if _largest_on_any_rank(bool(cause), device):
-            raise DataError(
-                "the ranks can't reach each other over gloo, which carries the labels even when the model uses NCCL. "
-                "Set GLOO_SOCKET_IFNAME on every host to the interface by which the hosts reach each other (`ip -br "
-                f"addr` lists them); here it is {os.environ.get('GLOO_SOCKET_IFNAME', 'not set')}.{cause}"
-            )
-        minutes = max(_LEAST_PATIENCE_MINUTES, int(os.environ.get("DEEPSPEED_TIMEOUT", "0")))
-        self.allow_silence(60 * minutes, exactly=True)
+        if self.layout.world_size > 1:
+            self._watch = connect_ranks(device, self._open_channels)
 
-    def _open_channels(self, name: str) -> None:
+    def _open_channels(self, store: dist.Store, name: str, watch: Watch) -> None:
         """Join this rank's groups, whose names begin with `name`."""
         layout = self.layout
-        store = upstream.default_store()
+
+        def channel(group: str, member: int, size: int) -> Channel:
+            return Channel(store, f"{name}/{group}", member, size, watch, self._in_background)
 
         def tree_channel(parent: int, member: int) -> Channel:
-            size = 1 + len(children_of(parent, layout.replicas))
-            return Channel(store, f"{name}/tree{parent}", member, size, _CONNECT)
+            return channel(f"tree{parent}", member, 1 + len(children_of(parent, layout.replicas)))
 
         if layout.pipeline_size > 1:
-            pipeline_name = f"{name}/pipe{layout.replica}"
-            self.pipeline = Channel(store, pipeline_name, layout.member, layout.pipeline_size, _CONNECT)
+            self.pipeline = channel(f"pipe{layout.replica}", layout.member, layout.pipeline_size)
         if layout.reads and layout.replica > 0:
             parent = parent_of(layout.replica)
             siblings = children_of(parent, layout.replicas)
@@ -150,11 +119,42 @@ class Team:
         self.spread(self.among_readers(None, keep_first))
 
     def allow_silence(self, seconds: float, exactly: bool = False) -> None:
-        """Wait at least this long for another rank before giving it up; with `exactly`, no longer either."""
-        patience = timedelta(seconds=seconds)
-        for channel in self.channels:
-            if exactly or patience > channel.patience:
-                channel.patience = patience
+        """Wait at least this long for a live rank to come to a call; with `exactly`, no longer either."""
+        if self._watch is not None and (exactly or seconds > self._watch.limits.patience):
+            self._watch.limits = self._watch.limits._replace(patience=seconds)
+
+    # Calls
+
+    @contextmanager
+    def call(self, name: str, loop: int | None = None) -> Iterator[None]:
+        """The length of something that every rank must do. Ranks that do different things all get an error.
+
+        Args:
+            name: As the user knows it, such as "save_checkpoint()". A call within another is a part of that one.
+            loop: For a turn of `steps()`, the value of its `loop`.
+        """
+        if self._watch is None:
+            yield
+            return
+        noted = self._watch.background_call()
+        if not self._in_background:
+            noted = self._watch.presence.call(name, self._probe, loop)
+        with noted:
+            self._watch.check(self._in_background)
+            yield
+
+    @contextmanager
+    def loop(self) -> Iterator[int | None]:
+        """The length of a generator that makes a `call` in each turn. The others hear if it is closed early."""
+        if self._watch is None:
+            yield None
+            return
+        loop = self._watch.presence.next_call
+        try:
+            yield loop
+        except GeneratorExit:
+            self._watch.presence.leave_loop(loop)
+            raise
 
     # Collectives
 
@@ -204,11 +204,10 @@ class Team:
     def together(self, work: Callable[[], T], doing: str = "") -> T:
         """Run `work` on every rank, for as long as it takes, and raise on all of them if it fails on any.
 
-        Meanwhile a thread keeps in touch with the other ranks, so that none times out. If it finds that a rank has
-        died, and `work` doesn't end soon after, it ends this process.
+        Meanwhile the engine's collectives don't time out.
 
         Args:
-            work: This rank's part. It must not use the team, whose channels that thread is using.
+            work: This rank's part. It must not use the team, since it may fail before it comes to that.
             doing: What the work is, for the error message: "rank 2 (replica 0), while <doing>: ...".
 
         Returns:
@@ -217,72 +216,31 @@ class Team:
         Raises:
             DataError: The error of the lowest rank that failed. A `ResumeError` keeps its class.
         """
-        progress = _Progress()
-        heartbeats = None
-        if self.channels:
-            heartbeats = _in_background(lambda: self._keep_in_touch(progress))
-
+        own_fault = None
         cause = None
-        try:
-            result = work()
-        except Exception as error:
-            context = f"{self.layout.who}, while {doing}" if doing else ""
-            progress.fault = Fault.of(error, self.layout.rank, context)
-            # Our own errors say all that there is to say.
-            cause = None if isinstance(error, DataError) else error
-        progress.finished.set()
-
-        fault = self._keep_in_touch(progress) if heartbeats is None else heartbeats.result()
+        uses_engine = self._watch is not None and not self._in_background
+        with self.call("together()"):
+            try:
+                with timeouts.extended_by(timeouts.UNLIMITED_SECONDS) if uses_engine else nullcontext():
+                    result = work()
+            except Exception as error:
+                context = f"{self.layout.who}, while {doing}" if doing else ""
+                own_fault = Fault.of(error, self.layout.rank, context)
+                # Our own errors say all that there is to say.
+                cause = None if isinstance(error, DataError) else error
+            with _logged_while_waiting(own_fault):
+                fault = self.agree(own_fault, first_fault)
         if fault is not None:
             raise fault.error() from cause
         return result
 
-    def _keep_in_touch(self, progress: _Progress) -> Fault | None:
-        """Wait for all ranks to finish, and end the process if one is lost while this rank's work goes on."""
-        try:
-            return self._exchange_heartbeats(progress)
-        except DataError as error:
-            # The work may be stuck in one of the engine's collectives, and others in turn behind this rank.
-            if not progress.finished.wait(_GRACE_SECONDS):
-                log.error("%s is exiting: %s", self.layout.who, error)
-                os._exit(1)
-            raise
 
-    def _exchange_heartbeats(self, progress: _Progress) -> Fault | None:
-        """Agree on the state of the work until every rank has finished. Returns the first fault."""
-        logged = None
-        while True:
-            if progress.finished.wait(_HEARTBEAT_SECONDS):
-                own = _Heartbeat(finished=True, fault=progress.fault)
-            else:
-                own = _Heartbeat(finished=False, fault=None)
-            job = self.agree(own, _Heartbeat.merge)
-            if job.finished:
-                return job.fault
-            if job.fault is not None and job.fault != logged and self.layout.speaks:
-                logged = job.fault
-                log.error("Waiting for the other ranks to finish, after this: %s", job.fault.text)
-
-
-def _in_background(work: Callable[[], T]) -> Future[T]:
-    """Run `work` on a daemon thread. An executor's thread, if stuck, would keep the process from exiting."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
-
-
-def _largest_on_any_rank(value: int, device: torch.device) -> int:
-    """The maximum over the default process group."""
-    shared = torch.tensor([value], device=device)
-    dist.all_reduce(shared, dist.ReduceOp.MAX)
-    return int(shared.item())
+def _logged_while_waiting(fault: Fault | None) -> AbstractContextManager[None]:
+    """The others may take hours over their work."""
+    if fault is None:
+        return nullcontext()
+    message = f"Waiting for the other ranks to finish, after this: {fault.text}"
+    return logged_if_slow(_SECONDS_BEFORE_LOGGING, logging.ERROR, message)
 
 
 def _merge_from_others(channel: Channel | None, value: T, merge: Merge[T]) -> T:

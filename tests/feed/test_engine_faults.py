@@ -236,10 +236,8 @@ def test_a_stop_on_one_rank_ends_all_at_the_next_step(tmp_path, how, reason):
 
 def slow_opening():
     from ds_pipeline_data.engines.adapter import adapt
-    from ds_pipeline_data.ranks import team
 
     engine = make_engine(2)
-    team._HEARTBEAT_SECONDS = 0.2
     adapt(engine).team().allow_silence(2, exactly=True)
     data = dpd.wrap(lambda: time.sleep(4 * rank()) or Rows(8), engine, **FIELDS, stall_timeout=None)
     return len(train(engine, data, max_steps=1))

@@ -8,7 +8,6 @@ from harness import launch
 from toys import error_of, make_engine, rank
 
 from ds_pipeline_data.engines.adapter import adapt
-from ds_pipeline_data.ranks import team as team_module
 from ds_pipeline_data.ranks.delivery import Courier, Delivery
 
 
@@ -37,13 +36,12 @@ def test_each_stage_gets_the_notice_and_the_half_that_it_takes(size):
 
 
 def work_slowly():
-    team_module._HEARTBEAT_SECONDS = 0.1
     team = adapt(make_engine(2)).team()
     team.allow_silence(2, exactly=True)
 
     def work():
         if rank() == 1:
-            time.sleep(3)
+            time.sleep(4)
         if rank() == 3:
             raise KeyError("absent")
 

@@ -1,0 +1,125 @@
+"""Opening connections among all ranks, so that a network which doesn't carry them is an error on every rank."""
+
+import logging
+import os
+import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from .. import upstream
+from ..errors import DataError
+from ..log import logged_if_slow
+from . import timeouts
+from .channel import CONNECT_TIMEOUT
+from .links import connect_tree, start_responder
+from .watch import Watch, limits_from_environment
+
+T = TypeVar("T")
+# Is given the job's store, a name that is new and the same on every rank, and this rank's watch.
+OpenChannels = Callable[[dist.Store, str, Watch], None]
+
+_SECONDS_BEFORE_WARNING = 60.0
+
+# By default process group, since a process may leave one job and join another.
+_watches: dict[Any, Watch] = {}
+# Kept for good, like torch's own: a forked worker would hang if its garbage collector freed one.
+_responders: list[dist.TCPStore] = []
+
+
+def connect_ranks(device: torch.device, open_channels: OpenChannels) -> Watch:
+    """Run `open_channels` on every rank at once, and the first time start the watch. Every rank calls this.
+
+    Args:
+        device: Where tensors must be for a collective on the default process group.
+        open_channels: Joins this rank's groups.
+
+    Raises:
+        DataError: On every rank, if any can't reach the others.
+    """
+    running = _watches.get(dist.group.WORLD)
+    limits = limits_from_environment()
+
+    def open_all(name: str) -> Watch:
+        store = upstream.default_store()
+        watch = running
+        if watch is None:
+            _responders.append(start_responder())
+            port = _responders[-1].port
+            seconds = CONNECT_TIMEOUT.total_seconds()
+            links = connect_tree(store, name, dist.get_rank(), dist.get_world_size(), port, seconds)
+            watch = Watch(dist.get_rank(), links, limits)
+        open_channels(store, name, watch)
+        return watch
+
+    with nullcontext() if running is None else running.presence.call("wrap() or evaluate() on a new engine", None):
+        if running is not None:
+            running.check(in_background=False)
+        # This waits for late ranks, so that the time limit on opening is about the network alone.
+        with timeouts.extended_by(timeouts.UNLIMITED_SECONDS), _warning_of_wait():
+            name = f"ds_pipeline_data/{_largest_on_any_rank(int.from_bytes(os.urandom(7), 'little'), device)}"
+        watch = _on_all_or_none(lambda: open_all(name), device)
+    if running is None:
+        _replace_watch(watch)
+    return watch
+
+
+def _replace_watch(watch: Watch) -> None:
+    while _watches:
+        _, of_earlier_job = _watches.popitem()
+        of_earlier_job.leave()
+    _watches[dist.group.WORLD] = watch
+    watch.start()
+
+
+def _on_all_or_none(open_all: Callable[[], T], device: torch.device) -> T:
+    cause = ""
+    try:
+        opened = _in_background(open_all).result(CONNECT_TIMEOUT.total_seconds() + 10)
+    except Exception as error:
+        said = str(error)[:300] or "none, until the time was up"
+        cause = f" On {socket.gethostname()} the error was: {said}"
+    with timeouts.extended_by(timeouts.UNLIMITED_SECONDS):
+        has_failed = _largest_on_any_rank(bool(cause), device)
+    if has_failed:
+        raise DataError(
+            "the ranks can't reach each other over gloo, which carries the labels even when the model uses NCCL. "
+            "Set GLOO_SOCKET_IFNAME on every host to the interface by which the hosts reach each other (`ip -br "
+            f"addr` lists them); here it is {os.environ.get('GLOO_SOCKET_IFNAME', 'not set')}.{cause}"
+        )
+    return opened
+
+
+def _warning_of_wait() -> AbstractContextManager[None]:
+    """Before the first connection there is no watch, and nothing is known of where the others are."""
+    message = (
+        f"rank {dist.get_rank()} has waited a minute for the other ranks to come. Every rank must call wrap() and "
+        "evaluate(), middle stages too."
+    )
+    return logged_if_slow(_SECONDS_BEFORE_WARNING, logging.WARNING, message)
+
+
+def _in_background(work: Callable[[], T]) -> Future[T]:
+    """Run `work` on a daemon thread. An executor's thread, if stuck, would keep the process from exiting."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def _largest_on_any_rank(value: int, device: torch.device) -> int:
+    """The maximum over the default process group."""
+    shared = torch.tensor([value], device=device)
+    dist.all_reduce(shared, dist.ReduceOp.MAX)
+    return int(shared.item())

@@ -1,0 +1,162 @@
+"""This rank's own whereabouts: the calls that it makes, and what the stack of the thread that makes them shows."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import NamedTuple
+
+from ..errors import DataError, explain
+from . import upstream
+from .faults import LostContactError
+from .whereabouts import TRAIN_BATCH, Activity, Whereabouts
+
+# An error's first line and the end of its traceback are enough to find it by.
+_ERROR_CHARACTERS = 4000
+_NOT_THE_USERS = frozenset({"ds_pipeline_data", "deepspeed", "torch", "tqdm", *sys.stdlib_module_names})
+
+
+class EngineActivity(NamedTuple):
+    """What an engine is doing.
+
+    Attributes:
+        activity: `STEP` or `ENGINE` while the thread is inside it, and else None.
+    """
+
+    steps: int | None = None
+    activity: Activity | None = None
+    has_failed_step: bool = False
+
+
+# Is given a thread's frames, the innermost first. It is called from another thread, and must keep no engine alive.
+EngineProbe = Callable[[list[FrameType]], EngineActivity]
+
+
+class Label(NamedTuple):
+    """The call that a message belongs to. In a bare loop's step, `number` is that of the call before."""
+
+    number: int
+    name: str
+
+
+class Presence:
+    """Counts one rank's calls. Any thread may ask for its `whereabouts`."""
+
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        self._calls = 0
+        self._call = ""
+        self._is_in_call = False
+        self._failed_call: int | None = None
+        self._loop: int | None = None
+        self._left_loop: int | None = None
+        self._probe: EngineProbe | None = None
+        self._thread = threading.get_ident()
+        # Counting a call and naming it must look like one act to the thread that asks.
+        self._lock = threading.Lock()
+
+    @property
+    def label(self) -> Label:
+        """For the messages that are sent now."""
+        return Label(self._calls, self._call if self._is_in_call else TRAIN_BATCH)
+
+    @contextmanager
+    def call(self, name: str, probe: EngineProbe | None, loop: int | None = None) -> Iterator[None]:
+        """The length of a call. One that is made from within another is a part of that one.
+
+        Args:
+            name: The same on every rank.
+            probe: For the engine that the call is about, if any.
+            loop: For a turn of `steps()`, what `next_call` gave when the loop began.
+        """
+        if self._is_in_call:
+            yield
+            return
+        with self._lock:
+            self._calls += 1
+            self._call = name
+            self._is_in_call = True
+            self._left_loop = None
+            self._loop = loop or self._loop
+            self._probe = probe or self._probe
+            self._thread = threading.get_ident()
+        try:
+            yield
+        except DataError:
+            # These are raised on all ranks or on none.
+            raise
+        except BaseException:
+            self._failed_call = self._calls
+            raise
+        finally:
+            self._is_in_call = False
+
+    @property
+    def next_call(self) -> int:
+        """The number that the next call will have."""
+        return self._calls + 1
+
+    def leave_loop(self, loop: int) -> None:
+        """The program has let go of a loop over `steps()` before its end."""
+        if self._loop == loop:
+            self._loop = None
+            self._left_loop = loop
+
+    def whereabouts(self, has_ended: bool = False) -> Whereabouts:
+        """Where the rank is now."""
+        with self._lock:
+            frames = [] if has_ended else upstream.frames_of(self._thread)
+            engine = EngineActivity() if self._probe is None else self._probe(frames)
+            activity = Activity.ENDED if has_ended else self._activity(frames, engine)
+            return Whereabouts(
+                rank=self.rank,
+                activity=activity,
+                calls=self._calls,
+                call=self._call,
+                steps=engine.steps,
+                loop=self._loop,
+                left_loop=self._left_loop,
+                failed_call=self._failed_call,
+                has_failed_step=engine.has_failed_step,
+                place=_users_line(frames),
+                error=self._error(activity),
+            )
+
+    def _activity(self, frames: list[FrameType], engine: EngineActivity) -> Activity:
+        if self._is_in_call:
+            return Activity.CALL
+        if engine.activity is not None:
+            return engine.activity
+        if frames and upstream.is_collective_of_all_ranks(frames[0]):
+            return Activity.COLLECTIVE
+        return Activity.OWN_CODE
+
+    def _error(self, activity: Activity) -> str:
+        if activity in (Activity.STEP, Activity.ENGINE):
+            return ""
+        error = upstream.exception_handled_by(self._thread)
+        if activity == Activity.ENDED:
+            error = getattr(sys, "last_value", None)
+        if error is None or isinstance(error, LostContactError | SystemExit | GeneratorExit):
+            return ""
+        return _shortened(error)
+
+
+def _shortened(error: BaseException) -> str:
+    text = explain(error)
+    if isinstance(error, DataError):
+        text = f"{type(error).__name__}: {text}"
+    if len(text) <= _ERROR_CHARACTERS:
+        return text
+    half = _ERROR_CHARACTERS // 2
+    return f"{text[:half]}\n...\n{text[-half:]}"
+
+
+def _users_line(frames: list[FrameType]) -> str:
+    """The innermost line that is neither ours, the engine's, torch's nor Python's."""
+    for frame in frames:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in _NOT_THE_USERS:
+            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    return ""
