@@ -9,4 +9,5 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports
-pytest --numprocesses 2 --dist loadfile --quiet "$@"
+# More processes than cores, because the tests of frozen and slow ranks mostly wait.
+pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder --quiet "$@"

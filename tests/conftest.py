@@ -22,3 +22,9 @@ def environment(tmp_path):
     from shell import environment_in
 
     return environment_in(tmp_path)
+
+
+def pytest_collection_modifyitems(items):
+    """The folders with the longest files go first, so that no process is left with one of them at the end."""
+    first = ["scripts", "ranks", "train", "checkpoint", "docs", "feed"]
+    items.sort(key=lambda item: first.index(item.path.parent.name) if item.path.parent.name in first else len(first))

@@ -1,0 +1,31 @@
+"""The first release of the package, from this repository's history, to measure against in the same run."""
+
+import importlib
+import io
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+from types import ModuleType
+
+COMMIT = "29c6cda"
+_NAME = "ds_pipeline_data_released"
+
+
+def unpack(folder: str) -> bool:
+    """Put it into `folder`, under another name. Returns False, and says so, if the history isn't at hand."""
+    command = ["git", "archive", f"--prefix={_NAME}/", f"{COMMIT}:ds_pipeline_data"]
+    try:
+        archive = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError):
+        print(f"(git doesn't find commit {COMMIT}, which is left out)")
+        return False
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
+    return True
+
+
+def imported_from(folder: str) -> ModuleType:
+    """The package that `unpack` has put into `folder`."""
+    sys.path.append(folder)
+    return importlib.import_module(_NAME)
