@@ -66,4 +66,5 @@ fi
 source scripts/environment.sh
 use_environment "[test]"
 
-pytest tests/cluster "$@"
+# Two at a time, since much of a test is spent waiting for SLURM or for a timeout.
+pytest --numprocesses 2 --dist loadfile tests/cluster "$@"

@@ -13,7 +13,7 @@ from .. import upstream
 from ..errors import DataError
 from ..ranks.tasks import find_task, read_number, refuse_lone_rank
 from .detection import Detection, Launch, detect_launch, launcher_name
-from .meeting import Meeting, meet
+from .meeting import JOIN_SECONDS_VARIABLE, Meeting, meet
 
 # Ranks that import torch from a busy network file system can start minutes apart.
 _JOIN_SECONDS = 600
@@ -100,7 +100,7 @@ def _detect() -> Detection:
     if not dist.is_initialized():
         return detect_launch(os.environ, sys.argv[1:])
     # The program has set up the process group itself, perhaps with no variables at all.
-    refuse_lone_rank(dist.get_world_size())
+    refuse_lone_rank()
     launcher = launcher_name(os.environ)
     local_variable = "LOCAL_RANK"
     task = find_task(os.environ)
@@ -127,8 +127,8 @@ def _meet(detection: Detection, devices: int | None) -> Meeting:
     except DataError as error:
         objection = objection or str(error)
     seconds = _JOIN_SECONDS
-    if os.environ.get("DPD_JOIN_TIMEOUT"):
-        seconds = max(1, read_number(os.environ, "DPD_JOIN_TIMEOUT"))
+    if os.environ.get(JOIN_SECONDS_VARIABLE):
+        seconds = max(1, read_number(os.environ, JOIN_SECONDS_VARIABLE))
     return meet(detection.meeting_place, launch.rank, launch.world_size, objection, seconds)
 
 

@@ -20,6 +20,8 @@ from torch.distributed import DistError, TCPStore
 from ..errors import DataError
 from ..log import log
 
+JOIN_SECONDS_VARIABLE = "DS_PIPELINE_DATA_JOIN_SECONDS"
+
 # Below the ports that Linux gives to outgoing connections, and below 29400 and 29500, the launchers' defaults.
 _PORTS = range(20000, 29000)
 _PORTS_TRIED = 4
@@ -190,7 +192,7 @@ def _call_roll(store: TCPStore, world_size: int, seconds: float) -> dict[str, ob
         refusal = (
             f"{_ranks_in_words(missing)} of {world_size} didn't join the job within {seconds:g} s. Look at their "
             "output. Every task must run this program and reach rank 0's host. If they only start slowly, raise "
-            "DPD_JOIN_TIMEOUT."
+            f"{JOIN_SECONDS_VARIABLE}."
         )
     return {"hosts": [entries[rank]["host"] for rank in present], "present": len(present), "refusal": refusal}
 
@@ -236,7 +238,7 @@ def _find_store(place: MeetingPlace, rank: int, seconds: float) -> TCPStore:
     raise DataError(
         f"rank {rank} on {place.host} didn't find rank 0 within {seconds:g} s, at {' or '.join(failures.values())} on "
         f"the ports {list(place.ports)}. If rank 0 is running, set MASTER_ADDR to an address of its host that all "
-        "hosts reach. If it only starts slowly, raise DPD_JOIN_TIMEOUT."
+        f"hosts reach. If it only starts slowly, raise {JOIN_SECONDS_VARIABLE}."
     )
 
 

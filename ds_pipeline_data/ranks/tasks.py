@@ -9,9 +9,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch.distributed as dist
+
 from ..errors import DataError
 
-INDEPENDENT_TASKS = "DPD_INDEPENDENT_TASKS"
+INDEPENDENT_TASKS = "DS_PIPELINE_DATA_INDEPENDENT_TASKS"
 IF_INDEPENDENT = f"If each task is meant to be a job of its own, set {INDEPENDENT_TASKS}=1."
 
 # SLURM numbers its own steps from here up: the batch script's, and the shell of salloc.
@@ -61,9 +63,9 @@ def find_task(environment: Mapping[str, str]) -> Task | None:
     return task
 
 
-def refuse_lone_rank(world_size: int) -> None:
+def refuse_lone_rank() -> None:
     """Raise `DataError` if this job has one rank, although its process is one of several tasks of a launcher."""
-    if world_size > 1:
+    if not dist.is_initialized() or dist.get_world_size() > 1:
         return
     task = find_task(os.environ)
     # Without a count, task 0 may be the only one. If it isn't, the others refuse.

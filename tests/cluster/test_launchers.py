@@ -114,13 +114,15 @@ def test_a_command_typed_into_sruns_shell_is_one_rank(shell):
 
 
 def test_tasks_that_are_meant_to_be_independent_are(shell):
-    shell("DPD_INDEPENDENT_TASKS=1 mpirun --host node-0:2 --bind-to none python train.py .")
+    shell("DS_PIPELINE_DATA_INDEPENDENT_TASKS=1 mpirun --host node-0:2 --bind-to none python train.py .")
     for report in shell.reports():
         assert_one_job([report], "none", [0])
     assert len(shell.reports()) == 2
 
 
 # Launches that are refused
+
+IMPATIENT = "DS_PIPELINE_DATA_JOIN_SECONDS=3"
 
 
 def test_an_inherited_rank_is_refused_by_every_task_even_the_one_that_it_fits(shell):
@@ -136,12 +138,12 @@ def test_torchruns_that_ignore_each_other_are_refused(shell):
 
 
 def test_a_task_that_never_joins_is_named(shell):
-    output = shell("DPD_JOIN_TIMEOUT=3 srun -N2 bash -c '[ $SLURM_PROCID = 1 ] || python join.py'", fails=True)
+    output = shell(f"{IMPATIENT} srun -N2 bash -c '[ $SLURM_PROCID = 1 ] || python join.py'", fails=True)
     assert "rank 1 of 2 didn't join the job within 3 s" in output
 
 
 def test_a_rank_that_cannot_find_rank_zero_says_where_it_looked(shell):
-    output = shell("DPD_JOIN_TIMEOUT=3 srun -N2 bash -c '[ $SLURM_PROCID = 0 ] || python join.py'", fails=True)
+    output = shell(f"{IMPATIENT} srun -N2 bash -c '[ $SLURM_PROCID = 0 ] || python join.py'", fails=True)
     assert "rank 1 on node-1 didn't find rank 0 within 3 s, at node-0 (Connection refused)" in output
 
 

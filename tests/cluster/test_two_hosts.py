@@ -59,12 +59,12 @@ def test_a_first_start_a_resume_and_a_cut_link_give_an_uninterrupted_runs_losses
     cut_at = time.monotonic()
     run.wait_until(lambda: not any(rank.is_running() and rank.status() != "zombie" for rank in ranks))
     seconds = time.monotonic() - cut_at
-    print(f"All ranks had ended {seconds:.0f} s after the cut.")
     logs = rank_logs(run, "cut")
     assert len(logs) == 4
     for rank, log in enumerate(logs):
         on_the_other_host = "[23]" if rank < 2 else "[01]"
-        assert re.search(rf"lost contact with ranks? {on_the_other_host}\b", log), f"rank {rank}:\n{log[-3000:]}"
+        named = re.search(rf"lost contact with another rank: rank {on_the_other_host} on node", log)
+        assert named, f"rank {rank}:\n{log[-3000:]}"
     assert seconds < 60
     # pdsh still waits for the host that it can't reach.
     for process in job.children(recursive=True):

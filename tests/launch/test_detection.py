@@ -4,7 +4,6 @@ import os
 import re
 
 import pytest
-import torch.distributed as dist
 from harness import launch
 from toys import error_of
 
@@ -47,7 +46,7 @@ HYDRA = "PMI_RANK=3 PMI_SIZE=4 MPI_LOCALRANKID=1"
         (f"{SRUN_OF_TWO} {TORCHRUN}", "torchrun", None),
         (f"{SRUN_OF_TWO} {DEEPSPEED}", "deepspeed", None),
         (f"{SRUN_OF_TWO} {TORCH}", "environment", None),
-        (f"{SRUN} {TORCHRUN} GROUP_WORLD_SIZE=1 DPD_INDEPENDENT_TASKS=1", "torchrun", None),
+        (f"{SRUN} {TORCHRUN} GROUP_WORLD_SIZE=1 DS_PIPELINE_DATA_INDEPENDENT_TASKS=1", "torchrun", None),
         (f"{HYDRA} {TORCH}", "environment", None),
         (SRUN, "srun", ("gpu03",)),
         (f"{SRUN} SLURM_STEP_NUM_NODES=1", "srun", ("127.0.0.1",)),
@@ -83,8 +82,8 @@ def test_the_last_of_four_ranks_knows_its_place(environment, launcher, addresses
         BATCH,
         f"{BATCH} SLURM_STEP_ID=4294967290",
         f"{SRUN} SLURM_STEP_NUM_TASKS=1 SLURM_PROCID=0",
-        f"{SRUN} DPD_INDEPENDENT_TASKS=1",
-        f"{MPIRUN} DPD_INDEPENDENT_TASKS=1",
+        f"{SRUN} DS_PIPELINE_DATA_INDEPENDENT_TASKS=1",
+        f"{MPIRUN} DS_PIPELINE_DATA_INDEPENDENT_TASKS=1",
         "PMI_RANK=0 PMI_SIZE=1",
     ],
 )
@@ -112,7 +111,7 @@ def test_a_process_is_alone(environment):
         (f"{SRUN} {TORCHRUN} GROUP_WORLD_SIZE=1", "torchrun is task 3 of 4 started by srun, but"),
         (f"{MPIRUN} {DEEPSPEED} CROSS_SIZE=1", "deepspeed is task 3 of 4 started by mpirun, but"),
         (f"{SRUN} SLURM_LOCALID=", "SLURM_LOCALID isn't set"),
-        (f"{SRUN} DPD_INDEPENDENT_TASKS=yes", "Set it to 1 or 0"),
+        (f"{SRUN} DS_PIPELINE_DATA_INDEPENDENT_TASKS=yes", "Set it to 1 or 0"),
     ],
 )
 def test_a_launch_that_is_not_understood_is_refused(environment, message):
@@ -169,14 +168,14 @@ def test_a_task_that_sees_only_its_own_device_uses_that():
 
 def joining_a_group_of_one():
     os.environ.update(variables(SRUN))
-    refusals = [error_of(refuse_lone_rank, dist.get_world_size()), error_of(dpd.join_ranks)]
-    os.environ["DPD_INDEPENDENT_TASKS"] = "1"
-    return refusals, error_of(refuse_lone_rank, dist.get_world_size()), dpd.join_ranks().world_size
+    refusals = [error_of(refuse_lone_rank), error_of(dpd.join_ranks)]
+    os.environ["DS_PIPELINE_DATA_INDEPENDENT_TASKS"] = "1"
+    return refusals, error_of(refuse_lone_rank), dpd.join_ranks().world_size
 
 
 def test_a_job_of_one_rank_in_one_of_several_tasks_is_refused_unless_it_is_meant():
     refusals, error_when_meant, world_size = launch(1, joining_a_group_of_one).results[0]
     for refusal in refusals:
         assert "task 3 of 4 started by srun, but it has set up a job of one rank" in refusal
-        assert "DPD_INDEPENDENT_TASKS=1" in refusal
+        assert "DS_PIPELINE_DATA_INDEPENDENT_TASKS=1" in refusal
     assert (error_when_meant, world_size) == (None, 1)
