@@ -9,7 +9,7 @@ cd "$(dirname "$0")/.."
 # Each program that the tests need, and its package.
 declare -A packages=(
     [slurmctld]=slurmctld [slurmd]=slurmd [srun]=slurm-client [mpirun.openmpi]=openmpi-bin [pdsh]=pdsh
-    [ssh]=openssh-client [sshd]=openssh-server [ip]=iproute2 [nsenter]=util-linux [script]=bsdutils [ps]=procps
+    [ssh]=openssh-client [sshd]=openssh-server [ip]=iproute2 [nsenter]=util-linux [script]=bsdutils
     [hostname]=hostname
 )
 

@@ -1,7 +1,9 @@
 """A small YAML run that is started by a command on the two hosts, and watched from outside."""
 
+import contextlib
 import json
 
+import psutil
 import yaml
 from commands import QUICKSTART
 from harness import launch
@@ -59,6 +61,17 @@ class Run:
         settings = [f"output_dir={folder / 'whole'}", f"data.cache_dir={folder / 'cache'}", *overrides]
         assert launch(ranks, _train, self.config, *settings, timeout=PATIENCE).results == [0] * ranks
         return losses_in(folder / "whole")
+
+
+def ranks_on(hosts):
+    """The living processes that run `--module ds_pipeline_data.train`."""
+    found = []
+    for host in hosts.all:
+        for process in host.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if process.cmdline()[1:4] == ["-u", "-m", "ds_pipeline_data.train"]:
+                    found.append(process)
+    return found
 
 
 def losses_in(output):

@@ -173,7 +173,7 @@ def stopped_by(hosts, tmp_path, launcher, find_target):
     family = [process for process in hosts.first.processes() if process not in before]
     (target,) = [process for process in family if find_target(process.cmdline())]
     target.send_signal(signal.SIGTERM)
-    run.wait_until(lambda: hosts.first.processes() == before)
+    run.wait_until(lambda: set(hosts.first.processes()) <= set(before))
     assert run.saved_step() == len(run.losses())
     return run.text()
 

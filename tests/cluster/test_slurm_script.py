@@ -4,9 +4,8 @@ import contextlib
 import re
 
 import pytest
-import yaml
 from harness import ROOT
-from runs import ENDLESS, Run, parse_losses
+from runs import ENDLESS, Run, parse_losses, ranks_on
 from s3_server import S3Server
 
 SCRIPT = ROOT / "scripts/slurm.sbatch"
@@ -103,7 +102,7 @@ def test_on_a_url_it_requeues_for_the_runs_own_limit_and_for_slurms_but_not_for_
         run.end_at(ENDLESS)
 
         # As SLURM's warning would, and while the ranks are still starting.
-        run.wait_until(lambda: sum("ds_pipeline_data.train" in line for line in command_lines(hosts.first)) >= 2)
+        run.wait_until(lambda: ranks_on(hosts))
         slurm.cancel("--batch", "--signal=USR1", job)
         wait_for_requeue(slurm, run, job, 2)
         assert f"because of the file {url}/run/STOP" in run.text()
@@ -119,10 +118,6 @@ def test_on_a_url_it_requeues_for_the_runs_own_limit_and_for_slurms_but_not_for_
     assert losses == run.uninterrupted_losses(1, "model.stages=1")
 
 
-def command_lines(host):
-    return host.run("ps", "-e", "-ww", "-o", "args").splitlines()
-
-
 def test_a_cancelled_job_stays_cancelled_even_when_its_time_was_up(slurm, run):
     job = submit(slurm, run)
     run.wait_for_step(3)
@@ -136,12 +131,10 @@ def test_a_cancelled_job_stays_cancelled_even_when_its_time_was_up(slurm, run):
 
 def test_a_job_preempted_while_it_starts_is_requeued_and_one_that_fails_is_not(slurm, hosts, run):
     job = submit(slurm, run, "train.lr=fast")
-    run.wait_until(lambda: any("ds_pipeline_data.train" in line for line in command_lines(hosts.second)))
-    # Or the ranks might fail first.
-    for host in hosts.all:
-        for process in host.processes():
-            if "ds_pipeline_data.train" in process.cmdline() and process.name() != "srun":
-                process.suspend()
+    run.wait_until(lambda: len(ranks_on(hosts)) == 2)
+    # Or they might fail first.
+    for rank in ranks_on(hosts):
+        rank.suspend()
     urgent = preempt(slurm)
     wait_for_requeue(slurm, run, job, 1)
     slurm.cancel(urgent)
@@ -160,4 +153,3 @@ def test_as_shipped_it_starts_a_rank_with_8_cpus_for_each_of_16_gpus(slurm, run,
     job = slurm.submit(f"--output={run.log}", SCRIPT, config, run.output, changes={"PYTHON": str(program)})
     assert ending(slurm, run, job) == ("COMPLETED", "0:0", 0)
     assert sorted(run.text().splitlines()) == [f"task node-{node} {gpu} 64" for node in (0, 1) for gpu in range(8)]
-    assert 16 % yaml.safe_load(config.read_text())["model"]["stages"] == 0

@@ -1,14 +1,15 @@
 """Ranks on two hosts."""
 
+import contextlib
 import os
 import re
-import signal
 import time
 from dataclasses import dataclass
 
+import psutil
 from harness import launch
 from hosts import INTERFACE, enter_network
-from runs import ENDLESS, PATIENCE, Run
+from runs import ENDLESS, PATIENCE, Run, ranks_on
 from toys import FIELDS, Rows, error_of, losses, make_engine, train
 
 import ds_pipeline_data as dpd
@@ -34,13 +35,6 @@ def finish(hosts, run, name):
     assert start(hosts, run, name).wait(PATIENCE) == 0, "\n".join([run.text()[-2000:], *rank_logs(run, name)])
 
 
-def ranks_on(hosts):
-    def is_rank(process):
-        return process.cmdline()[1:4] == ["-u", "-m", "ds_pipeline_data.train"]
-
-    return [process for host in hosts.all for process in host.processes() if is_rank(process)]
-
-
 def test_a_first_start_a_resume_and_a_cut_link_give_an_uninterrupted_runs_losses(hosts, tmp_path):
     run = Run(tmp_path)
     run.end_at(3)
@@ -53,11 +47,10 @@ def test_a_first_start_a_resume_and_a_cut_link_give_an_uninterrupted_runs_losses
     run.end_at(ENDLESS)
     job = start(hosts, run, "cut")
     run.wait_for_step(7)
-    ranks = ranks_on(hosts)
-    assert len(ranks) == 4
+    assert len(ranks_on(hosts)) == 4
     hosts.cut_link()
     cut_at = time.monotonic()
-    run.wait_until(lambda: not any(rank.is_running() and rank.status() != "zombie" for rank in ranks))
+    run.wait_until(lambda: not ranks_on(hosts))
     seconds = time.monotonic() - cut_at
     logs = rank_logs(run, "cut")
     assert len(logs) == 4
@@ -68,7 +61,8 @@ def test_a_first_start_a_resume_and_a_cut_link_give_an_uninterrupted_runs_losses
     assert seconds < 60
     # pdsh still waits for the host that it can't reach.
     for process in job.children(recursive=True):
-        process.send_signal(signal.SIGKILL)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
     job.wait(PATIENCE)
 
     hosts.mend_link()
