@@ -5,7 +5,7 @@
 - `adapter`, `model`, `optimizer`: the protocol, implemented over DeepSpeed's pipeline engine.
 - `teams`: the links between the ranks, kept for each engine.
 - `activity`: how far the engine is in a step, for the watch.
-- `timeouts`: making its transfers on gloo keep to a timeout that was changed.
+- `timeouts`: making its transfers on gloo keep to a changed timeout, and say why they fail.
 - `saving`: DeepSpeed's save, with its writes in our hands.
 - `failed_step`: clearing what a step that raised has left in the engine.
 - `accelerator`: streams and random generators.

@@ -1,10 +1,12 @@
-"""Making the engine's transfers between stages keep to their group's present timeout, on gloo as on NCCL."""
+"""Making the engine's transfers between stages on gloo keep to their group's present timeout, and say why they fail."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from ..ranks.connecting import running_watch
 from ..ranks.timeouts import group_timeout
 
 
@@ -21,20 +23,26 @@ def bind_transfers_to_group_timeout() -> None:
     def send(tensor: torch.Tensor, dst: int, group: Any = None, tag: int = 0) -> Any:
         if group is not None or not tensor.is_cpu:
             return plain_send(tensor, dst, group, tag)
-        _wait_for(dist.isend(tensor, dst, tag=tag))
+        _transfer(lambda: dist.isend(tensor, dst, tag=tag))
         return None
 
     def recv(tensor: torch.Tensor, src: int | None = None, group: Any = None, tag: int = 0) -> Any:
         if group is not None or src is None or not tensor.is_cpu:
             return plain_recv(tensor, src, group, tag)
-        _wait_for(dist.irecv(tensor, src, tag=tag))
+        _transfer(lambda: dist.irecv(tensor, src, tag=tag))
         return src
 
     backend.send = send
     backend.recv = recv
 
 
-def _wait_for(transfer: dist.Work | None) -> None:
-    assert transfer is not None, "every rank is in the default group"
+def _transfer(begin: Callable[[], Any]) -> None:
     assert dist.group.WORLD is not None
-    transfer.wait(group_timeout(dist.group.WORLD))
+    try:
+        begin().wait(group_timeout(dist.group.WORLD))
+    except RuntimeError as error:
+        watch = running_watch()
+        # Gloo's message is all that there is to say of its other errors, such as a tensor that isn't contiguous.
+        if watch is None or "Connection" not in str(error):
+            raise
+        raise watch.explain_failed_transfer(error, in_background=False) from None

@@ -115,7 +115,7 @@ class Channel:
             for transfer in transfers:
                 transfer.wait(_NO_TIMEOUT)
         except RuntimeError as error:
-            raise self._lost_contact(error) from None
+            raise self._watch.explain_failed_transfer(error, self._in_background) from None
 
     def _receive_bytes(self, count: int, member: int) -> bytearray:
         data = bytearray(count)
@@ -132,7 +132,7 @@ class Channel:
         try:
             return operation([data], member, tag)
         except RuntimeError as error:
-            raise self._lost_contact(error) from None
+            raise self._watch.explain_failed_transfer(error, self._in_background) from None
 
     def _interrupt(self) -> None:
         """Make every transfer fail, those under way too. Gloo has no call for that, but does it when one times out."""
@@ -140,10 +140,6 @@ class Channel:
             with contextlib.suppress(RuntimeError):
                 never_sent = torch.empty(1, device="cpu")
                 self._group.recv([never_sent], member, _UNUSED_TAG).wait(timedelta(milliseconds=1))
-
-    def _lost_contact(self, error: RuntimeError) -> LostContactError:
-        text = f"lost contact with another rank. Check the network between the hosts. Gloo said: {str(error)[:300]}"
-        return self._watch.explain(Alarm(text, is_loss=True), self._in_background)
 
     def _other_call(self, theirs: Label) -> LostContactError:
         own = self._label

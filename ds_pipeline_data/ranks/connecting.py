@@ -32,6 +32,11 @@ _watches: dict[Any, Watch] = {}
 _responders: list[dist.TCPStore] = []
 
 
+def running_watch() -> Watch | None:
+    """This rank's watch, once the job has one."""
+    return _watches.get(dist.group.WORLD)
+
+
 def connect_ranks(device: torch.device, open_channels: OpenChannels) -> Watch:
     """Run `open_channels` on every rank at once, and the first time start the watch. Every rank calls this.
 
@@ -42,7 +47,7 @@ def connect_ranks(device: torch.device, open_channels: OpenChannels) -> Watch:
     Raises:
         DataError: On every rank, if any can't reach the others.
     """
-    running = _watches.get(dist.group.WORLD)
+    running = running_watch()
     limits = limits_from_environment()
 
     def open_all(name: str) -> Watch:

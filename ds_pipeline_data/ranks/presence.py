@@ -144,7 +144,11 @@ class Presence:
 
 
 def _shortened(error: BaseException) -> str:
-    text = explain(error)
+    try:
+        text = explain(error)
+    except Exception:
+        # Its `__str__` is the user's code, and mustn't end the thread that keeps this rank in touch.
+        return type(error).__name__
     if isinstance(error, DataError):
         text = f"{type(error).__name__}: {text}"
     if len(text) <= _ERROR_CHARACTERS:

@@ -10,6 +10,7 @@ import math
 import multiprocessing.util
 import os
 import select
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -106,8 +107,13 @@ class Watch:
         if alarm is not None and (alarm.is_loss or not in_background):
             raise self._error(alarm, in_background)
 
+    def explain_failed_transfer(self, error: RuntimeError, in_background: bool) -> LostContactError:
+        """The error to raise in the place of gloo's."""
+        text = f"lost contact with another rank. Check the network between the hosts. Gloo said: {str(error)[:300]}"
+        return self.explain(Alarm(text, is_loss=True), in_background)
+
     def explain(self, otherwise: Alarm, in_background: bool) -> LostContactError:
-        """The error for a transfer that has failed: its cause if the watch finds one, and else `otherwise`."""
+        """The error for a transfer that has gone wrong: its cause if the watch finds one, and else `otherwise`."""
 
         def is_explained() -> bool:
             return self._alarm is not None or (otherwise.is_loss and self._departure is not None)
@@ -241,8 +247,7 @@ class Watch:
             self._log_once()
         can_finish_save = self._background_calls > 0 and not alarm.is_loss
         if seconds_blocked >= _GRACE_SECONDS and not can_finish_save:
-            log.error("rank %d is exiting: %s", own.rank, _conclusion(alarm.text))
-            os._exit(1)
+            _exit(f"rank {own.rank} is exiting: {_conclusion(alarm.text)}")
 
     def _log_once(self) -> None:
         if self._alarm is not None and not self._is_told:
@@ -257,6 +262,15 @@ class Watch:
     def _close_links(self) -> None:
         for neighbour in self._neighbours:
             neighbour.link.close()
+
+
+def _exit(message: str) -> None:
+    """End the process from this thread, whatever the others are blocked in."""
+    try:
+        log.error("%s", message)
+        sys.stdout.flush()
+    finally:
+        os._exit(1)
 
 
 def _earliness(ended: Whereabouts) -> tuple[int, int, bool]:
