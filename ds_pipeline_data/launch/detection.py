@@ -26,7 +26,8 @@ class Launch:
         rank: This process's number in the job.
         world_size: The number of ranks.
         local_rank: Its number on its host.
-        master_address: Where rank 0 keeps the job's store. None for a rank that is alone.
+        master_address: Where rank 0 keeps the job's store. None for a rank that is alone, and where the program has
+            set up the process group itself.
         master_port: The store's port.
     """
 

@@ -72,6 +72,14 @@ def join_ranks() -> Launch:
         deepspeed.init_distributed(auto_mpi_discovery=False)
     except dist.DistError as error:
         raise _failure_to_connect(launch, error) from None
+    except RuntimeError as error:
+        # Gloo's failures have no class of their own.
+        if "connectFullMesh" not in str(error):
+            raise
+        raise DataError(
+            f"rank {launch.rank} has found rank 0, but the ranks can't reach each other over gloo. Set "
+            f"GLOO_SOCKET_IFNAME on every host to the interface that joins them. Gloo said: {error}"
+        ) from None
     _launches[dist.group.WORLD] = launch
     return launch
 

@@ -155,6 +155,11 @@ def test_mpirun_from_a_host_without_rank_zero_is_refused_and_the_remedy_works(sh
     assert_one_job(shell.reports(), "mpirun", [1, 0])
 
 
+def test_a_wrong_interface_is_named_while_joining(shell):
+    output = shell("GLOO_SOCKET_IFNAME=lo srun -N2 --kill-on-bad-exit python join.py", fails=True)
+    assert "can't reach each other over gloo. Set GLOO_SOCKET_IFNAME on every host" in output
+
+
 def test_deepspeed_on_a_port_that_is_taken_says_so(shell):
     # SLURM's controller has it.
     output = shell("deepspeed --num_gpus 1 --master_port 6817 join.py", fails=True)
