@@ -105,7 +105,7 @@ def unpack(skeleton: bytes, small: Any, large: Sequence[torch.Tensor]) -> Any:
         dtype = getattr(torch, name)
         count = math.prod(shape)
         if not count:
-            return torch.empty(shape, dtype=dtype)
+            return torch.empty(shape, dtype=dtype, device="cpu")
         return torch.frombuffer(small, dtype=dtype, count=count, offset=offset).view(shape)
 
     return load(skeleton, tensor)

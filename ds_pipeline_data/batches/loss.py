@@ -31,7 +31,7 @@ def count_terms(batch: MicroBatch, loss_terms: Callable[[Any], Any]) -> float:
 
 def loss_scale(micro_batches: int, terms: float) -> torch.Tensor:
     """Undoes the engine's mean over all replicas' micro-batches, and divides by the step's terms instead."""
-    return torch.tensor(micro_batches / terms if terms else 0.0, dtype=torch.float32)
+    return torch.tensor(micro_batches / terms if terms else 0.0, dtype=torch.float32, device="cpu")
 
 
 def causal_lm_terms(labels: torch.Tensor) -> int:

@@ -64,7 +64,7 @@ class Padding:
                 f"pad= fills {name!r} with {fill!r}, which {first_row.dtype} can't hold. Change one of them."
             )
         shape = (len(field), *first_row.shape[:-1], length)
-        padded = torch.full(shape, fill, dtype=first_row.dtype, pin_memory=first_row.is_pinned())
+        padded = torch.full(shape, fill, dtype=first_row.dtype, device="cpu", pin_memory=first_row.is_pinned())
         if is_ragged:
             for target, row in zip(padded, field, strict=True):
                 self._copy_into(target, row)

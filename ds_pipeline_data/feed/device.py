@@ -18,7 +18,15 @@ class PairQueue(Protocol):
 
 def pinned_copy(tensor: torch.Tensor) -> torch.Tensor:
     """A copy in memory that the accelerator can read without the host's help."""
-    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(tensor)
+
+
+def _is_own_pinned_memory(tensor: torch.Tensor) -> bool:
+    """Whether torch will keep the memory from being reused until a copy from it has ended.
+
+    It can't for a tensor that only borrows pinned memory, as the small ones that a stage receives do.
+    """
+    return tensor.is_pinned() and tensor.untyped_storage().resizable()
 
 
 class _Copying(NamedTuple):
@@ -62,7 +70,7 @@ class SideStream:
             return None
         if isinstance(half, tuple):
             return tuple(self._on_device(tensor, copies) for tensor in half)
-        pinned = half if half.is_pinned() else pinned_copy(half)
+        pinned = half if _is_own_pinned_memory(half) else pinned_copy(half)
         copy = pinned.to(self._device, non_blocking=True)
         copies.append(copy)
         return copy

@@ -30,6 +30,7 @@ class Options:
     max_skips: int = 100
     stall_warning: float | None = 60.0
     stall_timeout: float | None = 900.0
+    pin_memory: bool | None = None
 
     @staticmethod
     def of(given: Mapping[str, Any]) -> "Options":
@@ -64,6 +65,7 @@ class Options:
         _require_one_of("pad_side", self.pad_side, ("right", "left"))
         _require_one_of("on_error", self.on_error, ("raise", "skip"))
         _require_one_of("shuffle", self.shuffle, (None, True, False))
+        _require_one_of("pin_memory", self.pin_memory, (None, True, False))
         if not isinstance(self.sharded, Mapping):
             _require_one_of("sharded", self.sharded, (None, True, False))
 

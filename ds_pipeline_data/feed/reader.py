@@ -55,7 +55,7 @@ class Reader:
         self.micro_batch_size = sizes.micro_batch_size
         # The seed of the user's choice: the option, or else their sampler's or generator's.
         self.stated_seed = detected.stated_seed if options.seed is None else options.seed
-        self.pin_memory = detected.pin_memory
+        self.pin_memory = detected.pin_memory if options.pin_memory is None else options.pin_memory
         self.item_size = ItemSize(sizes.micro_batch_size)
         if options.item == "step":
             step_rows = sizes.micro_batch_size * sizes.micro_batches

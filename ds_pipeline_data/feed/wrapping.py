@@ -29,6 +29,7 @@ def wrap(
     max_skips: int = Options.max_skips,
     stall_warning: float | None = Options.stall_warning,
     stall_timeout: float | None = Options.stall_timeout,
+    pin_memory: bool | None = None,
 ) -> PipelineData:
     """Make `source` the iterator for `engine.train_batch(data_iter=...)`. Call it on every rank.
 
@@ -59,6 +60,8 @@ def wrap(
         max_skips: The run raises once it has skipped more samples than this.
         stall_warning: Seconds that a reader may wait for one item before it logs its stacks; None for no limit.
         stall_timeout: Likewise, before it fails.
+        pin_memory: Whether to pin batches, and copy the next one to the accelerator while the engine computes. By
+            default, whether a DataLoader in the source has `pin_memory`. Without an accelerator it does nothing.
 
     Raises:
         DataError: On every rank, if an option is wrong or any reader can't open the source.
@@ -86,5 +89,6 @@ def wrap(
         max_skips=max_skips,
         stall_warning=stall_warning,
         stall_timeout=stall_timeout,
+        pin_memory=pin_memory,
     )
     return PipelineData(source, engine, options)

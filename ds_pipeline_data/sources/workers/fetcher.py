@@ -16,7 +16,7 @@ from ...errors import Interrupted, explain
 from ...serialization import Parcel, unpack
 from ..protocol import place_in_words
 from .samples import Answer, Request, SampleReader
-from .seeding import borrowed_generators
+from .seeding import borrowed_generators, cpu_by_default
 from .stall_watchdog import StallWatchdog
 from .worker_setup import WorkerSetup
 
@@ -141,7 +141,8 @@ class Fetcher:
             timeout=settings.timeout,
             generator=torch.Generator().manual_seed(self._worker_seed),
         )
-        messages = iter(loader)
+        with cpu_by_default():
+            messages = iter(loader)
         self._watchdog.defer_worker_deaths()
         return messages
 

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,25 +12,62 @@ from ...order.seeds import generator_seed
 
 
 def seed_all(seed: int) -> None:
-    """Seed the global generators of python, numpy and torch's CPU with a number of 64 bits."""
+    """Seed the global generators of python, numpy and torch with a number of 64 bits."""
     random.seed(seed)
     # Torch reads the low 32 bits, and would make the same stream from them as numpy.
     np.random.seed(seed >> 32)
     torch.default_generator.manual_seed(seed)
+    # Its state is put back after each batch, so every batch would otherwise draw the same there, and so would dropout.
+    accelerator = _accelerator_in_use()
+    if accelerator is not None:
+        accelerator.manual_seed(seed)
 
 
 @contextmanager
 def borrowed_generators() -> Iterator[None]:
-    """Whatever is done to the global generators inside this context leaves no trace outside it."""
+    """Whatever is done to the global generators inside this context leaves no trace outside it.
+
+    That includes the generator of this rank's device, from which dropout draws, and which `torch.manual_seed` seeds
+    too. Its state is kept by the host, so that saving it doesn't wait for the device. Inside, as in a worker, new
+    tensors are on the CPU by default.
+    """
     python_state = random.getstate()
     numpy_state = np.random.get_state(legacy=False)
     torch_state = torch.default_generator.get_state()
+    accelerator = _accelerator_in_use()
+    accelerator_state = None if accelerator is None else accelerator.get_rng_state()
     try:
-        yield
+        with cpu_by_default():
+            yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
         torch.default_generator.set_state(torch_state)
+        if accelerator is not None:
+            accelerator.set_rng_state(accelerator_state)
+
+
+def cpu_by_default() -> AbstractContextManager[Any]:
+    """A context that undoes `torch.set_default_device`, also for the workers that are forked inside it.
+
+    With an accelerator as the default, torch's samplers and loaders refuse their own generators, and a forked worker
+    dies at its first tensor.
+    """
+    # Naming a default, even the CPU, slows every call of torch.
+    if torch.get_default_device().type == "cpu":
+        return nullcontext()
+    return torch.device("cpu")
+
+
+def _accelerator_in_use() -> Any:
+    """torch's module for the accelerator, such as `torch.cuda`; None if this process hasn't started one.
+
+    A forked worker never has. DeepSpeed's accelerator isn't asked, since data is also read where there is no engine.
+    """
+    module = torch.get_device_module()
+    if module is torch.cpu or not hasattr(module, "is_initialized") or not module.is_initialized():
+        return None
+    return module
 
 
 class PassGenerators:
