@@ -3,7 +3,9 @@
 `tests/test_upstream.py` fails when one of them moves.
 """
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +20,11 @@ from torch.utils.data._utils import signal_handling as _signal_handling
 def default_store() -> dist.Store:
     """The key-value store through which the job's ranks first met."""
     return dist.distributed_c10d._get_default_store()
+
+
+def assert_on_device(condition: torch.Tensor, message: str) -> None:
+    """Fail when the device comes to a condition that is false. On a CPU that is at once, with a `RuntimeError`."""
+    torch._assert_async(condition, message)
 
 
 def collator(on_tensors: Callable[..., Any]) -> Callable[[Any], Any]:
@@ -126,6 +133,62 @@ def initialise_module(model: Any, module: torch.nn.Module) -> None:
     model._init_weights(module)
 
 
+def attention_of(config: Any) -> str | None:
+    """The attention implementation that a transformers config names. Building a model fills in the default."""
+    return config._attn_implementation
+
+
+def set_attention(config: Any, attention: str | None) -> None:
+    """Name an attention implementation in a config, unchecked. Most families look it up at each forward pass."""
+    config._attn_implementation = attention
+
+
+def family_has_attention(config: Any, attention: str) -> bool:
+    """False if a family's causal language model says that it can't use an implementation."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    family = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if "flash" in attention:
+        return bool(family._supports_flash_attn)
+    return bool({"sdpa": family._supports_sdpa, "flex_attention": family._supports_flex_attn}.get(attention, True))
+
+
+def attention_is_installed(attention: str) -> bool:
+    """Whether the package is here that has a version of flash attention, or that loads a kernel from the hub."""
+    from transformers.modeling_flash_attention_utils import FLASH_ATTENTION_COMPATIBILITY_MATRIX
+    from transformers.utils import is_kernels_available
+
+    for version, facts in FLASH_ATTENTION_COMPATIBILITY_MATRIX.items():
+        if attention == f"flash_attention_{version}":
+            return bool(facts["pkg_availability_check"]())
+    return "/" in attention and is_kernels_available()
+
+
+@contextmanager
+def packing_known(is_packed: bool) -> Iterator[None]:
+    """Tell transformers' masks whether rows are packed, which it would find out by reading from the device.
+
+    It has no argument for this, so its function is replaced. Other threads still get its own.
+    """
+    from transformers import masking_utils
+
+    original = masking_utils.find_packed_sequence_indices
+    thread = threading.get_ident()
+
+    def document_numbers(position_ids: torch.Tensor) -> torch.Tensor | None:
+        if threading.get_ident() != thread:
+            return original(position_ids)
+        if not is_packed:
+            return None
+        return (position_ids.diff(prepend=position_ids[:, :1] - 1) != 1).cumsum(-1)
+
+    masking_utils.find_packed_sequence_indices = document_numbers
+    try:
+        yield
+    finally:
+        masking_utils.find_packed_sequence_indices = original
+
+
 # DeepSpeed
 
 
@@ -137,12 +200,27 @@ def skip_shared_memory_op() -> None:
     vars(deepspeed.ops).setdefault("__compatible_ops__", {})["deepspeed_shm_comm"] = False
 
 
-def pipeline_module_with_costs(costs: list[int], **arguments: Any) -> Any:
-    """A PipelineModule partitioned by these costs. To count parameters, DeepSpeed would build every layer."""
+def pipeline_module_with_costs(
+    costs: list[int], run_build: Callable[[range, Callable[[], None]], None] | None = None, **arguments: Any
+) -> Any:
+    """A PipelineModule partitioned by these costs. To count parameters, DeepSpeed would build every layer.
+
+    Args:
+        costs: Of each layer.
+        run_build: Is given the indices of this rank's layers, and a function that builds them, which it must call.
+            That is between the constructor's collectives, and makes none itself.
+        **arguments: Those of `PipelineModule`.
+    """
     from deepspeed.pipe import PipelineModule
 
     class CostedPipelineModule(PipelineModule):
         def _count_layer_params(self) -> list[int]:
             return costs
+
+        def _build(self) -> None:
+            if run_build is None:
+                super()._build()
+            else:
+                run_build(range(self._local_start, self._local_stop), super()._build)
 
     return CostedPipelineModule(partition_method="parameters", **arguments)

@@ -14,6 +14,7 @@ from rich.console import RenderableType
 
 import ds_pipeline_data as dpd
 
+from ..models.attention import AttentionNeedsDeviceError
 from ..models.pipeline import layer_costs
 from ..storage.locations import as_url
 from ..structure import kind_of, leaves
@@ -48,7 +49,16 @@ def _check_config(job: Job, steps: int) -> Report:
     # These are called only for the errors that they raise.
     check_drivers(config)
     engine_settings(job, micro_batches=1)
-    layer_costs(job.model, config.model.stages, config.model.partition)
+    notes = []
+    try:
+        model = job.model
+        attention_is_loaded = True
+    except AttentionNeedsDeviceError:
+        # As on a cluster's login node. All else about it has been checked by now.
+        model = job.split_with("eager")
+        attention_is_loaded = False
+        notes.append(plain(f"{config.model.attention} wasn't loaded, since this host has no accelerator.\n"))
+    layer_costs(model, config.model.stages, config.model.partition)
 
     corpora = summarise_corpora(job)
     options = {
@@ -59,15 +69,16 @@ def _check_config(job: Job, steps: int) -> Report:
     rehearsal = _rehearse(job.source, options, steps, job.steps_per_epoch())
 
     family = job.model_config.model_type
-    parameters = sum(parameter.numel() for parameter in job.model.skeleton.model.parameters())
+    parameters = sum(parameter.numel() for parameter in model.skeleton.model.parameters())
     stages = config.model.stages
     facts = {
         "model": {"family": family, "parameters": parameters, "stages": stages},
+        "attention": {"name": config.model.attention or model.attention, "loaded": attention_is_loaded},
         **corpora.facts,
         **rehearsal.facts,
     }
     verdict = plain(f"The config is valid: {family}, {parameters:,} parameters, splits into {stages} stages.\n")
-    return Report(facts, [verdict, *corpora.display, *rehearsal.display])
+    return Report(facts, [verdict, *notes, *corpora.display, *rehearsal.display])
 
 
 def _check_loader(target: str, overrides: Sequence[str], steps: int) -> Report:

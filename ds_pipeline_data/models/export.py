@@ -18,6 +18,7 @@ from ..engines.records import TIED
 from ..errors import DataError
 from ..storage.locations import open_store
 from ..storage.store import Sink, StorageError, Store
+from .attention import with_attention
 from .layer_plans import TIED_LAYER_KEY
 from .layers import name_in_model
 from .skeleton import weightless
@@ -60,7 +61,8 @@ def export_model(
     target = store.location
     if _is_taken(store):
         raise DataError(f"{target} exists and isn't empty. Export to a new folder.")
-    model = _whole_model(checkpoint, config)
+    with torch.device("cpu"):
+        model = _whole_model(checkpoint, config)
     _require_finite(model, checkpoint)
     try:
         with _scratch_folder(target) as scratch:
@@ -131,6 +133,8 @@ def _require_finite(model: PreTrainedModel, checkpoint: Checkpoint) -> None:
 
 def _whole_model(checkpoint: Checkpoint, config: PreTrainedConfig) -> PreTrainedModel:
     """The unsplit model, with the checkpoint's own tensors as its weights."""
+    # What it was trained with may need an accelerator, and leaves no trace in the files.
+    config = with_attention(config, None)
     plans = split_model(config).plans
     weights = {}
     for stored_name, tensor in read_weights(checkpoint):

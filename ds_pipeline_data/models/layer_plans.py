@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from .. import upstream
 from .layers import DecoderLayer, Embedding, Entrance, Exit, FillWeights, Head, Layer, tied_head
 from .skeleton import Skeleton, count_parameters
 
@@ -51,6 +52,11 @@ class SplitModel:
             plans.append(LayerPlan(DecoderLayer, [f"{skeleton.layers_name}.{index}"], index))
         plans += [LayerPlan(Exit, skeleton.after), LayerPlan(Head, [skeleton.head_name])]
         return SplitModel(skeleton, plans)
+
+    @property
+    def attention(self) -> str | None:
+        """The attention implementation that the layers use, by transformers' name for it."""
+        return upstream.attention_of(self.skeleton.model.config)
 
     def build(self, plan: LayerPlan, fill: FillWeights) -> Layer:
         """Build one of `plans`. `fill(name, module)` gives each of its modules their weights."""

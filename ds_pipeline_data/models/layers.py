@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
+from .documents import plain_positions
 from .skeleton import Skeleton
 
 # The hidden states and the positions. The engine takes only a plain tuple.
@@ -55,10 +56,11 @@ class Embedding(Layer):
         """Takes `input_ids`, or `(input_ids, position_ids)` with positions that start again at each document."""
         if isinstance(inputs, torch.Tensor):
             tokens = inputs
-            positions = torch.arange(tokens.shape[1], device=tokens.device).repeat(len(tokens), 1)
+            positions = plain_positions(tokens)
         else:
             tokens = inputs[0]
             positions = inputs[1]
+            self.skeleton.rows.check(positions)
         return self.held[0](tokens), positions
 
 

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
+from torch import nn
 
 from .. import upstream
 from ..batches.loss import causal_lm_loss
 from ..errors import DataError
+from ..launch import from_every_rank, on_every_rank
 from .layer_plans import TIED_LAYER_KEY, SplitModel
 from .layers import DecoderLayer, FillWeights, tied_head
+from .weight_files import WeightFiles
 from .weights import fresh_weights, pretrained_weights
 
 if TYPE_CHECKING:
@@ -32,8 +36,9 @@ def pipeline_module(
 ) -> PipelineModule:
     """Build this rank's part of a split model, as the `PipelineModule` to give to `deepspeed.initialize`.
 
-    Call it on every rank, after `deepspeed.init_distributed`. Each rank builds and reads only its own layers. The
-    module's inputs are `input_ids`, or `(input_ids, position_ids)`, and its loss is `causal_lm_loss`.
+    Call it on every rank, after `deepspeed.init_distributed`. Each rank downloads, builds and reads only its own
+    layers, for as long as that takes. The module's inputs are `input_ids`, or `(input_ids, position_ids)`, and its
+    loss is `causal_lm_loss`.
 
     Args:
         model: From `split_model`.
@@ -45,7 +50,8 @@ def pipeline_module(
         activation_checkpointing: Whether to recompute each decoder layer in the backward pass, to save memory.
 
     Raises:
-        DataError: If there are too many stages, or the weights are missing, damaged or don't fit the model.
+        DataError: On every rank, if there are too many stages; or if any rank's weights can't be downloaded, are
+            missing or damaged, or don't fit the model.
 
     Example:
         On each of two ranks:
@@ -55,13 +61,11 @@ def pipeline_module(
         >>> config = model_config(None, {"model_type": "gpt2", "n_layer": 2, "n_embd": 48})
         >>> module = pipeline_module(split_model(config), stages=2, seed=1)
     """
-    if weights is None:
-        fill = fresh_weights(model.skeleton, seed, dtype)
-    else:
-        fill = pretrained_weights(model.skeleton, weights, dtype)
+    builder = _StageBuilder(model, weights, seed, dtype)
     module = upstream.pipeline_module_with_costs(
         layer_costs(model, stages, partition),
-        layers=_layer_specs(model, fill),
+        builder.run,
+        layers=_layer_specs(model, builder.fill),
         num_stages=stages,
         loss_fn=causal_lm_loss,
         activation_checkpoint_interval=int(activation_checkpointing),
@@ -71,6 +75,50 @@ def pipeline_module(
         # Without this mark, DeepSpeed clips by the norm of the first stage's gradients alone.
         parameter.model_parallel = not parameter.ds_pipe_replicated
     return module
+
+
+class _StageBuilder:
+    """Gets this rank's weights and has its layers built, once DeepSpeed has said which they are.
+
+    Both may take long or fail on one rank. The others wait for it here, and not in the broadcast of the tied weights
+    that comes next, which would time out and could give no cause.
+    """
+
+    def __init__(self, model: SplitModel, weights: str | None, seed: int, dtype: torch.dtype) -> None:
+        self._model = model
+        self._weights = weights
+        self._dtype = dtype
+        # With `weights`, `run` replaces it.
+        self._fill = fresh_weights(model.skeleton, seed, dtype)
+
+    def fill(self, name: str, module: nn.Module) -> None:
+        self._fill(name, module)
+
+    def run(self, own_layers: range, build: Callable[[], None]) -> None:
+        if self._weights is not None:
+            revisions = from_every_rank(partial(self._download, self._weights, own_layers), "downloading the weights")
+            _require_one_revision(self._weights, revisions)
+        on_every_rank(build, "building the layers")
+
+    def _download(self, weights: str, own_layers: range) -> str | None:
+        """Returns the hub's commit that the files are of."""
+        skeleton = self._model.skeleton
+        modules = [name for index in own_layers for name in self._model.plans[index].names]
+        if skeleton.tied and skeleton.head_name in modules:
+            modules.append(skeleton.embedding_name)
+        files = WeightFiles(weights)
+        self._fill = pretrained_weights(skeleton, files, self._dtype, modules)
+        return files.revision
+
+
+def _require_one_revision(weights: str, revisions: list[str | None]) -> None:
+    """A host that can't reach the hub uses what its cache has, which may be older than what the others have."""
+    for rank, revision in enumerate(revisions):
+        if revision != revisions[0]:
+            raise DataError(
+                f"the ranks have different versions of {weights}: rank 0 has {revisions[0] or 'a folder'}, and rank "
+                f"{rank} has {revision or 'a folder'}. Let every host reach the hub, or give all the same folder."
+            )
 
 
 def _layer_specs(model: SplitModel, fill: FillWeights) -> list[LayerSpec]:

@@ -12,7 +12,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 import torch
 from torch import nn
 
+from .. import upstream
 from ..errors import DataError
+from .attention import is_flash
+from .documents import RowContents
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -98,16 +101,17 @@ class _Placement(NamedTuple):
 
 @dataclass(frozen=True)
 class _RecordedCalls:
-    """Every decoder layer's arguments for one micro-batch, which is recognised by the address of its positions."""
+    """Every decoder layer's arguments for one micro-batch, which is recognised by the memory of its positions."""
 
-    # Kept alive, so that their address can't come to mean other positions.
+    # Kept alive, so that their memory can't come to hold other positions.
     positions: torch.Tensor
     dtype: torch.dtype
     calls: list[LayerCall]
 
     def is_for(self, hidden: torch.Tensor, positions: torch.Tensor) -> bool:
         return (
-            positions.data_ptr() == self.positions.data_ptr()
+            positions.untyped_storage() is self.positions.untyped_storage()
+            and positions.storage_offset() == self.positions.storage_offset()
             and positions.shape == self.positions.shape
             and hidden.dtype == self.dtype
         )
@@ -125,6 +129,7 @@ class Skeleton:
     Args:
         config: The model's config.
         layers_return_tuples: Whether the family's decoder layers return a tuple, as their stubs then must.
+        rows: What is known of the rows that the model will be given.
 
     Attributes:
         model: The model without weights.
@@ -134,7 +139,8 @@ class Skeleton:
         before, after: The names of the outer modules with weights that run before the decoder layers, and after them.
     """
 
-    def __init__(self, config: PreTrainedConfig, layers_return_tuples: bool) -> None:
+    def __init__(self, config: PreTrainedConfig, layers_return_tuples: bool, rows: RowContents) -> None:
+        self.rows = rows
         self.model = weightless(config)
         self.layers_name = decoder_layers_name(self.model)
         layers = self.model.get_submodule(self.layers_name)
@@ -168,6 +174,10 @@ class Skeleton:
         _replace_forward(head, self._head_stub)
         for index, layer in enumerate(layers):
             _replace_forward(layer, partial(self._layer_stub, index))
+        for module in self._outer_modules:
+            # It would read from the device, to look for padding among tokens that only stand in for the real ones.
+            if hasattr(module, "warn_if_padding_and_no_attention_mask"):
+                vars(module)["warn_if_padding_and_no_attention_mask"] = lambda *_: None
         self.before = self._find_modules_before_layers()
         self.after = self._find_modules_after_layers(self.before)
 
@@ -188,7 +198,7 @@ class Skeleton:
     ) -> torch.Tensor:
         """From the embedding's output to the first decoder layer's input. `weights` are those of `before`."""
         stubs = _Stubs(layer=_exit_with, head=_exit_with, embedded=embedded)
-        return self._run(stubs, positions, weights, training)
+        return self._run_without_attention(stubs, positions, weights, training)
 
     def layer_call(self, index: int, hidden: torch.Tensor, positions: torch.Tensor) -> LayerCall:
         """What the model would give decoder layer `index`. One run serves all of a stage's layers for a micro-batch."""
@@ -200,17 +210,17 @@ class Skeleton:
         self, hidden: torch.Tensor, positions: torch.Tensor, weights: Weights, training: bool
     ) -> torch.Tensor:
         """From the last decoder layer's output to the head's input. `weights` are those of `after`."""
-        stubs = _Stubs(layer=lambda *_: hidden, head=_exit_with, embedded=self._zero_embeddings(hidden, positions))
-        return self._run(stubs, positions, weights, training)
+        stubs = _Stubs(layer=lambda *_: hidden, head=_exit_with, embedded=self._zero_embeddings(hidden))
+        return self._run_without_attention(stubs, positions, weights, training)
 
     def after_head(self, logits: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         """What the model does to the head's output, such as scaling or capping it."""
         stubs = _Stubs(
             layer=lambda hidden, *_: hidden,
             head=lambda _: logits,
-            embedded=self._zero_embeddings(logits, positions),
+            embedded=self._zero_embeddings(logits),
         )
-        return self._run(stubs, positions, weights={}, training=False)
+        return self._run_without_attention(stubs, positions, weights={}, training=False)
 
     def _record_layer_calls(self, hidden: torch.Tensor, positions: torch.Tensor) -> _RecordedCalls:
         """Run the forward as far as the last decoder layer, with stubs that note their arguments."""
@@ -222,22 +232,48 @@ class Skeleton:
                 _exit_with(states)
             return states
 
-        stubs = _Stubs(layer=record, head=_exit_with, embedded=self._zero_embeddings(hidden, positions))
-        with torch.no_grad():
-            self._run(stubs, positions, weights={}, training=False)
+        stubs = _Stubs(layer=record, head=_exit_with, embedded=self._zero_embeddings(hidden))
+        if is_flash(upstream.attention_of(self.model.config)):
+            for_attention = self.rows.flash_arguments(positions, len(hidden))
+            needs_mask = False
+        else:
+            for_attention = {}
+            needs_mask = self.rows.need_mask(positions)
+        with torch.no_grad(), upstream.packing_known(needs_mask):
+            self._run(stubs, positions, weights={}, training=False, **for_attention)
         return _RecordedCalls(positions, hidden.dtype, calls)
 
     # Running the model's forward
 
-    def _run(self, stubs: _Stubs, positions: torch.Tensor, weights: Weights, training: bool) -> torch.Tensor:
+    def _run_without_attention(
+        self, stubs: _Stubs, positions: torch.Tensor, weights: Weights, training: bool
+    ) -> torch.Tensor:
+        """A run whose masks no layer gets. So it makes the cheapest, which for most models is none."""
+        with ExitStack() as settings:
+            settings.enter_context(upstream.packing_known(False))
+            # Flex attention always makes a mask, and compiles code to do so.
+            if upstream.attention_of(self.model.config) == "flex_attention":
+                upstream.set_attention(self.model.config, "sdpa")
+                settings.callback(upstream.set_attention, self.model.config, "flex_attention")
+            return self._run(stubs, positions, weights, training)
+
+    def _run(
+        self, stubs: _Stubs, positions: torch.Tensor, weights: Weights, training: bool, **for_attention: Any
+    ) -> torch.Tensor:
         """Run the forward until a stub ends it, or else to its logits, on the device and dtype of `stubs.embedded`."""
         self._place(_Placement(stubs.embedded.device, stubs.embedded.dtype))
         # `model.train()` would walk every decoder layer too, and setting a module's attribute is slow.
         for module in self._outer_modules:
             if module.training != training:
                 module.training = training
+        positions = positions.expand(len(stubs.embedded), -1)
         # With a cache or a mask, transformers wouldn't keep packed documents apart.
-        inputs = {"input_ids": torch.ones_like(positions), "position_ids": positions, "use_cache": False}
+        inputs = {
+            "input_ids": torch.ones_like(positions),
+            "position_ids": positions,
+            "use_cache": False,
+            **for_attention,
+        }
         all_weights = {**self._zero_weights, **weights}
         self._stubs = stubs
         try:
@@ -259,9 +295,9 @@ class Skeleton:
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(placement.device))
 
-    def _zero_embeddings(self, like: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    def _zero_embeddings(self, like: torch.Tensor) -> torch.Tensor:
         """An output of the embedding for a run whose result doesn't depend on it."""
-        return like.new_zeros(*positions.shape, self._embedding_width)
+        return like.new_zeros(*like.shape[:2], self._embedding_width)
 
     def _embedding_stub(self, *_arguments: object, **_keywords: object) -> torch.Tensor:
         assert self._stubs is not None

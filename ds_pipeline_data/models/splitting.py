@@ -2,13 +2,27 @@
 
 from __future__ import annotations
 
+import copy
+from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 
+from .. import upstream
 from ..errors import DataError
+from ..feed.options import optional_whole_number
+from .attention import (
+    FlashStandIn,
+    check_known,
+    for_trial,
+    is_flash,
+    load_attention,
+    with_attention,
+    without_precision_warning,
+)
 from .configs import shrunken
+from .documents import RowContents
 from .layer_plans import SplitModel
 from .skeleton import Skeleton, UnsplittableError, decoder_layers_name
 from .weights import assign_weights
@@ -23,23 +37,37 @@ _FIRST_DOCUMENT = 5
 _SECOND_DOCUMENT = 7
 
 
-def split_model(config: PreTrainedConfig, *, packed: bool = False) -> SplitModel:
+def split_model(
+    config: PreTrainedConfig,
+    *,
+    packed: bool = False,
+    documents_per_row: int | None = None,
+    attention: str | None = None,
+) -> SplitModel:
     """Describe a causal language model as pipeline layers, without building or loading any weights.
 
     It first builds a shrunken model with the same config, and checks that it gives the same logits and loss split as
-    whole. The global random generators are left as they were.
+    whole. That trial runs on the CPU, with SDPA or eager attention; for flash attention also with a stand-in that is
+    told only what the kernel will be. The global random generators and `config` are left as they were.
 
     Args:
         config: The model's transformers config, as from `model_config`.
         packed: Whether rows will hold several documents, told apart by their `position_ids`. The trial then also
             checks that they don't attend to each other.
+        documents_per_row: The most documents that a row will hold, not counting positions of 0 at its end, which are
+            padding. With 1, attention gets no mask for them. A row with more fails an assertion on the device.
+            Without this number each stage reads a micro-batch's `position_ids` once, for which the host waits;
+            unless the rows are `packed` and attention takes a mask.
+        attention: One of transformers' implementations, such as "sdpa", "eager", "flash_attention_2" or
+            "flex_attention". By default the one that `config` names, and else the family's.
 
     Raises:
-        DataError: If the model has an auxiliary loss, or fails the trial. The message names the family and the reason.
+        DataError: If the model has an auxiliary loss, or fails the trial; the message names the family and the reason.
+            Also if the attention implementation is unknown, isn't one of the family's, or can't be loaded.
 
     Example:
         >>> config = model_config(None, {"model_type": "llama", "num_hidden_layers": 2, "hidden_size": 256})
-        >>> split_model(config, packed=True).plans[2].names
+        >>> split_model(config, packed=True, attention="sdpa").plans[2].names
         ['model.layers.0']
     """
     for setting in _AUXILIARY_LOSS_SETTINGS:
@@ -47,20 +75,37 @@ def split_model(config: PreTrainedConfig, *, packed: bool = False) -> SplitModel
             raise UnsplittableError(
                 config, f"its auxiliary loss would be dropped. To train without it, set model.config.{setting} to 0"
             )
+    documents_per_row = optional_whole_number("documents_per_row", documents_per_row, 1)
+    if documents_per_row is not None and documents_per_row > 1:
+        packed = True
+    if attention is None:
+        attention = upstream.attention_of(config)
     try:
-        with torch.random.fork_rng(devices=[]), torch.no_grad():
-            # So that every rank comes to the same verdict.
+        # On the CPU whatever the default device, and from one seed, so that every rank comes to the same verdict.
+        with torch.device("cpu"), torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.default_generator.manual_seed(0)
-            trial = _Trial(shrunken(config))
-            trial.check_logits()
-            trial.check_loss()
-            if packed:
-                trial.check_documents_stay_apart()
-            return SplitModel.of(Skeleton(config, trial.layers_return_tuples))
+            return _split_after_trial(config, RowContents(packed, documents_per_row), attention)
     except DataError:
         raise
     except Exception as error:
         raise UnsplittableError(config, f"a trial failed with {type(error).__name__}: {str(error)[:300]}") from error
+
+
+def _split_after_trial(config: PreTrainedConfig, rows: RowContents, attention: str | None) -> SplitModel:
+    small = shrunken(config)
+    if attention is not None:
+        check_known(attention, small)
+    trial = _Trial(with_attention(small, for_trial(attention)))
+    trial.check_logits()
+    trial.check_loss()
+    if rows.packed:
+        trial.check_documents_stay_apart()
+    if is_flash(attention):
+        trial.check_flash_is_told_enough(rows.packed)
+    if attention is not None:
+        attention = load_attention(attention, small)
+    with without_precision_warning() if is_flash(attention) else nullcontext():
+        return SplitModel.of(Skeleton(with_attention(config, attention), trial.layers_return_tuples, rows))
 
 
 class _Trial:
@@ -81,10 +126,15 @@ class _Trial:
         self._tokens = torch.randint(1, vocabulary, (_TRIAL_ROWS, _FIRST_DOCUMENT + _SECOND_DOCUMENT))
         self._expected = self._whole(input_ids=self._tokens, labels=self._tokens, use_cache=False)
         self.layers_return_tuples = not isinstance(layer_outputs[0], torch.Tensor)
-        self._split = SplitModel.of(Skeleton(config, self.layers_return_tuples))
+        self._split = self._new_split()
+
+    def _new_split(self) -> SplitModel:
+        """With a config of its own, so that its attention can be changed and the whole model's not."""
+        config = copy.deepcopy(self._config)
+        return SplitModel.of(Skeleton(config, self.layers_return_tuples, RowContents(packed=True)))
 
     def check_logits(self) -> None:
-        if not self._split_ends_with(self._expected.logits, self._tokens):
+        if not self._ends_with(self._split, self._expected.logits, self._tokens):
             raise UnsplittableError(
                 self._config, "its layers pass on more than hidden states, so the logits would differ"
             )
@@ -99,18 +149,38 @@ class _Trial:
             )
 
     def check_documents_stay_apart(self) -> None:
-        """The second document of a packed row must get the logits that it gets alone."""
-        positions = torch.cat([torch.arange(_FIRST_DOCUMENT), torch.arange(_SECOND_DOCUMENT)]).repeat(_TRIAL_ROWS, 1)
-        alone = self._whole(input_ids=self._tokens[:, _FIRST_DOCUMENT:], use_cache=False)
-        if not self._split_ends_with(alone.logits, (self._tokens, positions)):
+        if not self._keeps_documents_apart(self._split):
             raise UnsplittableError(self._config, "packed documents would attend to each other. Use `packing: none`")
 
-    def _split_ends_with(
-        self, expected: torch.Tensor, inputs: torch.Tensor | tuple[torch.Tensor, torch.Tensor]
+    def check_flash_is_told_enough(self, packed: bool) -> None:
+        """Flash attention gets no mask, so all that the family's masks say must reach it as arguments."""
+        split = self._new_split()
+        stand_in = FlashStandIn()
+        stand_in.install(split.skeleton.model.config)
+        gives_same_logits = self._ends_with(split, self._expected.logits, self._tokens)
+        if stand_in.was_called and not gives_same_logits:
+            raise UnsplittableError(
+                self._config, "flash attention wouldn't be told all that its masks say. Leave model.attention out"
+            )
+        if packed and not self._keeps_documents_apart(split):
+            raise UnsplittableError(
+                self._config,
+                "with flash attention, packed documents would attend to each other. Leave model.attention out, or use "
+                "`packing: none`",
+            )
+
+    def _keeps_documents_apart(self, split: SplitModel) -> bool:
+        """Whether the second document of a packed row gets the logits that it gets alone."""
+        positions = torch.cat([torch.arange(_FIRST_DOCUMENT), torch.arange(_SECOND_DOCUMENT)]).repeat(_TRIAL_ROWS, 1)
+        alone = self._whole(input_ids=self._tokens[:, _FIRST_DOCUMENT:], use_cache=False)
+        return self._ends_with(split, alone.logits, (self._tokens, positions))
+
+    def _ends_with(
+        self, split: SplitModel, expected: torch.Tensor, inputs: torch.Tensor | tuple[torch.Tensor, torch.Tensor]
     ) -> bool:
-        """Whether the split model's logits for the last tokens of `inputs` are the `expected` ones."""
+        """Whether a split model's logits for the last tokens of `inputs` are the `expected` ones."""
         weights = self._whole.state_dict()
-        logits = self._split.logits(partial(assign_weights, tensor_for=weights.__getitem__), inputs)
+        logits = split.logits(partial(assign_weights, tensor_for=weights.__getitem__), inputs)
         tokens = expected.shape[1]
         return torch.allclose(logits[:, -tokens:], expected, atol=1e-3, rtol=1e-3)
 

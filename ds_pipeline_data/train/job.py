@@ -13,6 +13,7 @@ import ds_pipeline_data as dpd
 from ..corpus import Corpus, CorpusSpec, TextStream, load_tokenizer, open_corpus
 from ..corpus.rows import PADDING, TokenRow
 from ..models import SplitModel, model_config, split_model
+from ..models.attention import is_flash
 from .schema import Config
 
 if TYPE_CHECKING:
@@ -67,7 +68,18 @@ class Job:
 
     @cached_property
     def model(self) -> SplitModel:
-        return split_model(self.model_config, packed=self._uses_packing("best_fit"))
+        return self.split_with(self.config.model.attention)
+
+    def split_with(self, attention: str | None) -> SplitModel:
+        """The model with this attention implementation, told what the run's rows hold."""
+        if not self._uses_packing("best_fit"):
+            return split_model(self.model_config, documents_per_row=1, attention=attention)
+        packed = split_model(self.model_config, packed=True, attention=attention)
+        if is_flash(attention) or all(spec.how_packed == "best_fit" for spec in self.config.data.sources.values()):
+            return packed
+        # The trial above has shown that packed rows are safe. But many micro-batches won't be packed, and a mask for
+        # each of them would cost more than reading the positions does.
+        return split_model(self.model_config, attention=attention)
 
     # The data
 
@@ -119,6 +131,7 @@ class Job:
             "seed": self.config.seed,
             "stall_warning": self.config.data.stall_warning,
             "stall_timeout": self.config.data.stall_timeout,
+            "pin_memory": self.config.data.pin_memory,
         }
         # Any other packing gives rows that are padded already.
         if self._uses_packing("none"):

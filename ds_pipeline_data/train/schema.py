@@ -23,6 +23,8 @@ class Model:
     # What to even out among the stages: "parameters" or "layers".
     partition: str = "parameters"
     activation_checkpointing: bool = False
+    # One of transformers' implementations; by default the family's.
+    attention: str | None = None
 
 
 @dataclass
@@ -49,6 +51,8 @@ class Data:
     # Both in seconds.
     stall_warning: float = 60.0
     stall_timeout: float = 900.0
+    # Whether batches go to an accelerator from pinned memory, while the engine computes.
+    pin_memory: bool = True
 
     @property
     def has_streams(self) -> bool:

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable
 
 from ..errors import DataError
+from ..models.attention import is_flash
 from ..storage.locations import as_url, open_store
 from .schema import Config
 
@@ -40,6 +41,7 @@ _DERIVED_DEEPSPEED_KEYS = {
     "gradient_accumulation_steps": "train.global_batch_size",
     "train_micro_batch_size_per_gpu": "train.micro_batch_size",
 }
+_HALF_PRECISION_SECTIONS = ("bf16", "bfloat16", "fp16", "torch_autocast")
 # Each of these is a path or a URL, or unset.
 _LOCATIONS = ("output_dir", "stop.file", "checkpoint.request_file")
 _SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2")
@@ -55,6 +57,7 @@ def check_values(config: Config) -> None:
     _check_data(config)
     _check_training(config)
     _check_deepspeed(config)
+    _check_attention(config)
     _try_locations(config, as_url)
 
 
@@ -160,6 +163,16 @@ def _check_deepspeed(config: Config) -> None:
         raise _invalid("deepspeed.scheduler", "set", "So is train.warmup_steps or train.decay: keep one schedule")
     if config.train.lr_scale != 1 and "scheduler" in config.deepspeed:
         raise _invalid("train.lr_scale", config.train.lr_scale, "It doesn't reach deepspeed.scheduler: leave it out")
+
+
+def _check_attention(config: Config) -> None:
+    """That flash attention gets half precision. Which implementations there are is for transformers to say, later."""
+    attention = config.model.attention
+    if not is_flash(attention):
+        return
+    sections = [config.deepspeed.get(name) for name in _HALF_PRECISION_SECTIONS]
+    if not any(isinstance(section, dict) and section.get("enabled") for section in sections):
+        raise _invalid("model.attention", attention, "It needs half precision: set deepspeed.bf16.enabled=true")
 
 
 def accumulation_steps(config: Config, world_size: int) -> int:
