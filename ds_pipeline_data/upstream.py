@@ -201,7 +201,7 @@ def skip_shared_memory_op() -> None:
 
 
 def pipeline_module_with_costs(
-    costs: list[int], run_build: Callable[[range, Callable[[], None]], None] | None = None, **arguments: Any
+    costs: list[int], run_build: Callable[[range, Callable[[], None]], None], **arguments: Any
 ) -> Any:
     """A PipelineModule partitioned by these costs. To count parameters, DeepSpeed would build every layer.
 
@@ -218,9 +218,6 @@ def pipeline_module_with_costs(
             return costs
 
         def _build(self) -> None:
-            if run_build is None:
-                super()._build()
-            else:
-                run_build(range(self._local_start, self._local_stop), super()._build)
+            run_build(range(self._local_start, self._local_stop), super()._build)
 
     return CostedPipelineModule(partition_method="parameters", **arguments)

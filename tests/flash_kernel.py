@@ -3,7 +3,8 @@
 import contextlib
 import itertools
 import sys
-import types
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 from unittest import mock
 
 import torch
@@ -61,12 +62,14 @@ def flash_attention_2():
         calls.append(edges)
         return torch.cat([_attend(q[span], k[span], v[span], softmax_scale, window_size, softcap) for span in spans])
 
-    package = types.ModuleType("flash_attn")
+    package = module_from_spec(ModuleSpec("flash_attn", None))
     vars(package).update(
         flash_attn_func=flash_attn_func, flash_attn_varlen_func=flash_attn_varlen_func, flash_attn_with_kvcache=None
     )
-    padding = types.ModuleType("flash_attn.bert_padding")
+    padding = module_from_spec(ModuleSpec("flash_attn.bert_padding", None))
     vars(padding).update(pad_input=None, unpad_input=None)
+    # transformers keeps its first answer, which must be the true one.
+    flash_utils.flash_attn_supports_top_left_mask()
     sys.modules.update({"flash_attn": package, "flash_attn.bert_padding": padding})
     try:
         with (

@@ -1,5 +1,6 @@
 """Each private name that we use is where we expect it, and does what we expect."""
 
+import importlib.util
 import inspect
 import itertools
 import multiprocessing
@@ -93,6 +94,23 @@ def test_transformers_renames_and_initialises():
     assert not linear.bias.any()
 
 
+def test_an_assertion_on_the_device_fails_with_its_message():
+    upstream.assert_on_device(torch.tensor(True), "fine")
+    with pytest.raises(RuntimeError, match="too many"):
+        upstream.assert_on_device(torch.tensor(False), "too many")
+
+
+def test_transformers_says_which_attention_a_model_has_and_could_have():
+    config = config_of("llama")
+    upstream.set_attention(config, "eager")
+    assert upstream.attention_of(weightless(config).config) == "eager"
+    assert upstream.attention_of(weightless(config_of("llama")).config) == "sdpa"
+    for attention in ("sdpa", "flex_attention", "flash_attention_2"):
+        assert upstream.family_has_attention(config, attention)
+        assert not upstream.family_has_attention(config_of("bloom"), attention)
+    assert upstream.attention_is_installed("flash_attention_2") == bool(importlib.util.find_spec("flash_attn"))
+
+
 def job_facts():
     from deepspeed.comm.torch import build_shm_op
     from deepspeed.pipe import LayerSpec
@@ -100,8 +118,15 @@ def job_facts():
     assert "__compatible_ops__" in inspect.getsource(build_shm_op)
     upstream.default_store().set(str(rank()), "there")
     layers = [LayerSpec(Block, index) for index in range(4)]
-    return upstream.pipeline_module_with_costs([9, 1, 1, 1], layers=layers, num_stages=2).parts
+    own_layers = []
+
+    def run_build(indices, build):
+        own_layers.extend(indices)
+        build()
+
+    module = upstream.pipeline_module_with_costs([9, 1, 1, 1], run_build, layers=layers, num_stages=2)
+    return module.parts, own_layers, len(module.forward_funcs)
 
 
 def test_the_jobs_store_and_a_partition_by_our_costs():
-    assert launch(2, job_facts).results == [[0, 1, 4]] * 2
+    assert launch(2, job_facts).results == [([0, 1, 4], [0], 1), ([0, 1, 4], [1, 2, 3], 3)]

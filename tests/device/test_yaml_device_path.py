@@ -2,7 +2,9 @@
 
 import collections
 import contextlib
+import inspect
 import json
+import traceback
 from unittest import mock
 
 import pytest
@@ -12,6 +14,7 @@ from flash_kernel import flash_attention_2
 from harness import launch
 from host_syncs import host_syncs
 from torch.overrides import TorchFunctionMode
+from torch.utils._device import DeviceContext
 from yaml_runs import by_name, run_here
 
 from ds_pipeline_data import upstream
@@ -51,6 +54,22 @@ class Streams(TorchFunctionMode):
         self.counts["waits"] += 1
 
 
+class MetaByDefault(DeviceContext):
+    """`torch.set_default_device("meta")`, but not for DeepSpeed, which couldn't train there as it does on a GPU."""
+
+    def __init__(self):
+        super().__init__("meta")
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        for frame, _line in traceback.walk_stack(inspect.currentframe()):
+            package = frame.f_globals.get("__name__", "").split(".")[0]
+            if package == "ds_pipeline_data":
+                return super().__torch_function__(function, types, args, kwargs)
+            if package == "deepspeed":
+                break
+        return function(*args, **(kwargs or {}))
+
+
 @contextlib.contextmanager
 def syncs_in_layers():
     """Yields a list that gets the host syncs in the forward pass of every pipeline layer, recomputed or not."""
@@ -70,6 +89,7 @@ def runs(folder):
     def answers(name, packing):
         return f"data.sources.{name}={{path: {folder / 'pairs.jsonl'}, prompt: q, completion: a, packing: {packing}}}"
 
+    cache = f"data.cache_dir={folder / 'cache'}"
     packed = [answers("docs", "best_fit"), BF16]
     settings = {
         "padded": [answers("docs", "none")],
@@ -86,10 +106,14 @@ def runs(folder):
             mock.patch("ds_pipeline_data.feed.pipeline_data.accelerator_with_streams", return_value=streams),
             syncs_in_layers() as syncs,
         ):
-            outcome = run_here(folder / name, f"train.steps={STEPS}", f"data.cache_dir={folder / 'cache'}", *overrides)
+            outcome = run_here(folder / name, f"train.steps={STEPS}", cache, *overrides)
         assert outcome.code == 0, outcome.log
         losses = [line["loss"] for line in outcome.metrics]
         found[name] = {"losses": losses, "kernel": kernel_calls, "streams": streams.counts, "syncs": syncs}
+    with MetaByDefault():
+        outcome = run_here(folder / "default", f"train.steps={STEPS}", cache, *settings["padded"])
+    assert outcome.code == 0, outcome.log
+    found["another default device"] = [line["loss"] for line in outcome.metrics]
     return found
 
 
@@ -129,6 +153,10 @@ def test_no_layer_makes_the_host_wait(found, name):
 
 def test_a_mixture_of_packed_and_plain_rows_reads_each_micro_batchs_positions_once(found):
     assert [rank["syncs"].count("cpu in _count_on_host") for rank in found["mixed"]] == [STEPS, STEPS]
+
+
+def test_a_run_trains_and_saves_with_another_default_device(found):
+    assert found["another default device"] == [rank["losses"] for rank in found["padded"]]
 
 
 def test_a_run_with_flash_attention_is_exported_where_there_is_none(found, folder, capsys):

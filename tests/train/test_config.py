@@ -32,6 +32,8 @@ QUICKSTART = ROOT / "configs/quickstart.yaml"
         ("data.sources.more.weight=1", "data.sources.more.path is None"),
         ("data.skip_steps=[[5,2]]", "data.skip_steps is"),
         ("stop.signals=[SIGKILL]", "stop.signals is 'SIGKILL'"),
+        ("model.attention=flash_attention_3", "model.attention is 'flash_attention_3'. It needs half precision"),
+        ("data.pin_memory=maybe", "data.pin_memory: Value 'maybe'"),
         ("deepspeed.train_batch_size=8", "Set train.global_batch_size instead"),
         ("deepspeed.zero_optimization.stage=2", "only 0 or 1"),
     ],
