@@ -46,14 +46,19 @@ def check_known(attention: str, small: PreTrainedConfig) -> None:
     """Raise `DataError` unless transformers has this implementation for the family. Nothing is loaded."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    # One that is given no mask is for generation, or would take no notice of windows and documents.
-    usable = {"eager", *AttentionInterface()} & set(AttentionMaskInterface())
-    known = sorted(usable - {_STAND_IN})
-    if attention not in known and not _is_hub_kernel(attention):
+    masks = AttentionMaskInterface()
+    # One that gets neither a mask nor the documents' edges would take no notice of them.
+    known = sorted(
+        name
+        for name in {"eager", *AttentionInterface()} - {_STAND_IN}
+        if name in masks and (is_flash(name) or masks[name] is not masks["flash_attention_2"])
+    )
+    is_hub_kernel = "/" in attention and is_flash(attention)
+    if attention not in known and not is_hub_kernel:
         nearest = difflib.get_close_matches(attention, known, 1, cutoff=0)[0]
         raise DataError(
             f"model.attention is {attention!r}, which transformers doesn't have, or has no masks for. The nearest is "
-            f"{nearest}. Use one of {', '.join(known)}, or a kernel's hub name."
+            f"{nearest}. Use one of {', '.join(known)}, or a flash attention kernel's hub name."
         )
     if not upstream.family_has_attention(small, attention):
         raise DataError(
@@ -81,10 +86,6 @@ def load_attention(attention: str, small: PreTrainedConfig) -> str:
             raise AttentionNeedsDeviceError(message) from None
         raise DataError(message) from None
     return upstream.attention_of(model.config) or attention
-
-
-def _is_hub_kernel(attention: str) -> bool:
-    return "/" in attention
 
 
 @contextmanager

@@ -131,7 +131,7 @@ class _Trial:
     def _new_split(self) -> SplitModel:
         """With a config of its own, so that its attention can be changed and the whole model's not."""
         config = copy.deepcopy(self._config)
-        return SplitModel.of(Skeleton(config, self.layers_return_tuples, RowContents(packed=True)))
+        return SplitModel.of(Skeleton(config, self.layers_return_tuples, RowContents(packed=True, documents_per_row=2)))
 
     def check_logits(self) -> None:
         if not self._ends_with(self._split, self._expected.logits, self._tokens):

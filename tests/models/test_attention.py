@@ -225,6 +225,7 @@ def test_the_configs_own_choice_is_the_default_and_stays_as_it_is():
         ("llama", {"attention": "flash_attention2"}, "'flash_attention2'.*nearest is flash_attention_2.*sdpa"),
         ("llama", {"attention": ""}, "model.attention is ''"),
         ("llama", {"attention": "paged|eager"}, "has no masks for"),
+        ("llama", {"attention": "team/other-kernel"}, "has no masks for"),
         ("bloom", {"attention": "sdpa"}, "'sdpa', which transformers doesn't have for bloom"),
         ("bloom", {"attention": FLASH}, "doesn't have for bloom"),
         ("falcon", {"attention": FLASH, "packed": True}, "falcon.*with flash attention, packed documents would attend"),
