@@ -59,6 +59,11 @@ class PackingPlan:
         self._verify(_SPANS, first * _SPAN_BYTES, end * _SPAN_BYTES)
         return [slice(start, stop) for start, stop in self._spans[first:end].tolist()]
 
+    def most_examples(self) -> int:
+        """The largest number of examples in one row."""
+        self._verify(_ROW_ENDS, 0, len(self) * _ROW_END_BYTES)
+        return int(np.diff(self._row_ends, prepend=0).max(initial=0))
+
     def _verify(self, name: str, start: int, stop: int) -> None:
         if self._verifiers:
             self._verifiers[name].notice_writes()

@@ -65,6 +65,10 @@ class SideStream:
             tensor.record_stream(compute)
         return copying.pair
 
+    def copy_all(self, pairs: list[Any]) -> list[Any]:
+        """Pairs on the device, for a caller that hands the engine several at once. The host waits for none."""
+        return [self.finish_copy(self.begin_copy(pair)) for pair in pairs]
+
     def _on_device(self, half: Any, copies: list[torch.Tensor]) -> Any:
         if half is None:
             return None

@@ -9,11 +9,13 @@ import torch
 from tqdm.auto import tqdm
 
 from ..batches.selectors import Selector
+from ..engines.accelerator import accelerator_with_streams
 from ..engines.adapter import adapt
 from ..engines.protocol import Engine
 from ..errors import DataError
 from ..ranks.delivery import Courier, Delivery
 from ..ranks.faults import Fault, first_fault
+from .device import SideStream
 from .evaluation_planner import EvaluationPlanner, EvaluationStep
 from .opening import Opening, open_on_all_ranks
 from .options import Options, optional_whole_number
@@ -117,10 +119,16 @@ def _run(engine: Engine, opening: Opening, options: Options, limit: int | None, 
     planner = None
     if opening.reader is not None:
         planner = EvaluationPlanner(opening.sources, options, engine, opening.facts.seed, limit)
+    side_stream = None
+    accelerator = accelerator_with_streams() if opening.facts.pin_memory else None
+    if accelerator is not None and not engine.has_batch_fn:
+        side_stream = SideStream(accelerator, engine.device, engine.layout)
     totals = _Totals()
     expected_rows = _expected_rows(opening, limit)
     with tqdm(total=expected_rows, desc="evaluating", unit="rows", leave=False, disable=not show_progress) as bar:
         for step, pairs in _delivered_steps(engine, planner):
+            if side_stream is not None:
+                pairs = side_stream.copy_all(pairs)
             totals = totals.plus(_run_step(engine, step, pairs))
             bar.update(step.all_rows)
     if planner is not None:

@@ -110,7 +110,7 @@ class EvaluationPlanner:
         scale = None
         if self._counts_terms:
             # With a scale of 1, the loss function returns the sum of its terms.
-            scale = torch.tensor(1.0)
+            scale = torch.tensor(1.0, device="cpu")
             weights = [float(terms > 0) for terms in built.loss_terms]
 
         calls = self._calls_for(built.batches)

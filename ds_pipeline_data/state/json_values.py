@@ -83,6 +83,6 @@ def _untagged(kind: str, body: Any, *details: Any) -> Any:
     if kind == "array":
         array = np.frombuffer(data, dtype).copy()
         return array[0] if shape is None else array.reshape(shape)
-    tensor = torch.empty(shape, dtype=getattr(torch, dtype))
+    tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
     raw_bytes(tensor)[:] = np.frombuffer(data, np.uint8)
     return tensor

@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 import ds_pipeline_data as dpd
 
 from ..corpus import Corpus, CorpusSpec, TextStream, load_tokenizer, open_corpus
-from ..corpus.rows import PADDING, TokenRow
+from ..corpus.rows import PADDING, TokenRow, documents_per_row
 from ..models import SplitModel, model_config, split_model
 from ..models.attention import is_flash
 from .schema import Config
@@ -74,12 +74,23 @@ class Job:
         """The model with this attention implementation, told what the run's rows hold."""
         if not self._uses_packing("best_fit"):
             return split_model(self.model_config, documents_per_row=1, attention=attention)
+        if is_flash(attention):
+            most = self._documents_per_row()
+            return split_model(self.model_config, packed=True, documents_per_row=most, attention=attention)
         packed = split_model(self.model_config, packed=True, attention=attention)
-        if is_flash(attention) or all(spec.how_packed == "best_fit" for spec in self.config.data.sources.values()):
+        if all(spec.how_packed == "best_fit" for spec in self.config.data.sources.values()):
             return packed
         # The trial above has shown that packed rows are safe. But many micro-batches won't be packed, and a mask for
         # each of them would cost more than reading the positions does.
         return split_model(self.model_config, attention=attention)
+
+    def _documents_per_row(self) -> int | None:
+        """The most in any row of the run. None if a stream is packed, whose rows aren't known beforehand."""
+        if any(spec.streaming and spec.how_packed == "best_fit" for spec in self.config.corpus_specs):
+            return None
+        corpora = [*self.corpora.values(), *self.evaluation_corpora.values()]
+        parts = [part for corpus in corpora for part in (corpus.train, corpus.validation) if part is not None]
+        return max(map(documents_per_row, parts))
 
     # The data
 

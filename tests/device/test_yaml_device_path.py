@@ -90,10 +90,11 @@ def runs(folder):
         return f"data.sources.{name}={{path: {folder / 'pairs.jsonl'}, prompt: q, completion: a, packing: {packing}}}"
 
     cache = f"data.cache_dir={folder / 'cache'}"
+    evaluated = ["data.sources.docs.validation=0.2", "eval.max_samples=3"]
     packed = [answers("docs", "best_fit"), BF16]
     settings = {
-        "padded": [answers("docs", "none")],
-        "padded, not pinned": [answers("docs", "none"), "data.pin_memory=false"],
+        "padded": [answers("docs", "none"), *evaluated],
+        "padded, not pinned": [answers("docs", "none"), *evaluated, "data.pin_memory=false"],
         "packed": packed,
         "packed, flash": [*packed, FLASH, "model.activation_checkpointing=true"],
         "mixed": [answers("more", "best_fit")],
@@ -104,15 +105,17 @@ def runs(folder):
             flash_attention_2() as kernel_calls,
             Streams() as streams,
             mock.patch("ds_pipeline_data.feed.pipeline_data.accelerator_with_streams", return_value=streams),
+            mock.patch("ds_pipeline_data.feed.evaluation.accelerator_with_streams", return_value=streams),
             syncs_in_layers() as syncs,
         ):
             outcome = run_here(folder / name, f"train.steps={STEPS}", cache, *overrides)
         assert outcome.code == 0, outcome.log
         losses = [line["loss"] for line in outcome.metrics]
         found[name] = {"losses": losses, "kernel": kernel_calls, "streams": streams.counts, "syncs": syncs}
-    with MetaByDefault():
-        outcome = run_here(folder / "default", f"train.steps={STEPS}", cache, *settings["padded"])
-    assert outcome.code == 0, outcome.log
+    for steps in (1, STEPS):
+        with MetaByDefault():
+            outcome = run_here(folder / "default", f"train.steps={steps}", cache, *settings["padded"])
+        assert outcome.code == 0, outcome.log
     found["another default device"] = [line["loss"] for line in outcome.metrics]
     return found
 
@@ -132,7 +135,8 @@ def found(folder):
 
 def test_both_stages_pin_and_use_the_side_stream_unless_told_not_to(found):
     for pinned, unpinned in zip(found["padded"], found["padded, not pinned"], strict=True):
-        assert pinned["streams"]["pinned"] >= pinned["streams"]["waits"] == STEPS
+        # One micro-batch in each step, and one in the evaluation.
+        assert pinned["streams"]["pinned"] >= pinned["streams"]["waits"] == STEPS + 1
         assert unpinned["streams"] == {}
         assert pinned["losses"] == unpinned["losses"]
 
@@ -146,7 +150,7 @@ def test_flash_attention_gets_the_documents_on_every_stage_and_gives_sdpas_losse
     assert first["losses"] == pytest.approx(found["packed"][0]["losses"], abs=2e-3)
 
 
-@pytest.mark.parametrize("name", ["padded", "packed"])
+@pytest.mark.parametrize("name", ["padded", "packed", "packed, flash"])
 def test_no_layer_makes_the_host_wait(found, name):
     assert [rank["syncs"] for rank in found[name]] == [[], []]
 
@@ -155,7 +159,7 @@ def test_a_mixture_of_packed_and_plain_rows_reads_each_micro_batchs_positions_on
     assert [rank["syncs"].count("cpu in _count_on_host") for rank in found["mixed"]] == [STEPS, STEPS]
 
 
-def test_a_run_trains_and_saves_with_another_default_device(found):
+def test_a_run_trains_evaluates_saves_and_resumes_with_another_default_device(found):
     assert found["another default device"] == [rank["losses"] for rank in found["padded"]]
 
 
