@@ -249,6 +249,7 @@ class PipelineData:
         if step.stop_reason is not None:
             self._stop_triggers.clear_request()
             if self._layout.speaks:
+                # scripts/slurm.sbatch goes by these words, and by those of the reason.
                 log.info("Stopping after step %d, because of %s.", step.number, step.stop_reason)
         return step
 

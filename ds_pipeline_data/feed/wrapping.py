@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal
 
 from ..batches.selectors import Field, Selector
+from ..ranks.tasks import refuse_lone_rank
 from .options import Options
 from .pipeline_data import PipelineData
 
@@ -71,6 +72,7 @@ def wrap(
         >>> for step in data.steps(epochs=3):
         ...     loss = engine.train_batch(data_iter=data)
     """
+    refuse_lone_rank()
     options = Options(
         inputs=inputs,
         labels=labels,

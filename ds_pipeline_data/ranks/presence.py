@@ -160,7 +160,8 @@ def _shortened(error: BaseException) -> str:
 def _users_line(frames: list[FrameType]) -> str:
     """The innermost line that is neither ours, the engine's, torch's nor Python's."""
     for frame in frames:
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package not in _NOT_THE_USERS:
+        # A module that is run with -m has the name "__main__", but keeps its package.
+        module = frame.f_globals.get("__package__") or frame.f_globals.get("__name__")
+        if str(module).partition(".")[0] not in _NOT_THE_USERS:
             return f"{frame.f_code.co_filename}:{frame.f_lineno}"
     return ""

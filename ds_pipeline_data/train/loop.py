@@ -50,6 +50,7 @@ def train(job: Job, engine: PipelineEngine, folder: RunFolder) -> None:
     if is_rank_zero:
         is_finished = last_step is None or trainer.completes_run(last_step)
         ending = "Finished" if is_finished else "Stopped"
+        # scripts/slurm.sbatch goes by these words.
         log.info("%s at step %d. The run is in %s.", ending, engine.global_steps, folder.path)
 
 

@@ -5,7 +5,7 @@ import re
 
 import pytest
 from harness import launch
-from toys import error_of
+from toys import Rows, error_of, make_engine
 
 import ds_pipeline_data as dpd
 from ds_pipeline_data.launch import Launch
@@ -168,7 +168,7 @@ def test_a_task_that_sees_only_its_own_device_uses_that():
 
 def joining_a_group_of_one():
     os.environ.update(variables(SRUN))
-    refusals = [error_of(refuse_lone_rank), error_of(dpd.join_ranks)]
+    refusals = [error_of(dpd.wrap, Rows(8), make_engine(1)), error_of(dpd.join_ranks)]
     os.environ["DS_PIPELINE_DATA_INDEPENDENT_TASKS"] = "1"
     return refusals, error_of(refuse_lone_rank), dpd.join_ranks().world_size
 
