@@ -10,6 +10,7 @@ import torch
 from ..engines.accelerator import capture_generators
 from ..engines.protocol import Engine, StateWriter
 from ..engines.records import Location, OptimizerLayout
+from ..log import log
 from ..ranks.layout import Layout
 from ..state.json_values import encode
 from ..storage.checksums import FileSum, write_with_checksum
@@ -92,6 +93,8 @@ def write_rank_files(
 ) -> RankReport:
     """Give `writer` this rank's files, the engine's and ours. Every rank calls this."""
     layout = engine.layout
+    # First, since it needs the other stages, which a failed write would leave waiting.
+    unequal_copies = _check_tied_copies(engine) if layout.replica == 0 else []
 
     # Once key by key, for those who load with DeepSpeed alone; and once whole, because the engine reserves some keys.
     user_state = dict(client_state or {})
@@ -100,7 +103,8 @@ def write_rank_files(
     optimizer = None if engine.optimizer is None else engine.optimizer.layout()
     stage = None
     if layout.replica == 0:
-        weights = _complete_weights(engine, writer, engine_options.get("exclude_frozen_parameters", False))
+        exclude_frozen = engine_options.get("exclude_frozen_parameters", False)
+        weights = _complete_weights(engine, writer, exclude_frozen, unequal_copies)
         stage = _describe_stage(engine, weights, optimizer)
     share = None
     if optimizer is not None and (optimizer.flat or layout.replica == 0):
@@ -115,17 +119,34 @@ def write_rank_files(
     return RankReport(layout, engine.model.is_finite(layout.replica, layout.replicas), scripts, stage, share)
 
 
-def _complete_weights(engine: Engine, writer: FileWriter, exclude_frozen: bool) -> dict[str, SavedWeight]:
+def _check_tied_copies(engine: Engine) -> list[str]:
+    """This stage's tied copies that differ from the first stage's. That is no reason to lose a save."""
+    unequal_copies = engine.model.unequal_copies()
+    for name in unequal_copies:
+        log.warning(
+            "The copies of the tied weight %s aren't equal: stage %d's differs from the first stage's. The checkpoint "
+            "holds both, but an export and the next training step keep only the first. Change a tied weight alike on "
+            "every stage that holds it.",
+            name,
+            engine.layout.stage,
+        )
+    return unequal_copies
+
+
+def _complete_weights(
+    engine: Engine, writer: FileWriter, exclude_frozen: bool, unequal_copies: list[str]
+) -> dict[str, SavedWeight]:
     """Write the tensors that the engine has left out, and return where each of this stage's weights lies."""
     extra_file = names.extra_weights_file(stage=engine.layout.stage, tensor_rank=engine.layout.tensor_rank)
     extra_tensors = {}
     saved = {}
     for weight in engine.model.weights():
+        is_saved_by_another = weight.is_tied_copy and weight.name not in unequal_copies
         if exclude_frozen and weight.is_frozen:
             saved[weight.name] = SavedWeight(weight.shape, excluded=True)
         elif weight.location is not None:
             saved[weight.name] = SavedWeight(weight.shape, weight.location)
-        elif isinstance(weight.value, torch.Tensor) and not weight.is_tied_copy:
+        elif isinstance(weight.value, torch.Tensor) and not is_saved_by_another:
             saved[weight.name] = SavedWeight(weight.shape, Location(extra_file, weight.name))
             # safetensors refuses tensors that share memory or aren't contiguous.
             tensor = weight.value.detach()

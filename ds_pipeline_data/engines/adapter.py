@@ -16,6 +16,7 @@ from ..ranks.team import Team
 from . import upstream
 from .accelerator import capture_generators, restore_generators
 from .failed_step import discard_failed_step
+from .mending import mend
 from .model import DeepSpeedModel
 from .optimizer import DeepSpeedOptimizer
 from .protocol import Engine, Scheduler, StageModel, StageOptimizer, StateWriter
@@ -82,6 +83,7 @@ class DeepSpeedAdapter:
 
     def prepare_for_training(self) -> None:
         self._model.note_masks()
+        mend(self._engine, self._layout)
 
     # Steps
 

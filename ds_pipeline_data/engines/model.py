@@ -8,6 +8,7 @@ import torch
 
 from . import upstream
 from .records import TIED, Location, Weight
+from .ties import unequal_copies
 
 # By module, the names of the parameters that are meant to hold infinities.
 _masks: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
@@ -69,6 +70,13 @@ class DeepSpeedModel:
             Weight(name, value, self._location(name), is_tied_copy=name in tied_copies)
             for name, value in self._module.state_dict(keep_vars=True).items()
         ]
+
+    def tied_names(self) -> set[str]:
+        attributes_by_key = self._module.tied_weight_attrs
+        return {_tied_prefix(key) + name for key, attributes in attributes_by_key.items() for name in attributes}
+
+    def unequal_copies(self) -> list[str]:
+        return unequal_copies(self._module)
 
     def load_weights(self, tensors: Mapping[str, Any]) -> None:
         self._module.load_state_dict(tensors, strict=False)

@@ -49,6 +49,12 @@ class StageModel(Protocol):
     def weights(self) -> list[Weight]:
         """Every entry of this rank's state dict."""
 
+    def tied_names(self) -> set[str]:
+        """The names of this rank's weights that are tied, whether or not another stage has a copy."""
+
+    def unequal_copies(self) -> list[str]:
+        """The names of this rank's tied copies that differ from the first stage's. A pipeline's ranks all call this."""
+
     def load_weights(self, tensors: Mapping[str, Any]) -> None:
         """Copy these tensors, by name, into the model. Its others stay as they are."""
 

@@ -1,9 +1,11 @@
 """Every use of a private name of DeepSpeed's engine, its module or its optimizer wrappers.
 
-When one of them moves, `test_engine_private_names.py` or `test_failed_step.py` in tests/engines/ fails.
+When one of them moves, `test_engine_private_names.py`, `test_failed_step.py` or `test_matrix.py` in tests/engines/
+fails.
 """
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -32,6 +34,139 @@ def local_layers(module: Any) -> dict[int, Any]:
         for index in range(start, stop):
             layers[index] = module._layer_specs[index]
     return layers
+
+
+# The instructions of a schedule, by the names of their classes. Each engine looks up a function for each.
+
+
+def _instruction(name: str) -> type:
+    from deepspeed.runtime.pipe import schedule
+
+    return getattr(schedule, name)
+
+
+def has_instructions(engine: Any, *names: str) -> bool:
+    """False for a subclass whose schedules are made of other instructions."""
+    return all(_instruction(name) in engine._INSTRUCTION_MAP for name in names)
+
+
+def is_stock_instruction(engine: Any, name: str) -> bool:
+    """Whether the engine's class has DeepSpeed's function for it, and not one of a subclass."""
+    function = type(engine)._INSTRUCTION_MAP[_instruction(name)]
+    return str(getattr(function, "__module__", "")).startswith("deepspeed.")
+
+
+def replace_instruction(engine: Any, name: str, work: Callable[..., None]) -> None:
+    """Have this one engine carry out an instruction by calling `work(engine, **arguments)`."""
+    engine._INSTRUCTION_MAP = {**engine._INSTRUCTION_MAP, _instruction(name): work}
+
+
+def follow_instruction(engine: Any, name: str, work: Callable[[Any], None]) -> None:
+    """Have this one engine call `work(engine)` each time that it has carried out an instruction."""
+    carry_out = engine._INSTRUCTION_MAP[_instruction(name)]
+
+    def carry_out_and_work(running_engine: Any, **arguments: Any) -> None:
+        carry_out(running_engine, **arguments)
+        work(running_engine)
+
+    replace_instruction(engine, name, carry_out_and_work)
+
+
+# Activation checkpointing, which DeepSpeed turns on or off for each block of consecutive layers
+
+
+def first_recomputed(module: Any) -> list[torch.nn.Module]:
+    """All modules in the first stage's first block, if that is under reentrant checkpointing."""
+    from deepspeed.runtime.activation_checkpointing.checkpointing import non_reentrant_checkpoint
+
+    interval = module.activation_checkpoint_interval
+    if not interval or module.activation_checkpoint_func is non_reentrant_checkpoint:
+        return []
+    layers, recomputed = _first_stage(module)
+    if not any(recomputed[:1]):
+        return []
+    parts: list[torch.nn.Module] = []
+    for layer in layers[:interval]:
+        if isinstance(layer, torch.nn.Module):
+            parts += layer.modules()
+        elif isinstance(layer, functools.partial):
+            # A tied layer that has a `forward_fn`.
+            parts += [part for held in layer.args if isinstance(held, torch.nn.Module) for part in held.modules()]
+    return parts
+
+
+def keep_first_activations(module: Any) -> None:
+    """Turn checkpointing off for the first stage's first block."""
+    _, recomputed = _first_stage(module)
+    recomputed[0] = False
+
+
+def _first_stage(module: Any) -> tuple[list[Any], list[bool]]:
+    """Its layers, and the module's own list of whether each of its blocks is recomputed."""
+    if hasattr(module, "phase_bounds"):
+        return module.phase_funcs[0], module.phase_checkpointable[0]
+    return module.forward_funcs, module.is_checkpointable_results
+
+
+# Gradients
+
+
+def accumulates_apart(optimizer: Any) -> bool:
+    """Whether it is ZeRO's wrapper, and moves each gradient out of `grad` into an accumulator of another dtype."""
+    return bool(getattr(optimizer, "use_grad_accum_attribute", False))
+
+
+def accumulated_gradient(engine: Any, parameter: Any) -> torch.Tensor | None:
+    """Where a parameter's gradient lies after a step's last backward pass. None if it has got none."""
+    if engine.using_bf16_optimizer:
+        return getattr(parameter, "_hp_grad", None)
+    if accumulates_apart(engine.optimizer):
+        return getattr(parameter, "grad_accum", None)
+    return parameter.grad
+
+
+def mark_as_copy(tensor: Any) -> None:
+    """Leave a tensor out of DeepSpeed's norms, since an earlier stage counts its equal."""
+    tensor.ds_pipe_replicated = True
+
+
+def is_marked_as_copy(tensor: Any) -> bool:
+    """Whether DeepSpeed's norms leave it out, as they do the parameters of a tied module on its later stages."""
+    return bool(getattr(tensor, "ds_pipe_replicated", False))
+
+
+def is_fp16_wrapper(optimizer: Any) -> bool:
+    """Whether it is one of the two wrappers for fp16 without ZeRO."""
+    return hasattr(optimizer, "fp16_groups")
+
+
+def fp16_loss_scale(optimizer: Any) -> float:
+    """What such a wrapper will divide the gradients by."""
+    return float(optimizer.loss_scale_config.cur_scale)
+
+
+def defer_scale_growth(optimizer: Any) -> Callable[[], None]:
+    """Keep a step without overflow from changing an fp16 wrapper's loss scale until the result has been called."""
+    update_scale = getattr(optimizer, "_update_scale", None)
+    if update_scale is None:
+        # The wrapper isn't one of DeepSpeed's.
+        return lambda: None
+    is_due = False
+
+    def note(has_overflowed: bool = False) -> None:
+        nonlocal is_due
+        is_due = not has_overflowed
+        if has_overflowed:
+            update_scale(True)
+
+    def update_if_due() -> None:
+        nonlocal is_due
+        if is_due:
+            update_scale(False)
+        is_due = False
+
+    optimizer._update_scale = note
+    return update_if_due
 
 
 # Checkpoint files, by their names within a checkpoint's folder

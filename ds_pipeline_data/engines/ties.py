@@ -1,0 +1,115 @@
+"""Keeping the copies of a tied weight equal, where several stages hold one.
+
+DeepSpeed sums the copies' gradients, and then trusts each stage's optimizer to arrive at the same weights. That fails
+in two ways. Where ZeRO accumulates in another dtype than the model's, the sum is skipped. And the stages round
+differently, because each has the weight at another place in its flat buffers: the place decides the order in which
+three or more replicas' gradients are added, and whether a CPU takes an element in its vector loop.
+
+So we sum the gradients wherever they lie, and end each step by giving all copies the *original's* values: those of the
+first stage that holds the weight. A later stage's own update of its copy then never reaches the model.
+"""
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..log import log
+from . import upstream
+from .records import TIED
+
+_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@dataclass(frozen=True)
+class Tie:
+    """This rank's copy of a weight that other stages of its pipeline hold too.
+
+    Attributes:
+        name: The weight's name in the whole model.
+        weight: This rank's copy.
+        group: The process group of the ranks that hold one.
+        original_rank: The lowest of those ranks.
+    """
+
+    name: str
+    weight: torch.Tensor
+    group: Any
+    original_rank: int
+
+
+def ties_of(module: Any) -> list[Tie]:
+    """The ties of this rank's part of a `PipelineModule`, in an order that all ranks share."""
+    ties = []
+    for key, shared in module.tied_comms.items():
+        if len(shared["ranks"]) == 1:
+            continue
+        for attribute in shared["weight_attr"]:
+            weight = operator.attrgetter(attribute)(shared["module"])
+            ties.append(Tie(f"{TIED}.{key}.{attribute}", weight, shared["group"], min(shared["ranks"])))
+    return ties
+
+
+def keep_copies_equal(deepspeed_engine: Any) -> None:
+    """Make each of the engine's steps update tied weights as one process would. Call it once for an engine."""
+    if not ties_of(deepspeed_engine.module):
+        return
+    if upstream.is_stock_instruction(deepspeed_engine, "ReduceTiedGrads"):
+        upstream.replace_instruction(deepspeed_engine, "ReduceTiedGrads", _sum_gradients)
+    elif upstream.accumulates_apart(deepspeed_engine.optimizer):
+        log.warning(
+            "%s sums tied gradients in its own way, which is left as it is. With this grad_accum_dtype they lie in "
+            "each weight's grad_accum, and its grad is None: make sure that it looks there.",
+            type(deepspeed_engine).__name__,
+        )
+    upstream.follow_instruction(deepspeed_engine, "OptimizerStep", _copy_originals)
+
+
+def _trained_ties(engine: Any) -> list[Tie]:
+    return [tie for tie in ties_of(engine.module) if tie.weight.requires_grad]
+
+
+def _sum_gradients(engine: Any) -> None:
+    """This runs before the replicas' all-reduce, so clipping and the check for overflow see the sum."""
+    for tie in _trained_ties(engine):
+        gradient = upstream.accumulated_gradient(engine, tie.weight)
+        if gradient is None:
+            continue
+        dist.all_reduce(gradient, group=tie.group)
+        if engine.global_rank != tie.original_rank:
+            # fp16 without ZeRO looks for the mark on the gradient, and so would count each copy in the clipped norm.
+            upstream.mark_as_copy(gradient)
+
+
+def _copy_originals(engine: Any) -> None:
+    for tie in _trained_ties(engine):
+        values = tie.weight.detach()
+        dense = values.contiguous()
+        dist.broadcast(dense, src=tie.original_rank, group=tie.group)
+        if dense is not values:
+            values.copy_(dense)
+
+
+def unequal_copies(module: Any) -> list[str]:
+    """The names of this rank's copies that differ from their originals. All ranks of a pipeline call this."""
+    names = []
+    for tie in ties_of(module):
+        own = _fingerprint(tie.weight)
+        original = own.clone()
+        dist.broadcast(original, src=tie.original_rank, group=tie.group)
+        if not torch.equal(own, original):
+            names.append(tie.name)
+    return names
+
+
+def _fingerprint(weight: torch.Tensor) -> torch.Tensor:
+    """For each row, the sum of its elements' bit patterns. It takes one pass, and makes no copy of the weight.
+
+    Integer sums wrap around, so they are the same in any order, and lose no bit to rounding.
+    """
+    integer = _INTEGER_OF_SIZE[weight.element_size()]
+    sums = torch.atleast_2d(weight.detach().view(integer)).sum(-1, dtype=integer)
+    # NCCL has no int16.
+    return sums.flatten().long()
