@@ -8,5 +8,6 @@ its own layers need. "Live" means of the running job, as against "saved".
 - `weights`, `optimizer`, `scheduler`: the parts.
 - `groups`, `overlaps`: matching the live optimizer's parameter groups and slots to the saved ones.
 - `deepspeed_files`: what is where inside DeepSpeed's files.
+- `past_faults`: warnings about checkpoints of runs that a fault of the engine's has harmed.
 - `allocation`: memory for the state that is read.
 """

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 
 from ..files import CheckpointFiles, unreadable
@@ -30,6 +31,12 @@ def map_file(path: Path) -> Any:
         return torch.load(path, map_location="cpu", mmap=True, weights_only=False)
     except Exception as error:  # Unpickling a damaged file can raise anything.
         raise unreadable(path, error) from None
+
+
+def read_tensors(path: Path, keys: dict[str, str]) -> dict[str, Any]:
+    """Tensors from one file, ours or DeepSpeed's, by their names."""
+    contents = safetensors.torch.load_file(path) if path.suffix == ".safetensors" else map_file(path)
+    return {name: contents[key] for name, key in keys.items()}
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,9 @@ class OptimizerPlan:
         self._with_state = with_state
         self._files = OptimizerFiles(files)
         self._identical_file = self._find_identical_file(engine.layout)
-        self._overlaps = find_overlaps(live.fragments, saved, self._files)
+        # Here the saved masters become the weights themselves, and a later stage's needn't equal the original's.
+        from_first = engine.model.tied_names() if saved.nearest.flat and not live.flat else set()
+        self._overlaps = find_overlaps(live.fragments, saved, self._files, from_first)
         self.saved_groups = [continued_group(names, saved) for names in live.groups]
 
         if with_state:

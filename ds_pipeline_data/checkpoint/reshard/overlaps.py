@@ -9,6 +9,7 @@
 """
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -34,13 +35,19 @@ class Overlap:
         return live_tensor.view(-1).narrow(0, self.live_start, self.size)
 
 
-def find_overlaps(fragments: list[Fragment], saved: SavedStages, files: OptimizerFiles) -> dict[int, list[Overlap]]:
-    """The overlaps of a rank's fragments, by live slot. Only the files that have one are asked for."""
+def find_overlaps(
+    fragments: list[Fragment], saved: SavedStages, files: OptimizerFiles, from_first: Collection[str] = ()
+) -> dict[int, list[Overlap]]:
+    """The overlaps of a rank's fragments, by live slot. Only the files that have one are asked for.
+
+    The tied parameters named in `from_first` are read from the first stage that had them.
+    """
     by_name = {fragment.name: fragment for fragment in fragments}
+    sources = {name: saved.first_holding(name) if name in from_first else saved.holding(name) for name in by_name}
     by_slot: dict[int, list[Overlap]] = defaultdict(list)
     for stage in saved.all:
         # Several stages have a tied parameter, and only one of them is read.
-        wanted = {name: fragment for name, fragment in by_name.items() if saved.holding(name) is stage}
+        wanted = {name: fragment for name, fragment in by_name.items() if sources[name] is stage}
         for replica, share in stage.shares.items():
             for stored in share.fragments:
                 live = wanted.get(stored.name)

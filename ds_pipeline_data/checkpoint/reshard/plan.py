@@ -12,6 +12,7 @@ from ..index import SavedStage, read_index
 from .deepspeed_files import StageEntries
 from .groups import SavedGroup
 from .optimizer import OptimizerPlan
+from .past_faults import warn_of_drift, warn_of_unscaled_gradients
 from .scheduler import GroupSchedule, regroup
 from .stages import SavedStages
 from .weights import WeightsPlan
@@ -35,6 +36,7 @@ class EnginePlan:
         _check_tensor_ranks(engine, checkpoint)
         layout = engine.layout
         self._engine = engine
+        self._checkpoint = checkpoint
         self._files = files
         self._options = options
         self._saved = SavedStages(read_index(self._files), layout.tensor_rank, engine.model)
@@ -109,6 +111,13 @@ class EnginePlan:
             self._load_optimizer_and_scheduler()
         if not self._options.load_module_only:
             self._engine.restore_counters(self._counters())
+        if self._engine.layout.speaks:
+            self._warn_of_past_faults()
+
+    def _warn_of_past_faults(self) -> None:
+        warn_of_drift(self._checkpoint, self._files, self._saved.all, self._engine.model.tied_names())
+        if self._options.load_optimizer_states and not self._options.load_module_only:
+            warn_of_unscaled_gradients(self._checkpoint, self._saved.nearest)
 
     def _load_optimizer_and_scheduler(self) -> None:
         # Even if only the module is loaded, or the next step would overwrite its weights with the old masters.

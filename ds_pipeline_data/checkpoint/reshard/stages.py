@@ -31,3 +31,8 @@ class SavedStages:
         # What belongs to no layer is on every stage, and is used on the one that computes the loss.
         layer = layers[0] if layers else self.total_layers - 1
         return self._by_layer.get(layer, self.nearest)
+
+    def first_holding(self, name: str) -> SavedStage:
+        """The first stage that had a tensor. Of a tied weight's copies, training keeps that stage's."""
+        holders = [stage for stage in self.all if name in stage.weights]
+        return min(holders, key=lambda stage: stage.stage, default=self.nearest)

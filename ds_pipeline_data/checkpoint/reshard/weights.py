@@ -2,10 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
-import safetensors.torch
 import torch
 
 from ...engines.protocol import StageModel
@@ -13,8 +10,9 @@ from ...engines.records import Location, Weight
 from ...errors import ResumeError
 from ..files import CheckpointFiles, DamageError
 from ..folder import Checkpoint
-from ..index import SavedWeight, read_index
-from .deepspeed_files import map_file
+from ..index import SavedStage, SavedWeight, read_index
+from .deepspeed_files import read_tensors
+from .past_faults import warn_of_drift
 from .stages import SavedStages
 
 
@@ -57,12 +55,12 @@ class WeightsPlan:
             )
         # A damaged file must show before any weight has changed.
         for file, keys in _keys_by_file(self._locations).items():
-            _read_tensors(files.path(file), keys)
+            read_tensors(files.path(file), keys)
 
     def apply(self) -> None:
         """Load the weights, a file at a time."""
         for file, keys in _keys_by_file(self._locations).items():
-            self._model.load_weights(_read_tensors(self._files.path(file), keys))
+            self._model.load_weights(read_tensors(self._files.path(file), keys))
 
 
 def read_weights(checkpoint: Checkpoint) -> Iterator[tuple[str, torch.Tensor]]:
@@ -78,19 +76,22 @@ def read_weights(checkpoint: Checkpoint) -> Iterator[tuple[str, torch.Tensor]]:
         raise ResumeError(f"{checkpoint.path} is tensor-parallel, and only its model knows how to join its tensors.")
     try:
         with checkpoint.files() as files:
-            yield from _all_weights(files)
+            stages = read_index(files)
+            warn_of_drift(checkpoint, files, stages)
+            yield from _all_weights(files, stages)
     except DamageError as damage:
         raise ResumeError(f"{checkpoint.path} can't be read: {damage}. Choose another checkpoint by its tag.") from None
 
 
-def _all_weights(files: CheckpointFiles) -> Iterator[tuple[str, torch.Tensor]]:
+def _all_weights(files: CheckpointFiles, stages: list[SavedStage]) -> Iterator[tuple[str, torch.Tensor]]:
     locations: dict[str, Location] = {}
-    for stage in read_index(files):
+    # Of a tied weight, the first stage's copy.
+    for stage in sorted(stages, key=lambda stage: stage.stage):
         for name, weight in stage.weights.items():
             if weight.location is not None:
                 locations.setdefault(name, weight.location)
     for file, keys in _keys_by_file(locations).items():
-        yield from _read_tensors(files.path(file), keys).items()
+        yield from read_tensors(files.path(file), keys).items()
 
 
 def _saved_copies(name: str, saved: SavedStages) -> list[SavedWeight]:
@@ -122,9 +123,3 @@ def _keys_by_file(locations: dict[str, Location]) -> dict[str, dict[str, str]]:
     for name, location in locations.items():
         by_file[location.file][name] = location.key
     return by_file
-
-
-def _read_tensors(path: Path, keys: dict[str, str]) -> dict[str, Any]:
-    """Tensors from one file, ours or DeepSpeed's, by their names."""
-    contents = safetensors.torch.load_file(path) if path.suffix == ".safetensors" else map_file(path)
-    return {name: contents[key] for name, key in keys.items()}
