@@ -34,10 +34,49 @@ def engine_settings(job: Job, micro_batches: int) -> dict[str, Any]:
     }
     try:
         # On a copy, because DeepSpeed may change what it is given.
-        DeepSpeedConfig(copy.deepcopy(settings))
+        parsed = DeepSpeedConfig(copy.deepcopy(settings))
     except Exception as error:
         raise DataError(f"deepspeed: DeepSpeed refuses this section. {type(error).__name__}: {error}") from None
+    _check_accumulation(settings, parsed.zero_optimization_stage)
+    if _offloads(settings) and "optimizer" not in settings:
+        _allow_own_optimizer(settings)
     return settings
+
+
+def _check_accumulation(settings: dict[str, Any], zero_stage: int) -> None:
+    """DeepSpeed would refuse this too, but only once the model is built, and with no remedy."""
+    from deepspeed.runtime.config import DtypeEnum
+
+    name = settings.get("data_types", {}).get("grad_accum_dtype")
+    if name is None:
+        return
+    try:
+        dtype = DtypeEnum(name).value
+    except ValueError:
+        raise DataError(f"deepspeed.data_types.grad_accum_dtype is {name!r}. Use fp32, bf16 or fp16.") from None
+    if zero_stage == 0 and dtype != _parameter_dtype(settings):
+        raise DataError(
+            f"deepspeed.data_types.grad_accum_dtype is {name!r}, but without ZeRO DeepSpeed accumulates gradients only "
+            "in the weights' own dtype. Set deepspeed.zero_optimization.stage=1, or leave it out."
+        )
+
+
+def _offloads(settings: dict[str, Any]) -> bool:
+    """Whether the settings ask for the optimizer to run on the host, in the present or the deprecated way."""
+    zero = settings.get("zero_optimization")
+    if not isinstance(zero, dict):
+        return False
+    device = (zero.get("offload_optimizer") or {}).get("device", "none")
+    return device != "none" or bool(zero.get("cpu_offload"))
+
+
+def _allow_own_optimizer(settings: dict[str, Any]) -> None:
+    """By default DeepSpeed offloads only its own compiled optimizers, for the sake of speed."""
+    if settings.setdefault("zero_force_ds_cpu_optimizer", False):
+        raise DataError(
+            "deepspeed.zero_force_ds_cpu_optimizer is true, which rules out the run's own AdamW. Leave it out; or, for "
+            "DeepSpeed's compiled Adam, set deepspeed.optimizer={type: AdamW, params: {lr: ...}}."
+        )
 
 
 def build_engine(job: Job, settings: dict[str, Any]) -> PipelineEngine:
@@ -58,7 +97,7 @@ def build_engine(job: Job, settings: dict[str, Any]) -> PipelineEngine:
     # Given None, DeepSpeed builds the optimizer or the scheduler that its own settings name.
     optimizer = None
     if "optimizer" not in settings:
-        optimizer = build_optimizer(groups, config.train)
+        optimizer = build_optimizer(groups, config.train, on_host=_offloads(settings))
     scheduler_factory = None
     if "scheduler" not in settings:
         scheduler_factory = partial(build_scheduler, config.train, job.total_steps())

@@ -22,9 +22,12 @@ def parameter_groups(module: nn.Module) -> list[dict[str, Any]]:
     return groups
 
 
-def build_optimizer(groups: list[dict[str, Any]], train: Train) -> torch.optim.Optimizer:
+def build_optimizer(groups: list[dict[str, Any]], train: Train, on_host: bool = False) -> torch.optim.Optimizer:
+    """The run's AdamW. `on_host` says that DeepSpeed will offload it."""
     betas = (train.betas[0], train.betas[1])
-    return torch.optim.AdamW(groups, lr=train.lr, betas=betas, weight_decay=train.weight_decay)
+    # On a CPU, torch's default passes over the state several times, and makes temporary copies of its size.
+    fused = True if on_host else None
+    return torch.optim.AdamW(groups, lr=train.lr, betas=betas, weight_decay=train.weight_decay, fused=fused)
 
 
 def build_scheduler(train: Train, total_steps: int | None, optimizer: torch.optim.Optimizer) -> LambdaLR:
