@@ -9,6 +9,7 @@ import pytest
 import torch
 from commands import QUICKSTART, ask
 from harness import launch
+from matrix import allow_fp16
 from yaml_runs import after_recording, by_name, run_here
 
 from ds_pipeline_data.train.config import load_config
@@ -37,12 +38,18 @@ def poisoned(step, in_gradient=False):
         yield
 
 
-def allow_fp16():
-    from deepspeed.accelerator import get_accelerator
+@contextlib.contextmanager
+def poisoned_evaluations(after_step):
+    """Once that step is over, evaluations give NaN. Training is untouched."""
+    is_due = threading.Event()
 
-    accelerator = get_accelerator()
-    accelerator.is_fp16_supported = lambda: True
-    accelerator.supported_dtypes = lambda: [torch.float, torch.bfloat16, torch.half]
+    def spoil(module, inputs, output):
+        if isinstance(module, torch.nn.Embedding) and is_due.is_set() and not torch.is_grad_enabled():
+            return output * math.nan
+        return None
+
+    with after_recording(after_step, is_due.set), torch.nn.modules.module.register_module_forward_hook(spoil):
+        yield
 
 
 def diverging_runs(root, cache):
@@ -60,6 +67,9 @@ def diverging_runs(root, cache):
         run("requeued", "data", "train.steps=8", skip, lower_rate, "train.lr=1")
     with poisoned(5, in_gradient=True):
         run("bad gradient", "gradient", "checkpoint.every=2")
+    evaluated = ["data.sources.docs.validation=0.1", "eval.every=2", "eval.max_samples=3", "train.steps=6"]
+    with poisoned_evaluations(after_step=2):
+        run("bad evaluation", "evaluation", *evaluated)
 
     allow_fp16()
     fp16 = "deepspeed.fp16={enabled: true, hysteresis: 1}"
@@ -116,6 +126,15 @@ def test_weights_that_a_finite_loss_has_spoilt_are_noticed(outcomes):
         assert "step 5: the weights are no longer finite. Go back to global_step2" in outcome.log
         assert outcome.metrics[-1]["loss"] is not None
         assert (outcome.saved_steps, outcome.latest_step) == ([2, 4], 2)
+
+
+def test_an_evaluations_loss_alone_ends_the_run(outcomes):
+    for outcome in outcomes["bad evaluation"]:
+        assert outcome.code == 1
+        assert "diverged at step 4: the loss on docs is nan. Go back to global_step2" in outcome.log
+        assert (outcome.steps, outcome.saved_steps, outcome.latest_step) == ([1, 2, 3, 4], [2, 3], 2)
+        assert all(math.isfinite(line["loss"]) for line in outcome.metrics)
+        assert [outcome.metrics[index]["eval"]["docs"]["loss"] is None for index in (1, 3)] == [False, True]
 
 
 def test_an_overflow_in_fp16_is_no_divergence(outcomes):
