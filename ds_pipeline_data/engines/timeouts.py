@@ -1,0 +1,48 @@
+"""Making the engine's transfers between stages on gloo keep to their group's present timeout, and say why they fail."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..ranks.connecting import running_watch
+from ..ranks.timeouts import group_timeout
+
+
+def bind_transfers_to_group_timeout() -> None:
+    """Gloo's `send` and `recv` would keep the timeout of their group's making, unless each wait is given another."""
+    from deepspeed.comm import comm
+
+    backend = comm.cdb
+    if backend is None or "recv" in vars(backend) or dist.get_backend() != "gloo":
+        return
+    plain_send = backend.send
+    plain_recv = backend.recv
+
+    def send(tensor: torch.Tensor, dst: int, group: Any = None, tag: int = 0) -> Any:
+        if group is not None or not tensor.is_cpu:
+            return plain_send(tensor, dst, group, tag)
+        _transfer(lambda: dist.isend(tensor, dst, tag=tag))
+        return None
+
+    def recv(tensor: torch.Tensor, src: int | None = None, group: Any = None, tag: int = 0) -> Any:
+        if group is not None or src is None or not tensor.is_cpu:
+            return plain_recv(tensor, src, group, tag)
+        _transfer(lambda: dist.irecv(tensor, src, tag=tag))
+        return src
+
+    backend.send = send
+    backend.recv = recv
+
+
+def _transfer(begin: Callable[[], Any]) -> None:
+    assert dist.group.WORLD is not None
+    try:
+        begin().wait(group_timeout(dist.group.WORLD))
+    except RuntimeError as error:
+        watch = running_watch()
+        # Gloo's message is all that there is to say of its other errors, such as a tensor that isn't contiguous.
+        if watch is None or "Connection" not in str(error):
+            raise
+        raise watch.explain_failed_transfer(error, in_background=False) from None
