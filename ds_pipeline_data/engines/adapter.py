@@ -21,6 +21,7 @@ from .model import DeepSpeedModel
 from .optimizer import DeepSpeedOptimizer
 from .protocol import Engine, Scheduler, StageModel, StageOptimizer, StateWriter
 from .records import Counters, LoadOptions
+from .refusals import check_parameter_groups
 from .saving import save_engine
 from .teams import engine_team
 
@@ -82,6 +83,8 @@ class DeepSpeedAdapter:
         return engine_team(self._engine, self._layout, in_background=True)
 
     def prepare_for_training(self) -> None:
+        # First, so that all ranks are known to be here before the mends use the engine's own groups.
+        check_parameter_groups(self._engine, self.team())
         self._model.note_masks()
         mend(self._engine, self._layout)
 

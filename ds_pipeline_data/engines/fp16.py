@@ -26,7 +26,7 @@ def mend_fp16(deepspeed_engine: Any) -> None:
     wrapper = deepspeed_engine.optimizer
     if upstream.is_fp16_wrapper(wrapper):
         _apply_loss_scale(deepspeed_engine)
-        if deepspeed_engine.global_steps == 0:
+        if not upstream.fp16_has_stepped(wrapper):
             _undo_empty_step(wrapper)
     update_scale = upstream.defer_scale_growth(wrapper)
     upstream.follow_instruction(deepspeed_engine, "OptimizerStep", lambda _: update_scale())

@@ -125,6 +125,15 @@ def accumulated_gradient(engine: Any, parameter: Any) -> torch.Tensor | None:
     return parameter.grad
 
 
+def norms_per_step(optimizer: Any) -> int:
+    """How many norms it sums over the stages, if it takes one for each parameter group. Otherwise 0."""
+    if hasattr(optimizer, "bit16_groups") and getattr(optimizer, "compute_grad_norm", True):
+        return len(optimizer.bit16_groups)
+    if is_fp16_wrapper(optimizer) and hasattr(optimizer, "fp32_groups"):
+        return sum(1 for group in optimizer.fp16_groups if group)
+    return 0
+
+
 def mark_as_copy(tensor: Any) -> None:
     """Leave a tensor out of DeepSpeed's norms, since an earlier stage counts its equal."""
     tensor.ds_pipe_replicated = True
@@ -137,12 +146,17 @@ def is_marked_as_copy(tensor: Any) -> bool:
 
 def is_fp16_wrapper(optimizer: Any) -> bool:
     """Whether it is one of the two wrappers for fp16 without ZeRO."""
-    return hasattr(optimizer, "fp16_groups")
+    return hasattr(optimizer, "fp16_groups") and hasattr(optimizer, "loss_scale_config")
 
 
 def fp16_loss_scale(optimizer: Any) -> float:
     """What such a wrapper will divide the gradients by."""
     return float(optimizer.loss_scale_config.cur_scale)
+
+
+def fp16_has_stepped(optimizer: Any) -> bool:
+    """Whether such a wrapper has been stepped by an engine, or been loaded from one that had."""
+    return bool(optimizer.loss_scale_config.cur_iter)
 
 
 def defer_scale_growth(optimizer: Any) -> Callable[[], None]:

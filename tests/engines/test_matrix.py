@@ -13,7 +13,8 @@ from unittest import mock
 
 import pytest
 from harness import ROOT, launch
-from matrix import MAX_NORM, SAVED_AFTER, TABLE, Case, distances, run_cases, train_plainly, whole_product
+from matrix import MAX_NORM, SAVED_AFTER, TABLE, Case, build, distances, run_cases, train_plainly, whole_product, wrap
+from toys import error_of
 
 PAGE = (ROOT / "docs/configurations.md").read_text()
 IS_FULL = os.environ.get("MATRIX") == "full"
@@ -26,6 +27,8 @@ TOLERANCES = {
 }
 # A process keeps the threads and sockets of each engine that it has had.
 CASES_IN_A_LAUNCH = 20
+# The whole product may have to compile two optimizers first.
+TIMEOUT = 900 if IS_FULL else 400
 
 
 def covering_subset():
@@ -61,7 +64,7 @@ if IS_FULL:
         (6, Case("bf16", 1, fp32_accumulation=True)),
         (6, Case("bf16")),
         (6, Case("fp16")),
-        (6, Case("fp16", 1, fp32_accumulation=True, offload=True, stages=3)),
+        (6, Case("bf16", 1, fp32_accumulation=True, stages=3)),
         (2, Case("fp16", 1, fp32_accumulation=True, dual=True)),
         (2, Case("fp16", 1, fp32_accumulation=True, frozen_embedding=True)),
         (4, Case("bf16", 1, fp32_accumulation=True, more_config={"bf16": {"immediate_grad_update": True}})),
@@ -87,13 +90,20 @@ def ranks_of(tmp_path_factory):
 
     @functools.cache
     def results(world, cases):
-        return launch(world, run_cases, cases, tmp_path_factory.mktemp("matrix"), timeout=900).results
+        try:
+            return launch(world, run_cases, cases, tmp_path_factory.mktemp("matrix"), timeout=TIMEOUT).results
+        except AssertionError as error:
+            # Kept too, or each of the cases would launch them all again.
+            return error
 
     def find(world, case):
         cases = [other for ranks, other in PRODUCT + BESIDES if ranks == world]
         batch, place = divmod(cases.index(case), CASES_IN_A_LAUNCH)
         neighbours = tuple(cases[batch * CASES_IN_A_LAUNCH :][:CASES_IN_A_LAUNCH])
-        return [rank[place] for rank in results(world, neighbours)]
+        ranks = results(world, neighbours)
+        if isinstance(ranks, AssertionError):
+            raise ranks
+        return [rank[place] for rank in ranks]
 
     return find
 
@@ -172,3 +182,19 @@ def test_deepspeed_alone_has_the_faults_and_the_tolerances_catch_them(tmp_path):
     drifted = results["tied gradients aren't summed"]
     assert not copies_are_equal(drifted)
     assert "aren't equal: stage 1's differs" in drifted[1]["warnings"][0]
+
+
+def wrap_uneven_groups():
+    """On three stages the last has only the table, and so no group of biases."""
+    cases = [Case("fp32", 1), Case("fp16"), Case("fp32"), Case("bf16")]
+    engines = [build(dataclasses.replace(case, stages=3)) for case in cases]
+    errors = [error_of(lambda engine=engine: engine.train_batch(wrap(engine))) for engine in engines]
+    return errors, [engine.global_steps for engine in engines]
+
+
+def test_stages_with_different_numbers_of_groups_are_refused_only_where_they_would_hang():
+    for errors, steps in launch(3, wrap_uneven_groups).results:
+        assert steps == [0, 0, 1, 1]
+        for error in errors[:2]:
+            assert "different numbers of parameter groups ({0: 2, 1: 2, 2: 1}, by stage" in error
+            assert "Use one group" in error

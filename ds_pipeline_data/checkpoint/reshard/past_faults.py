@@ -28,7 +28,7 @@ def warn_of_unscaled_gradients(checkpoint: Checkpoint, stage: SavedStage) -> Non
         log.warning(
             "%s was trained in fp16 without ZeRO, where DeepSpeed divided the gradients by a loss scale that it had "
             "never applied. From now on they have their true size, so with the saved moments the next steps will be "
-            "several times too large. Pass load_optimizer_states=False, or warm the learning rate up again.",
+            "several times too large. Pass load_optimizer_states=False, or lower the learning rate for a while.",
             checkpoint.path,
         )
 
