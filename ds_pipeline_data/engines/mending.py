@@ -27,6 +27,8 @@ def mend(deepspeed_engine: Any, layout: Layout) -> None:
     if upstream.has_instructions(deepspeed_engine, "ForwardPass", "BackwardPass", "ReduceTiedGrads", "OptimizerStep"):
         keep_copies_equal(deepspeed_engine)
         mend_fp16(deepspeed_engine)
+    if layout.replicas > 1:
+        _average_over_replicas(deepspeed_engine)
     _clip_by_whole_norm(deepspeed_engine, layout)
     if layout.is_first:
         _spare_embedding(deepspeed_engine.module)
@@ -42,6 +44,15 @@ def _warn_of_unequal_copies(module: Any, layout: Layout) -> None:
             name,
             layout.stage,
         )
+
+
+def _average_over_replicas(engine: Any) -> None:
+    """DeepSpeed 0.19.3 can lose the average in two ways. Each replica then trains its share on its own rows."""
+    optimizer = engine.optimizer
+    if upstream.drops_loose_gradients(optimizer, engine.device):
+        optimizer.contiguous_gradients = True
+    if upstream.accumulates_apart(optimizer) and upstream.reduces_a_copy(optimizer):
+        upstream.reduce_accumulators(optimizer)
 
 
 def _clip_by_whole_norm(engine: Any, layout: Layout) -> None:

@@ -5,6 +5,7 @@ fails.
 """
 
 import functools
+import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -114,6 +115,26 @@ def _first_stage(module: Any) -> tuple[list[Any], list[bool]]:
 def accumulates_apart(optimizer: Any) -> bool:
     """Whether it is ZeRO's wrapper, and moves each gradient out of `grad` into an accumulator of another dtype."""
     return bool(getattr(optimizer, "use_grad_accum_attribute", False))
+
+
+def reduces_a_copy(optimizer: Any) -> bool:
+    """Whether a wrapper that `accumulates_apart` would average a temporary copy of each gradient over the replicas."""
+    probe = types.SimpleNamespace(grad_accum=torch.zeros(1, dtype=optimizer.gradient_accumulation_dtype, device="cpu"))
+    return optimizer.get_gradient_for_reduction(probe) is not probe.grad_accum
+
+
+def reduce_accumulators(optimizer: Any) -> None:
+    """Have such a wrapper average the accumulators themselves, which its step reads."""
+    optimizer.get_gradient_for_reduction = lambda parameter: parameter.grad_accum
+
+
+def drops_loose_gradients(optimizer: Any, device: torch.device) -> bool:
+    """Whether it is ZeRO's wrapper without `contiguous_gradients`, and would average none that lie on this device."""
+    from deepspeed.runtime.zero.stage_1_and_2 import split_half_float_double
+
+    if getattr(optimizer, "contiguous_gradients", True):
+        return False
+    return not split_half_float_double([torch.zeros(1, device=device)])
 
 
 def accumulated_gradient(engine: Any, parameter: Any) -> torch.Tensor | None:

@@ -5,10 +5,12 @@ By default each row of the table in docs/configurations.md runs once. With MATRI
 
 import dataclasses
 import functools
+import importlib.util
 import itertools
 import os
 import random
 import re
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -64,7 +66,7 @@ if IS_FULL:
         (6, Case("bf16", 1, fp32_accumulation=True)),
         (6, Case("bf16")),
         (6, Case("fp16")),
-        (6, Case("bf16", 1, fp32_accumulation=True, stages=3)),
+        (6, Case("fp32", stages=3)),
         (2, Case("fp16", 1, fp32_accumulation=True, dual=True)),
         (2, Case("fp16", 1, fp32_accumulation=True, frozen_embedding=True)),
         (4, Case("bf16", 1, fp32_accumulation=True, more_config={"bf16": {"immediate_grad_update": True}})),
@@ -72,6 +74,9 @@ if IS_FULL:
         (4, Case("bf16", 1, more_config={"zero_optimization": {"contiguous_gradients": False}})),
         (4, Case("bf16", 1, checkpointing=True, more_config={"pipeline": {"use_reentrant": False}})),
     ]
+if not Path(importlib.util.find_spec("deepspeed").origin).with_name("runtime").joinpath("pipe/dualpipev.py").exists():
+    # The oldest releases that we accept have no DualPipeV.
+    BESIDES = [(world, case) for world, case in BESIDES if not case.dual]
 
 
 def table():
@@ -185,8 +190,8 @@ def test_deepspeed_alone_has_the_faults_and_the_tolerances_catch_them(tmp_path):
 
 
 def wrap_uneven_groups():
-    """On three stages the last has only the table, and so no group of biases."""
-    cases = [Case("fp32", 1), Case("fp16"), Case("fp32"), Case("bf16")]
+    """On three stages the last has only the head, and so no group of biases."""
+    cases = [Case("fp32", 1), Case("fp16"), Case("fp32"), Case("bf16", tied=False)]
     engines = [build(dataclasses.replace(case, stages=3)) for case in cases]
     errors = [error_of(lambda engine=engine: engine.train_batch(wrap(engine))) for engine in engines]
     return errors, [engine.global_steps for engine in engines]
