@@ -3,21 +3,24 @@
 A folder is built under another name and then renamed, so one that exists is complete. Opening it checks what is cheap
 to check (`folder_records`), and builds it again if it is damaged. The rest is verified as it is read
 (`block_verifier`).
+
+A lock spares processes from doing the same work, but nothing depends on it: on NFS and Lustre it may be local to a
+host, or missing. Each builder has its own folder (`staging`), the first rename wins, and the losers use the winner's.
 """
 
 import contextlib
 import dataclasses
+import errno
+import fcntl
 import functools
 import hashlib
 import json
 import os
-import shutil
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
-
-from filelock import FileLock
 
 from ..errors import CacheDamageError, DataError
 from ..log import log
@@ -35,10 +38,19 @@ from .folder_records import (
     write_report,
 )
 from .local_paths import local_path
+from .staging import clear_abandoned, staging_folder
 
 # Raise this when the same input would give other rows. Saved positions point into them, so keep the old way too.
 _VERSION = 1
 _DIGESTS = "digests"
+# How file systems say that they have no locks.
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
+# By default NFS remembers for up to a minute that a name doesn't exist.
+_STALE_LOOKUP_SECONDS = 90.0
+_POLL_SECONDS = 0.25
+# Another host that mends the same folder can make it look damaged for a moment.
+_LOOKS_AFTER_PUBLISHING = 4
+_JUST_WRITTEN = "It has only just been written. Check the disk, or set data.cache_dir to a folder on another."
 
 Result = TypeVar("Result")
 
@@ -77,12 +89,13 @@ def build_once(
     """
     digest = hashlib.sha256(json.dumps([_VERSION, identity]).encode()).hexdigest()
     folder = cache / f"{kind}-{digest[:32]}"
+    _clear_abandoned_once(cache, os.getpid())
     try:
         # Looking before locking lets a full cache be read-only.
         state = _open_without_writing(folder)
         if state is None:
             cache.mkdir(parents=True, exist_ok=True)
-            with FileLock(cache / f".{folder.name}.lock"):
+            with _lock_if_possible(cache / f".{folder.name}.lock"):
                 state = _open_or_build(folder, build)
     except OSError as error:
         raise DataError(
@@ -94,6 +107,29 @@ def build_once(
     if cache.name != _DIGESTS:
         _say_once_that_checksums_are_missing(cache)
     return CachedFolder(folder, state.result, None)
+
+
+@functools.cache
+def _clear_abandoned_once(cache: Path, _process: int) -> None:
+    """Once for each process, because a cache may have tens of thousands of folders to list."""
+    clear_abandoned(cache)
+
+
+@contextlib.contextmanager
+def _lock_if_possible(path: Path) -> Iterator[None]:
+    """Wait for the other processes that the file system's locks reach."""
+    with path.open("ab") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX)
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+        try:
+            yield
+        finally:
+            # Closing isn't enough if a process has been forked meanwhile.
+            with contextlib.suppress(OSError):
+                fcntl.flock(file, fcntl.LOCK_UN)
 
 
 @functools.cache
@@ -128,22 +164,52 @@ def _open_without_writing(folder: Path) -> FolderState | None:
 
 
 def _open_or_build(folder: Path, build: Callable[[FolderWriter], object]) -> FolderState:
-    """Look again, since another process may have done the work, and do what is left. The caller holds the lock."""
+    """Look again, since another process may have done the work, and do what is left."""
     if folder.is_dir():
         try:
-            state = inspect_folder(folder)
-            _verify_suspects(folder, state)
+            return _verified_state(folder)
         except CacheDamageError as damage:
             log.warning("THE CACHE IS DAMAGED: %s. Preparing that folder again.", damage.finding)
-        else:
-            _record_as_sound(folder, state)
-            return state
-    _build(folder, build)
+    with staging_folder(folder) as staging:
+        try:
+            _publish(folder, staging, _stage(staging, build))
+        except (OSError, CacheDamageError):
+            # What went wrong here doesn't matter if another host has succeeded.
+            if _is_sound(folder):
+                return inspect_folder(folder)
+            if not staging.is_dir():
+                raise DataError(
+                    f"{staging} was deleted while it was being written, by hand or because this process stood still "
+                    "for an hour. Nothing of it was used. Start again."
+                ) from None
+            raise
+    return _inspect_published(folder)
+
+
+def _verified_state(folder: Path) -> FolderState:
+    """A folder's state, once all that is suspect in it has been read through. Raises `CacheDamageError`."""
+    state = inspect_folder(folder)
+    _verify_suspects(folder, state)
+    _record_as_sound(folder, state)
+    return state
+
+
+def _is_sound(folder: Path) -> bool:
     try:
-        return inspect_folder(folder)
-    except CacheDamageError as damage:
-        remedy = "It has only just been written. Check the disk, or set data.cache_dir to a folder on another."
-        raise CacheDamageError(damage.finding, remedy) from None
+        _verified_state(folder)
+    except CacheDamageError:
+        return False
+    return True
+
+
+def _inspect_published(folder: Path) -> FolderState:
+    for _ in range(_LOOKS_AFTER_PUBLISHING):
+        try:
+            return inspect_folder(folder)
+        except CacheDamageError as damage:
+            finding = damage.finding
+        time.sleep(_POLL_SECONDS)
+    raise CacheDamageError(finding, _JUST_WRITTEN)
 
 
 def _verify_suspects(folder: Path, state: FolderState) -> None:
@@ -164,29 +230,49 @@ def _record_as_sound(folder: Path, state: FolderState) -> None:
         (folder / DAMAGE_MARK).unlink(missing_ok=True)
 
 
-def _build(folder: Path, build: Callable[[FolderWriter], object]) -> None:
-    """Make `folder` appear whole and on disk, or mend the one that is there. The caller holds its lock."""
-    staging = folder.with_name(f".{folder.name}.partial")
-    # A process that was killed may have left one.
-    shutil.rmtree(staging, ignore_errors=True)
-    staging.mkdir()
+def _stage(staging: Path, build: Callable[[FolderWriter], object]) -> Checksums:
+    """Fill an empty folder with all that the published one will hold, durably."""
+    writer = FolderWriter(staging)
+    result = build(writer)
+    report = write_report(staging, result)
+    for path in staging.iterdir():
+        sync(path)
+    files = writer.sums()
+    mtimes = {}
+    for name, sums in files.items():
+        status = (staging / name).stat()
+        if status.st_size != sums.size:
+            raise CacheDamageError(f"{staging / name} has {status.st_size:,} bytes, not {sums.size:,}", _JUST_WRITTEN)
+        mtimes[name] = status.st_mtime_ns
+    checksums = Checksums(report, files, mtimes)
+    write_checksums(staging, checksums)
+    sync(staging)
+    return checksums
+
+
+def _publish(folder: Path, staging: Path, checksums: Checksums) -> None:
+    """Make `staging` the folder; or, if there is one, leave it as it is if it is sound, and else mend it."""
     try:
-        writer = FolderWriter(staging)
-        result = build(writer)
-        report = write_report(staging, result)
-        for path in staging.iterdir():
-            sync(path)
-        files = writer.sums()
-        mtimes = {name: (staging / name).stat().st_mtime_ns for name in files}
-        checksums = Checksums(report, files, mtimes)
-        if folder.is_dir():
+        # The server decides this, whatever the host has cached, and never replaces a folder that has files.
+        staging.rename(folder)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST) and not folder.is_dir():
+            raise
+        _wait_until_visible(folder)
+        if not _is_sound(folder):
             _mend(folder, staging, checksums)
-        else:
-            write_checksums(staging, checksums)
-            sync(staging)
-            staging.rename(folder)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _wait_until_visible(folder: Path) -> None:
+    """Wait until this host no longer remembers that a folder, which another host has since made, doesn't exist."""
+    deadline = time.monotonic() + _STALE_LOOKUP_SECONDS
+    while not folder.is_dir():
+        if time.monotonic() > deadline:
+            raise DataError(
+                f"another host has made {folder}, but after {_STALE_LOOKUP_SECONDS:.0f} s this one still can't see it. "
+                "Start again, or mount the cache with lookupcache=positive."
+            )
+        time.sleep(_POLL_SECONDS)
 
 
 def _mend(folder: Path, staging: Path, checksums: Checksums) -> None:

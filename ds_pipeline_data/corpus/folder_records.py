@@ -7,6 +7,7 @@ checked by its sizes alone.
 
 import dataclasses
 import json
+import uuid
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -61,12 +62,15 @@ def write_report(folder: Path, result: object) -> str:
 
 
 def write_checksums(folder: Path, checksums: Checksums) -> None:
-    """Write or replace `checksums.json` in one step. The caller holds the folder's lock."""
+    """Write or replace `checksums.json` in one step. Another host may be doing the same."""
     content = dataclasses.asdict(checksums)
-    staging = folder / f".{CHECKSUMS}.partial"
-    staging.write_text(json.dumps({"checksum": _checksum_of_json(content), "content": content}))
-    sync(staging)
-    staging.replace(folder / CHECKSUMS)
+    staging = folder / f".{CHECKSUMS}.{uuid.uuid4().hex}.partial"
+    try:
+        staging.write_text(json.dumps({"checksum": _checksum_of_json(content), "content": content}))
+        sync(staging)
+        staging.replace(folder / CHECKSUMS)
+    finally:
+        staging.unlink(missing_ok=True)
 
 
 def read_checksums(folder: Path) -> Checksums | None:

@@ -13,12 +13,12 @@ import socket
 import threading
 import time
 import uuid
-from pathlib import Path
 from typing import Any
 
 from ..errors import DataError
 from ..log import log
 from .locations import identity
+from .processes import start_time, this_machine
 from .store import StorageError, Store
 
 LEASE_FILE = ".writer"
@@ -45,8 +45,15 @@ class Lease:
         self._store = store
         self._key = identity(store)
         self._holders = 0
-        writer = {"host": socket.gethostname(), "pid": os.getpid(), "machine": _machine(), "token": uuid.uuid4().hex}
-        self._content = json.dumps({**writer, "started": _start_time(os.getpid()), "folder": self._key}).encode()
+        writer = {
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "machine": this_machine(),
+            "token": uuid.uuid4().hex,
+            "started": start_time(os.getpid()),
+            "folder": self._key,
+        }
+        self._content = json.dumps(writer).encode()
         self._released = threading.Event()
         self._toucher = threading.Thread(target=self._keep_touching, daemon=True)
 
@@ -101,9 +108,9 @@ class Lease:
 
     def _is_alive(self, content: bytes) -> bool:
         writer = _parsed(content)
-        if writer.get("machine") == _machine():
+        if writer.get("machine") == this_machine():
             # A file of this very process's is one that it couldn't delete.
-            is_running = writer["pid"] != os.getpid() and _start_time(writer["pid"]) == writer["started"]
+            is_running = writer["pid"] != os.getpid() and start_time(writer["pid"]) == writer["started"]
             # Under another name this may be a copy of its folder, or a second mount of it. Only watching tells.
             if not is_running or writer.get("folder") == self._key:
                 return is_running
@@ -162,20 +169,3 @@ def _parsed(content: bytes) -> dict[str, Any]:
     except ValueError:
         return {}
     return writer if isinstance(writer, dict) and {"host", "pid", "machine", "started"} <= set(writer) else {}
-
-
-def _machine() -> str:
-    """The same for exactly those processes that can see each other's ids: since one boot, in one container."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"
-
-
-def _start_time(pid: int) -> str | None:
-    """What tells a process from a later one with its id. None if it has ended."""
-    try:
-        status = Path(f"/proc/{pid}/stat").read_text()
-    except (FileNotFoundError, ProcessLookupError):
-        return None
-    # The fields after the program's name, which may hold anything. The first is the state, the 20th the start time.
-    fields = status.rpartition(")")[2].split()
-    return None if fields[0] == "Z" else fields[19]

@@ -144,7 +144,7 @@ def test_of_those_who_create_one_file_at_once_one_succeeds(bucket, monkeypatch, 
 
 def hold(url, is_held, elsewhere):
     if elsewhere:
-        lease._machine = lambda: "another machine"
+        lease.this_machine = lambda: "another machine"
     lease._TOUCH_SECONDS = 0.1
     Lease.acquire(open_store(url))
     is_held.value = True

@@ -92,7 +92,7 @@ def make_read_only(monkeypatch):
 
     monkeypatch.setattr(os, "access", lambda _path, mode: mode != os.W_OK)
     monkeypatch.setattr(Path, "touch", refuse)
-    monkeypatch.setattr("ds_pipeline_data.corpus.cache.FileLock", refuse)
+    monkeypatch.setattr("ds_pipeline_data.corpus.cache._lock_if_possible", refuse)
 
 
 def assert_no_row_changes(opened, reopen, expected):

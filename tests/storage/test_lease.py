@@ -67,7 +67,7 @@ def test_a_writer_whose_folder_was_taken_while_it_was_frozen_is_told_and_takes_n
 
 def test_a_copy_of_a_live_writers_folder_is_free(store):
     parent = os.getppid()
-    writer = {"host": "here", "pid": parent, "machine": lease._machine(), "started": lease._start_time(parent)}
+    writer = {"host": "here", "pid": parent, "machine": lease.this_machine(), "started": lease.start_time(parent)}
     store.create(LEASE_FILE, json.dumps({**writer, "token": "t", "folder": "/the/original"}).encode())
     Lease.acquire(store, grace_seconds=0).release()
     assert store.sizes() == {}
