@@ -1,26 +1,50 @@
 """Verifying the blocks of a cached file just before they are first used."""
 
+import errno
 import os
+import resource
 import weakref
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import CacheDamageError
+from ..errors import CacheDamageError, DataError
 from .block_sums import BlockSums
+from .mapped_files import OpenFiles, map_bytes, most_maps
 
 # An empty file of this name has its folder verified whole at the next opening.
 DAMAGE_MARK = "damaged"
 _ALL_VERIFIED = -1
+# More than the files that one row is read from, so that none is closed between being verified and being used.
+_FEWEST_DESCRIPTORS = 16
+
+
+def _most_descriptors() -> int:
+    """A quarter of those that this process may have. Sockets and workers' tensors need the rest."""
+    allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return max(_FEWEST_DESCRIPTORS, min(allowed // 4, most_maps() // 2))
+
+
+_with_descriptors = OpenFiles(_most_descriptors)
+
+
+class _OpenFile:
+    """A descriptor, and the map of the same file once it is needed. Both last as long as this object."""
+
+    def __init__(self, path: Path) -> None:
+        self.descriptor = os.open(path, os.O_RDONLY)
+        self.content: NDArray[np.uint8] | None = None
+        weakref.finalize(self, os.close, self.descriptor)
 
 
 class BlockVerifier:
-    """Stands beside the memory map of a cached file. Before using bytes of the map, a reader has them verified here.
+    """The `FileBytes` of a cached file. Before using bytes of its `content`, a reader has them verified here.
 
-    A process verifies a block once, and again after anything has written to the file. Blocks are read from the file
-    and not from the map, where a bad sector or a missing end would kill the process. Make the verifier before the map:
-    if the file is mended in between, the damaged one is then verified and the sound one mapped, not the reverse.
+    A process verifies a block once, and again after anything has written to the file or replaced it. Blocks are read
+    from the file and not from the map, where a bad sector or a missing end would kill the process. Both go through one
+    descriptor, so what is verified is what is mapped, even if the file is mended meanwhile.
 
     Args:
         path: The file.
@@ -32,35 +56,79 @@ class BlockVerifier:
     """
 
     def __init__(self, path: Path, sums: BlockSums, *, marks_damage: bool = True) -> None:
-        self._path = path
+        self._path = path.absolute()
         self._sums = sums
         self._marks_damage = marks_damage
         # A byte for each block, which is 1 once it is verified; and the same memory as an array.
         self._verified = bytearray(sums.blocks)
         self._verified_array = np.frombuffer(self._verified, np.bool_)
         self._first_unverified = 0
-        # The file's modification and change times, for which `_verified` holds.
-        self._times = (0, 0)
-        try:
-            self._descriptor = os.open(path, os.O_RDONLY)
-        except OSError as error:
-            raise self._damage(f"can't be opened ({error.strerror})") from None
-        weakref.finalize(self, os.close, self._descriptor)
-        self.notice_writes()
+        # The file's inode and its modification and change times, for which `_verified` holds.
+        self._stamp = (0, 0, 0)
+        self._file: _OpenFile | None = None
+        self._open()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_file": None, "_verified_array": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._verified = bytearray(self._sums.blocks)
+        self._verified_array = np.frombuffer(self._verified, np.bool_)
+        self._first_unverified = 0
+
+    @property
+    def size(self) -> int:
+        return self._sums.size
+
+    @property
+    def content(self) -> NDArray[np.uint8]:
+        file = self._file or self._open()
+        if file.content is None:
+            try:
+                file.content = map_bytes(file.descriptor, self._sums.size)
+            except OSError as error:
+                raise DataError(
+                    f"{self._path} can't be memory-mapped ({error.strerror}). Check that `ulimit -v` is unlimited, or "
+                    "set data.cache_dir to a folder on another file system."
+                ) from None
+        return file.content
+
+    def release(self) -> None:
+        self._file = None
 
     def notice_writes(self) -> None:
         """Check the file's size, and forget what was verified if it has been written to. Call it before each read."""
+        file = self._file
+        if file is None:
+            self._open()
+        else:
+            self._check_status(file)
+
+    def _open(self) -> _OpenFile:
         try:
-            status = os.fstat(self._descriptor)
+            file = _OpenFile(self._path)
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise DataError(f"{self._path} can't be opened ({error.strerror}). Raise `ulimit -n`.") from None
+            raise self._damage(f"can't be opened ({error.strerror})") from None
+        self._check_status(file)
+        self._file = file
+        _with_descriptors.add(self)
+        return file
+
+    def _check_status(self, file: _OpenFile) -> None:
+        try:
+            status = os.fstat(file.descriptor)
         except OSError as error:
             raise self._damage(f"can't be read ({error.strerror})") from None
         if status.st_size != self._sums.size:
             raise self._damage(f"has {status.st_size:,} bytes, not {self._sums.size:,}")
-        times = (status.st_mtime_ns, status.st_ctime_ns)
-        if times != self._times:
+        stamp = (status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
+        if stamp != self._stamp:
             self._verified_array[:] = False
             self._first_unverified = 0
-            self._times = times
+            self._stamp = stamp
 
     def verify(self, start: int, stop: int) -> None:
         """Verify the bytes from `start` up to `stop`."""
@@ -92,8 +160,9 @@ class BlockVerifier:
     def _verify_block(self, block: int) -> None:
         start = block * self._sums.block_bytes
         size = min(self._sums.block_bytes, self._sums.size - start)
+        file = self._file or self._open()
         try:
-            data = os.pread(self._descriptor, size, start)
+            data = os.pread(file.descriptor, size, start)
         except OSError as error:
             raise self._damage(f"can't be read in block {block} ({error.strerror})") from None
         if not self._sums.matches(block, data):

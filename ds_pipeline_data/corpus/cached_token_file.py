@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,9 @@ from ..errors import DataError
 from .block_sums import BlockSums, FolderWriter
 from .block_verifier import BlockVerifier
 from .token_files import HEADER_BYTES, TokenFile, TokenFileWriter
+
+# Of an offset and of a document bound in the index.
+_ENTRY_BYTES = 8
 
 
 class CachedTokenFile(TokenFile):
@@ -22,8 +25,9 @@ class CachedTokenFile(TokenFile):
     """
 
     def __init__(self, prefix: Path, sums: dict[str, BlockSums]) -> None:
-        self._sums = {name: sums[name] for name in sums if Path(name).stem == prefix.name}
-        verifiers = {Path(name).suffix: BlockVerifier(prefix.with_name(name), sums[name]) for name in self._sums}
+        names = [name for name in sums if Path(name).stem == prefix.name]
+        verifiers = {Path(name).suffix: BlockVerifier(prefix.with_name(name), sums[name]) for name in names}
+        self._verifiers = verifiers
         self._index_verifier = verifiers[".idx"]
         self._token_verifier = verifiers[".bin"]
         self._mask_verifier = verifiers.get(".mask")
@@ -35,23 +39,26 @@ class CachedTokenFile(TokenFile):
             self._index_verifier.verify_whole()
             raise
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return CachedTokenFile, (Path(self.prefix), self._sums)
+    def _open(self, path: Path) -> BlockVerifier:
+        return self._verifiers[path.suffix]
+
+    def _open_mask(self, path: Path, tokens: int) -> BlockVerifier | None:
+        # The checksums say whether there is one. A look at the folder may be answered from a stale cache.
+        return self._mask_verifier
 
     def edges(self, start: int, stop: int) -> NDArray[np.int64]:
         # We write one sequence for each document, so both arrays are read at the documents' own numbers.
         documents = self.documents
-        entry_bytes = self._index.byte_offsets.itemsize
-        offsets_start = HEADER_BYTES + self._index.lengths.nbytes
-        bounds_start = offsets_start + self._index.byte_offsets.nbytes
+        offsets_start = self._index.offsets_start
+        bounds_start = self._index.bounds_start
         verifier = self._index_verifier
         verifier.notice_writes()
-        verifier.verify(offsets_start + start * entry_bytes, offsets_start + min(stop + 1, documents) * entry_bytes)
-        verifier.verify(bounds_start + start * entry_bytes, bounds_start + (min(stop, documents) + 1) * entry_bytes)
+        verifier.verify(offsets_start + start * _ENTRY_BYTES, offsets_start + min(stop + 1, documents) * _ENTRY_BYTES)
+        verifier.verify(bounds_start + start * _ENTRY_BYTES, bounds_start + (min(stop, documents) + 1) * _ENTRY_BYTES)
         return super().edges(start, stop)
 
     def verify_spans(self, spans: Sequence[slice]) -> None:
-        token_bytes = self.tokens.itemsize
+        token_bytes = self._index.dtype.itemsize
         self._token_verifier.notice_writes()
         for span in spans:
             self._token_verifier.verify(span.start * token_bytes, span.stop * token_bytes)
@@ -61,7 +68,7 @@ class CachedTokenFile(TokenFile):
                 self._mask_verifier.verify(span.start, span.stop)
 
     def verify_rows(self, rows: NDArray[np.int64], start: int, length: int) -> None:
-        token_bytes = self.tokens.itemsize
+        token_bytes = self._index.dtype.itemsize
         self._token_verifier.notice_writes()
         self._token_verifier.verify_rows(rows, start * token_bytes, length * token_bytes)
 

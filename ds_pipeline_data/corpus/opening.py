@@ -95,7 +95,8 @@ def open_corpus(
     """Open a corpus as datasets of rows, tokenizing and packing it first unless the cache has it.
 
     The cache is keyed by the files' content, the tokenizer and the settings. Any number of processes may call this at
-    once: one prepares, and the others wait. Token files are read where they are.
+    once: one prepares, and the others wait. Where locks don't reach across hosts, each host prepares, and all use what
+    the first has published. Token files are read where they are, and there may be any number of them.
 
     What is in the cache has checksums. Damage that is found here is prepared again, with a warning. Large files are
     verified block by block as rows are read: a damaged row raises `DataError`, and the next call prepares it again.

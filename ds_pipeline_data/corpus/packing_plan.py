@@ -6,15 +6,16 @@ row. `plan.rows` has, for each row, the number of spans up to its end. The token
 
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .best_fit import assign_to_rows
 from .block_sums import BlockSums, FolderWriter
 from .block_verifier import BlockVerifier
 from .cache import build_once, content_digest
-from .token_files import TokenFile, map_array
+from .mapped_files import FileBytes, MappedFile
+from .token_files import TokenFile
 
 # Examples are packed this many at a time, so that memory doesn't grow with the corpus.
 _PACKING_WINDOW = 50_000
@@ -38,31 +39,32 @@ class PackingPlan:
     def __init__(self, folder: Path, tokens: int, truncated: int, sums: dict[str, BlockSums] | None) -> None:
         self.tokens = tokens
         self.truncated = truncated
-        self._folder = folder
-        self._sums = sums
-        self._verifiers = {name: BlockVerifier(folder / name, file_sums) for name, file_sums in (sums or {}).items()}
-        self._row_ends = map_array(folder / _ROW_ENDS, _DTYPE)
-        self._spans = map_array(folder / _SPANS, _DTYPE).reshape(-1, 2)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Pickling the arrays would copy the files' content.
-        return PackingPlan, (self._folder, self.tokens, self.truncated, self._sums)
+        self._row_ends = _open(folder / _ROW_ENDS, sums)
+        self._spans = _open(folder / _SPANS, sums)
 
     def __len__(self) -> int:
-        return len(self._row_ends)
+        return self._row_ends.size // _ROW_END_BYTES
 
     def spans(self, row: int) -> list[slice]:
         """Where in the token file each of a row's examples is. `row` may not be negative."""
-        self._verify(_ROW_ENDS, max(row - 1, 0) * _ROW_END_BYTES, (row + 1) * _ROW_END_BYTES)
-        first = int(self._row_ends[row - 1]) if row else 0
-        end = int(self._row_ends[row])
-        self._verify(_SPANS, first * _SPAN_BYTES, end * _SPAN_BYTES)
-        return [slice(start, stop) for start, stop in self._spans[first:end].tolist()]
+        ends = _read(self._row_ends, max(row - 1, 0) * _ROW_END_BYTES, (row + 1) * _ROW_END_BYTES)
+        first = int(ends[0]) if row else 0
+        spans = _read(self._spans, first * _SPAN_BYTES, int(ends[-1]) * _SPAN_BYTES)
+        return [slice(start, stop) for start, stop in spans.reshape(-1, 2).tolist()]
 
-    def _verify(self, name: str, start: int, stop: int) -> None:
-        if self._verifiers:
-            self._verifiers[name].notice_writes()
-            self._verifiers[name].verify(start, stop)
+
+def _open(path: Path, sums: dict[str, BlockSums] | None) -> FileBytes:
+    if sums is None:
+        return MappedFile(path)
+    return BlockVerifier(path, sums[path.name])
+
+
+def _read(file: FileBytes, start: int, stop: int) -> NDArray[np.int64]:
+    """The numbers between two byte offsets, verified if the file has checksums."""
+    if isinstance(file, BlockVerifier):
+        file.notice_writes()
+        file.verify(start, stop)
+    return file.content[start:stop].view(_DTYPE)
 
 
 def plan_once(file: TokenFile, documents: range, length: int, packing: str, cache: Path) -> PackingPlan:

@@ -17,13 +17,14 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Self
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from ..errors import DataError
 from .local_paths import local_path
+from .mapped_files import FileBytes, MappedFile
 
 _MAGIC = b"MMIDIDX\0\0"
 _VERSION = 1
@@ -37,81 +38,71 @@ _UINT16_CODE = 8
 _BOUNDS_PER_WRITE = 2**16
 
 
-def map_array(path: Path, dtype: DTypeLike, offset: int = 0, count: int | None = None) -> NDArray[Any]:
-    """Memory-map `count` numbers of a file, read-only, from byte `offset`; by default all that follow it."""
-    if count is None:
-        count = (path.stat().st_size - offset) // np.dtype(dtype).itemsize
-    # The system refuses a map of no bytes.
-    if not count:
-        return np.empty(0, dtype)
-    # A plain array is quicker to index than a memmap.
-    return np.asarray(np.memmap(path, dtype, "r", offset, count))
-
-
 @dataclass(frozen=True)
 class _Index:
-    """The content of an `.idx` file, memory-mapped."""
+    """An `.idx` file, and what its header says."""
 
+    file: FileBytes
     dtype: np.dtype[np.integer]
-    lengths: NDArray[np.int32]
-    byte_offsets: NDArray[np.int64]
-    document_bounds: NDArray[np.int64]
+    sequences: int
+    bounds: int
+
+    @property
+    def offsets_start(self) -> int:
+        return _HEADER.size + 4 * self.sequences
+
+    @property
+    def bounds_start(self) -> int:
+        return self.offsets_start + 8 * self.sequences
+
+    @property
+    def lengths(self) -> NDArray[np.int32]:
+        return self.file.content[_HEADER.size : self.offsets_start].view("<i4")
+
+    @property
+    def byte_offsets(self) -> NDArray[np.int64]:
+        return self.file.content[self.offsets_start : self.bounds_start].view("<i8")
+
+    @property
+    def document_bounds(self) -> NDArray[np.int64]:
+        return self.file.content[self.bounds_start : self.bounds_start + 8 * self.bounds].view("<i8")
 
     @property
     def data_bytes(self) -> int:
         """The size that the `.bin` file must have."""
-        if not len(self.lengths):
+        if not self.sequences:
             return 0
         return int(self.byte_offsets[-1]) + int(self.lengths[-1]) * self.dtype.itemsize
 
 
-def _read_index(path: Path) -> _Index:
-    """Map an `.idx` file, once its header has been checked against its size."""
-    with path.open("rb") as file:
-        header = file.read(_HEADER.size)
+def _read_index(path: Path, file: FileBytes) -> _Index:
+    """Read the header of an `.idx` file, and check it against the file's size."""
+    header = file.content[: _HEADER.size].tobytes()
     # A header that is cut short is filled up to describe a huge file, and so is reported as truncated.
     magic, version, code, sequences, bounds = _HEADER.unpack(header.ljust(_HEADER.size, b"\xff"))
     if magic != _MAGIC:
         raise DataError(f"{path} begins with {header[:9]!r}, not {_MAGIC!r}. It must be a memory-mapped (mmap) index.")
-    lengths_start = _HEADER.size
-    offsets_start = lengths_start + 4 * sequences
-    bounds_start = offsets_start + 8 * sequences
-    size = path.stat().st_size
-    if size < bounds_start + 8 * bounds:
+    size = file.size
+    if size < _HEADER.size + 12 * sequences + 8 * bounds:
         raise DataError(f"{path} is truncated: its {size:,} bytes are fewer than its header describes. Copy it again.")
     if version != _VERSION or code not in _DTYPE_BY_CODE:
         raise DataError(
             f"{path} has version {version} and type code {code}. Only version 1 with whole numbers is read."
         )
-    return _Index(
-        dtype=np.dtype(_DTYPE_BY_CODE[code]),
-        lengths=map_array(path, "<i4", lengths_start, sequences),
-        byte_offsets=map_array(path, "<i8", offsets_start, sequences),
-        document_bounds=map_array(path, "<i8", bounds_start, bounds),
-    )
-
-
-def _read_mask(path: Path, tokens: int) -> NDArray[np.bool_] | None:
-    if not path.is_file():
-        return None
-    targets = map_array(path, np.bool_)
-    if len(targets) != tokens:
-        raise DataError(f"{path} is truncated: it has {len(targets):,} of {tokens:,} bytes. Make it again.")
-    return targets
+    return _Index(file, np.dtype(_DTYPE_BY_CODE[code]), sequences, bounds)
 
 
 class TokenFile:
     """A pair of `.bin` and `.idx` files in Megatron's format, as memory-mapped arrays.
 
-    Opening one costs the same at any size, and so does sending one to a worker process.
+    Opening one costs the same at any size, and so does sending one to a worker process. It holds no descriptor, and a
+    process may have any number of them.
 
     Args:
         path: Either file of the pair, or their common prefix.
 
     Attributes:
         prefix: The files' path without its suffix.
-        tokens: All documents' tokens back to back, read-only.
-        targets: For each token, whether it is trained on; or None if there is no `.mask` file, and all are.
 
     Raises:
         DataError: If a file is missing, truncated or of another format, or the two don't belong together.
@@ -135,8 +126,9 @@ class TokenFile:
                 raise DataError(
                     f"{half} is missing. Token files come in pairs: {index_path.name} and {data_path.name}."
                 )
-        self._index = _read_index(index_path)
-        size = data_path.stat().st_size
+        self._index = _read_index(index_path, self._open(index_path))
+        self._data = self._open(data_path)
+        size = self._data.size
         expected = self._index.data_bytes
         if size != expected:
             cause = "it is truncated" if size < expected else "they don't belong together"
@@ -144,23 +136,41 @@ class TokenFile:
                 f"{data_path} has {size:,} bytes, but {index_path.name} describes {expected:,}: {cause}. Copy both "
                 "again."
             )
-        self.tokens: NDArray[np.integer] = map_array(data_path, self._index.dtype)
-        self.targets = _read_mask(Path(f"{self.prefix}.mask"), len(self.tokens))
+        self._mask = self._open_mask(Path(f"{self.prefix}.mask"), size // self._index.dtype.itemsize)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Pickling the arrays would copy the files' content.
-        return TokenFile, (f"{self.prefix}.idx",)
+    def _open(self, path: Path) -> FileBytes:
+        return MappedFile(path)
+
+    def _open_mask(self, path: Path, tokens: int) -> FileBytes | None:
+        if not path.is_file():
+            return None
+        mask = self._open(path)
+        if mask.size != tokens:
+            raise DataError(f"{path} is truncated: it has {mask.size:,} of {tokens:,} bytes. Make it again.")
+        return mask
+
+    @property
+    def tokens(self) -> NDArray[np.integer]:
+        """All documents' tokens back to back, read-only."""
+        return self._data.content.view(self._index.dtype)
+
+    @property
+    def targets(self) -> NDArray[np.bool_] | None:
+        """For each token, whether it is trained on; or None if there is no `.mask` file, and all are."""
+        if self._mask is None:
+            return None
+        return self._mask.content.view(np.bool_)
 
     @property
     def documents(self) -> int:
         """How many documents the file has."""
-        return max(0, len(self._index.document_bounds) - 1)
+        return max(0, self._index.bounds - 1)
 
     def edges(self, start: int, stop: int) -> NDArray[np.int64]:
         """Where in `tokens` each document of `range(start, stop)` begins, followed by where the last of them ends."""
         sequences = self._index.document_bounds[start : stop + 1]
         # The end of the file has no offset of its own: it looks up the first one, which is then replaced.
-        has_offset = sequences < len(self._index.byte_offsets)
+        has_offset = sequences < self._index.sequences
         byte_offsets = self._index.byte_offsets[np.where(has_offset, sequences, 0)]
         return np.where(has_offset, byte_offsets // self.tokens.itemsize, len(self.tokens))
 
