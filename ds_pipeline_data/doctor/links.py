@@ -1,0 +1,176 @@
+"""Whether the ranks reach each other over gloo, which carries our messages, and over the engine's own backend."""
+
+import contextlib
+import fcntl
+import os
+import socket
+import struct
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..launch import join_ranks
+from .devices import import_deepspeed
+from .job import Job, ranks_by_value
+from .report import CheckFailed, counted
+
+_GLOO_VARIABLE = "GLOO_SOCKET_IFNAME"
+_SIOCGIFADDR = 0x8915
+# Far more than one packet, so that a path that loses large packets shows.
+_MESSAGE_NUMBERS = 2**18
+_SETTINGS_SHOWN = 4
+_FIREWALL = "The hosts must also reach each other on all TCP ports."
+
+
+def check_gloo(job: Job) -> str:
+    """Connect every rank to every other. Raises `CheckFailed`, with the interface that each host should use."""
+    ranks = job.ranks
+    master = None if ranks.address is None else ranks.address[0]
+    settings = job.run(partial(_describe_interfaces, master), job.patience, _FIREWALL, together=False)
+    # A rank is given its place among those present, so that their links are checked even if another is missing.
+    place = ranks.present.index(ranks.launch.rank)
+    try:
+        job.run(partial(_try_gloo, ranks.address, place, len(ranks.present), job.patience), job.patience, _FIREWALL)
+    except CheckFailed as failure:
+        groups = list(ranks_by_value(settings).items())[:_SETTINGS_SHOWN]
+        lines = [f"For {ranks.describe(group)}, {setting}." for setting, group in groups]
+        raise CheckFailed(
+            "\n".join([failure.detail, *lines]),
+            f"Set {_GLOO_VARIABLE} on every host to the interface by which the hosts reach each other (`ip -br addr` "
+            f"lists them). With a hostfile, put it in .deepspeed_env. {_FIREWALL}",
+        ) from None
+    return f"{counted(len(ranks.present), 'rank')} linked; {_gloo_setting()}"
+
+
+def check_backend(job: Job, backend: str) -> str:
+    """Start the process group as a run would, and use it as the engine does. Raises `CheckFailed`."""
+    join_workers(job, backend)
+    job.run(_try_backend, 2 * job.patience, _backend_remedy(backend))
+    if job.ranks.launch.world_size == 1:
+        return f"{backend} starts"
+    return f"{backend} sums over all ranks, and sends from each to the next"
+
+
+def join_workers(job: Job, backend: str) -> None:
+    """Make the workers the ranks of a process group, unless they are."""
+    if job.is_joined:
+        return
+    job.run(import_deepspeed, job.work_seconds, "Make `ds_report` run on that host.", together=False)
+    port = job.ranks.from_first(_free_port())
+    # Under srun and mpirun the ranks find a port by themselves. Under the others, the doctor's own store has theirs.
+    needs_port = job.ranks.launch.master_port is not None
+    job.run(partial(_join, port if needs_port else None), 2 * job.patience, _backend_remedy(backend))
+    job.is_joined = True
+
+
+def _backend_remedy(backend: str) -> str:
+    if backend != "nccl":
+        return f"Check {backend}'s choice of network interface. {_FIREWALL}"
+    return (
+        "Run again with NCCL_DEBUG=INFO and --verbose. Set NCCL_SOCKET_IFNAME to the interface by which the hosts "
+        "reach each other, and give each rank a GPU of its own and a /dev/shm of 1 GB or more. If NCCL_IB_DISABLE=1 or "
+        "NCCL_P2P_DISABLE=1 makes it pass, that transport is at fault."
+    )
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        return int(probe.getsockname()[1])
+
+
+def _join(port: int | None) -> None:
+    if port is not None:
+        os.environ["MASTER_PORT"] = str(port)
+        os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)
+    join_ranks()
+
+
+def _try_backend() -> None:
+    from deepspeed.accelerator import get_accelerator
+
+    device = get_accelerator().current_device_name()
+    rank = dist.get_rank()
+    size = dist.get_world_size()
+    total = torch.full((_MESSAGE_NUMBERS,), rank + 1, dtype=torch.int32, device=device)
+    dist.all_reduce(total)
+    _require_all(total, size * (size + 1) // 2, "a sum over all ranks")
+    # Even ranks send first and odd ones receive first, as a pipeline's stages do.
+    for parity in (0, 1):
+        if rank % 2 == parity and rank + 1 < size:
+            dist.send(torch.full_like(total, rank), rank + 1)
+        elif rank % 2 != parity and rank > 0:
+            dist.recv(total, rank - 1)
+            _require_all(total, rank - 1, f"a message from rank {rank - 1}")
+    dist.all_reduce(total)
+    # The device may have only queued its sends so far.
+    total.cpu()
+
+
+def _try_gloo(address: tuple[str, int] | None, rank: int, size: int, seconds: float) -> None:
+    interfaces = [name for _, name in socket.if_nameindex()]
+    for name in filter(None, os.environ.get(_GLOO_VARIABLE, "").split(",")):
+        if name not in interfaces:
+            raise CheckFailed(f"there is no interface {name!r}, only {', '.join(interfaces)}.", "")
+    timeout = timedelta(seconds=seconds)
+    store = dist.HashStore() if address is None else dist.TCPStore(*address, timeout=timeout)
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+    group: Any = dist.ProcessGroupGloo(dist.PrefixStore(f"doctor/{attempt}/gloo", store), rank, size, timeout)
+    # A number for each pair of ranks, because gloo may connect a pair only when it is first used.
+    received = torch.empty(size, dtype=torch.int32)
+    group.alltoall_base(received, torch.full_like(received, rank), [], []).wait()
+    _require_all(received - torch.arange(size), 0, "an exchange among all ranks")
+    total = torch.ones(_MESSAGE_NUMBERS, dtype=torch.int32)
+    group.allreduce([total]).wait()
+    _require_all(total, size, "a sum over all ranks")
+    group.barrier().wait()
+
+
+def _require_all(numbers: torch.Tensor, expected: int, what: str) -> None:
+    wrong = int((numbers != expected).sum())
+    if wrong:
+        raise CheckFailed(
+            f"{wrong:,} of the {numbers.numel():,} numbers in {what} arrived wrong.",
+            "Don't train here until the network and the devices have been examined.",
+        )
+
+
+def _gloo_setting() -> str:
+    return f"{_GLOO_VARIABLE} is {os.environ.get(_GLOO_VARIABLE) or 'not set'}"
+
+
+def _describe_interfaces(master: str | None) -> str:
+    """Which interface gloo will use here, and which one is known to work."""
+    words = _gloo_setting()
+    if not os.environ.get(_GLOO_VARIABLE):
+        # This is how gloo chooses.
+        try:
+            address = socket.gethostbyname(socket.gethostname())
+        except OSError:
+            address = "unknown"
+        words += f", so gloo uses the address of the host's name, which is {address}"
+    interface = None if master is None else _interface_towards(master)
+    if interface is not None:
+        words += f"; rank 0 is reached through {interface}"
+    return words
+
+
+def _interface_towards(host: str) -> str | None:
+    """The interface that has the address from which this host talks to `host`, over IPv4."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        try:
+            # Connecting a datagram socket chooses a route, and sends nothing.
+            probe.connect((host, 1))
+        except OSError:
+            return None
+        own_address = socket.inet_aton(probe.getsockname()[0])
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):
+                # The answer is the name in 16 bytes, the family and the port in 4, and then the address.
+                answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("40s", name.encode()))
+                if answer[20:24] == own_address:
+                    return name
+    return None

@@ -1,0 +1,131 @@
+"""The doctor's command line, its output and its exit code."""
+
+import argparse
+import contextlib
+import math
+import os
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..errors import DataError
+from ..launch.detection import Detection, Launch, detect_launch
+from .examination import Examination
+from .job import Job
+from .report import Report
+from .roll_call import ContactLost, Ranks
+
+_DEFAULT_TIMEOUT = 30.0
+_FAILED = 1
+_INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run all checks as one rank of a job. Returns the exit code, which is 0 only if all have passed."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    options = _parser().parse_args(arguments)
+    detection: Detection | str
+    try:
+        detection = detect_launch(os.environ, arguments)
+        launch = detection.launch
+    except DataError as error:
+        detection = str(error)
+        launch = Launch("none")
+    ranks = Ranks(launch, options.timeout)
+    output = _Output(options.json, options.json_file, speaks=launch.rank == 0)
+    examination = Examination(Job(ranks, options.timeout, options.verbose), detection, options.dir, output.show_latest)
+    output.write_file(examination.report)
+    # A launcher that stops the job must find the folder tidied up too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        examination.run()
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    report = examination.report
+    output.finish(report)
+    if 0 not in ranks.present:
+        print(report.checks[-1].as_text(), file=sys.stderr, flush=True)
+        # Rank 0 may be at work all the same, and the launcher would kill it as soon as this rank fails.
+        with contextlib.suppress(KeyboardInterrupt):
+            time.sleep(options.timeout / 2)
+    with contextlib.suppress(ContactLost, KeyboardInterrupt):
+        ranks.leave()
+    return 0 if report.passed and not output.has_failed else _FAILED
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="deepspeed --module ds_pipeline_data.doctor",
+        description="Check that a cluster can train, save and resume exactly. Start it as you would start your run.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "dir", metavar="DIR", type=_folder, help="the path or URL where your run will save; it is left as it is found"
+    )
+    parser.add_argument(
+        "--json", action="store_true", help="print the report as one line of JSON, and the text to the standard error"
+    )
+    parser.add_argument("--json-file", type=Path, metavar="FILE", help="write the JSON to this file, on rank 0's host")
+    parser.add_argument(
+        "--timeout",
+        type=_seconds,
+        default=_DEFAULT_TIMEOUT,
+        metavar="SECONDS",
+        help="how long to wait for a rank, a link or the folder; longer work gets up to four times this (default: 30)",
+    )
+    parser.add_argument("--verbose", action="store_true", help="pass on every rank's output to the standard error")
+    # Launchers add it.
+    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
+    return parser
+
+
+def _folder(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("it is empty. Give a path or a URL")
+    return text
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} isn't a number of seconds above 0")
+
+
+class _Output:
+    """Shows each finding as it comes, so that a job that is killed has still said what it knew.
+
+    Attributes:
+        has_failed: Whether the JSON file couldn't be written.
+    """
+
+    def __init__(self, prints_json: bool, json_file: Path | None, *, speaks: bool) -> None:
+        self.has_failed = False
+        self._speaks = speaks
+        self._prints_json = prints_json
+        self._json_file = json_file
+        self._text = sys.stderr if prints_json else sys.stdout
+
+    def show_latest(self, report: Report) -> None:
+        if self._speaks:
+            print(report.checks[-1].as_text(), file=self._text, flush=True)
+        self.write_file(report)
+
+    def finish(self, report: Report) -> None:
+        if not self._speaks:
+            return
+        print(report.summary(), file=self._text, flush=True)
+        if self._prints_json:
+            print(report.as_json(), flush=True)
+        self.write_file(report)
+
+    def write_file(self, report: Report) -> None:
+        if not self._speaks or self._json_file is None or self.has_failed:
+            return
+        try:
+            self._json_file.write_text(f"{report.as_json()}\n")
+        except OSError as error:
+            self.has_failed = True
+            print(f"{self._json_file} can't be written ({error.strerror}). Give another --json-file.", file=sys.stderr)

@@ -1,0 +1,242 @@
+"""The ranks that have come, and exchanging values among them through torch's TCP store.
+
+It needs neither gloo nor the engine's backend, which are among the things to check. No call waits without a limit.
+"""
+
+import json
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from torch.distributed import DistError, PrefixStore, Store, TCPStore
+
+from ..errors import DataError
+from ..launch.detection import Detection, Launch
+from ..launch.meeting import meet
+from .report import CheckFailed, abridged, ranks_in_words
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.03
+_CONNECT_SECONDS = 2.0
+# How much longer than rank 0 the others wait, so that it is the one to say who is missing.
+_MARGIN_SECONDS = 10.0
+_HOSTS_SHOWN = 3
+IF_SLOW = "If the cluster is only slow, raise --timeout."
+
+
+class ContactLost(CheckFailed):
+    """This rank can't reach the store, or the others have gone on without it."""
+
+
+class Ranks:
+    """This rank's view of the job. Until `connect` succeeds, it is alone.
+
+    Attributes:
+        launch: This rank's place.
+        present: The ranks that have answered every call so far.
+        hosts: The host of each rank that came.
+        address: Where this rank reaches the store; None while it is alone.
+    """
+
+    def __init__(self, launch: Launch, patience: float) -> None:
+        self.launch = launch
+        self.present = [launch.rank]
+        self.hosts = {launch.rank: socket.gethostname()}
+        self.address: tuple[str, int] | None = None
+        self._patience = patience
+        self._store: Store | None = None
+        self._exchanges = 0
+
+    @property
+    def are_all_present(self) -> bool:
+        return len(self.present) == self.launch.world_size
+
+    def connect(self, detection: Detection) -> None:
+        """Find rank 0, and wait for the others. Raises `CheckFailed` if any is missing; those that came can go on."""
+        if self.launch.launcher == "none":
+            return
+        store = self._open_store(detection)
+        self.address = (store.host, store.port)
+        # torchrun's store outlives a restart of its ranks.
+        self._store = PrefixStore(f"doctor/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        everyone = range(self.launch.world_size)
+        self.present = list(everyone)
+        self.hosts = self.exchange(socket.gethostname(), self._patience)
+        if not self.are_all_present:
+            missing = set(everyone) - set(self.present)
+            raise CheckFailed(
+                f"{ranks_in_words(missing)} of {self.launch.world_size} didn't arrive within {self._patience:g} s. "
+                f"Those that did: {self.describe(self.present)}.",
+                "Look at the missing ranks' own output. Every host must start this program, and reach "
+                f"{store.host} on port {store.port}. {IF_SLOW}",
+            )
+
+    def exchange(self, value: Any, seconds: float | None = None) -> dict[int, Any]:
+        """Every present rank's JSON value. A rank that gives none within `seconds` is no longer `present`."""
+        store = self._store
+        if store is None:
+            return {self.launch.rank: json.loads(json.dumps(value))}
+        self._exchanges += 1
+        key = f"exchange {self._exchanges}"
+        limit = self._patience if seconds is None else seconds
+        rank = self.launch.rank
+
+        def exchange_through_store() -> bytes:
+            store.set(f"{key}/{rank}", json.dumps(value))
+            if rank == 0:
+                store.set(key, json.dumps(self._collect(store, key, limit)))
+            deadline = time.monotonic() + limit + _MARGIN_SECONDS
+            while not store.check([key]):
+                if time.monotonic() > deadline:
+                    raise TimeoutError
+                time.sleep(_POLL_SECONDS)
+            return store.get(key)
+
+        answer = self._ask_store(exchange_through_store, limit + _MARGIN_SECONDS)
+        values = {int(sender): sent for sender, sent in json.loads(answer).items()}
+        if rank not in values:
+            self._go_alone()
+            raise ContactLost(f"rank {rank} was too late, and the others have gone on without it.", IF_SLOW)
+        self.present = sorted(values)
+        return values
+
+    def from_first(self, value: T) -> T:
+        """The value of the first rank that is present."""
+        first: T = self.exchange(value)[self.present[0]]
+        return first
+
+    def count_failures(self, more: int = 0) -> int:
+        """Add to the number of ranks whose work has failed since the last exchange, and return it."""
+        store = self._store
+        if store is None:
+            return more
+        return self._ask_store(lambda: store.add(f"failures {self._exchanges}", more), self._patience)
+
+    def leave(self) -> None:
+        """Wait for rank 0 to have printed its report, because a launcher kills all ranks once one has failed."""
+        store = self._store
+        if store is None:
+            return
+
+        def sign_out() -> None:
+            store.add("left", 1)
+            # The store ends with rank 0.
+            while self.launch.rank == 0 and store.add("left", 0) < len(self.present):
+                time.sleep(_POLL_SECONDS)
+
+        self.exchange(None)
+        self._ask_store(sign_out, _MARGIN_SECONDS)
+
+    def describe(self, ranks: list[int]) -> str:
+        """Such as "ranks 8-15 on node-1"."""
+        hosts = list(dict.fromkeys(self.hosts[rank] for rank in sorted(ranks)))
+        return f"{ranks_in_words(ranks)} on {abridged(hosts, _HOSTS_SHOWN)}"
+
+    def _collect(self, store: Store, key: str, seconds: float) -> dict[int, Any]:
+        deadline = time.monotonic() + seconds
+        values: dict[int, Any] = {}
+        while True:
+            for rank in self.present:
+                if rank not in values and store.check([f"{key}/{rank}"]):
+                    values[rank] = json.loads(store.get(f"{key}/{rank}"))
+            if len(values) == len(self.present) or time.monotonic() > deadline:
+                return values
+            time.sleep(_POLL_SECONDS)
+
+    def _ask_store(self, request: Callable[[], T], seconds: float) -> T:
+        try:
+            return _within(seconds, request)
+        except (DistError, TimeoutError) as error:
+            self._go_alone()
+            cause = str(error).partition("\n")[0] or "it doesn't answer"
+            raise ContactLost(
+                f"rank {self.launch.rank} has lost contact with rank 0: {cause}",
+                f"Look at rank 0's output, and at its host. {IF_SLOW}",
+            ) from None
+
+    def _go_alone(self) -> None:
+        self._store = None
+        self.address = None
+        self.present = [self.launch.rank]
+
+    def _open_store(self, detection: Detection) -> TCPStore:
+        launch = self.launch
+        if detection.meeting_place is not None:
+            try:
+                return meet(
+                    detection.meeting_place, launch.rank, launch.world_size, detection.objection, self._patience
+                ).store
+            except DataError as error:
+                # The doctor's limit is its own.
+                message = str(error).replace("DPD_JOIN_TIMEOUT", "--timeout")
+                raise CheckFailed(*split_message(message)) from None
+        assert launch.master_address is not None
+        assert launch.master_port is not None
+        address = launch.master_address
+        port = launch.master_port
+        # Under torchrun, the launcher itself serves the store.
+        serves = launch.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        timeout = timedelta(seconds=self._patience)
+
+        def open_store() -> TCPStore:
+            if not serves:
+                _wait_for_listener(address, port, self._patience)
+            return TCPStore(address, port, is_master=serves, timeout=timeout, wait_for_workers=False)
+
+        try:
+            return _within(self._patience + _CONNECT_SECONDS * 2, open_store)
+        except (DistError, OSError) as error:
+            cause = str(error).partition("\n")[0] or "no answer"
+            if "address already in use" in cause.lower():
+                raise CheckFailed(
+                    f"rank 0 can't listen on port {port}, because another program has it.",
+                    "Give each job on a host its own port, with deepspeed --master_port or in MASTER_PORT.",
+                ) from None
+            raise CheckFailed(
+                f"rank {launch.rank} on {socket.gethostname()} didn't reach rank 0 at {address}:{port} within "
+                f"{self._patience:g} s ({cause}).",
+                "Check that rank 0 has started, that MASTER_ADDR is an address of its host which all hosts reach, and "
+                f"that no firewall blocks the port. {IF_SLOW}",
+            ) from None
+
+
+def split_message(message: str) -> tuple[str, str]:
+    """One of the library's errors as a detail and a remedy. Its first sentence says what is wrong."""
+    detail, _, remedy = message.partition(". ")
+    if not remedy:
+        return message, "Mend that, and run the doctor again."
+    return f"{detail}.", remedy
+
+
+def _wait_for_listener(address: str, port: int, seconds: float) -> None:
+    """Torch would wait too, but for longer than it is told to, and with a stack trace for each attempt."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            socket.create_connection((address, port), _CONNECT_SECONDS).close()
+        except OSError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(10 * _POLL_SECONDS)
+        else:
+            return
+
+
+def _within(seconds: float, work: Callable[[], T]) -> T:
+    """Raises `TimeoutError` after `seconds`. A request to a frozen host never returns, so it is left to its thread."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future.result(seconds)
