@@ -180,6 +180,8 @@ class Examination:
     def _not_checked(self) -> list[str]:
         setup = self.report.setup
         subjects = []
+        if not self._ranks.are_all_present:
+            subjects.append("anything on the ranks that are missing")
         if setup.get("accelerator") == "cpu":
             subjects.append("anything on a GPU: its backend, its kernels and its random generator")
         if setup.get("has_streams") is False:

@@ -12,10 +12,12 @@ from pathlib import Path
 
 from ..errors import DataError
 from ..launch.detection import Detection, Launch, detect_launch
+from ..storage.locations import as_url
 from .examination import Examination
 from .job import Job
 from .report import Report
 from .roll_call import ContactLost, Ranks
+from .worker import STOP_SIGNALS
 
 _DEFAULT_TIMEOUT = 30.0
 _FAILED = 1
@@ -38,10 +40,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     examination = Examination(Job(ranks, options.timeout, options.verbose), detection, options.dir, output.show_latest)
     output.write_file(examination.report)
     # A launcher that stops the job must find the folder tidied up too.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in STOP_SIGNALS:
+        signal.signal(number, _interrupt_once)
     try:
         examination.run()
     except KeyboardInterrupt:
+        output.show_interruption()
         return _INTERRUPTED
     report = examination.report
     output.finish(report)
@@ -53,6 +57,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     with contextlib.suppress(ContactLost, KeyboardInterrupt):
         ranks.leave()
     return 0 if report.passed and not output.has_failed else _FAILED
+
+
+def _interrupt_once(*_: object) -> None:
+    """After Ctrl-C, the launcher sends a signal of its own, which mustn't cut the tidying short."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -84,6 +95,11 @@ def _parser() -> argparse.ArgumentParser:
 def _folder(text: str) -> str:
     if not text:
         raise argparse.ArgumentTypeError("it is empty. Give a path or a URL")
+    try:
+        # Now, because a password in a URL mustn't reach the report.
+        as_url(text)
+    except DataError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
     return text
 
 
@@ -112,6 +128,11 @@ class _Output:
         if self._speaks:
             print(report.checks[-1].as_text(), file=self._text, flush=True)
         self.write_file(report)
+
+    def show_interruption(self) -> None:
+        if self._speaks:
+            message = "STOPPED by a signal. If you didn't send it, a rank has died: look at the launcher's output."
+            print(message, file=self._text, flush=True)
 
     def finish(self, report: Report) -> None:
         if not self._speaks:

@@ -19,6 +19,7 @@ from ..errors import DataError
 from .report import CheckFailed
 from .roll_call import split_message
 
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # Forking spares a second import of torch. It is safe because the parent never touches a device.
 _CONTEXT = multiprocessing.get_context("fork")
 _PR_SET_PDEATHSIG = 1
@@ -123,7 +124,9 @@ def _end_of(descriptor: int) -> str:
 def _serve(pipe: Connection, output: int, stacks: int) -> None:
     os.setpgid(0, 0)
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # A launcher signals a rank's children too. The parent decides, and may have started this one to tidy up.
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
     faulthandler.register(_STACK_SIGNAL, stacks)
     # DeepSpeed logs to the standard output, which is the report's.
     os.dup2(output, 1)
