@@ -87,7 +87,7 @@ class Examination:
             detail = check()
         except NotApplicable as reason:
             self._note(Finding(name, "not_applicable", str(reason)))
-        except CheckFailed as failure:
+        except (CheckFailed, ContactLost) as failure:
             self._note(Finding(name, "fail", failure.detail, failure.remedy, round(time.monotonic() - began, 1)))
             if isinstance(failure, ContactLost):
                 raise

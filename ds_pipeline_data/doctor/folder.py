@@ -13,7 +13,7 @@ import fsspec
 from ..storage.locations import check_writable, identity, open_store
 from ..storage.store import Store
 from .job import Job, ranks_by_value
-from .report import CheckFailed
+from .report import CheckFailed, ranks_in_words
 
 # A file system may take a moment to show what another host has written.
 _VISIBLE_SECONDS = 5.0
@@ -57,10 +57,10 @@ class Scratch:
         first = job.ranks.present[0]
         wanted = job.ranks.present if job.ranks.launch.rank == first else [first]
         unseen = run(partial(_unseen_marks, marks, wanted), seconds=job.patience + _VISIBLE_SECONDS)
-        apart = sorted({*unseen[first], *(rank for rank in unseen if unseen[rank])})
+        apart = sorted({*unseen[first], *(rank for rank in unseen if rank != first and unseen[rank])})
         if apart:
             raise self._not_shared(first, apart, {rank: look["place"] for rank, look in looks.items()})
-        who = "rank 0" if len(looks) == 1 else f"all {len(looks)} ranks"
+        who = ranks_in_words(looks)
         return f"{own['place']} is written and read by {who}"
 
     def remove(self) -> str:

@@ -51,7 +51,7 @@ class Job:
         expected = set(self.ranks.present)
         deadline = time.monotonic() + seconds
         own = self._run_here(work, seconds, together)
-        waiting = max(0.0, deadline - time.monotonic()) + self.patience / 2
+        waiting = max(0.0, deadline - time.monotonic()) + self.patience
         outcomes = {rank: Outcome(*sent) for rank, sent in self.ranks.exchange(own, waiting).items()}
         lost = expected - set(outcomes)
         has_failed = any(outcome.kind != "done" for outcome in outcomes.values())
@@ -91,12 +91,12 @@ class Job:
         while True:
             outcome = self._worker.outcome(_POLL_SECONDS)
             if outcome is not None:
-                if outcome.kind != "done":
-                    self.ranks.count_failures(1)
+                self.ranks.keep_in_touch(has_failed=outcome.kind != "done")
                 return outcome
             if time.monotonic() > deadline:
                 return Outcome("stuck", f"still waiting after {seconds:g} s, {self._worker.whereabouts()}.")
-            if give_up_at is None and together and self.ranks.count_failures():
+            another_has_failed = self.ranks.keep_in_touch()
+            if another_has_failed and together and give_up_at is None:
                 give_up_at = time.monotonic() + _GRACE_SECONDS
             if give_up_at is not None and time.monotonic() > give_up_at:
                 return Outcome("stopped")

@@ -30,8 +30,13 @@ _HOSTS_SHOWN = 3
 IF_SLOW = "If the cluster is only slow, raise --timeout."
 
 
-class ContactLost(CheckFailed):
-    """This rank can't reach the store, or the others have gone on without it."""
+class ContactLost(Exception):
+    """This rank can't reach the store, or the others have gone on without it. No further check can run."""
+
+    def __init__(self, detail: str, remedy: str) -> None:
+        super().__init__(detail, remedy)
+        self.detail = detail
+        self.remedy = remedy
 
 
 class Ranks:
@@ -78,7 +83,10 @@ class Ranks:
             )
 
     def exchange(self, value: Any, seconds: float | None = None) -> dict[int, Any]:
-        """Every present rank's JSON value. A rank that gives none within `seconds` is no longer `present`."""
+        """Every present rank's JSON value. A rank that gives none in time is no longer `present`.
+
+        With `seconds`, a rank may take that long, as long as it calls `keep_in_touch` meanwhile.
+        """
         store = self._store
         if store is None:
             return {self.launch.rank: json.loads(json.dumps(value))}
@@ -87,18 +95,16 @@ class Ranks:
         limit = self._patience if seconds is None else seconds
         rank = self.launch.rank
 
-        def exchange_through_store() -> bytes:
-            store.set(f"{key}/{rank}", json.dumps(value))
-            if rank == 0:
-                store.set(key, json.dumps(self._collect(store, key, limit)))
-            deadline = time.monotonic() + limit + _MARGIN_SECONDS
-            while not store.check([key]):
-                if time.monotonic() > deadline:
-                    raise TimeoutError
-                time.sleep(_POLL_SECONDS)
-            return store.get(key)
-
-        answer = self._ask_store(exchange_through_store, limit + _MARGIN_SECONDS)
+        self._ask_store(lambda: store.set(f"{key}/{rank}", json.dumps(value)))
+        if rank == 0:
+            self._ask_store(lambda: store.set(key, json.dumps(self._collect(store, key, limit))), limit)
+        # Rank 0 may itself be at work until the limit, and then wait for others.
+        deadline = time.monotonic() + limit + self._patience + _MARGIN_SECONDS
+        while not self._ask_store(lambda: store.check([key])):
+            if time.monotonic() > deadline:
+                raise self._lose_contact("it doesn't answer")
+            time.sleep(_POLL_SECONDS)
+        answer = self._ask_store(lambda: store.get(key))
         values = {int(sender): sent for sender, sent in json.loads(answer).items()}
         if rank not in values:
             self._go_alone()
@@ -111,12 +117,13 @@ class Ranks:
         first: T = self.exchange(value)[self.present[0]]
         return first
 
-    def count_failures(self, more: int = 0) -> int:
-        """Add to the number of ranks whose work has failed since the last exchange, and return it."""
+    def keep_in_touch(self, *, has_failed: bool = False) -> bool:
+        """Show that this rank is alive. Returns whether any rank's work has failed since the last exchange."""
         store = self._store
         if store is None:
-            return more
-        return self._ask_store(lambda: store.add(f"failures {self._exchanges}", more), self._patience)
+            return has_failed
+        self._ask_store(lambda: store.add(f"pulse {self.launch.rank}", 1))
+        return self._ask_store(lambda: store.add(f"failures {self._exchanges}", int(has_failed))) > 0
 
     def leave(self) -> None:
         """Wait for rank 0 to have printed its report, because a launcher kills all ranks once one has failed."""
@@ -131,7 +138,7 @@ class Ranks:
                 time.sleep(_POLL_SECONDS)
 
         self.exchange(None)
-        self._ask_store(sign_out, _MARGIN_SECONDS)
+        self._ask_store(sign_out)
 
     def describe(self, ranks: list[int]) -> str:
         """Such as "ranks 8-15 on node-1"."""
@@ -139,26 +146,38 @@ class Ranks:
         return f"{ranks_in_words(ranks)} on {abridged(hosts, _HOSTS_SHOWN)}"
 
     def _collect(self, store: Store, key: str, seconds: float) -> dict[int, Any]:
-        deadline = time.monotonic() + seconds
+        """On rank 0: the values that come within `seconds`. A rank that has fallen silent isn't waited for."""
+        began = time.monotonic()
         values: dict[int, Any] = {}
-        while True:
-            for rank in self.present:
-                if rank not in values and store.check([f"{key}/{rank}"]):
-                    values[rank] = json.loads(store.get(f"{key}/{rank}"))
-            if len(values) == len(self.present) or time.monotonic() > deadline:
-                return values
+        pulses: dict[int, int] = {}
+        last_heard = dict.fromkeys(self.present, began)
+        while last_heard and time.monotonic() - began < seconds:
             time.sleep(_POLL_SECONDS)
+            for rank in list(last_heard):
+                pulse = store.add(f"pulse {rank}", 0)
+                if store.check([f"{key}/{rank}"]):
+                    values[rank] = json.loads(store.get(f"{key}/{rank}"))
+                    del last_heard[rank]
+                elif pulse != pulses.get(rank):
+                    pulses[rank] = pulse
+                    last_heard[rank] = time.monotonic()
+                elif time.monotonic() - last_heard[rank] > self._patience:
+                    del last_heard[rank]
+        return values
 
-    def _ask_store(self, request: Callable[[], T], seconds: float) -> T:
+    def _ask_store(self, request: Callable[[], T], waiting_seconds: float = 0.0) -> T:
+        """Make a request, which may spend `waiting_seconds` on other ranks. Raises `ContactLost`."""
         try:
-            return _within(seconds, request)
+            return _within(waiting_seconds + max(self._patience, _MARGIN_SECONDS), request)
         except (DistError, TimeoutError) as error:
-            self._go_alone()
-            cause = str(error).partition("\n")[0] or "it doesn't answer"
-            raise ContactLost(
-                f"rank {self.launch.rank} has lost contact with rank 0: {cause}",
-                f"Look at rank 0's output, and at its host. {IF_SLOW}",
-            ) from None
+            raise self._lose_contact(str(error).partition("\n")[0] or "it doesn't answer") from None
+
+    def _lose_contact(self, cause: str) -> ContactLost:
+        self._go_alone()
+        return ContactLost(
+            f"rank {self.launch.rank} has lost contact with rank 0: {cause.rstrip('.')}.",
+            f"Look at rank 0's output, and at its host. {IF_SLOW}",
+        )
 
     def _go_alone(self) -> None:
         self._store = None

@@ -132,7 +132,7 @@ def test_one_run_names_an_old_deepspeed_a_folder_that_is_not_shared_and_a_wrong_
     assert f"{rank_1}: deepspeed 0.18.2 is too old" in checks["versions"]["detail"]
     assert 'pip install "deepspeed' in checks["versions"]["remedy"]
     assert "runs/a isn't shared" in checks["folder"]["detail"]
-    assert f"For {rank_1} it is {tmp_path}/host-1/runs/a" in checks["folder"]["detail"]
+    assert checks["folder"]["detail"].splitlines()[1:] == [f"For {rank_1} it is {tmp_path}/host-1/runs/a."]
     assert f"{rank_1}: there is no interface 'nosuch0'" in checks["gloo"]["detail"]
     assert "rank 0 is reached through lo" in checks["gloo"]["detail"]
     assert "Set GLOO_SOCKET_IFNAME" in checks["gloo"]["remedy"]
