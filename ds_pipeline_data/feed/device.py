@@ -18,7 +18,15 @@ class PairQueue(Protocol):
 
 def pinned_copy(tensor: torch.Tensor) -> torch.Tensor:
     """A copy in memory that the accelerator can read without the host's help."""
-    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(tensor)
+
+
+def _is_own_pinned_memory(tensor: torch.Tensor) -> bool:
+    """Whether torch will keep the memory from being reused until a copy from it has ended.
+
+    It can't for a tensor that only borrows pinned memory, as the small ones that a stage receives do.
+    """
+    return tensor.is_pinned() and tensor.untyped_storage().resizable()
 
 
 class _Copying(NamedTuple):
@@ -57,12 +65,16 @@ class SideStream:
             tensor.record_stream(compute)
         return copying.pair
 
+    def copy_all(self, pairs: list[Any]) -> list[Any]:
+        """Pairs on the device, for a caller that hands the engine several at once. The host waits for none."""
+        return [self.finish_copy(self.begin_copy(pair)) for pair in pairs]
+
     def _on_device(self, half: Any, copies: list[torch.Tensor]) -> Any:
         if half is None:
             return None
         if isinstance(half, tuple):
             return tuple(self._on_device(tensor, copies) for tensor in half)
-        pinned = half if half.is_pinned() else pinned_copy(half)
+        pinned = half if _is_own_pinned_memory(half) else pinned_copy(half)
         copy = pinned.to(self._device, non_blocking=True)
         copies.append(copy)
         return copy
