@@ -132,7 +132,9 @@ def make_engine(recipe: Recipe) -> Any:
     if recipe.is_mixed:
         layers[0] = TiedLayerSpec("embedding", _Embedding, 0)
         layers[-1] = TiedLayerSpec("embedding", _Embedding, 0)
-        settings = {"bf16": {"enabled": True}, "zero_optimization": {"stage": 1}, "zero_allow_untested_optimizer": True}
+        # ZeRO's default buckets would take a gigabyte of the device's memory.
+        zero = {"stage": 1, "reduce_bucket_size": 2**20, "allgather_bucket_size": 2**20}
+        settings = {"bf16": {"enabled": True}, "zero_optimization": zero, "zero_allow_untested_optimizer": True}
     return engine_for(layers, _loss, recipe.optimizer, _ROWS, settings)
 
 

@@ -129,6 +129,16 @@ def test_the_process_that_forks_the_workers_never_imports_deepspeed():
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 
+def test_an_installed_package_has_its_requirements_from_its_metadata(tmp_path, monkeypatch):
+    metadata = tmp_path / "ds_pipeline_data-0.1.0.dist-info/METADATA"
+    metadata.parent.mkdir()
+    lines = ["Name: ds_pipeline_data", "Requires-Dist: torch<3,>=2.6", 'Requires-Dist: s3fs; extra == "s3"']
+    metadata.write_text("\n".join(lines))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(versions, "__file__", str(tmp_path / "ds_pipeline_data/doctor/versions.py"))
+    assert versions.requirements() == {"torch": SpecifierSet(">=2.6,<3")}
+
+
 def test_many_ranks_take_few_words():
     assert ranks_in_words([*range(8, 16), 3]) == "ranks 3, 8-15"
     assert ranks_in_words(range(0, 40, 2)) == "ranks 0, 2, 4, 6, 8, 10, 12, 14 and 12 more"
