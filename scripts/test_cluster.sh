@@ -9,7 +9,7 @@ cd "$(dirname "$0")/.."
 # Each program that the tests need, and its package.
 declare -A packages=(
     [slurmctld]=slurmctld [slurmd]=slurmd [srun]=slurm-client [mpirun.openmpi]=openmpi-bin [pdsh]=pdsh
-    [ssh]=openssh-client [sshd]=openssh-server [ip]=iproute2 [nsenter]=util-linux [script]=bsdutils [ps]=procps
+    [ssh]=openssh-client [sshd]=openssh-server [ip]=iproute2 [nsenter]=util-linux [script]=bsdutils
     [hostname]=hostname
 )
 
@@ -66,4 +66,5 @@ fi
 source scripts/environment.sh
 use_environment "[test]"
 
-pytest tests/cluster "$@"
+# Two at a time, since much of a test is spent waiting for SLURM or for a timeout.
+pytest --numprocesses 2 --dist loadfile tests/cluster "$@"

@@ -114,13 +114,15 @@ def test_a_command_typed_into_sruns_shell_is_one_rank(shell):
 
 
 def test_tasks_that_are_meant_to_be_independent_are(shell):
-    shell("DPD_INDEPENDENT_TASKS=1 mpirun --host node-0:2 --bind-to none python train.py .")
+    shell("DS_PIPELINE_DATA_INDEPENDENT_TASKS=1 mpirun --host node-0:2 --bind-to none python train.py .")
     for report in shell.reports():
         assert_one_job([report], "none", [0])
     assert len(shell.reports()) == 2
 
 
 # Launches that are refused
+
+IMPATIENT = "DS_PIPELINE_DATA_JOIN_SECONDS=3"
 
 
 def test_an_inherited_rank_is_refused_by_every_task_even_the_one_that_it_fits(shell):
@@ -136,12 +138,12 @@ def test_torchruns_that_ignore_each_other_are_refused(shell):
 
 
 def test_a_task_that_never_joins_is_named(shell):
-    output = shell("DPD_JOIN_TIMEOUT=3 srun -N2 bash -c '[ $SLURM_PROCID = 1 ] || python join.py'", fails=True)
+    output = shell(f"{IMPATIENT} srun -N2 bash -c '[ $SLURM_PROCID = 1 ] || python join.py'", fails=True)
     assert "rank 1 of 2 didn't join the job within 3 s" in output
 
 
 def test_a_rank_that_cannot_find_rank_zero_says_where_it_looked(shell):
-    output = shell("DPD_JOIN_TIMEOUT=3 srun -N2 bash -c '[ $SLURM_PROCID = 0 ] || python join.py'", fails=True)
+    output = shell(f"{IMPATIENT} srun -N2 bash -c '[ $SLURM_PROCID = 0 ] || python join.py'", fails=True)
     assert "rank 1 on node-1 didn't find rank 0 within 3 s, at node-0 (Connection refused)" in output
 
 
@@ -151,6 +153,11 @@ def test_mpirun_from_a_host_without_rank_zero_is_refused_and_the_remedy_works(sh
     assert "With mpirun, add -x MASTER_ADDR=node-1." in shell(f"{command} python join.py", fails=True)
     shell(f"{command} -x MASTER_ADDR=node-1 python train.py .")
     assert_one_job(shell.reports(), "mpirun", [1, 0])
+
+
+def test_a_wrong_interface_is_named_while_joining(shell):
+    output = shell("GLOO_SOCKET_IFNAME=lo srun -N2 --kill-on-bad-exit python join.py", fails=True)
+    assert "can't reach each other over gloo. Set GLOO_SOCKET_IFNAME on every host" in output
 
 
 def test_deepspeed_on_a_port_that_is_taken_says_so(shell):
@@ -171,7 +178,7 @@ def stopped_by(hosts, tmp_path, launcher, find_target):
     family = [process for process in hosts.first.processes() if process not in before]
     (target,) = [process for process in family if find_target(process.cmdline())]
     target.send_signal(signal.SIGTERM)
-    run.wait_until(lambda: hosts.first.processes() == before)
+    run.wait_until(lambda: set(hosts.first.processes()) <= set(before))
     assert run.saved_step() == len(run.losses())
     return run.text()
 
