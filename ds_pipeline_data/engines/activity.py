@@ -8,10 +8,8 @@ from ..ranks.presence import EngineActivity, EngineProbe
 from ..ranks.whereabouts import Activity
 from . import upstream
 
-# The engine's methods that run a step's schedule, and its last instruction, in which the count of steps moves.
 _SCHEDULE = "_exec_schedule"
-_OPTIMIZER_STEP = "_exec_optimizer_step"
-_METHODS = frozenset({"train_batch", "eval_batch", _SCHEDULE, _OPTIMIZER_STEP})
+_METHODS = frozenset({"train_batch", "eval_batch", _SCHEDULE})
 
 
 def engine_probe(deepspeed_engine: Any) -> EngineProbe:
@@ -22,13 +20,18 @@ def engine_probe(deepspeed_engine: Any) -> EngineProbe:
         engine = reference()
         if engine is None:
             return EngineActivity()
-        methods = {frame.f_code.co_name for frame in frames if _is_method_of(engine, frame)}
+        methods = {frame.f_code.co_name: frame for frame in frames if _is_method_of(engine, frame)}
         if not methods:
             return EngineActivity(engine.global_steps, has_failed_step=upstream.step_is_unfinished(engine))
-        is_before_optimizer = {"train_batch", _SCHEDULE} <= methods and _OPTIMIZER_STEP not in methods
+        is_before_optimizer = "train_batch" in methods and _SCHEDULE in methods and not _is_stepping(methods[_SCHEDULE])
         return EngineActivity(engine.global_steps, Activity.STEP if is_before_optimizer else Activity.ENGINE)
 
     return probe
+
+
+def _is_stepping(schedule: FrameType) -> bool:
+    """Whether a schedule is at its last instruction, in which the count of steps moves."""
+    return type(schedule.f_locals.get("cmd")).__name__ == "OptimizerStep"
 
 
 def _is_method_of(engine: Any, frame: FrameType) -> bool:
