@@ -10,7 +10,7 @@ import socket
 import threading
 from typing import Any, NamedTuple
 
-import psutil  # type: ignore[import-untyped, unused-ignore]
+import psutil
 import torch.distributed as dist
 
 from .layout import children_of, parent_of
