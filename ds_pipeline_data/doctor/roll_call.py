@@ -17,7 +17,7 @@ from torch.distributed import DistError, PrefixStore, Store, TCPStore
 
 from ..errors import DataError
 from ..launch.detection import Detection, Launch
-from ..launch.meeting import meet
+from ..launch.meeting import JOIN_SECONDS_VARIABLE, meet
 from .report import CheckFailed, abridged, ranks_in_words
 
 T = TypeVar("T")
@@ -193,7 +193,7 @@ class Ranks:
                 ).store
             except DataError as error:
                 # The doctor's limit is its own.
-                message = str(error).replace("DPD_JOIN_TIMEOUT", "--timeout")
+                message = str(error).replace(JOIN_SECONDS_VARIABLE, "--timeout")
                 raise CheckFailed(*split_message(message)) from None
         assert launch.master_address is not None
         assert launch.master_port is not None
