@@ -50,7 +50,7 @@ def _average_over_replicas(engine: Any) -> None:
     """DeepSpeed 0.19.3 can lose the average in two ways. Each replica then trains its share on its own rows."""
     optimizer = engine.optimizer
     if upstream.drops_loose_gradients(optimizer, engine.device):
-        optimizer.contiguous_gradients = True
+        upstream.make_gradients_contiguous(optimizer)
     if upstream.accumulates_apart(optimizer) and upstream.reduces_a_copy(optimizer):
         upstream.reduce_accumulators(optimizer)
 

@@ -137,6 +137,13 @@ def drops_loose_gradients(optimizer: Any, device: torch.device) -> bool:
     return not split_half_float_double([torch.zeros(1, device=device)])
 
 
+def make_gradients_contiguous(optimizer: Any) -> None:
+    """Leave ZeRO's wrapper as if it had been built with `contiguous_gradients`."""
+    optimizer.contiguous_gradients = True
+    optimizer.grads_in_partition = None
+    optimizer.grads_in_partition_offset = 0
+
+
 def accumulated_gradient(engine: Any, parameter: Any) -> torch.Tensor | None:
     """Where a parameter's gradient lies after a step's last backward pass. None if it has got none."""
     if engine.using_bf16_optimizer:
