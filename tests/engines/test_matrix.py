@@ -27,8 +27,8 @@ TOLERANCES = {
     "fp16": {"loss": 1e-3, "moments": 1e-2, "update": 2e-2},
     "bf16": {"loss": 5e-3, "moments": 3e-2, "update": 1.5e-1},
 }
-# A process keeps the threads and sockets of each engine that it has had.
-CASES_IN_A_LAUNCH = 20
+# A process keeps the threads and sockets of each engine that it has had, and gets slower with each.
+CASES_IN_A_LAUNCH = 5
 # The whole product may have to compile two optimizers first.
 TIMEOUT = 900 if IS_FULL else 400
 
