@@ -13,7 +13,6 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 
 import ds_pipeline_data as dpd
-from ds_pipeline_data.launch import join_ranks
 
 CAPTIONS = [b"red", b"a green one", b"this is blue"]
 WIDTH = 32
@@ -64,7 +63,7 @@ def main(arguments: list[str] | None = None) -> list[float]:
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--output", default="runs/vision_language")
     given, _ = parser.parse_known_args(arguments)
-    join_ranks()
+    dpd.join_ranks()
     torch.manual_seed(0)
     layers = [Embed(), Block(), Block(), lambda inputs: inputs[0], nn.Linear(WIDTH, 256)]
     module = PipelineModule(layers, min(2, torch.distributed.get_world_size()), loss_fn=dpd.causal_lm_loss)

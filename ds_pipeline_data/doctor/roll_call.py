@@ -6,15 +6,14 @@ It needs neither gloo nor the engine's backend, which are among the things to ch
 import json
 import os
 import socket
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, TypeVar
 
 from torch.distributed import DistError, PrefixStore, Store, TCPStore
 
+from ..deadline import within
 from ..errors import DataError
 from ..launch.detection import Detection, Launch
 from ..launch.meeting import JOIN_SECONDS_VARIABLE, meet
@@ -168,7 +167,7 @@ class Ranks:
     def _ask_store(self, request: Callable[[], T], waiting_seconds: float = 0.0) -> T:
         """Make a request, which may spend `waiting_seconds` on other ranks. Raises `ContactLost`."""
         try:
-            return _within(waiting_seconds + max(self._patience, _MARGIN_SECONDS), request)
+            return within(waiting_seconds + max(self._patience, _MARGIN_SECONDS), request)
         except (DistError, TimeoutError) as error:
             raise self._lose_contact(str(error).partition("\n")[0] or "it doesn't answer") from None
 
@@ -209,7 +208,7 @@ class Ranks:
             return TCPStore(address, port, is_master=serves, timeout=timeout, wait_for_workers=False)
 
         try:
-            return _within(self._patience + _CONNECT_SECONDS * 2, open_store)
+            return within(self._patience + _CONNECT_SECONDS * 2, open_store)
         except (DistError, OSError) as error:
             cause = str(error).partition("\n")[0] or "no answer"
             if "address already in use" in cause.lower():
@@ -245,17 +244,3 @@ def _wait_for_listener(address: str, port: int, seconds: float) -> None:
             time.sleep(10 * _POLL_SECONDS)
         else:
             return
-
-
-def _within(seconds: float, work: Callable[[], T]) -> T:
-    """Raises `TimeoutError` after `seconds`. A request to a frozen host never returns, so it is left to its thread."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future.result(seconds)

@@ -3,9 +3,7 @@
 import logging
 import os
 import socket
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
@@ -13,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from .. import upstream
+from ..deadline import within
 from ..errors import DataError
 from ..log import logged_if_slow
 from . import timeouts
@@ -85,7 +84,7 @@ def _replace_watch(watch: Watch) -> None:
 def _on_all_or_none(open_all: Callable[[], T], device: torch.device) -> T:
     cause = ""
     try:
-        opened = _in_background(open_all).result(CONNECT_TIMEOUT.total_seconds() + 10)
+        opened = within(CONNECT_TIMEOUT.total_seconds() + 10, open_all)
     except Exception as error:
         said = str(error)[:300] or "none, until the time was up"
         cause = f" On {socket.gethostname()} the error was: {said}"
@@ -107,20 +106,6 @@ def _warning_of_wait() -> AbstractContextManager[None]:
         "evaluate(), middle stages too."
     )
     return logged_if_slow(_SECONDS_BEFORE_WARNING, logging.WARNING, message)
-
-
-def _in_background(work: Callable[[], T]) -> Future[T]:
-    """Run `work` on a daemon thread. An executor's thread, if stuck, would keep the process from exiting."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 def _largest_on_any_rank(value: int, device: torch.device) -> int:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..errors import DataError
+from ..launch import join_ranks
 from ..models import pipeline_module
 from .credentials import settings_without_credentials
 from .job import Job
@@ -16,6 +17,9 @@ from .optimizer import build_optimizer, build_scheduler, parameter_groups
 
 if TYPE_CHECKING:
     from deepspeed.runtime.pipe.engine import PipelineEngine
+
+# Scripts import `join_ranks` from here too.
+__all__ = ["build_engine", "engine_settings", "join_ranks"]
 
 # DeepSpeed's sections that turn on half precision.
 _DTYPE_BY_SECTION = {"bf16": torch.bfloat16, "bfloat16": torch.bfloat16, "fp16": torch.float16}

@@ -179,3 +179,9 @@ def test_a_job_of_one_rank_in_one_of_several_tasks_is_refused_unless_it_is_meant
         assert "task 3 of 4 started by srun, but it has set up a job of one rank" in refusal
         assert "DS_PIPELINE_DATA_INDEPENDENT_TASKS=1" in refusal
     assert (error_when_meant, world_size) == (None, 1)
+
+
+def test_scripts_that_import_join_ranks_from_the_yaml_run_get_the_same_function():
+    from ds_pipeline_data.train.engine import join_ranks
+
+    assert join_ranks is dpd.join_ranks

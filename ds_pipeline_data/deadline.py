@@ -1,0 +1,23 @@
+"""A time limit for a call that has none of its own, such as a request to a host that is frozen."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def within(seconds: float, work: Callable[[], T]) -> T:
+    """What `work` returns or raises; or after `seconds` a `TimeoutError`, and the work is left to its thread."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    # An executor's thread, if stuck, would keep the process from exiting.
+    threading.Thread(target=run, daemon=True).start()
+    return future.result(seconds)
