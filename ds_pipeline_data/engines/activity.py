@@ -21,12 +21,21 @@ def engine_probe(deepspeed_engine: Any) -> EngineProbe:
         if engine is None:
             return EngineActivity()
         methods = {frame.f_code.co_name: frame for frame in frames if _is_method_of(engine, frame)}
-        if not methods:
-            return EngineActivity(engine.global_steps, has_failed_step=upstream.step_is_unfinished(engine))
-        is_before_optimizer = "train_batch" in methods and _SCHEDULE in methods and not _is_stepping(methods[_SCHEDULE])
-        return EngineActivity(engine.global_steps, Activity.STEP if is_before_optimizer else Activity.ENGINE)
+        activity = _activity_in(methods)
+        has_failed_step = activity is None and upstream.step_is_unfinished(engine)
+        return EngineActivity(engine.global_steps, activity, has_failed_step, engine.module.micro_offset)
 
     return probe
+
+
+def _activity_in(methods: dict[str, FrameType]) -> Activity | None:
+    if not methods:
+        return None
+    if "train_batch" not in methods:
+        return Activity.EVALUATION
+    if _SCHEDULE in methods and not _is_stepping(methods[_SCHEDULE]):
+        return Activity.STEP
+    return Activity.STEP_END
 
 
 def _is_stepping(schedule: FrameType) -> bool:

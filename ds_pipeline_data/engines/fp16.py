@@ -26,7 +26,7 @@ def mend_fp16(deepspeed_engine: Any) -> None:
     wrapper = deepspeed_engine.optimizer
     if upstream.is_fp16_wrapper(wrapper):
         _apply_loss_scale(deepspeed_engine)
-        if not upstream.fp16_has_stepped(wrapper):
+        if not upstream.fp16_has_stepped(wrapper) and _has_only_empty_step(wrapper.optimizer):
             _undo_empty_step(wrapper)
     update_scale = upstream.defer_scale_growth(wrapper)
     upstream.follow_instruction(deepspeed_engine, "OptimizerStep", lambda _: update_scale())
@@ -61,6 +61,17 @@ def _scale_loss(engine: Any) -> None:
     scale = upstream.fp16_loss_scale(engine.optimizer)
     loss.register_hook(lambda gradient: (gradient.float() * scale).to(gradient.dtype))
     setattr(loss, _IS_SCALED, True)
+
+
+def _has_only_empty_step(optimizer: torch.optim.Optimizer) -> bool:
+    """False if the program has since loaded a state into it."""
+    for state in optimizer.state.values():
+        if "step" in state:
+            if state["step"] > 1:
+                return False
+        elif any(isinstance(value, torch.Tensor) and value.any() for value in state.values()):
+            return False
+    return True
 
 
 def _undo_empty_step(wrapper: Any) -> None:

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from ..ranks.connecting import running_watch
-from ..ranks.timeouts import group_timeout
+from ..ranks.timeouts import wait_for
 
 
 def bind_transfers_to_group_timeout() -> None:
@@ -37,9 +37,8 @@ def bind_transfers_to_group_timeout() -> None:
 
 
 def _transfer(begin: Callable[[], Any]) -> None:
-    assert dist.group.WORLD is not None
     try:
-        begin().wait(group_timeout(dist.group.WORLD))
+        wait_for(begin())
     except RuntimeError as error:
         watch = running_watch()
         # Gloo's message is all that there is to say of its other errors, such as a tensor that isn't contiguous.

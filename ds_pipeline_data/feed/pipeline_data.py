@@ -388,7 +388,7 @@ class PipelineData:
                 unharmed. The failure of the last background save is raised too, after this save is made or begun.
         """
         keep = optional_whole_number("keep", keep, 1)
-        with self._team.call("save_checkpoint()"):
+        with self._team.call("save_checkpoint()" if wait else "save_checkpoint(wait=False)"):
             files = checkpoint_files(self._team, self._team.together(self._own_state))
             self._saver.save(self._engine, files, SaveOptions(dir, tag, client_state, keep, wait, engine_options))
 

@@ -4,7 +4,7 @@ import logging
 import os
 import socket
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +16,7 @@ from ..errors import DataError
 from ..log import logged_if_slow
 from . import timeouts
 from .channel import CONNECT_TIMEOUT
+from .faults import LostContactError
 from .links import connect_tree, start_responder
 from .watch import Watch, limits_from_environment
 
@@ -24,6 +25,7 @@ T = TypeVar("T")
 OpenChannels = Callable[[dist.Store, str, Watch], None]
 
 _SECONDS_BEFORE_WARNING = 60.0
+_CALL = "wrap() or evaluate() on a new engine"
 
 # By default process group, since a process may leave one job and join another.
 _watches: dict[Any, Watch] = {}
@@ -61,13 +63,11 @@ def connect_ranks(device: torch.device, open_channels: OpenChannels) -> Watch:
         open_channels(store, name, watch)
         return watch
 
-    with nullcontext() if running is None else running.presence.call("wrap() or evaluate() on a new engine", None):
+    with nullcontext() if running is None else running.presence.call(_CALL, "", None):
         if running is not None:
             running.check(in_background=False)
-        # This waits for late ranks, so that the time limit on opening is about the network alone.
-        with timeouts.extended_by(timeouts.UNLIMITED_SECONDS), _warning_of_wait():
-            name = f"ds_pipeline_data/{_largest_on_any_rank(int.from_bytes(os.urandom(7), 'little'), device)}"
-        watch = _on_all_or_none(lambda: open_all(name), device)
+        name = f"ds_pipeline_data/{_meet(device, limits.patience if running is None else running.limits.patience)}"
+        watch = _on_all_or_none(lambda: open_all(name), device, limits.patience)
     if running is None:
         _replace_watch(watch)
     return watch
@@ -81,14 +81,14 @@ def _replace_watch(watch: Watch) -> None:
     watch.start()
 
 
-def _on_all_or_none(open_all: Callable[[], T], device: torch.device) -> T:
+def _on_all_or_none(open_all: Callable[[], T], device: torch.device, patience: float) -> T:
     cause = ""
     try:
         opened = within(CONNECT_TIMEOUT.total_seconds() + 10, open_all)
     except Exception as error:
         said = str(error)[:300] or "none, until the time was up"
         cause = f" On {socket.gethostname()} the error was: {said}"
-    with timeouts.extended_by(timeouts.UNLIMITED_SECONDS):
+    with timeouts.extended_by(patience):
         has_failed = _largest_on_any_rank(bool(cause), device)
     if has_failed:
         raise DataError(
@@ -99,13 +99,19 @@ def _on_all_or_none(open_all: Callable[[], T], device: torch.device) -> T:
     return opened
 
 
-def _warning_of_wait() -> AbstractContextManager[None]:
-    """Before the first connection there is no watch, and nothing is known of where the others are."""
-    message = (
-        f"rank {dist.get_rank()} has waited a minute for the other ranks to come. Every rank must call wrap() and "
-        "evaluate(), middle stages too."
-    )
-    return logged_if_slow(_SECONDS_BEFORE_WARNING, logging.WARNING, message)
+def _meet(device: torch.device, patience: float) -> int:
+    """Wait for late ranks, so that the time limit on opening is about the network alone. Returns a new number."""
+    # Before the first connection there is no watch, and nothing is known of where the others are.
+    advice = "Every rank must call wrap() and evaluate(), middle stages too."
+    warning = f"rank {dist.get_rank()} has waited a minute for the other ranks to come. {advice}"
+    try:
+        with timeouts.extended_by(patience), logged_if_slow(_SECONDS_BEFORE_WARNING, logging.WARNING, warning):
+            return _largest_on_any_rank(int.from_bytes(os.urandom(7), "little"), device)
+    except RuntimeError as error:
+        raise LostContactError(
+            f"lost contact with another rank, which has ended or hasn't come. {advice} If it is only slow, set "
+            f"DEEPSPEED_TIMEOUT to more minutes. The backend said: {str(error)[:300]}"
+        ) from None
 
 
 def _largest_on_any_rank(value: int, device: torch.device) -> int:

@@ -9,6 +9,8 @@ from .whereabouts import Activity, Impasse, Whereabouts, errors_of, find_impasse
 
 SILENCE_VARIABLE = "DS_PIPELINE_DATA_SILENCE_SECONDS"
 _SECONDS_BEFORE_WARNING = 60.0
+# An error that a waiting rank is handling would otherwise show only when the wait is over.
+_SECONDS_BEFORE_SHOWING_ERROR = 15.0
 _PROBES_WITHIN_SILENCE = 4
 
 
@@ -17,10 +19,12 @@ class Alarm(NamedTuple):
 
     Attributes:
         is_loss: Whether a rank is gone. If none is, a save in the background can still be finished.
+        may_be_harmless: Whether the rank may just have ended after its last step, as with `os._exit`.
     """
 
     text: str
     is_loss: bool
+    may_be_harmless: bool = False
 
 
 class Limits(NamedTuple):
@@ -31,23 +35,25 @@ class Limits(NamedTuple):
 
 
 class Spell:
-    """For how long something has been true without a break."""
+    """For how long one and the same thing has been so."""
 
     def __init__(self) -> None:
-        self._since: float | None = None
+        self._what: object = None
+        self._since = 0.0
 
-    def length(self, is_true: bool, now: float) -> float | None:
-        """Note whether it is true now. Returns None if not."""
-        if not is_true:
-            self._since = None
-            return None
-        if self._since is None:
+    def length(self, what: object, now: float) -> float | None:
+        """Note what is so now. Returns None if that is None or False."""
+        if what != self._what:
+            self._what = what
             self._since = now
-        return now - self._since
+        return now - self._since if what else None
 
     def confirmed(self, impasse: Impasse | None, now: float) -> Alarm | None:
-        """The alarm for an impasse, once it has lasted as long as it must."""
-        seconds = self.length(impasse is not None, now)
+        """The alarm for an impasse, once neither rank has moved for as long as it takes.
+
+        What a neighbour has said is a moment old, so two ranks that are running may seem to be at one time after time.
+        """
+        seconds = self.length(impasse and (impasse.waiting.position, impasse.absent.position), now)
         if impasse is None or seconds is None or seconds < impasse.seconds:
             return None
         return Alarm(impasse.text, is_loss=impasse.absent.activity == Activity.ENDED)
@@ -87,7 +93,8 @@ class Neighbour:
         if self.whereabouts.activity == Activity.ENDED:
             return None
         if self.is_gone_without_a_word:
-            return self._lost("has ended without a word, so it was killed or it crashed. Look at its log and its host")
+            lost = self._lost("has ended without a word, so it was killed or it crashed. Look at its log and its host")
+            return lost._replace(may_be_harmless=True)
         if not self._is_news:
             return self._judge_silence(now, limits)
         self._is_news = False
@@ -117,16 +124,17 @@ class Neighbour:
 
     def _judge_wait(self, own: Whereabouts, now: float, limits: Limits) -> Alarm | None:
         other = self.whereabouts
-        seconds = self._awaited.length(is_awaited(own, other), now) or 0.0
+        seconds = self._awaited.length(is_awaited(own, other) and own.calls, now) or 0.0
         if seconds >= limits.patience:
             return Alarm(
                 f"{errors_of(other, own)}{own}, and has waited {limits.patience / 60:g} minutes while {other}. Every "
                 "rank must make that call. If the other is only slow, set DEEPSPEED_TIMEOUT to more minutes.",
                 is_loss=False,
             )
-        if seconds >= _SECONDS_BEFORE_WARNING and self._warned_in_call != own.calls:
+        limit = _SECONDS_BEFORE_SHOWING_ERROR if own.error and not other.error else _SECONDS_BEFORE_WARNING
+        if seconds >= limit and self._warned_in_call != own.calls:
             self._warned_in_call = own.calls
-            log.warning("%s%s, and has waited a minute while %s.", errors_of(own), own, other)
+            log.warning("%s%s, and is still waiting after %g s, while %s.", errors_of(own), own, limit, other)
         return None
 
     def _lost(self, what: str) -> Alarm:

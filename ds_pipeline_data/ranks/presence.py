@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..errors import DataError, explain
 from . import upstream
 from .faults import LostContactError
-from .whereabouts import TRAIN_BATCH, Activity, Whereabouts
+from .whereabouts import TRAIN_BATCH, Activity, Wait, Whereabouts
 
 # An error's first line and the end of its traceback are enough to find it by.
 _ERROR_CHARACTERS = 4000
@@ -21,12 +21,14 @@ class EngineActivity(NamedTuple):
     """What an engine is doing.
 
     Attributes:
-        activity: `STEP` or `ENGINE` while the thread is inside it, and else None.
+        activity: None unless the thread is inside it.
+        forward_passes: Its count of micro-batches.
     """
 
     steps: int | None = None
     activity: Activity | None = None
     has_failed_step: bool = False
+    forward_passes: int = 0
 
 
 # Is given a thread's frames, the innermost first. It is called from another thread, and must keep no engine alive.
@@ -47,6 +49,7 @@ class Presence:
         self.rank = rank
         self._calls = 0
         self._call = ""
+        self._team = ""
         self._is_in_call = False
         self._failed_call: int | None = None
         self._loop: int | None = None
@@ -62,11 +65,12 @@ class Presence:
         return Label(self._calls, self._call if self._is_in_call else TRAIN_BATCH)
 
     @contextmanager
-    def call(self, name: str, probe: EngineProbe | None, loop: int | None = None) -> Iterator[None]:
+    def call(self, name: str, team: str, probe: EngineProbe | None, loop: int | None = None) -> Iterator[None]:
         """The length of a call. One that is made from within another is a part of that one.
 
         Args:
             name: The same on every rank.
+            team: The name of the team that makes it.
             probe: For the engine that the call is about, if any.
             loop: For a turn of `steps()`, what `next_call` gave when the loop began.
         """
@@ -76,6 +80,7 @@ class Presence:
         with self._lock:
             self._calls += 1
             self._call = name
+            self._team = team
             self._is_in_call = True
             self._left_loop = None
             self._loop = loop or self._loop
@@ -83,9 +88,6 @@ class Presence:
             self._thread = threading.get_ident()
         try:
             yield
-        except DataError:
-            # These are raised on all ranks or on none.
-            raise
         except BaseException:
             self._failed_call = self._calls
             raise
@@ -97,11 +99,11 @@ class Presence:
         """The number that the next call will have."""
         return self._calls + 1
 
-    def leave_loop(self, loop: int) -> None:
-        """The program has let go of a loop over `steps()` before its end."""
+    def end_loop(self, loop: int, is_early: bool) -> None:
+        """A loop over `steps()` is over. It is early if the program has let go of it."""
         if self._loop == loop:
             self._loop = None
-            self._left_loop = loop
+            self._left_loop = loop if is_early else None
 
     def whereabouts(self, has_ended: bool = False) -> Whereabouts:
         """Where the rank is now."""
@@ -109,11 +111,16 @@ class Presence:
             frames = [] if has_ended else upstream.frames_of(self._thread)
             engine = EngineActivity() if self._probe is None else self._probe(frames)
             activity = Activity.ENDED if has_ended else self._activity(frames, engine)
+            wait = _wait_of(frames, engine)
+            collectives = upstream.count_of_collectives() if wait == Wait.TRANSFER else 0
             return Whereabouts(
                 rank=self.rank,
                 activity=activity,
+                wait=wait,
                 calls=self._calls,
                 call=self._call,
+                team=self._team,
+                progress=engine.forward_passes + collectives,
                 steps=engine.steps,
                 loop=self._loop,
                 left_loop=self._left_loop,
@@ -126,14 +133,13 @@ class Presence:
     def _activity(self, frames: list[FrameType], engine: EngineActivity) -> Activity:
         if self._is_in_call:
             return Activity.CALL
-        if engine.activity is not None:
-            return engine.activity
-        if frames and upstream.is_collective_of_all_ranks(frames[0]):
+        # `eval_batch` begins with a barrier, which shows a rank that calls it alone.
+        if engine.activity in (None, Activity.EVALUATION) and frames and upstream.is_collective_of_all_ranks(frames[0]):
             return Activity.COLLECTIVE
-        return Activity.OWN_CODE
+        return engine.activity or Activity.OWN_CODE
 
     def _error(self, activity: Activity) -> str:
-        if activity in (Activity.STEP, Activity.ENGINE):
+        if activity in (Activity.STEP, Activity.STEP_END, Activity.EVALUATION):
             return ""
         error = upstream.exception_handled_by(self._thread)
         if activity == Activity.ENDED:
@@ -141,6 +147,16 @@ class Presence:
         if error is None or isinstance(error, LostContactError | SystemExit | GeneratorExit):
             return ""
         return _shortened(error)
+
+
+def _wait_of(frames: list[FrameType], engine: EngineActivity) -> Wait:
+    """Native code has no frames, so the innermost is that of the function which has called it."""
+    module = str(frames[0].f_globals.get("__name__")) if frames else ""
+    if module == f"{__package__}.channel":
+        return Wait.CHANNEL
+    if module == f"{__package__}.timeouts" or module.startswith("torch.distributed."):
+        return Wait.TRANSFER
+    return Wait.NONE if engine.activity is None else Wait.ENGINE
 
 
 def _shortened(error: BaseException) -> str:

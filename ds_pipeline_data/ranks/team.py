@@ -74,6 +74,7 @@ class Team:
         self._probe = probe
         self._in_background = in_background
         self._watch: Watch | None = None
+        self._name = ""
         self._to_parent: Channel | None = None
         self._to_children: Channel | None = None
 
@@ -99,6 +100,7 @@ class Team:
     def _open_channels(self, store: dist.Store, name: str, watch: Watch) -> None:
         """Join this rank's groups, whose names begin with `name`."""
         layout = self.layout
+        self._name = name
 
         def channel(group: str, member: int, size: int) -> Channel:
             return Channel(store, f"{name}/{group}", member, size, watch, self._in_background)
@@ -138,7 +140,7 @@ class Team:
             return
         noted = self._watch.background_call()
         if not self._in_background:
-            noted = self._watch.presence.call(name, self._probe, loop)
+            noted = self._watch.presence.call(name, self._name, self._probe, loop)
         with noted:
             self._watch.check(self._in_background)
             yield
@@ -153,8 +155,10 @@ class Team:
         try:
             yield loop
         except GeneratorExit:
-            self._watch.presence.leave_loop(loop)
+            self._watch.presence.end_loop(loop, is_early=True)
             raise
+        finally:
+            self._watch.presence.end_loop(loop, is_early=False)
 
     # Collectives
 

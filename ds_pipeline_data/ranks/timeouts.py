@@ -58,6 +58,12 @@ def group_timeout(group: dist.ProcessGroup) -> timedelta:
     return min(upstream.timeout_of(backend) for backend in upstream.backends_of(group))
 
 
+def wait_for(transfer: dist.Work) -> None:
+    """Wait for a transfer on the default group, for as long as its present timeout allows."""
+    assert dist.group.WORLD is not None
+    transfer.wait(group_timeout(dist.group.WORLD))
+
+
 def _apply() -> None:
     seconds = min(_extensions[-1].seconds, UNLIMITED_SECONDS)
     for group in upstream.all_groups():

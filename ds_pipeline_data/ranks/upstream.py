@@ -5,6 +5,7 @@ When one of them moves, a test in tests/ranks/ fails.
 
 # ruff: noqa: SLF001
 
+import contextlib
 import sys
 from datetime import timedelta
 from types import FrameType
@@ -38,6 +39,15 @@ def is_collective_of_all_ranks(frame: FrameType) -> bool:
     if frame.f_globals is not vars(dist.distributed_c10d) or frame.f_code.co_name not in _MEETING_COLLECTIVES:
         return False
     return frame.f_locals.get("group") in (None, dist.group.WORLD)
+
+
+def count_of_collectives() -> int:
+    """How many this rank has begun, in all its groups whose backends count them."""
+    count = 0
+    for group in all_groups():
+        with contextlib.suppress(RuntimeError):
+            count += group._get_sequence_number_for_group()  # type: ignore[attr-defined, unused-ignore]
+    return count
 
 
 def backends_of(group: dist.ProcessGroup) -> list[Any]:

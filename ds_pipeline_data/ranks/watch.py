@@ -23,7 +23,7 @@ from .faults import LostContactError
 from .links import Link
 from .neighbour import SILENCE_VARIABLE, Alarm, Limits, Neighbour, Spell
 from .presence import Presence
-from .whereabouts import Activity, Whereabouts, errors_of, find_impasse
+from .whereabouts import Activity, Wait, Whereabouts, errors_of, find_impasse
 
 _TICK_SECONDS = 0.5
 # A longer pause between two ticks is this process's own, as when a scheduler suspends the job, and doesn't count.
@@ -143,7 +143,7 @@ class Watch:
         self._thread.join()
         self._listen()
         own = self.presence.whereabouts(has_ended=True)
-        if own.has_failed_step or own.failed_call == own.calls:
+        if own.has_failed_step or isinstance(getattr(sys, "last_value", None), RuntimeError):
             self._say_why_transfers_failed(own)
         self._tell({"whereabouts": dataclasses.asdict(own)})
         self._close_links()
@@ -186,7 +186,8 @@ class Watch:
                     self._raise(Alarm(*message["alarm"]))
                     continue
                 fields = message["whereabouts"]
-                whereabouts = Whereabouts(**{**fields, "activity": Activity(fields["activity"])})
+                fields.update(activity=Activity(fields["activity"]), wait=Wait(fields["wait"]))
+                whereabouts = Whereabouts(**fields)
                 if whereabouts.rank == neighbour.link.peer.rank:
                     neighbour.hear(whereabouts, self._now)
                 if whereabouts.activity == Activity.ENDED:
@@ -222,7 +223,7 @@ class Watch:
         """Pass an alarm on. Returns the one that stands: the first's words, since later ones only follow from it."""
         with self._has_news:
             if self._alarm is None or (alarm.is_loss and not self._alarm.is_loss):
-                self._alarm = alarm if self._alarm is None else self._alarm._replace(is_loss=True)
+                self._alarm = alarm if self._alarm is None else self._alarm._replace(is_loss=True, may_be_harmless=True)
                 self._tell({"alarm": self._alarm})
                 self._has_news.notify_all()
             return self._alarm
@@ -238,13 +239,15 @@ class Watch:
                 if alarm.is_loss or not in_background:
                     self._interrupts.remove(entry)
                     interrupt()
-        # A rank in its own code may have no more need of the others, and is left alone.
-        is_blocked = own.activity != Activity.OWN_CODE or (alarm.is_loss and self._background_calls > 0)
+        # Past its loop, a rank in its own code may have no more need of the others, and is left alone. Within it, it
+        # may be waiting unseen, as for a loss on a GPU.
+        is_needed = own.loop is not None or self._background_calls > 0
+        is_blocked = own.activity != Activity.OWN_CODE or own.wait != Wait.NONE or (alarm.is_loss and is_needed)
         seconds_blocked = self._blocked.length(is_blocked, self._now)
+        if seconds_blocked or (alarm.is_loss and not alarm.may_be_harmless):
+            self._log_once()
         if seconds_blocked is None:
             return
-        if seconds_blocked > 0:
-            self._log_once()
         can_finish_save = self._background_calls > 0 and not alarm.is_loss
         if seconds_blocked >= _GRACE_SECONDS and not can_finish_save:
             _exit(f"rank {own.rank} is exiting: {_conclusion(alarm.text)}")

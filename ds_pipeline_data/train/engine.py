@@ -86,8 +86,11 @@ def _allow_own_optimizer(settings: dict[str, Any]) -> None:
 def build_engine(job: Job, settings: dict[str, Any]) -> PipelineEngine:
     """Build this rank's layers and its engine, with `settings` from `engine_settings`. Call it on every rank."""
     import deepspeed
+    from deepspeed.accelerator import get_accelerator
 
     config = job.config
+    if config.model.attention == "flex_attention" and get_accelerator().device_name() == "cpu":
+        raise DataError("model.attention is 'flex_attention', which torch can't train with on a CPU. Use sdpa here.")
     module = pipeline_module(
         job.model,
         config.model.stages,

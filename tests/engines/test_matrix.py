@@ -14,8 +14,21 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 from harness import ROOT, launch
-from matrix import MAX_NORM, SAVED_AFTER, TABLE, Case, build, distances, run_cases, train_plainly, whole_product, wrap
+from matrix import (
+    MAX_NORM,
+    SAVED_AFTER,
+    TABLE,
+    Case,
+    build,
+    distances,
+    run_cases,
+    take_steps,
+    train_plainly,
+    whole_product,
+    wrap,
+)
 from toys import error_of
 
 PAGE = (ROOT / "docs/configurations.md").read_text()
@@ -203,3 +216,17 @@ def test_stages_with_different_numbers_of_groups_are_refused_only_where_they_wou
         for error in errors[:2]:
             assert "different numbers of parameter groups ({0: 2, 1: 2, 2: 1}, by stage" in error
             assert "Use one group" in error
+
+
+def load_moments_before_wrap():
+    trained, fresh = build(Case("fp16")), build(Case("fp16"))
+    take_steps(trained, wrap(trained), 2)
+    state = trained.optimizer.optimizer.state_dict()
+    fresh.optimizer.optimizer.load_state_dict(state)
+    wrap(fresh)
+    assert state["state"]
+    torch.testing.assert_close(fresh.optimizer.optimizer.state_dict()["state"], state["state"])
+
+
+def test_undoing_the_empty_step_of_fp16_spares_a_state_that_the_program_has_loaded():
+    launch(2, load_moments_before_wrap)

@@ -16,7 +16,7 @@ def activities(dual):
     found = {}
 
     def look(where):
-        steps, activity, has_failed = probe(frames_of(threading.get_ident()))
+        steps, activity, has_failed, _ = probe(frames_of(threading.get_ident()))
         found[where] = (steps, activity and activity.value, has_failed)
 
     def loss_fn(output, labels):
@@ -38,7 +38,7 @@ def test_only_the_part_of_training_before_the_optimizer_counts_as_a_step(dual):
         pytest.skip("this DeepSpeed has no DualPipeV")
     assert launch(2, activities, dual).results[0 if dual else 1] == {
         "training": (0, "step", False),
-        "optimizing": (0, "engine", False),
+        "optimizing": (0, "step's end", False),
         "between": (1, None, False),
-        "evaluating": (1, "engine", False),
+        "evaluating": (1, "evaluation", False),
     }

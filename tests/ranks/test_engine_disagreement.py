@@ -2,14 +2,16 @@
 
 import ctypes
 import os
+import re
 import signal
 import time
 
 import psutil
 import pytest
+import torch
 import torch.distributed as dist
 from harness import launch
-from toys import FIELDS, Block, Rows, make_engine, rank
+from toys import FIELDS, WIDTH, Block, Rows, make_engine, rank
 
 import ds_pipeline_data as dpd
 
@@ -155,6 +157,62 @@ def test_an_error_in_the_model_during_an_evaluation_is_shown_by_all(tmp_path):
     assert all("rank 1 raised ValueError: the first error" in output for output in outputs(job))
 
 
+def raise_beside(folder, what):
+    """Rank 1 raises, and waits in its `finally`, while the others wait where we can prove nothing."""
+    engine, data = wrapped(2)
+    for _ in data.steps(max_steps=1):
+        engine.train_batch(data)
+    (folder / "began").write_text(str(time.time()))
+    try:
+        if what == "a subgroup's all-reduce":
+            if rank() == 1:
+                boom()
+            dist.all_reduce(torch.ones(1), group=engine.grid.get_pipe_parallel_group())
+        if rank() == 1:
+            Tripwire.action = refuse if what == "evaluate" else boom
+        if what == "evaluate":
+            dpd.evaluate(engine, Rows(8), **FIELDS)
+        engine.eval_batch(iter([(torch.ones(2, WIDTH), torch.ones(2, WIDTH))] * 2))
+    finally:
+        if what == "eval_batch, with a barrier":
+            dist.barrier()
+        data.save_checkpoint(folder / "run")
+
+
+def refuse():
+    raise dpd.DataError("the first error")
+
+
+@pytest.mark.parametrize("what", ["a subgroup's all-reduce", "eval_batch, with a barrier", "evaluate"])
+def test_an_error_ends_the_wait_of_ranks_that_are_outside_our_calls(tmp_path, what):
+    job = launch(2, raise_beside, tmp_path, what, may_fail=True, timeout=60)
+    assert_ended_soon(tmp_path)
+    for output in outputs(job):
+        assert re.search(r"rank 1 raised \w+: the first error", output)
+
+
+def alike_but_for(folder, what):
+    engine, data = wrapped(2)
+    _, other_data = wrapped(2)
+    if what == "the engine":
+        (other_data if rank() else data).state_dict()
+    if what == "wait":
+        data.save_checkpoint(folder, wait=rank() == 0)
+    if what == "eval_batch":
+        if rank() == 0:
+            engine.eval_batch(iter([]))
+        data.state_dict()
+
+
+@pytest.mark.parametrize(
+    ("what", "words"), [("the engine", "for another engine"), ("wait", "wait=False"), ("eval_batch", "state_dict()")]
+)
+def test_calls_that_differ_only_a_little_are_told_apart(tmp_path, what, words):
+    for output in outputs(launch(2, alike_but_for, tmp_path, what, may_fail=True, timeout=60)):
+        assert "gone different ways" in output
+        assert words in output
+
+
 def other_limits():
     engine, data = wrapped(1)
     for _ in data.steps(max_steps=2 + rank()):
@@ -218,6 +276,9 @@ def vanish(folder, culprit, how, where):
         engine.train_batch(data)
         if step.number == 3 and where == "between steps":
             go()
+        if step.number == 3 and where == "before a broadcast":
+            go()
+            dist.broadcast_object_list([None], src=culprit)
         if step.number == 3 and where == "in a save":
             data.save_checkpoint(folder / "run", client_state={"it": Vanishing()})
 
@@ -227,6 +288,7 @@ def vanish(folder, culprit, how, where):
     [
         (0, signal.SIGSTOP, "in the model", "has not answered for 5 s"),
         (3, signal.SIGSTOP, "between steps", "has not answered for 5 s"),
+        (1, signal.SIGSTOP, "before a broadcast", "has not answered for 5 s"),
         (2, signal.SIGSTOP, "in a save", "has not answered for 5 s"),
         (3, signal.SIGKILL, "in the model", "has ended without a word"),
     ],
@@ -278,6 +340,51 @@ def test_ranks_that_are_slow_suspended_or_finished_raise_no_alarm():
     job = launch(2, merely_slow)
     assert job.results == [3, 3]
     assert "ERROR" not in job.log
+
+
+def own_collectives(folder):
+    """Healthy uses of the program's own collectives, each for longer than it takes to believe an impasse."""
+    from ds_pipeline_data.ranks.upstream import count_of_collectives
+
+    engine, data = wrapped(2)
+    before = count_of_collectives()
+    dist.barrier()
+    assert count_of_collectives() == before + 1, "the watch couldn't tell one collective from the next"
+    # In step with the watch, so that it finds the ranks at the same lines each time.
+    began = time.monotonic()
+    for step in data.steps(max_steps=14):
+        Tripwire.action = lambda: time.sleep(0.02)
+        loss = engine.train_batch(data)
+        if rank() == 0:
+            time.sleep(max(0, began + step.number / 2 - time.monotonic()))
+        dist.all_reduce(loss)
+
+    def prepared_by_reader():
+        time.sleep(6.5)
+        dist.barrier()
+        return Rows(8)
+
+    if rank() == 1:
+        dist.barrier()
+    dpd.evaluate(engine, prepared_by_reader, **FIELDS)
+    data.save_checkpoint(folder)
+
+
+def fail_on_all_and_go_on(folder):
+    engine, data = wrapped(1)
+    Tripwire.action = boom
+    with pytest.raises(ValueError, match="the first error"):
+        engine.train_batch(data)
+    Tripwire.action = None
+    time.sleep(6.5 * rank())
+    engine.eval_batch(iter([(torch.ones(2, WIDTH), torch.ones(2, WIDTH))] * 2))
+    data.save_checkpoint(folder)
+
+
+@pytest.mark.parametrize("program", [own_collectives, fail_on_all_and_go_on])
+def test_a_healthy_program_that_waits_in_its_own_collectives_raises_no_alarm(tmp_path, program):
+    assert "ERROR" not in launch(2, program, tmp_path).log
+    assert dpd.find_checkpoint(tmp_path) is not None
 
 
 def never_coming():

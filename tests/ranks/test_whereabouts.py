@@ -6,7 +6,8 @@ from typing import NamedTuple
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ds_pipeline_data.ranks.whereabouts import STEPS, Activity, Whereabouts, find_impasse
+from ds_pipeline_data.ranks.neighbour import Spell
+from ds_pipeline_data.ranks.whereabouts import STEPS, Activity, Wait, Whereabouts, find_impasse
 
 CALLS = ["save_checkpoint()", "state_dict()", "evaluate()"]
 programs = st.lists(st.sampled_from([*CALLS, "turn", "train", "break", "barrier"]), max_size=10)
@@ -31,14 +32,14 @@ def moments(rank, program):
         elif act == "train":
             inside.append(replace(now, activity=Activity.STEP))
             now = replace(now, steps=now.steps + 1)
-            inside.append(replace(now, activity=Activity.ENGINE))
+            inside.append(replace(now, activity=Activity.STEP_END))
         elif act == "barrier":
-            inside.append(replace(now, activity=Activity.COLLECTIVE))
+            inside.append(replace(now, activity=Activity.COLLECTIVE, wait=Wait.TRANSFER))
         elif act != "break":
             now = replace(now, calls=now.calls + 1, call=STEPS if act == "turn" else act, left_loop=None)
             if act == "turn" and now.loop is None:
                 now = replace(now, loop=now.calls)
-            inside.append(replace(now, activity=Activity.CALL))
+            inside.append(replace(now, activity=Activity.CALL, wait=Wait.CHANNEL))
         for whereabouts in inside:
             yield Moment(whereabouts, meetings + 1, meetings)
         meetings += bool(inside)
@@ -75,3 +76,18 @@ def test_ranks_that_go_on_differently_are_at_an_impasse_that_names_both(common, 
     impasse = find_impasse(*stuck) or find_impasse(*reversed(stuck))
     assert "rank 0" in impasse.text
     assert "rank 1" in impasse.text
+
+
+@settings(max_examples=300)
+@given(programs.filter(lambda turn: "train" in turn), st.data())
+def test_a_running_loop_raises_no_alarm_however_old_the_news_of_a_neighbour(turn, data):
+    """Each look is a whole turn later than the last, so that both ranks are seen at the same lines every time."""
+    own = [moment.whereabouts for moment in moments(0, turn * 30)]
+    other = [moment.whereabouts for moment in moments(1, turn * 30)]
+    period = (len(own) - len(list(moments(0, turn * 28)))) // 2
+    start = data.draw(st.integers(3 * period, 4 * period))
+    age = data.draw(st.integers(-period, 2 * period))
+    spell = Spell()
+    for look in range(20):
+        place = start + look * period
+        assert spell.confirmed(find_impasse(own[place], other[place - age]), now=look / 2) is None
