@@ -32,6 +32,16 @@ class Job:
         return "\n".join(self.logs)
 
 
+def _allow_checkpointing():
+    """In DeepSpeed 0.19, activation checkpointing makes a stream that it doesn't use, and a CPU has none to make."""
+    import deepspeed
+    from deepspeed.accelerator import get_accelerator
+
+    accelerator = get_accelerator()
+    if deepspeed.__version__.startswith("0.19.") and accelerator.Stream is None:
+        type(accelerator).Stream = staticmethod(lambda device=None: None)
+
+
 def _rank(rank, world, folder, before, function, arguments, options):
     os.setsid()
     os.dup2(os.open(f"{folder}/{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
@@ -39,6 +49,7 @@ def _rank(rank, world, folder, before, function, arguments, options):
     warnings.filterwarnings("ignore", ".*(c10d::broadcast_|all_gather_into_tensor)")
     before(rank)
     local_ranks.join(rank, world, folder)
+    _allow_checkpointing()
     try:
         outcome = function(*arguments, **options), None
     except Exception:

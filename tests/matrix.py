@@ -196,22 +196,11 @@ def allow_fp16():
     accelerator.supported_dtypes = lambda: [torch.float, torch.bfloat16, torch.half]
 
 
-def allow_checkpointing():
-    """In DeepSpeed 0.19, activation checkpointing makes a stream that it doesn't use, and a CPU has none to make."""
-    import deepspeed
-    from deepspeed.accelerator import get_accelerator
-
-    accelerator = get_accelerator()
-    if deepspeed.__version__.startswith("0.19.") and accelerator.Stream is None:
-        type(accelerator).Stream = staticmethod(lambda device=None: None)
-
-
 def build(case):
     import deepspeed
     from deepspeed import pipe
 
     allow_fp16()
-    allow_checkpointing()
     ends = [pipe.LayerSpec(Table, 0), pipe.LayerSpec(Head, 50)]
     if case.tied:
         ends = [pipe.TiedLayerSpec("table", Table, 0), pipe.TiedLayerSpec("table", Table, 0, forward_fn=as_head)]
