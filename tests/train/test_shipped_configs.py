@@ -13,7 +13,6 @@ import torch.distributed as dist
 import yaml
 from commands import QUICKSTART, ask
 from harness import ROOT, launch
-from matrix import allow_checkpointing
 from toy_corpora import write_lines
 from transformers import AutoConfig, AutoModelForCausalLM
 from yaml_runs import by_name, run_here
@@ -94,7 +93,6 @@ def shrunken(path, folder):
 
 def train_each(commands):
     gc.freeze()
-    allow_checkpointing()
     outcomes = {}
     for name, arguments in commands.items():
         with contextlib.redirect_stderr(io.StringIO()) as log:
