@@ -52,6 +52,8 @@ class Presence:
         self._team = ""
         self._is_in_call = False
         self._failed_call: int | None = None
+        # Whether all ranks have met since the engine's last step failed, so that none still waits in it.
+        self._has_met_since_failure = False
         self._loop: int | None = None
         self._left_loop: int | None = None
         self._probe: EngineProbe | None = None
@@ -91,6 +93,8 @@ class Presence:
         except BaseException:
             self._failed_call = self._calls
             raise
+        else:
+            self._has_met_since_failure = self._probe is not None and self._probe([]).has_failed_step
         finally:
             self._is_in_call = False
 
@@ -125,7 +129,7 @@ class Presence:
                 loop=self._loop,
                 left_loop=self._left_loop,
                 failed_call=self._failed_call,
-                has_failed_step=engine.has_failed_step,
+                has_failed_step=engine.has_failed_step and not self._has_met_since_failure,
                 place=_users_line(frames),
                 error=self._error(activity),
             )

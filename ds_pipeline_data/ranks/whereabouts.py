@@ -60,7 +60,7 @@ class Whereabouts:
         loop: The loop over `steps()` that it is in, by the number of that loop's first call.
         left_loop: Likewise, a loop that it has left early since its latest call.
         failed_call: The number of the latest call that raised.
-        has_failed_step: Whether its last `train_batch` raised.
+        has_failed_step: Whether its last `train_batch` raised, and no call has succeeded since.
         place: The line of the user's program that it is at.
         error: The exception that it is handling or has ended with, with its traceback.
     """

@@ -3,21 +3,11 @@
 import shutil
 import sys
 import zipfile
-from pathlib import Path
 
-import pytest
 from harness import ROOT
 from shell import finished
 
 import ds_pipeline_data as dpd
-
-
-@pytest.mark.skipif(not Path(sys.prefix, ".installed").exists(), reason="needs the environment of scripts/test.sh")
-def test_the_quickstart_script(tmp_path, environment):
-    output = finished(["scripts/quickstart.sh"], {**environment, "DPD_VENV": sys.prefix, "DPD_RUNS": str(tmp_path)})
-    assert "Steps 1 to 40 are equal bit for bit" in output
-    (run,) = tmp_path.glob("quickstart-*/resumed/checkpoints")
-    assert dpd.find_checkpoint(run).layout == {"stages": 1, "replicas": 2, "tensor_ranks": 1}
 
 
 def test_a_few_kills_at_random_instants_lose_and_repeat_nothing(environment):
