@@ -75,6 +75,9 @@ class LocalStore:
     def stream(self, name: str, take: TakePiece) -> None:
         piece = memoryview(bytearray(_PIECE_BYTES))
         with _reading(self.location / name), (self.location / name).open("rb", buffering=0) as file:
+            # The kernel then reads further ahead, while the pieces are being taken. Some mounts take no advice.
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
             while True:
                 size = file.readinto(piece)
                 if not size:
