@@ -34,15 +34,15 @@ class Limits(NamedTuple):
     patience: float
 
 
-class Spell:
-    """For how long one and the same thing has been so."""
+class Stopwatch:
+    """Times a state for as long as it stays the same, and starts again whenever it changes."""
 
     def __init__(self) -> None:
         self._what: object = None
         self._since = 0.0
 
     def length(self, what: object, now: float) -> float | None:
-        """Note what is so now. Returns None if that is None or False."""
+        """Note the present state, `what`, and return its seconds so far; or None if it is None or False."""
         if what != self._what:
             self._what = what
             self._since = now
@@ -51,7 +51,7 @@ class Spell:
     def confirmed(self, impasse: Impasse | None, now: float) -> Alarm | None:
         """The alarm for an impasse, once neither rank has moved for as long as it takes.
 
-        What a neighbour has said is a moment old, so two ranks that are running may seem to be at one time after time.
+        What a neighbour has said is a moment old, so two running ranks may seem to be at an impasse at every look.
         """
         seconds = self.length(impasse and (impasse.waiting.position, impasse.absent.position), now)
         if impasse is None or seconds is None or seconds < impasse.seconds:
@@ -70,8 +70,8 @@ class Neighbour:
         # The same for any sign of life, be it only the answer to a probe.
         self._alive_at = 0.0
         self._probed_at = 0.0
-        self._impasse = Spell()
-        self._awaited = Spell()
+        self._impasse = Stopwatch()
+        self._awaited = Stopwatch()
         self._warned_in_call: int | None = None
 
     @property

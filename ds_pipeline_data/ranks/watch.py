@@ -21,7 +21,7 @@ from ..errors import DataError
 from ..log import log
 from .faults import LostContactError
 from .links import Link
-from .neighbour import SILENCE_VARIABLE, Alarm, Limits, Neighbour, Spell
+from .neighbour import SILENCE_VARIABLE, Alarm, Limits, Neighbour, Stopwatch
 from .presence import Presence
 from .whereabouts import Activity, Wait, Whereabouts, errors_of, find_impasse
 
@@ -72,9 +72,9 @@ class Watch:
         self._interrupts: list[tuple[Callable[[], None], bool]] = []
         self._background_calls = 0
         self._now = 0.0
-        self._impasse_with_departure = Spell()
-        self._alarmed = Spell()
-        self._blocked = Spell()
+        self._impasse_with_departure = Stopwatch()
+        self._alarmed = Stopwatch()
+        self._blocked = Stopwatch()
         self._thread = threading.Thread(target=self._run, name="ds_pipeline_data watch", daemon=True)
         self._is_stopping = False
         self._wake_reader, self._wake_writer = os.pipe()
@@ -131,7 +131,7 @@ class Watch:
         if not in_background:
             self._is_told = True
             # The program has the error now, and gets time to deal with it.
-            self._blocked = Spell()
+            self._blocked = Stopwatch()
         return LostContactError(alarm.text)
 
     def leave(self) -> None:

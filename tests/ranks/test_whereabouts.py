@@ -6,7 +6,7 @@ from typing import NamedTuple
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ds_pipeline_data.ranks.neighbour import Spell
+from ds_pipeline_data.ranks.neighbour import Stopwatch
 from ds_pipeline_data.ranks.whereabouts import STEPS, Activity, Wait, Whereabouts, find_impasse
 
 CALLS = ["save_checkpoint()", "state_dict()", "evaluate()"]
@@ -87,7 +87,7 @@ def test_a_running_loop_raises_no_alarm_however_old_the_news_of_a_neighbour(turn
     period = (len(own) - len(list(moments(0, turn * 28)))) // 2
     start = data.draw(st.integers(3 * period, 4 * period))
     age = data.draw(st.integers(-period, 2 * period))
-    spell = Spell()
+    stopwatch = Stopwatch()
     for look in range(20):
         place = start + look * period
-        assert spell.confirmed(find_impasse(own[place], other[place - age]), now=look / 2) is None
+        assert stopwatch.confirmed(find_impasse(own[place], other[place - age]), now=look / 2) is None
