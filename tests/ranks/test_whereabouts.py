@@ -1,9 +1,10 @@
 """Two ranks that run the same program are never at an impasse, however far apart they may be; others always are."""
 
+import itertools
 from dataclasses import replace
 from typing import NamedTuple
 
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from ds_pipeline_data.ranks.neighbour import Stopwatch
@@ -78,16 +79,16 @@ def test_ranks_that_go_on_differently_are_at_an_impasse_that_names_both(common, 
     assert "rank 1" in impasse.text
 
 
-@settings(max_examples=300)
-@given(programs.filter(lambda turn: "train" in turn), st.data())
-def test_a_running_loop_raises_no_alarm_however_old_the_news_of_a_neighbour(turn, data):
+@settings(max_examples=40)
+@given(programs.filter(lambda turn: "train" in turn))
+@example(["turn", "train", "barrier"])
+def test_a_running_loop_raises_no_alarm_however_old_the_news_of_a_neighbour(turn):
     """Each look is a whole turn later than the last, so that both ranks are seen at the same lines every time."""
     own = [moment.whereabouts for moment in moments(0, turn * 30)]
     other = [moment.whereabouts for moment in moments(1, turn * 30)]
     period = (len(own) - len(list(moments(0, turn * 28)))) // 2
-    start = data.draw(st.integers(3 * period, 4 * period))
-    age = data.draw(st.integers(-period, 2 * period))
-    stopwatch = Stopwatch()
-    for look in range(20):
-        place = start + look * period
-        assert stopwatch.confirmed(find_impasse(own[place], other[place - age]), now=look / 2) is None
+    for start, age in itertools.product(range(3 * period, 4 * period + 1), range(-period, 2 * period + 1)):
+        stopwatch = Stopwatch()
+        for look in range(20):
+            place = start + look * period
+            assert stopwatch.confirmed(find_impasse(own[place], other[place - age]), now=look / 2) is None
