@@ -13,8 +13,10 @@ from ..files import CheckpointFiles, unreadable
 from ..index import SavedStage
 from ..names import CLIENT_STATE_KEY
 
-# The most of a file's pages that copying from it keeps in this process's memory.
-_WINDOW_BYTES = 32 * 2**20
+# Copying from a file keeps a window of its pages in this process's memory. Each new window parses the file's pickle
+# again, so a large file has larger windows, and not more of them.
+_LEAST_WINDOW_BYTES = 32 * 2**20
+_MOST_WINDOWS = 16
 # The entries of a parameter group that say which parameters it has, and not how they are trained.
 _MEMBERSHIP_KEYS = ("params", "param_names")
 
@@ -72,6 +74,7 @@ class OptimizerFile:
     def __init__(self, path: Path, flat: bool) -> None:
         self.flat = flat
         self._path = path
+        self._window_bytes = max(_LEAST_WINDOW_BYTES, path.stat().st_size // _MOST_WINDOWS)
         self._mapped: Any = None
         self._bytes_copied = 0
 
@@ -107,14 +110,14 @@ class OptimizerFile:
 
     def _copy(self, find_source: Callable[[], torch.Tensor], start: int, target: torch.Tensor) -> None:
         """Pages stay in memory while their mapping lives. So the file is mapped anew after each window's worth."""
-        window = _WINDOW_BYTES // target.element_size()
+        window = self._window_bytes // target.element_size()
         for offset in range(0, target.numel(), window):
             stretch = target[offset : offset + window]
             first = start + offset
             # The source is in no variable, which would keep the old mapping alive.
             stretch.copy_(find_source().detach().reshape(-1)[first : first + len(stretch)])
             self._bytes_copied += stretch.nbytes
-            if self._bytes_copied >= _WINDOW_BYTES:
+            if self._bytes_copied >= self._window_bytes:
                 self._unmap()
 
     def _contents(self) -> Any:

@@ -85,6 +85,8 @@ class OptimizerPlan:
             self._settings = [{} if group is None else self._settings_of(group) for group in self.saved_groups]
             self._loss_scaler = self._saved_loss_scaler()
         self._files.check_readable()
+        # By slot, what `read_state_early` has read.
+        self._early_states: dict[int, dict[str, Any]] | None = None
 
     # Planning
 
@@ -149,6 +151,12 @@ class OptimizerPlan:
     # Loading
 
     @torch.no_grad()
+    def read_state_early(self) -> None:
+        """Read the state now, if the optimizer has none yet, so that it takes no more memory. It changes nothing."""
+        if self._with_state and not any(self._live.torch_optimizer.state.values()):
+            self._early_states = self._read_states()
+
+    @torch.no_grad()
     def apply(self) -> None:
         """Load the optimizer. The masters must have been set from the weights, which stand where none were saved."""
         self._load_masters()
@@ -171,16 +179,18 @@ class OptimizerPlan:
         groups = torch_optimizer.state_dict()["param_groups"]
         for group, settings in zip(groups, self._settings, strict=True):
             group.update(settings)
-        states = {}
-        for number, slot in enumerate(self._live.slots):
-            state = self._read_state(number, slot)
-            if state:
-                states[number] = state
+        states = self._early_states or self._read_states()
+        self._early_states = None
         torch_optimizer.load_state_dict({"state": states, "param_groups": groups})
         if self._live.flat:
             self._optimizer.relink_state()
         if self._loss_scaler is not None:
             self._optimizer.load_loss_scale(self._loss_scaler)
+
+    def _read_states(self) -> dict[int, dict[str, Any]]:
+        """By slot, for those that have any."""
+        states = {number: self._read_state(number, slot) for number, slot in enumerate(self._live.slots)}
+        return {number: state for number, state in states.items() if state}
 
     def _read_state(self, number: int, slot: torch.Tensor) -> dict[str, Any]:
         """One live slot's state, on its device. Empty if none was saved."""

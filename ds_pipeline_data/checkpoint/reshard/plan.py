@@ -1,5 +1,6 @@
 """Loading the whole of one rank's engine: weights, optimizer, scheduler and counters."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ...engines.protocol import Engine, Scheduler, StageOptimizer
@@ -57,6 +58,15 @@ class EnginePlan:
             self.needs_engine_loader = self._optimizer is None and bool(options.load_optimizer_states)
             if engine.scheduler is not None and options.load_lr_scheduler_states:
                 self._scheduler_state = self._plan_scheduler(engine.scheduler)
+        self._check_weights_and_read_state()
+
+    def _check_weights_and_read_state(self) -> None:
+        """Side by side, because the first mostly waits for the storage, and the second for the processor."""
+        with ThreadPoolExecutor(max_workers=1) as executor:
+            checking = executor.submit(self._weights.check_readable)
+            if self._optimizer is not None:
+                self._optimizer.read_state_early()
+            checking.result()
 
     def _plan_optimizer(self, optimizer: StageOptimizer) -> OptimizerPlan | None:
         """None if the saved or the live optimizer can't be laid out by parameter name."""

@@ -26,7 +26,7 @@ class WeightsPlan:
         strict: Whether the model must have the same layers and tensors as the saved one.
 
     Raises:
-        ResumeError: If the checkpoint is of another model, or a file can't be read.
+        ResumeError: If the checkpoint is of another model.
     """
 
     def __init__(self, model: StageModel, saved: SavedStages, files: CheckpointFiles, strict: bool) -> None:
@@ -53,9 +53,11 @@ class WeightsPlan:
                 f"{model.total_layers}; it lacks {missing[:6]} and has {unused[:6]} besides. Build the model as it "
                 "was, or pass load_module_strict=False."
             )
-        # A damaged file must show before any weight has changed.
+
+    def check_readable(self) -> None:
+        """Raise if a file is damaged, which must show before any weight has changed."""
         for file, keys in _keys_by_file(self._locations).items():
-            read_tensors(files.path(file), keys)
+            read_tensors(self._files.path(file), keys)
 
     def apply(self) -> None:
         """Load the weights, a file at a time."""
