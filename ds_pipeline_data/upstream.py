@@ -27,9 +27,10 @@ def assert_on_device(condition: torch.Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
-def collator(on_tensors: Callable[..., Any]) -> Callable[[Any], Any]:
-    """`default_collate`, with lists of tensors handed to `on_tensors`."""
-    handlers = {**_collate.default_collate_fn_map, torch.Tensor: on_tensors}
+def collator(by_type: dict[type, Callable[..., Any]]) -> Callable[[Any], Any]:
+    """`default_collate`, with lists of these types handed to these functions."""
+    handlers: dict[Any, Callable[..., Any]] = {**_collate.default_collate_fn_map}
+    handlers.update(by_type)
     return lambda samples: _collate.collate(samples, collate_fn_map=handlers)
 
 

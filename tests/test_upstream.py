@@ -21,7 +21,7 @@ from ds_pipeline_data.models.skeleton import weightless
 
 def test_collator_hands_over_every_kind_of_array():
     samples = [{"a": torch.zeros(1), "b": (np.zeros(2), 3)}] * 2
-    assert repr(upstream.collator(lambda rows, **_: len(rows))(samples)) == repr(
+    assert repr(upstream.collator({torch.Tensor: lambda rows, **_: len(rows)})(samples)) == repr(
         {"a": 2, "b": [2, torch.tensor([3, 3])]}
     )
 

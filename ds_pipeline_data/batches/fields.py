@@ -13,7 +13,7 @@ from ..order.seeds import prepare_seed
 from ..serialization import is_dense
 from ..sources.digest import combine, digest, field_digest
 from ..sources.workers.seeding import borrowed_generators, seed_all
-from ..structure import Ragged, describe, leaves
+from ..structure import Ragged, describe, leaves, row_count
 from .micro_batch import Form, MicroBatch
 from .refusals import not_a_tensor, refuse_transposed, require_pair
 from .selectors import NOTHING, Field, Selection, Selector, select, selection_of, single_selectors
@@ -33,6 +33,7 @@ class FieldSelector:
         prepare: Callable[[Any], Any] | None,
         pad: Mapping[Field, Any],
         varying: Collection[Field],
+        optional: Collection[Field] = (),
         has_batch_fn: Callable[[], bool] = lambda: False,
     ) -> None:
         self._inputs = inputs
@@ -40,6 +41,7 @@ class FieldSelector:
         self._prepare = prepare
         self._fills = {str(name): fill for name, fill in pad.items()}
         self._varying = {str(name) for name in varying}
+        self._optional = {str(name) for name in optional}
         self._has_batch_fn = has_batch_fn
         self._selectors = single_selectors(inputs) + single_selectors(labels)
         self._runs_user_code = prepare is not None or any(map(callable, self._selectors))
@@ -81,6 +83,9 @@ class FieldSelector:
             return digest(batch.for_engine())
         return combine(map(field_digest, batch.tensors))
 
+    def row_count(self, batch: MicroBatch) -> int | None:
+        return row_count(batch.present_tensors())
+
     def quick_digest(self, raw: Any) -> int | None:
         if self._runs_user_code:
             return None
@@ -100,12 +105,13 @@ class FieldSelector:
         if self._passes_whole_batches:
             return self._whole(raw, owned)
         if self._inputs is not None:
-            inputs = select(raw, self._inputs, "inputs")
-            labels = select(raw, self._labels, "labels")
+            inputs = select(raw, self._inputs, "inputs", self._optional)
+            labels = select(raw, self._labels, "labels", self._optional)
         else:
             require_pair(raw)
             inputs = selection_of("0", raw[0])
-            labels = NOTHING if raw[1] is None else selection_of("1", raw[1])
+            has_labels = raw[1] is not None or not self._optional.isdisjoint(("1", "labels"))
+            labels = selection_of("1", raw[1]) if has_labels else NOTHING
         if not inputs.values:
             raise DataError(f"the inputs are empty. Select at least one tensor.{describe(raw)}")
         return self._micro_batch(raw, inputs, labels, owned)
@@ -130,7 +136,10 @@ class FieldSelector:
         form = self._form(inputs, labels)
         tensors: list[Any] = []
         for index, (name, value) in enumerate(zip(form.names, inputs.values + labels.values, strict=True)):
-            if isinstance(value, Ragged) and index in form.fills:
+            if value is None and index in form.optional:
+                # Not a float, for which the engine would want a gradient if a layer passed it on.
+                tensors.append(torch.empty(0, dtype=torch.bool, device="cpu"))
+            elif isinstance(value, Ragged) and index in form.fills:
                 tensors.append(Ragged(_own_tensor(name, row, owned, raw) for row in value))
             else:
                 tensors.append(_own_tensor(name, value, owned, raw))
@@ -145,9 +154,11 @@ class FieldSelector:
     def _new_form(self, inputs: Selection, labels: Selection) -> Form:
         names = (*inputs.names, *labels.names)
         roles = _roles("inputs", inputs) + _roles("labels", labels)
-        # In `pad=` and `varying=`, a field answers to its own name, and first to its role unless that is a name too.
+        # In these options, a field answers to its own name, and first to its role unless that is a name too.
         aliases = [(name,) if role in names else (role, name) for name, role in zip(names, roles, strict=True)]
-        for option, named in (("pad", self._fills), ("varying", self._varying)):
+        # A batch function gets a None as it is, so there it is no field.
+        optional_names = set() if self._passes_whole_batches else self._optional
+        for option, named in (("pad", self._fills), ("varying", self._varying), ("optional", optional_names)):
             unknown = sorted(set(named).difference(*aliases))
             if unknown:
                 raise DataError(
@@ -160,7 +171,8 @@ class FieldSelector:
                     fills.setdefault(index, self._fills[alias])
         input_count = len(inputs.names)
         shaping = tuple(index for index in range(input_count) if self._varying.isdisjoint(aliases[index]))
-        return Form(names, input_count, inputs.as_tuple, labels.as_tuple, fills, shaping)
+        optional = frozenset(index for index, own in enumerate(aliases) if not optional_names.isdisjoint(own))
+        return Form(names, input_count, inputs.as_tuple, labels.as_tuple, fills, shaping, optional)
 
 
 def _roles(side: str, selection: Selection) -> list[str]:

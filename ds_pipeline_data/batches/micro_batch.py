@@ -35,6 +35,8 @@ class Form:
     fills: dict[int, Any]
     # The indices of the tensors whose shapes decide those of the activations.
     shaping: tuple[int, ...]
+    # For `optional=`: the indices of the tensors that stand empty where their field is absent.
+    optional: frozenset[int] = frozenset()
 
 
 @dataclass(slots=True)
@@ -55,6 +57,15 @@ class MicroBatch:
         return self.with_tensors(
             [Ragged(map(function, field)) if isinstance(field, Ragged) else function(field) for field in self.tensors]
         )
+
+    def is_absent(self, index: int) -> bool:
+        """Whether a tensor only stands in for an optional field that this batch lacks."""
+        field = self.tensors[index]
+        return index in self.form.optional and not isinstance(field, Ragged) and field.shape == (0,)
+
+    def present_tensors(self) -> list[Any]:
+        """All but those that are absent."""
+        return [field for index, field in enumerate(self.tensors) if not self.is_absent(index)]
 
     def shapes(self) -> list[TensorShape]:
         """Those of the tensors that decide the shapes of the activations."""
@@ -79,7 +90,7 @@ class MicroBatch:
 
     def row_count(self) -> int:
         """The first dimension. Raises `DataError` unless every field has the same."""
-        counts = {len(field) if isinstance(field, Ragged) or field.ndim else None for field in self.tensors}
+        counts = {len(field) if isinstance(field, Ragged) or field.ndim else None for field in self.present_tensors()}
         if len(counts) != 1 or None in counts:
             fields = zip(self.form.names, self.tensors, strict=True)
             shown = "   ".join(f"{name}: {kind_of(field)}" for name, field in fields)
@@ -99,7 +110,3 @@ class MicroBatch:
                 # Views would share a version counter, and changing one in place would fail the others' backward.
                 tensors.append(field[start:stop].clone())
         return self.with_tensors(tensors)
-
-    def split(self, size: int) -> list["MicroBatch"]:
-        """Cut into micro-batches of `size` rows; the last may have fewer."""
-        return [self.rows(start, start + size) for start in range(0, self.row_count(), size)]

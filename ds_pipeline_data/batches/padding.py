@@ -18,9 +18,14 @@ def longest(batches: Sequence[MicroBatch]) -> Lengths:
     """The greatest last dimension of each padded field."""
     lengths: Lengths = {}
     for batch in batches:
-        own = {index: _length(batch.tensors[index], batch.form.names[index]) for index in batch.form.fills}
+        own = {index: _length(batch.tensors[index], batch.form.names[index]) for index in _fills(batch)}
         lengths = longer(lengths, own)
     return lengths
+
+
+def _fills(batch: MicroBatch) -> dict[int, Any]:
+    """Those of the fields that are there to be padded."""
+    return {index: fill for index, fill in batch.form.fills.items() if not batch.is_absent(index)}
 
 
 def longer(one: Lengths, other: Lengths) -> Lengths:
@@ -49,7 +54,7 @@ class Padding:
     def apply(self, batch: MicroBatch, lengths: Lengths) -> MicroBatch:
         """The batch with its padded fields at these lengths, rounded up. The given one stays as it is."""
         tensors = list(batch.tensors)
-        for index, fill in batch.form.fills.items():
+        for index, fill in _fills(batch).items():
             length = lengths[index] + -lengths[index] % self.multiple
             tensors[index] = self._padded(tensors[index], length, fill, batch.form.names[index])
         return batch.with_tensors(tensors)

@@ -22,6 +22,8 @@ def not_a_tensor(name: str, value: Any, batch: Any) -> DataError:
     inner_tensors = tuple(path for path, leaf in leaves(value, name) if is_array(leaf))
     if isinstance(value, Ragged):
         remedy = f"Add it to pad=, as in pad={{{name!r}: 0}}."
+    elif value is None:
+        remedy = f"Leave it out with inputs= and labels=, or pass optional=[{name!r}] to make it an empty tensor."
     elif isinstance(value, Mapping | tuple | list) and inner_tensors:
         remedy = f"Name the tensors inside it in inputs= or labels=, as in {inner_tensors[:4]}."
     else:

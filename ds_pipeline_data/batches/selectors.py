@@ -1,6 +1,6 @@
 """Finding the fields that `inputs=` and `labels=` name: by a key, a position, a dotted path or a function."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from ..errors import DataError
@@ -42,20 +42,23 @@ def check_selector(selector: Any, option: str) -> None:
         raise DataError(f"{option}={selector!r} selects nothing. Name at least one field.")
 
 
-def select(batch: Any, selector: Selector | None, role: str) -> Selection:
-    """What a selector finds in a batch. `role` is "inputs" or "labels"."""
+def select(batch: Any, selector: Selector | None, role: str, optional: Collection[str] = ()) -> Selection:
+    """What a selector finds in a batch. `role` is "inputs" or "labels". An `optional` field that it lacks is None."""
     if selector is None:
         return NOTHING
     if isinstance(selector, tuple | list):
         names = [f"{role}.{index}" if callable(single) else str(single) for index, single in enumerate(selector)]
-        values = [single(batch) if callable(single) else _find(batch, single, role) for single in selector]
+        values = []
+        for index, single in enumerate(selector):
+            may_lack = names[index] in optional or f"{role}.{index}" in optional
+            values.append(single(batch) if callable(single) else _find(batch, single, role, may_lack))
         return Selection(names, values, as_tuple=True)
     if callable(selector):
         value = selector(batch)
-        if value is None and role == "labels":
+        if value is None and role == "labels" and role not in optional:
             return NOTHING
         return selection_of(role, value)
-    value = _find(batch, selector, role)
+    value = _find(batch, selector, role, may_lack=str(selector) in optional or role in optional)
     if isinstance(selector, str) and not selector.isdecimal():
         refuse_transposed(selector, value)
     return selection_of(str(selector), value)
@@ -68,10 +71,15 @@ def selection_of(name: str, value: Any) -> Selection:
     return Selection([name], [value], as_tuple=False)
 
 
-def _find(batch: Any, field: Field, role: str) -> Any:
+def _find(batch: Any, field: Field, role: str, may_lack: bool) -> Any:
     value = _follow(batch, field)
+    if value is _MISSING and may_lack:
+        return None
     if value is _MISSING:
-        raise DataError(f"{role}= names {field!r}, which the batch lacks. Choose among its fields:{describe(batch)}")
+        raise DataError(
+            f"{role}= names {field!r}, which the batch lacks. If only some batches have it, pass "
+            f"optional=[{field!r}]. Otherwise choose among its fields:{describe(batch)}"
+        )
     return value
 
 

@@ -1,21 +1,76 @@
 """`item="step"`: a source whose items are whole steps, split into micro-batches."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from ..errors import DataError, explain
 from ..sources.protocol import Item, Source, Span, Start
 from ..state.records import SourceState
 from .micro_batch import MicroBatch
 
+# Given an item's rows and the readers that share it: the rows of each of their micro-batches. It raises `DataError`.
+Cut = Callable[[int, int], list[int]]
+
+
+@dataclass(frozen=True)
+class StepShape:
+    """What the engine takes from one replica in a step, and the ways to cut an item for it."""
+
+    micro_batch_size: int
+    micro_batches: int
+    # This many rows in a row belong together, and stay in one micro-batch.
+    group_rows: int
+    # Whether micro-batches may have other sizes than `micro_batch_size`.
+    any_rows: bool
+
+    def cut_for_training(self, rows: int, readers: int) -> list[int]:
+        """Into the step's micro-batches, which differ by one group at most."""
+        parts = self.micro_batches * readers
+        if not self.any_rows and rows != parts * self.micro_batch_size:
+            raise DataError(
+                f'with item="step" an item must have {self.micro_batch_size * self.micro_batches} rows for each '
+                f"replica that it is meant for ({self.micro_batches} micro-batches of {self.micro_batch_size}), but "
+                f"this one has {rows}. Make the loader's batches that size; or, for steps of any size, build the "
+                "PipelineModule with dynamic_shape=True."
+            )
+        groups = self._groups_in(rows)
+        if groups < parts:
+            units = "rows" if self.group_rows == 1 else f"groups of {self.group_rows} rows"
+            raise DataError(
+                f"this step has {groups} {units}, which can't fill {parts} micro-batches ({self.micro_batches} on each "
+                f"of {readers} replicas). Leave such steps out of the loader or join them to others; or use fewer "
+                "replicas, or a lower gradient_accumulation_steps."
+            )
+        least, larger_parts = divmod(groups, parts)
+        return [(least + (part < larger_parts)) * self.group_rows for part in range(parts)]
+
+    def cut_for_evaluation(self, rows: int, _: int) -> list[int]:
+        """Into as many as it takes, none larger than in training."""
+        groups = self._groups_in(rows)
+        most_groups = max(1, self.micro_batch_size // self.group_rows)
+        if self.any_rows:
+            most_groups = max(1, min(most_groups, math.ceil(groups / self.micro_batches)))
+        size = most_groups * self.group_rows
+        return [min(size, rows - start) for start in range(0, rows, size)]
+
+    def _groups_in(self, rows: int) -> int:
+        if rows % self.group_rows:
+            raise DataError(
+                f"this step has {rows} rows, which aren't whole groups of group_rows={self.group_rows}. Make each "
+                "item of whole groups, with the rows of a group next to each other."
+            )
+        return rows // self.group_rows
+
 
 class SplitSource:
     """The items of `source`, each cut into micro-batches. Of an item for all readers, this one keeps its share."""
 
-    def __init__(self, source: Source, micro_batch_size: int, reader: int, readers: int) -> None:
+    def __init__(self, source: Source, cut: Cut, reader: int, readers: int) -> None:
         self.description = replace(source.description, whole_steps=True)
         self._source = source
-        self._micro_batch_size = micro_batch_size
+        self._cut = cut
         self._reader = reader
         self._readers = readers
 
@@ -40,23 +95,23 @@ class SplitSource:
     def _split(self, item: Item) -> Item:
         (whole,) = item.batches
         try:
-            batches = whole.split(self._micro_batch_size)
+            sizes = self._cut(whole.row_count(), self._readers if item.shared else 1)
         except DataError as error:
             return replace(item, batches=[], error=explain(error))
-        if not item.shared:
-            return replace(item, batches=batches, samples=None)
-        # Every reader has made the same replacements, and they must be counted once.
-        replacements = item.replacements if self._reader == 0 else ()
-        return replace(item, batches=batches[self._reader :: self._readers], samples=None, replacements=replacements)
+        stretches = list(itertools.pairwise(itertools.accumulate(sizes, initial=0)))
+        replacements = item.replacements
+        if item.shared:
+            stretches = stretches[self._reader :: self._readers]
+            # Every reader has made the same replacements, and they must be counted once.
+            replacements = replacements if self._reader == 0 else ()
+        batches = [whole.rows(start, stop) for start, stop in stretches]
+        return replace(item, batches=batches, samples=None, replacements=replacements, is_even=len(set(sizes)) < 2)
 
 
-def require_whole_step(batches: Sequence[MicroBatch], micro_batch_size: int, micro_batches: int) -> None:
-    """Raise `DataError` unless the micro-batches of a split item are those of one step."""
-    rows = sum(batch.row_count() for batch in batches)
-    wanted = micro_batch_size * micro_batches
-    if rows != wanted:
+def require_whole_step(batches: Sequence[MicroBatch], micro_batches: int) -> None:
+    """Raise `DataError` unless an item was split into as many micro-batches as the engine now takes."""
+    if len(batches) != micro_batches:
         raise DataError(
-            f'with item="step" an item must have {wanted} rows for each replica that it is meant for ({micro_batches} '
-            f"micro-batches of {micro_batch_size}), but this one has {rows}. Make the loader's batches that size, and "
-            "don't change the engine's."
+            f'with item="step" an item is cut into {len(batches)} micro-batches, but the engine now takes '
+            f"{micro_batches}. Take data.state_dict(), wrap the loader again, and load the state there."
         )

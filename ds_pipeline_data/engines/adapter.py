@@ -107,6 +107,10 @@ class DeepSpeedAdapter:
         return self._engine.train_batch_size()
 
     @property
+    def dynamic_shape(self) -> bool:
+        return bool(self._engine.dynamic_shape)
+
+    @property
     def fixed_shapes(self) -> bool:
         return self._layout.stages > 1 and not self._engine.dynamic_shape
 

@@ -140,6 +140,10 @@ class Engine(Protocol):
         """The rows in a step, over all replicas."""
 
     @property
+    def dynamic_shape(self) -> bool:
+        """Whether the model was built to take micro-batches of any shape."""
+
+    @property
     def fixed_shapes(self) -> bool:
         """Whether the stages keep to the first shapes that they exchanged, until `reset_activation_shapes`."""
 

@@ -166,7 +166,7 @@ def _rows_of(item: Item) -> list[int]:
     """The samples in each of an item's micro-batches."""
     if item.samples is not None and item.batches:
         return [item.samples]
-    return [row_count(batch.tensors) or 1 for batch in item.batches]
+    return [row_count(batch.present_tensors()) or 1 for batch in item.batches]
 
 
 def _first_rows(item: Item, most: int) -> Item:

@@ -4,8 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
 from ..engines.protocol import Engine
 from ..errors import DataError
 from ..sources.fingerprints import different_data
@@ -53,11 +51,10 @@ def open_on_all_ranks(
         nonlocal reader, sources
         if not team.layout.reads:
             return None
-        sizes = BatchSizes(engine.micro_batch_size, engine.micro_batches)
+        sizes = BatchSizes(engine.micro_batch_size, engine.micro_batches, engine.dynamic_shape)
         reader = Reader(source, options, team.layout, sizes, engine.batch_fn_probe())
         sources = open_sources(reader)
-        seed = torch.initial_seed() if reader.stated_seed is None else reader.stated_seed
-        return SourceFacts([opened.look_ahead.description for opened in sources], seed, reader.pin_memory)
+        return SourceFacts([opened.look_ahead.description for opened in sources], reader.seed, reader.pin_memory)
 
     try:
         facts = team.agree(team.together(open_here, "opening the source"), _compared)
@@ -77,4 +74,14 @@ def _compared(one: SourceFacts | None, other: SourceFacts | None) -> SourceFacts
     differing_text = one.differing_text or other.differing_text
     if differing_text is None and other.text != one.text:
         differing_text = other.text
-    return replace(one, differing_text=differing_text)
+    descriptions = list(map(_with_longer_epoch, one.descriptions, other.descriptions))
+    return replace(one, descriptions=descriptions, differing_text=differing_text)
+
+
+def _with_longer_epoch(one: Description, other: Description) -> Description:
+    """A reader knows the lengths of its own shards only, and an epoch ends with the longest of all."""
+    if one.shards == 1:
+        return one
+    if one.epoch_items is None or other.epoch_items is None:
+        return replace(one, epoch_items=None)
+    return replace(one, epoch_items=max(one.epoch_items, other.epoch_items))

@@ -31,6 +31,8 @@ class Options:
     stall_warning: float | None = 60.0
     stall_timeout: float | None = 900.0
     pin_memory: bool | None = None
+    optional: Collection[Field] = ()
+    group_rows: int = 1
 
     @staticmethod
     def of(given: Mapping[str, Any]) -> "Options":
@@ -40,6 +42,11 @@ class Options:
         if unknown:
             raise TypeError(f"unknown options {unknown}; the options are {known}")
         return Options(**given)
+
+    @property
+    def whole_steps(self) -> bool:
+        """Whether an item is a step, and not a micro-batch."""
+        return self.item != "micro_batch"
 
     def __post_init__(self) -> None:
         self._check_fields()
@@ -59,9 +66,13 @@ class Options:
                 raise DataError(f"{name}={function!r} isn't a function. Pass one, or leave it out.")
         if isinstance(self.varying, str | int):
             self.varying = [self.varying]
+        if isinstance(self.optional, str | int):
+            self.optional = [self.optional]
+        if not isinstance(self.optional, Collection) or not all(isinstance(name, str | int) for name in self.optional):
+            raise DataError(f'optional={self.optional!r} must name selected fields, as in optional=["mask"].')
 
     def _check_choices(self) -> None:
-        _require_one_of("item", self.item, ("micro_batch", "step"))
+        _require_one_of("item", self.item, ("micro_batch", "step", "global_step"))
         _require_one_of("pad_side", self.pad_side, ("right", "left"))
         _require_one_of("on_error", self.on_error, ("raise", "skip"))
         _require_one_of("shuffle", self.shuffle, (None, True, False))
@@ -74,6 +85,12 @@ class Options:
         self.shards = optional_whole_number("shards", self.shards, 1)
         self.pad_multiple = whole_number("pad_multiple", self.pad_multiple, 1)
         self.max_skips = whole_number("max_skips", self.max_skips, 0)
+        self.group_rows = whole_number("group_rows", self.group_rows, 1)
+        if self.group_rows != 1 and not self.whole_steps:
+            raise DataError(
+                f"group_rows={self.group_rows} says how to split a whole step, and a micro-batch is never split. "
+                'Pass item="step", or leave it out.'
+            )
         check_seconds("stall_warning", self.stall_warning)
         check_seconds("stall_timeout", self.stall_timeout)
 

@@ -298,7 +298,7 @@ class PipelineData:
 
     @property
     def steps_per_epoch(self) -> int | None:
-        """At the engine's present batch size. None for a source that orders itself, and for a mixture."""
+        """At the engine's present batch size. None for a mixture, and for a source that has no length."""
         return self._description.steps_per_epoch(self._engine.micro_batches, self._layout.replicas)
 
     # Position

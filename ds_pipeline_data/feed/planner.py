@@ -73,6 +73,7 @@ class StepPlanner:
         self._description = source.look_ahead.description
         self._leaves = source.leaves
         self._micro_batch_size = reader.micro_batch_size
+        self._takes_any_rows = reader.item_size.any_rows
         self._options = options
         self._team = team
         self._engine = engine
@@ -82,6 +83,7 @@ class StepPlanner:
         self._shapes: Shapes | None = None
         # Of the step that was planned last.
         self._skipped_samples: tuple[SkippedSample, ...] = ()
+        self._has_warned_of_uneven = False
 
     def plan(self, limits: Limits | None, vote: Vote) -> Plan:
         """The next step, the end, or a fault. Every reader calls this, and all come to the same.
@@ -165,9 +167,12 @@ class StepPlanner:
         layout = self._team.layout
         run = self.progress.run
         samples = self._micro_batch_size * self._engine.micro_batches * layout.replicas
-        facts = [self._description.text, str(layout), f"{samples} samples a step"]
+        facts = [self._description.text, str(layout)]
+        if not self._takes_any_rows:
+            facts.append(f"{samples} samples a step")
         steps_per_epoch = self._description.steps_per_epoch(self._engine.micro_batches, layout.replicas)
-        if steps_per_epoch is not None:
+        # A reader knows the lengths of its own shards only.
+        if steps_per_epoch is not None and self._description.shards == 1:
             facts.append(f"{steps_per_epoch:,} steps per epoch")
         facts.append(f"seed {run.seed}")
         first = self.progress.first_round()
@@ -187,6 +192,7 @@ class StepPlanner:
         try:
             rounds = self._read(is_stopping=vote.stop_reason is not None)
             draft = Draft.of(rounds)
+            self._warn_if_uneven(number, draft)
             vote.epoch = rounds[0].epoch
             vote.next_epoch = rounds[-1].next_epoch
         except Exception as error:
@@ -203,11 +209,22 @@ class StepPlanner:
             return self.progress.next_rounds()
         return rounds
 
+    def _warn_if_uneven(self, number: int, draft: Draft) -> None:
+        if self._has_warned_of_uneven or not self._logs or self._options.loss_terms is not None:
+            return
+        if not all(item.is_even for item in draft.items):
+            self._has_warned_of_uneven = True
+            log.warning(
+                "Step %d can't be cut into equal micro-batches. The engine weights them all alike, so rows in the "
+                "smaller ones count for more. Pass loss_terms= to make such a step's loss that of one big batch.",
+                number,
+            )
+
     def _check_fit(self, in_bare_loop: bool, batches: list[MicroBatch]) -> None:
         """Raise `DataError` for a step that the engine can't take."""
         engine = self._engine
         if self._description.whole_steps:
-            require_whole_step(batches, self._micro_batch_size, engine.micro_batches)
+            require_whole_step(batches, engine.micro_batches)
         assert len(batches) == engine.micro_batches, "a source gives each reader one item in every round"
         if engine.fixed_shapes:
             require_one_shape(batches)

@@ -200,8 +200,7 @@ class Progress:
     def pass_over_skipped_steps(self, logs: bool) -> None:
         """Move the source past the data that is to be left out before the next step, even if it can't be read."""
         for skip in self.run.due_skips():
-            self.start()
-            state = self.source_state()
+            state = self._state_to_skip_from()
             if lookup.is_seekable(state):
                 self._seek_past(skip.steps, state)
             else:
@@ -210,6 +209,13 @@ class Progress:
             self._size_in_history = None
             if logs:
                 log.info("Passed over the data of steps %d to %d.", skip.first, skip.last)
+
+    def _state_to_skip_from(self) -> SourceState:
+        self.start()
+        if self._look_ahead.description.whole_steps:
+            # How many items a step takes may show only once some have been read.
+            self._look_ahead.fill(1)
+        return self.source_state()
 
     def _seek_past(self, steps: int, start: SourceState) -> None:
         self._move_source_to(lookup.advanced(start, self.run.seed, self._step_size(self._micro_batches), steps))
@@ -237,7 +243,7 @@ class Progress:
         """The first round of the next step. One reader may ask alone, so it leaves the position where it is."""
         self.start()
         steps_to_skip = sum(skip.steps for skip in self.run.due_skips())
-        state = self.source_state() if steps_to_skip else None
+        state = self._state_to_skip_from() if steps_to_skip else None
         if state is None or not lookup.is_seekable(state):
             # What is to be skipped stays held, since going back would mean a replay.
             return self._look_ahead.peek(steps_to_skip * self.rounds_per_step + 1)[-1]

@@ -3,14 +3,19 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
+
 from ..batches.fields import FieldSelector
-from ..batches.whole_steps import SplitSource
+from ..batches.whole_steps import Cut, SplitSource, StepShape
+from ..errors import DataError
 from ..ranks.layout import Layout
 from ..sources import assembly
-from ..sources.assembly import Assembled, ItemSize, Leaf
+from ..sources.assembly import Assembled, Leaf
 from ..sources.context import ReadContext
 from ..sources.detect.detector import SourceOptions, detect
 from ..sources.detect.splits import JobShape
+from ..sources.fitting import ItemSize
+from ..sources.workers.collation import Leniency
 from ..sources.workers.stall_watchdog import StallWatchdog
 from .look_ahead import LookAhead
 from .options import Options
@@ -21,6 +26,8 @@ class BatchSizes(NamedTuple):
 
     micro_batch_size: int
     micro_batches: int
+    # Whether its model was built with `dynamic_shape=True`.
+    dynamic_shape: bool
 
 
 class OpenSource(NamedTuple):
@@ -56,30 +63,43 @@ class Reader:
         # The seed of the user's choice: the option, or else their sampler's or generator's.
         self.stated_seed = detected.stated_seed if options.seed is None else options.seed
         self.pin_memory = detected.pin_memory if options.pin_memory is None else options.pin_memory
-        self.item_size = ItemSize(sizes.micro_batch_size)
-        if options.item == "step":
-            step_rows = sizes.micro_batch_size * sizes.micro_batches
-            self.item_size = ItemSize(step_rows, rows_for_all=step_rows * layout.replicas)
+        self.item_size = _item_size(options, sizes, layout.replicas)
+        self._step_shape = StepShape(
+            sizes.micro_batch_size, sizes.micro_batches, options.group_rows, sizes.dynamic_shape
+        )
         self._spec = detected.spec
         self._context = ReadContext(
             FieldSelector(
-                options.inputs, options.labels, options.prepare, options.pad or {}, options.varying, has_batch_fn
+                options.inputs,
+                options.labels,
+                options.prepare,
+                options.pad or {},
+                options.varying,
+                options.optional,
+                has_batch_fn,
             ),
             StallWatchdog(options.stall_warning, options.stall_timeout, layout.who),
             layout.replica,
             layout.replicas,
             skip_bad_samples=skip_bad_samples,
-            allow_ragged=bool(options.pad),
+            leniency=Leniency(bool(options.pad), frozenset(map(str, options.optional))),
         )
         self._opened: list[OpenSource] = []
 
+    @property
+    def seed(self) -> int:
+        """The one that a new run gets, if this is replica 0's reader."""
+        return torch.initial_seed() if self.stated_seed is None else self.stated_seed
+
     def open_for_training(self) -> list[OpenSource]:
         """One endless source."""
-        return [self._open(assembly.for_training(self._spec, self._context, self.item_size))]
+        assembled = assembly.for_training(self._spec, self._context, self.item_size, self.seed)
+        return [self._open(assembled, self._step_shape.cut_for_training)]
 
     def open_for_evaluation(self) -> list[OpenSource]:
         """Finite sources that together give each row once."""
-        return [self._open(part) for part in assembly.for_evaluation(self._spec, self._context, self.item_size)]
+        parts = assembly.for_evaluation(self._spec, self._context, self.item_size)
+        return [self._open(part, self._step_shape.cut_for_evaluation) for part in parts]
 
     def close(self) -> None:
         """End the workers and the watchdog, and give back its signal handlers."""
@@ -89,11 +109,31 @@ class Reader:
         finally:
             self._context.watchdog.close()
 
-    def _open(self, assembled: Assembled) -> OpenSource:
+    def _open(self, assembled: Assembled, cut: Cut) -> OpenSource:
         context = self._context
         source = assembled.source
         if self.item_size.rows_for_all is not None:
-            source = SplitSource(source, self.micro_batch_size, context.reader, context.readers)
+            source = SplitSource(source, cut, context.reader, context.readers)
         opened = OpenSource(assembled.name, LookAhead(source, context.reader, context.readers), assembled.leaves)
         self._opened.append(opened)
         return opened
+
+
+def _item_size(options: Options, sizes: BatchSizes, replicas: int) -> ItemSize:
+    """Raises `DataError` if the options and the engine's sizes can't go together."""
+    may_change = options.prepare is not None or callable(options.inputs)
+    if not options.whole_steps:
+        return ItemSize(sizes.micro_batch_size, may_change=may_change)
+    if sizes.micro_batch_size % options.group_rows and not sizes.dynamic_shape:
+        raise DataError(
+            f"a micro-batch of {sizes.micro_batch_size} rows can't hold whole groups of group_rows="
+            f"{options.group_rows}. Make train_micro_batch_size_per_gpu a multiple of that."
+        )
+    rows = sizes.micro_batch_size * sizes.micro_batches
+    return ItemSize(
+        rows,
+        rows_for_all=rows * replicas,
+        any_rows=sizes.dynamic_shape,
+        always_for_all=options.item == "global_step",
+        may_change=may_change,
+    )

@@ -31,6 +31,7 @@ class Rehearsal:
         source: As for `wrap`.
         micro_batch_size: The rows in a micro-batch.
         micro_batches: The micro-batches in a step.
+        dynamic_shape: As in the `PipelineModule`. With it, whole steps may have any number of rows.
         **options: Those of `wrap`. The default seed is the sampler's or the generator's, and else 0.
 
     Attributes:
@@ -45,13 +46,17 @@ class Rehearsal:
         ...         inputs, labels = micro_batches[0]
     """
 
-    def __init__(self, source: Any, micro_batch_size: int, micro_batches: int = 1, **options: Any) -> None:
+    def __init__(
+        self, source: Any, micro_batch_size: int, micro_batches: int = 1, *, dynamic_shape: bool = False, **options: Any
+    ) -> None:
         chosen = Options.of(options)
         sizes = BatchSizes(
-            whole_number("micro_batch_size", micro_batch_size, 1), whole_number("micro_batches", micro_batches, 1)
+            whole_number("micro_batch_size", micro_batch_size, 1),
+            whole_number("micro_batches", micro_batches, 1),
+            dynamic_shape,
         )
         self._team = self._make_team()
-        self._counters = _Counters(*sizes)
+        self._counters = _Counters(sizes.micro_batch_size, sizes.micro_batches)
         self._reader = Reader(source, chosen, self._team.layout, sizes)
         try:
             (opened,) = self._reader.open_for_training()

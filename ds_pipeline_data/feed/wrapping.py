@@ -18,13 +18,15 @@ def wrap(
     seed: int | None = None,
     shuffle: bool | None = None,
     prepare: Callable[[Any], Any] | None = None,
-    item: Literal["micro_batch", "step"] = "micro_batch",
+    item: Literal["micro_batch", "step", "global_step"] = "micro_batch",
+    group_rows: int = 1,
     sharded: bool | Mapping[str, bool] | None = None,
     shards: int | None = None,
     pad: Mapping[Field, Any] | None = None,
     pad_side: Literal["right", "left"] = "right",
     pad_multiple: int = 1,
     varying: Collection[Field] = (),
+    optional: Collection[Field] = (),
     loss_terms: Callable[[Any], Any] | None = None,
     on_error: Literal["raise", "skip"] = "raise",
     max_skips: int = Options.max_skips,
@@ -47,7 +49,10 @@ def wrap(
             `torch.initial_seed()`. A resume uses the saved one.
         shuffle: For a bare Dataset; true by default.
         prepare: `fn(batch) -> batch`, run seeded on the reader before fields are selected.
-        item: "step" for a loader that gives a whole step at a time, which is then split.
+        item: "step" for a loader that gives a whole step at a time, which is then split: one replica's, or all
+            replicas'. With `dynamic_shape=True` it may have any number of rows. "global_step" says that it is all
+            replicas', where the sizes of the first items would suggest otherwise.
+        group_rows: For whole steps: keep each this many rows in one micro-batch, such as 2 for preference pairs.
         sharded: For a source that orders itself: whether each replica holds its own data. For a mixture it may be a
             dict by part.
         shards: With a `fn(shard)`: a fixed number of shards, so that the number of replicas may change.
@@ -55,6 +60,7 @@ def wrap(
         pad_side: Where the padding goes.
         pad_multiple: Round the padded length up to a multiple of this.
         varying: Inputs whose shape may change because the activations' doesn't.
+        optional: Selected fields that a batch may lack or have as None. The model then gets an empty bool tensor.
         loss_terms: `fn(labels)`: the number of terms in a micro-batch's loss. The loss function then gets
             `(*labels, scale)` and returns `sum_of_terms * scale`, which makes a step's loss that of one big batch.
         on_error: "skip" replaces a sample of map-style data that raises or is None, and logs it.
@@ -80,12 +86,14 @@ def wrap(
         shuffle=shuffle,
         prepare=prepare,
         item=item,
+        group_rows=group_rows,
         sharded=sharded,
         shards=shards,
         pad=pad,
         pad_side=pad_side,
         pad_multiple=pad_multiple,
         varying=varying,
+        optional=optional,
         loss_terms=loss_terms,
         on_error=on_error,
         max_skips=max_skips,

@@ -1,15 +1,17 @@
 """Building the cursors for what was detected: one endless source for training, or finite ones for evaluation."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from fractions import Fraction
 from typing import NamedTuple, Protocol
 
-from ..errors import DataError
 from .context import ReadContext
 from .detect.epoch_length import checked_length
 from .detect.specs import DataSpec, IndexedSpec, MixtureSpec, SamplerSpec, ShardedSpec, Spec, StreamSpec
 from .detect.torch_loaders import batch_sampler_for_evaluation, index_source
 from .fingerprints import Fingerprinted
+from .fitting import ItemSize, fitted, own_batch_size, require_batch_size
 from .indexed import IndexedSource
 from .mixture import MixtureSource
 from .protocol import Source
@@ -18,20 +20,6 @@ from .sampler_passes import SamplerPasses
 from .sharded import ShardedSource
 from .stream import StreamSource
 from .stream_passes import StreamPasses
-
-
-@dataclass(frozen=True)
-class ItemSize:
-    """The rows that the engine wants in one item."""
-
-    rows: int
-    # Where an item is a whole step, it may instead have these rows, and be for all readers at once.
-    rows_for_all: int | None = None
-
-    @property
-    def full_sizes(self) -> tuple[int, ...]:
-        """The row counts of an item that isn't short."""
-        return (self.rows,) if self.rows_for_all is None else (self.rows, self.rows_for_all)
 
 
 class Leaf(NamedTuple):
@@ -53,11 +41,20 @@ class _DataSource(Source, Fingerprinted, Protocol):
     """A source that reads data itself."""
 
 
-def for_training(spec: Spec, context: ReadContext, size: ItemSize) -> Assembled:
-    """An endless source of full items."""
+class _Built(NamedTuple):
+    """The source for one dataset or stream, and the one inside it that reads the data."""
 
-    def build(data: DataSpec, own_context: ReadContext) -> _DataSource:
-        return _endless(data, own_context, size)
+    source: Source
+    leaf: _DataSource
+
+
+def for_training(spec: Spec, context: ReadContext, size: ItemSize, seed: int) -> Assembled:
+    """An endless source of full items. `seed` is the one that a new run would have."""
+
+    def build(data: DataSpec, own_context: ReadContext) -> _Built:
+        require_batch_size(data, own_context, size)
+        leaf = _endless(data, own_context, size)
+        return _Built(fitted(leaf, data, own_context, size, seed), leaf)
 
     if not isinstance(spec, MixtureSpec):
         return _assemble(spec, context, build)
@@ -75,8 +72,9 @@ def for_training(spec: Spec, context: ReadContext, size: ItemSize) -> Assembled:
 def for_evaluation(spec: Spec, context: ReadContext, size: ItemSize) -> list[Assembled]:
     """Sources that together give each row once, in its own order: one for each part of a mixture that has weight."""
 
-    def build(data: DataSpec, own_context: ReadContext) -> _DataSource:
-        return _single_pass(data, own_context, size)
+    def build(data: DataSpec, own_context: ReadContext) -> _Built:
+        leaf = _single_pass(data, own_context, size)
+        return _Built(leaf, leaf)
 
     if not isinstance(spec, MixtureSpec):
         return [_assemble(spec, context, build)]
@@ -84,26 +82,35 @@ def for_evaluation(spec: Spec, context: ReadContext, size: ItemSize) -> list[Ass
 
 
 def _assemble(
-    spec: DataSpec | ShardedSpec, context: ReadContext, build: Callable[[DataSpec, ReadContext], _DataSource]
+    spec: DataSpec | ShardedSpec, context: ReadContext, build: Callable[[DataSpec, ReadContext], _Built]
 ) -> Assembled:
     if not isinstance(spec, ShardedSpec):
-        source = build(spec, replace(context, name=spec.name))
-        return Assembled(spec.name, source, [Leaf(spec.name, source)])
+        built = build(spec, replace(context, name=spec.name))
+        return Assembled(spec.name, built.source, [Leaf(spec.name, built.leaf)])
     shards = {
         shard.index: build(data, replace(context, name=data.name, shard=shard)) for shard, data in spec.shards.items()
     }
-    sharded = ShardedSource(dict(shards), spec.count, context.readers, spec.name)
-    return Assembled(spec.name, sharded, [Leaf(spec.name, shard) for shard in shards.values()])
+    sources = {index: built.source for index, built in shards.items()}
+    sharded = ShardedSource(sources, spec.count, context.readers, spec.name)
+    sharded.description = replace(sharded.description, epoch_items=_items_until_all_end(sources, spec.count))
+    return Assembled(spec.name, sharded, [Leaf(spec.name, built.leaf) for built in shards.values()])
+
+
+def _items_until_all_end(shards: dict[int, Source], count: int) -> Fraction | None:
+    """The job's items up to the one that ends the first pass of the last of these shards."""
+    ends = []
+    for index, shard in shards.items():
+        if shard.description.epoch_items is None:
+            return None
+        ends.append((math.ceil(shard.description.epoch_items) - 1) * count + index + 1)
+    return Fraction(max(ends))
 
 
 def _endless(spec: DataSpec, context: ReadContext, size: ItemSize) -> _DataSource:
-    _require_batch_size(spec, context, size)
-    # A shard's items are for its reader alone.
-    shared_rows = size.rows_for_all if context.shard is None and context.readers > 1 else None
     match spec:
         case IndexedSpec():
             length = checked_length(spec.settings.dataset, spec.name)
-            rows = size.rows if spec.settings.batched else 1
+            rows = (own_batch_size(spec, context, size) or size.rows) if spec.settings.batched else 1
             return IndexedSource(spec.settings, context, length=length, item_rows=rows, shuffle=spec.shuffle)
         case SamplerSpec():
             loader = spec.loader
@@ -117,7 +124,6 @@ def _endless(spec: DataSpec, context: ReadContext, size: ItemSize) -> _DataSourc
                 kind=spec.kind,
                 batch_size=loader.batch_size,
                 full_sizes=size.full_sizes,
-                shared_rows=shared_rows,
                 epochs=None,
             )
         case StreamSpec():
@@ -126,9 +132,7 @@ def _endless(spec: DataSpec, context: ReadContext, size: ItemSize) -> _DataSourc
             )
             # A loader with a batch size knows which batch is short, whatever its collate_fn makes of the rows.
             full_sizes = () if stream.batch_size else size.full_sizes
-            return StreamSource(
-                stream, context, kind=spec.kind, full_sizes=full_sizes, shared_rows=shared_rows, epochs=None
-            )
+            return StreamSource(stream, context, kind=spec.kind, full_sizes=full_sizes, epochs=None)
 
 
 def _single_pass(spec: DataSpec, context: ReadContext, size: ItemSize) -> _DataSource:
@@ -149,25 +153,10 @@ def _single_pass(spec: DataSpec, context: ReadContext, size: ItemSize) -> _DataS
                 kind=spec.kind,
                 batch_size=loader.batch_size,
                 full_sizes=(),
-                shared_rows=None,
                 epochs=1,
             )
         case StreamSpec():
             stream = StreamPasses(
                 spec.source, context, most_workers=spec.most_workers, batch_sizes=size.full_sizes, drop_last=False
             )
-            return StreamSource(stream, context, kind=spec.kind, full_sizes=(), shared_rows=None, epochs=1)
-
-
-def _require_batch_size(spec: DataSpec, context: ReadContext, size: ItemSize) -> None:
-    allowed = size.full_sizes if context.shard is None else (size.rows,)
-    if spec.batch_size is None or spec.batch_size in allowed:
-        return
-    if size.rows_for_all is None:
-        need = (
-            f"the engine's train_micro_batch_size_per_gpu is {size.rows}, and one item is one micro-batch. "
-            'Make them equal, or pass item="step" if an item is a whole step'
-        )
-    else:
-        need = f'with item="step" it must be a step\'s rows: {" or ".join(map(str, sorted(set(allowed))))}'
-    raise DataError(f"{spec.name or 'the loader'} has batch_size={spec.batch_size}, but {need}.")
+            return StreamSource(stream, context, kind=spec.kind, full_sizes=(), epochs=1)

@@ -1,11 +1,12 @@
 """What a source that reads data is given, beside the data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import explain
 from .digest import digest
 from .protocol import BatchMaker, Item, Shard
+from .workers.collation import Leniency
 from .workers.stall_watchdog import StallWatchdog
 
 
@@ -20,8 +21,7 @@ class ReadContext:
     readers: int
     # Whether a bad sample of map-style data is replaced.
     skip_bad_samples: bool = False
-    # Whether default collation may leave rows of uneven length unstacked, to be padded later.
-    allow_ragged: bool = False
+    leniency: Leniency = field(default_factory=Leniency)
     # The mixture's part, the shard, or both; "" for a source that stands alone.
     name: str = ""
     shard: Shard | None = None

@@ -200,7 +200,7 @@ class IndexedSource:
         if (saved.length, saved.shuffle, saved.batched) == (self._length, self._shuffle, self._settings.batched):
             check = saved.batch_check or saved.sample_check
             is_stale = check is not None and check.position < saved.position
-            return here(saved.position) if is_stale else saved
+            return here(saved.position) if is_stale else here(saved.position, saved.batch_check, saved.sample_check)
         problem = (
             f"the state was saved from a {_dataset_in_words(saved.length, saved.batched, saved.shuffle)}, "
             f"but {self._context.called} is a {self.description.text}"

@@ -7,6 +7,7 @@ from typing import Any
 from ..errors import MismatchError
 from ..log import log
 from ..order.seeds import fingerprint_seed
+from ..structure import row_count
 from .context import ReadContext
 from .digest import combine
 from .protocol import Item, Tolerance
@@ -19,7 +20,7 @@ _REREADS = 8
 
 def open_fetcher(settings: LoaderSettings, context: ReadContext, requests: Iterator[Request], seed: int) -> Fetcher:
     """A fetcher for these requests. `seed` is torch's base seed for its workers."""
-    reader = SampleReader(settings, context.name, context.skip_bad_samples, context.allow_ragged)
+    reader = SampleReader(settings, context.name, context.skip_bad_samples, context.leniency)
     return Fetcher(reader, requests, context.watchdog, seed)
 
 
@@ -115,6 +116,11 @@ class DatasetProber:
                     return None
                 digests.append(self._context.comparable_digest(answer.batch))
         return combine(digests)
+
+    def row_count(self, rows: Sequence[Any]) -> int | None:
+        """The rows that the loader makes of these samples; None if they can't be read."""
+        with self._fetcher([self._request(rows, collate=True)]) as fetcher:
+            return row_count(next(fetcher).batch)
 
     def _field_digests(self, rows: list[Any]) -> list[list[int]]:
         with self._fetcher([self._request([row], collate=False) for row in rows]) as fetcher:

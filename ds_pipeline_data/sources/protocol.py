@@ -111,6 +111,8 @@ class Item:
     replacements: Sequence[Replacement] = ()
     # Whether it is a whole step for all replicas, so that every reader gets the same item.
     shared: bool = False
+    # For a whole step that has been split: whether all its micro-batches have as many rows, other readers' too.
+    is_even: bool = True
 
     @property
     def place(self) -> str:
@@ -141,8 +143,7 @@ class Span:
 class Source(Protocol):
     """A cursor over the job's items. Starting and resuming are the same operation."""
 
-    @property
-    def description(self) -> Description: ...
+    description: Description
 
     def reset(self, start: Start) -> None:
         """Go to a state, and check that the data there is what it was. From the beginning, this reads nothing."""
@@ -179,6 +180,9 @@ class BatchMaker(Protocol):
 
     def digest(self, batch: Any) -> int:
         """The digest of a batch that it has made."""
+
+    def row_count(self, batch: Any) -> int | None:
+        """The rows of a batch that it has made; None if none of its fields has any."""
 
     def quick_digest(self, raw: Any) -> int | None:
         """The digest that `raw`'s batch would have, if that can be told without running any of the user's code."""

@@ -15,7 +15,7 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ..errors import DataError, Interrupted, MismatchError, explain
@@ -66,21 +66,17 @@ class ReplaySettings:
     num_workers: int | None
     # Whether a batch is only indices, so that replaying whole passes costs little.
     is_cheap: bool
-    # A batch of this many rows is a whole step for all readers, and counts as one item of each.
-    shared_rows: int | None
 
 
 @dataclass(slots=True)
 class _Record:
     """What is remembered of a batch that has been read and not yet passed, whichever reader's it is."""
 
-    # The item numbers that it stands for: one, unless it is shared.
-    numbers: range
     mark: Mark
     snapshot: Snapshot | None
     digests: Digests
-    # Those of its numbers that are this reader's turns, and the item if there are any.
-    own_turns: list[int] = field(default_factory=list)
+    # Whether it is this reader's turn.
+    is_own: bool
     item: Item | None = None
     # That of `digests`, or else of the item.
     prepared_digest: int | None = None
@@ -142,13 +138,11 @@ class ReplayableSource:
         span.epoch = self._mark().epoch
         digests = []
         while self._records and self._items_passed < stop:
-            record = self._records[0]
-            if self._items_passed in record.own_turns:
+            record = self._records.popleft()
+            if record.is_own:
                 span.item = record.item
             digests.append(record.digests.comparable)
             self._items_passed += 1
-            if self._items_passed == record.numbers.stop:
-                self._records.popleft()
         span.next_epoch = self._mark().epoch
         if self._context.shard is None:
             # Even if there are none, since another reader's source may not have ended here.
@@ -225,22 +219,17 @@ class ReplayableSource:
             self._snapshot_is_due = False
 
     def _record(self, mark: Mark, batch: Batch) -> None:
-        is_shared = batch.rows is not None and batch.rows == self._settings.shared_rows
-        items = self._context.readers if is_shared else 1
-        numbers = range(self._items_read, self._items_read + items)
-        record = _Record(numbers, mark, self._snapshot, self._handler.digests(batch))
+        record = _Record(mark, self._snapshot, self._handler.digests(batch), self._next_turn == self._items_read)
         record.prepared_digest = record.digests.prepared
-        while self._next_turn is not None and self._next_turn in numbers:
-            record.own_turns.append(self._next_turn)
+        if record.is_own:
             self._next_turn = next(self._turns, None)
         # A mixture's part of weight 0 is nobody's turn, yet its state needs the digests of prepared batches.
-        if record.own_turns or self._next_turn is None:
+        if record.is_own or self._next_turn is None:
             record.item = self._handler.item(mark, batch)
-            record.item.shared = is_shared
             if record.prepared_digest is None:
                 record.prepared_digest = self._handler.prepared_digest(record.item)
         self._records.append(record)
-        self._items_read = numbers.stop
+        self._items_read += 1
         if len(self._first_digests) < self.batches_checked:
             self._first_digests.append(record.digests.comparable)
 

@@ -51,7 +51,7 @@ class SamplerSource:
     """Every reader draws all the indices, and loads the samples of its own turns.
 
     The indices are a source of their own, which runs ahead of this one so that workers have something to load.
-    `full_sizes` and `epochs` are as in `EpochCursor`, and `shared_rows` as in `ReplaySettings`.
+    `full_sizes` and `epochs` are as in `EpochCursor`.
     """
 
     def __init__(
@@ -63,7 +63,6 @@ class SamplerSource:
         kind: str,
         batch_size: int | None,
         full_sizes: Collection[int],
-        shared_rows: int | None,
         epochs: int | None,
     ) -> None:
         self._settings = settings
@@ -74,7 +73,7 @@ class SamplerSource:
         self._indices = ReplayableSource(
             EpochCursor(passes, context.called, full_sizes, epochs),
             _IndexHandler(),
-            ReplaySettings(self.description, batch_size, num_workers=None, is_cheap=True, shared_rows=shared_rows),
+            ReplaySettings(self.description, batch_size, num_workers=None, is_cheap=True),
             context,
         )
         # The rest is what `reset` sets.
@@ -119,8 +118,6 @@ class SamplerSource:
             digests += indices.digests.get(self._context.name, ())
             if self._own.turn == self._items_passed - 1:
                 span.item = self._own.take_before(self._items_passed)
-                assert span.item is not None
-                span.item.shared = indices.item.shared
         if self._context.shard is None:
             span.digests = {self._context.name: digests}
         return span

@@ -32,7 +32,7 @@ class _StreamHandler:
 
 
 class StreamSource(ReplayableSource):
-    """`full_sizes` and `epochs` are as in `EpochCursor`, and `shared_rows` as in `ReplaySettings`."""
+    """`full_sizes` and `epochs` are as in `EpochCursor`."""
 
     def __init__(
         self,
@@ -41,13 +41,10 @@ class StreamSource(ReplayableSource):
         *,
         kind: str,
         full_sizes: Collection[int],
-        shared_rows: int | None,
         epochs: int | None,
     ) -> None:
         description = Description(kind, kind, is_one_shot=passes.is_one_shot)
-        settings = ReplaySettings(
-            description, passes.batch_size, passes.workers, is_cheap=False, shared_rows=shared_rows
-        )
+        settings = ReplaySettings(description, passes.batch_size, passes.workers, is_cheap=False)
         cursor = EpochCursor(passes, context.called, full_sizes, epochs)
         super().__init__(cursor, _StreamHandler(context), settings, context)
         self._passes = passes

@@ -240,7 +240,7 @@ class StreamPasses:
                 self._seeds,
                 tuple(self._worker_batches),
                 drop_last=self._drop_last,
-                allow_ragged=self._context.allow_ragged,
+                leniency=self._context.leniency,
             )
         self._generators = PassGenerators(self._walk(self._iterable), self._seeds.opening)
         with self._generators.in_place():
@@ -266,7 +266,7 @@ class StreamPasses:
         if not self._gives_samples:
             yield from items
             return
-        collate = DefaultCollate(self._context.allow_ragged)
+        collate = DefaultCollate(self._context.leniency)
         size = self._batch_sizes[0]
         while True:
             samples = list(itertools.islice(items, size))

@@ -109,7 +109,13 @@ def _encode_indexed(state: IndexedState) -> Json:
         stored["next"] = state.sample_check._asdict()
     if state.batch_check is not None:
         stored["next_batch"] = state.batch_check._asdict()
-    return stored
+    if state.item_samples is not None:
+        stored["item_samples"] = state.item_samples
+    return stored | _encode_sharing(state)
+
+
+def _encode_sharing(state: IndexedState | ReplayState) -> Json:
+    return {} if state.steps_are_shared is None else {"steps_are_shared": state.steps_are_shared}
 
 
 def _encode_sampler(state: SamplerState) -> Json:
@@ -126,6 +132,7 @@ def _encode_replay(state: ReplayState) -> Json:
         "snapshot": _encode_snapshot(state.snapshot),
         "settings": {"batch_size": state.batch_size, "num_workers": state.num_workers},
         "walks_all_containers": state.walks_all_containers,
+        **_encode_sharing(state),
     }
 
 
@@ -252,6 +259,8 @@ def _decode_indexed(stored: Json) -> IndexedState:
         position=_count(stored["position"]),
         batch_check=batch_check and BatchCheck(**batch_check),
         sample_check=sample_check and SampleCheck(**sample_check),
+        item_samples=_count(stored["item_samples"]) if "item_samples" in stored else None,
+        steps_are_shared=stored.get("steps_are_shared"),
     )
 
 
@@ -265,6 +274,7 @@ def _decode_replay(stored: Json) -> ReplayState:
         batch_size=stored["settings"]["batch_size"],
         num_workers=stored["settings"]["num_workers"],
         walks_all_containers=stored.get("walks_all_containers", False),
+        steps_are_shared=stored.get("steps_are_shared"),
     )
 
 

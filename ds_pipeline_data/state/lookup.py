@@ -75,6 +75,26 @@ def shard_position(state: SourceState | None) -> int | None:
     return state.position if isinstance(state, ShardedState) else None
 
 
+def steps_are_shared(state: SourceState) -> bool | None:
+    """For a dataset or stream of whole steps: whether all replicas share each, if the state says."""
+    if isinstance(state, SamplerState):
+        return state.indices.steps_are_shared
+    return state.steps_are_shared if isinstance(state, IndexedState | ReplayState) else None
+
+
+def with_sharing(state: SourceState, are_shared: bool | None) -> SourceState:
+    """The state of a dataset or stream, with what `steps_are_shared` is to say."""
+    if isinstance(state, SamplerState):
+        return replace(state, indices=replace(state.indices, steps_are_shared=are_shared))
+    assert isinstance(state, IndexedState | ReplayState)
+    return replace(state, steps_are_shared=are_shared)
+
+
+def with_item_samples(state: SourceState, samples: int) -> SourceState:
+    """A state whose later positions, if they can be computed, lie this many rows apart."""
+    return replace(state, item_samples=samples) if isinstance(state, IndexedState) else state
+
+
 def sample_position(state: SourceState) -> int | None:
     """For one map-style dataset in our order, the rows trained on."""
     return state.position if isinstance(state, IndexedState) else None
@@ -100,7 +120,7 @@ def position_in_words(state: SourceState) -> str:
 
 def same_rows_follow(state: SourceState, one: StepSize, other: StepSize) -> bool:
     """Whether steps of two sizes hold the same rows from `state` on."""
-    if isinstance(state, IndexedState) and state.batched:
+    if isinstance(state, IndexedState) and state.batched and state.item_samples is None and not state.steps_are_shared:
         return one.item_rows * one.items == other.item_rows * other.items
     return one == other
 
@@ -113,7 +133,7 @@ def advanced(state: SourceState, seed: int, size: StepSize, steps: int) -> Sourc
 def next_rows(state: SourceState, seed: int, size: StepSize) -> list[Row]:
     """The rows of the step that follows a seekable state, in the order of its micro-batches."""
     if isinstance(state, IndexedState):
-        return _dataset_rows(state, seed, size.items * _rows_per_item(state, size), "")
+        return _dataset_rows(state, seed, _rows_in(state, size, size.items), "")
     assert isinstance(state, MixtureState)
     plan = _plan(state, seed, size)
     rows = []
@@ -121,7 +141,10 @@ def next_rows(state: SourceState, seed: int, size: StepSize) -> list[Row]:
         name = plan.part_at(slot)
         part = _after_items(state.parts[name], seed, size, plan.count(name, slot))
         assert isinstance(part, IndexedState)
-        rows += _dataset_rows(part, seed_of_part(seed, name, state.original_part), _rows_per_item(part, size), name)
+        own_seed = seed_of_part(seed, name, state.original_part)
+        if part.steps_are_shared:
+            return _dataset_rows(part, own_seed, _rows_in(part, size, size.items), name)
+        rows += _dataset_rows(part, own_seed, _rows_in(part, size, 1), name)
     return rows
 
 
@@ -131,8 +154,8 @@ def _mark(state: SamplerState | ReplayState) -> Mark:
 
 def _after_items(state: SourceState, seed: int, size: StepSize, items: int) -> SourceState:
     if isinstance(state, IndexedState):
-        position = state.position + items * _rows_per_item(state, size)
-        return IndexedState(state.length, state.shuffle, state.batched, position)
+        position = state.position + _rows_in(state, size, items)
+        return replace(state, position=position, batch_check=None, sample_check=None)
     assert isinstance(state, MixtureState)
     plan = _plan(state, seed, size)
     counts = plan.counts(items)
@@ -146,8 +169,13 @@ def _plan(state: MixtureState, seed: int, size: StepSize) -> MixPlan:
     return MixPlan(Interleave(state.weights, seed), width, state.picks, state.open_part, state.open_slots)
 
 
-def _rows_per_item(state: IndexedState, size: StepSize) -> int:
-    return size.item_rows if state.batched else 1
+def _rows_in(state: IndexedState, size: StepSize, items: int) -> int:
+    """The dataset's rows in some of the job's items. A shared step counts as one item of each replica."""
+    if state.steps_are_shared:
+        items //= size.items
+    if not state.batched:
+        return items
+    return items * (state.item_samples or size.item_rows)
 
 
 def _dataset_rows(state: IndexedState, seed: int, count: int, name: str) -> list[Row]:

@@ -36,6 +36,10 @@ class IndexedState:
     position: int
     batch_check: BatchCheck | None = None
     sample_check: SampleCheck | None = None
+    # The rows of the dataset that make one item, where those aren't the engine's rows.
+    item_samples: int | None = None
+    # For whole steps: whether each item is shared by all replicas, or taken in turn. None if nothing has shown which.
+    steps_are_shared: bool | None = None
 
 
 class Mark(NamedTuple):
@@ -81,6 +85,8 @@ class ReplayState:
     # Whether datasets that a wrapper holds in a tuple or a dict are told the epoch. A run in which they weren't
     # keeps to that, or it would no longer find its place.
     walks_all_containers: bool = True
+    # As in `IndexedState`.
+    steps_are_shared: bool | None = None
 
 
 class SampledBatchCheck(NamedTuple):

@@ -1,11 +1,13 @@
 """How long an epoch is, where that can be known without reading."""
 
+import math
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
 from ...errors import DataError
 from ...order.shuffle import MAX_ROWS
+from ..lengths import items_in_pass
 from ..mix import Mix
 from .functions import is_function, made_by, takes_shard
 from .repeating_loader import without_repeating
@@ -14,12 +16,13 @@ from .torch_loaders import batch_size_of, is_map_style, is_map_style_loader, onl
 from .wrappers import walk
 
 
-def steps_per_epoch(source: Any, global_batch_size: int) -> int:
+def steps_per_epoch(source: Any, global_batch_size: int, *, item: str = "micro_batch") -> int:
     """The steps that one epoch takes, counting the one that straddles its end. It needs no engine.
 
     Args:
         source: As for `wrap`.
         global_batch_size: The rows in a step, all replicas' together.
+        item: "global_step" if each of the loader's items is a step of all replicas, whatever its size.
 
     Raises:
         DataError: The source is a mixture, or its length can't be known without reading it.
@@ -29,7 +32,16 @@ def steps_per_epoch(source: Any, global_batch_size: int) -> int:
     """
     if isinstance(global_batch_size, bool) or not isinstance(global_batch_size, int) or global_batch_size < 1:
         raise DataError(f"global_batch_size is {global_batch_size!r}. Pass the rows in a step, a whole number above 0.")
-    rows = _rows_per_epoch(without_repeating(source))
+    if item not in ("micro_batch", "global_step"):
+        raise DataError(f'item={item!r} can\'t be counted without an engine. Pass "global_step", or leave it out.')
+    source = without_repeating(source)
+    if is_function(source) and not takes_shard(source):
+        source = made_by(source)
+    if isinstance(source, Mix):
+        raise DataError("a mixture has no epochs. Choose a number of steps instead.")
+    if item == "global_step" and not _is_batched_by_us(source):
+        return _items_per_epoch(source)
+    rows = _rows_per_epoch(source)
     return (rows + global_batch_size - 1) // global_batch_size
 
 
@@ -47,11 +59,24 @@ def checked_length(dataset: object, name: str, may_be_empty: bool = False) -> in
     return length
 
 
+def _is_batched_by_us(source: Any) -> bool:
+    return is_map_style(source) or isinstance(source, IterableDataset)
+
+
+def _items_per_epoch(source: Any) -> int:
+    batch_size = batch_size_of(source)
+    if is_map_style_loader(source) and only_shuffles(source) is not None and batch_size:
+        return math.ceil(checked_length(source.dataset, "") / batch_size)
+    items = items_in_pass(source, full_sizes=(), is_shard=False)
+    if items is None:
+        raise DataError(
+            f"this {type(source).__name__} has no length, so its steps can't be counted without reading it. "
+            "Give it a __len__, or choose a number of steps instead."
+        )
+    return items
+
+
 def _rows_per_epoch(source: Any) -> int:
-    if is_function(source) and not takes_shard(source):
-        source = made_by(source)
-    if isinstance(source, Mix):
-        raise DataError("a mixture has no epochs. Choose a number of steps instead.")
     if is_map_style(source):
         return checked_length(source, "")
     if is_map_style_loader(source) and only_shuffles(source) is not None and batch_size_of(source):
@@ -65,5 +90,6 @@ def _rows_per_epoch(source: Any) -> int:
         return len(source)
     raise DataError(
         f"the rows in an epoch of this {type(source).__name__} can't be known without reading it. "
-        "Choose a number of steps instead, or divide your own count of rows by the global batch size."
+        'If each of its items is a whole step, pass item="global_step". Otherwise choose a number of steps instead, '
+        "or take data.steps_per_epoch after wrap."
     )

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,30 +16,62 @@ from ...structure import Ragged, kind_of, leaves
 Collate = Callable[[Any], Any]
 
 
+@dataclass(frozen=True)
+class Leniency:
+    """What default collation lets through, for a later stage to deal with."""
+
+    # Rows of uneven length, which are left unstacked for `pad=`.
+    ragged: bool = False
+    # The names in `optional=`. With any, a field may be None in all of a batch's rows.
+    optional: frozenset[str] = frozenset()
+
+
 class DefaultCollate:
-    """Torch's default collation, except that with `allow_ragged` it leaves rows of uneven length for `pad=`.
+    """Torch's default collation, with some leniency.
 
     In a worker it also keeps small batches out of shared memory, where each would cost a file descriptor.
     """
 
-    def __init__(self, allow_ragged: bool) -> None:
-        self._allow_ragged = allow_ragged
-        self._collate = upstream.collator(self._stack)
+    def __init__(self, leniency: Leniency) -> None:
+        self._leniency = leniency
+        handlers: dict[type, Callable[..., Any]] = {torch.Tensor: self._stack}
+        if leniency.optional:
+            handlers[type(None)] = _none_for_all
+        self._collate = upstream.collator(handlers)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Workers that are spawned get it pickled, and the collator is a closure.
-        return DefaultCollate, (self._allow_ragged,)
+        return DefaultCollate, (self._leniency,)
 
     def __call__(self, samples: Any) -> Any:
+        if self._leniency.optional and isinstance(samples, list):
+            self._require_all_or_none(samples)
         return self._collate(samples)
 
+    def _require_all_or_none(self, samples: list[Any]) -> None:
+        """Torch goes by the first sample's keys, so it would drop a field that only later ones have."""
+        present = [{path for path, leaf in leaves(sample) if leaf is not None} for sample in samples]
+        for name in sorted(self._leniency.optional):
+            having = sum(name in paths for paths in present)
+            if 0 < having < len(samples):
+                raise DataError(
+                    f"The optional field {name!r} is in {having} of the batch's {len(samples)} rows, and must be in "
+                    "all or none. Have the dataset or a collate_fn give the others a neutral value, such as a mask of "
+                    "ones."
+                )
+
     def _stack(self, rows: Sequence[torch.Tensor], **_: Any) -> Any:
-        if self._allow_ragged and _differ_only_in_length(rows):
+        if self._leniency.ragged and _differ_only_in_length(rows):
             return Ragged(row.clone() for row in rows)
         first = rows[0]
         if first.layout is not torch.strided or first.nbytes * len(rows) >= LARGE_BYTES:
             return default_collate(list(rows))
         return torch.stack(tuple(rows))
+
+
+def _none_for_all(rows: Sequence[Any], **_: Any) -> None:
+    if any(row is not None for row in rows):
+        raise DataError("A field may be None only in all of a batch's rows. Give the others a neutral value.")
 
 
 def _differ_only_in_length(rows: Sequence[Any]) -> bool:
@@ -49,9 +82,9 @@ def _differ_only_in_length(rows: Sequence[Any]) -> bool:
     return len(shapes) > 1 and len(other_dimensions) == 1
 
 
-def collate_for(users_own: Collate, allow_ragged: bool) -> Collate:
+def collate_for(users_own: Collate, leniency: Leniency) -> Collate:
     """A loader's `collate_fn`, with ours in the place of torch's default."""
-    return DefaultCollate(allow_ragged) if users_own is default_collate else users_own
+    return DefaultCollate(leniency) if users_own is default_collate else users_own
 
 
 def collated(collate: Collate, samples: Any, rows: Sequence[Any] | None = None) -> Any:

@@ -12,7 +12,7 @@ from ..detect.wrappers import hears_epoch, walk
 from ..digest import field_digests
 from ..epoch_announcer import EpochAnnouncer
 from ..protocol import Replacement
-from .collation import Collate, collate_for, collated
+from .collation import Collate, Leniency, collate_for, collated
 from .seeding import seed_all
 
 # These mean a fault in the program or the machine, which another sample wouldn't mend.
@@ -114,12 +114,12 @@ def _passes_epoch_on(dataset: Any) -> bool:
 class SampleReader:
     """Answers requests. It seeds the global generators, and leaves it to its caller to put them back."""
 
-    def __init__(self, settings: LoaderSettings, name: str, skip_bad_samples: bool, allow_ragged: bool) -> None:
+    def __init__(self, settings: LoaderSettings, name: str, skip_bad_samples: bool, leniency: Leniency) -> None:
         self.settings = settings
         self.name = name
         self._dataset = settings.dataset
         self._skip_bad_samples = skip_bad_samples
-        self._collate = collate_for(settings.collate, allow_ragged)
+        self._collate = collate_for(settings.collate, leniency)
         self._uses_getitems = uses_getitems(settings)
         self._epochs = EpochAnnouncer(walk(settings.dataset, stop_at=_passes_epoch_on))
 

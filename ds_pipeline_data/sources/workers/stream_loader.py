@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from ... import upstream
 from ...order.seeds import StreamSeeds
-from .collation import Collate, collate_for, collated
+from .collation import Collate, Leniency, collate_for, collated
 from .seeding import seed_all
 from .worker_setup import WorkerSetup
 
@@ -66,7 +66,7 @@ class _SeededCollate:
 
 
 def loader_for_pass(
-    loader: DataLoader[Any], seeds: StreamSeeds, worker_batches: tuple[int, ...], *, drop_last: bool, allow_ragged: bool
+    loader: DataLoader[Any], seeds: StreamSeeds, worker_batches: tuple[int, ...], *, drop_last: bool, leniency: Leniency
 ) -> DataLoader[Any]:
     """A copy that gives `Collated`s, from workers of its own, since persistent ones would never hear of a new epoch.
 
@@ -75,10 +75,10 @@ def loader_for_pass(
         seeds: The pass's. They also say how many workers to use.
         worker_batches: The batches that each worker has made in this pass already.
         drop_last: Whether a short batch is reported as such, and not collated.
-        allow_ragged: See `DefaultCollate`.
+        leniency: For default collation.
     """
     collate = _SeededCollate(
-        collate_for(loader.collate_fn, allow_ragged),
+        collate_for(loader.collate_fn, leniency),
         WorkerSetup(loader.worker_init_fn),
         loader.batch_size if drop_last else None,
         seeds,
