@@ -12,6 +12,8 @@ class _Difference(NamedTuple):
     field: str
     here: str
     there: str
+    # Whether only the last dimension differs, and that isn't the rows.
+    can_be_padded: bool = False
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,8 @@ class Shapes:
         """For shapes that differ."""
         for name, here, there in zip(self.names, self.shapes, other.shapes, strict=False):
             if here != there:
-                return _Difference(name, str(here), str(there))
+                are_otherwise_alike = (here.size[:-1], here.dtype) == (there.size[:-1], there.dtype)
+                return _Difference(name, str(here), str(there), len(here.size) > 1 and are_otherwise_alike)
         return _Difference("inputs", f"{len(self.shapes)} tensors", f"{len(other.shapes)} tensors")
 
 
@@ -38,10 +41,11 @@ def require_one_shape(batches: Sequence[MicroBatch]) -> None:
     first = Shapes.of(batches[0])
     for batch in batches[1:]:
         if batch.shapes() != first.shapes:
-            name, here, there = first.first_difference(Shapes.of(batch))
+            name, here, there, can_be_padded = first.first_difference(Shapes.of(batch))
+            remedy = f"Pad it, as in pad={{{name!r}: 0}}; or build" if can_be_padded else "Build"
             raise DataError(
                 f"field {name!r} is {here} in one micro-batch and {there} in another, but the engine sizes its buffers "
-                f"once a step. Pad it, as in pad={{{name!r}: 0}}; or build the PipelineModule with dynamic_shape=True; "
+                f"once a step. {remedy} the PipelineModule with dynamic_shape=True; "
                 f"or, if the activations keep their shape all the same, pass varying=[{name!r}]."
             )
 
@@ -50,7 +54,7 @@ def require_unchanged_in_bare_loop(before: Shapes, now: Shapes) -> None:
     """Raise `DataError` if shapes have changed between steps, where middle stages can't hear of it."""
     if before.shapes == now.shapes:
         return
-    name, was, becomes = before.first_difference(now)
+    name, was, becomes, _ = before.first_difference(now)
     raise DataError(
         f"field {name!r} was {was} and is now {becomes}, and in a bare loop the other stages can't be told. Loop with "
         "`for step in data.steps():`, which resets their shapes; or build the PipelineModule with dynamic_shape=True; "

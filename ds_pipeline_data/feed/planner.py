@@ -210,7 +210,7 @@ class StepPlanner:
         return rounds
 
     def _warn_if_uneven(self, number: int, draft: Draft) -> None:
-        if self._has_warned_of_uneven or not self._logs or self._options.loss_terms is not None:
+        if self._has_warned_of_uneven or not self._team.layout.speaks or self._options.loss_terms is not None:
             return
         if not all(item.is_even for item in draft.items):
             self._has_warned_of_uneven = True

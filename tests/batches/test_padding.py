@@ -1,5 +1,7 @@
 """Rows of uneven length, and the shapes that must agree."""
 
+from contextlib import closing
+
 import pytest
 import torch
 from hypothesis import given
@@ -44,3 +46,22 @@ def test_only_the_shapes_of_inputs_that_are_not_varying_must_agree():
         dpd.DataError, match=r"'frames' is float32\[2, 5\].*float32\[2, 9\].*pad=.*dynamic_shape.*varying"
     ):
         shapes([])
+
+
+def test_padding_is_advised_only_where_the_last_dimension_is_the_one_that_varies():
+    def first_inputs(shapes, **options):
+        rows = [(torch.ones(shape), 0) for shape in shapes]
+        with closing(dpd.Rehearsal(DataLoader(rows, 2), 2, **options)) as run:
+            return next(run.steps())[1][0][0]
+
+    with pytest.raises(dpd.DataError, match="uneven length, use pad="):
+        first_inputs([(3, 4), (3, 5)])
+    with pytest.raises(dpd.DataError, match=r"only the last dimension\. Move the one that varies there"):
+        first_inputs([(4, 3), (5, 3)])
+    assert first_inputs([(3, 4), (3, 5)], pad={"inputs": 0}).shape == (2, 3, 5)
+
+    fields = FieldSelector("x", None, None, {}, ())
+    for other, is_advised in [((2, 4), True), ((3, 3), False)]:
+        with pytest.raises(dpd.DataError, match="dynamic_shape=True") as raised:
+            require_one_shape([fields.make({"x": torch.ones(shape)}, 0, True) for shape in [(2, 3), other]])
+        assert ("pad=" in str(raised.value)) == is_advised

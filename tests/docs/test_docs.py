@@ -44,8 +44,13 @@ def recipes(folder, resuming):
     os.environ["HF_DATASETS_CACHE"] = str(folder / "cache")
     found = []
     for number, code in enumerate(examples("sources.md")):
-        engine = make_engine(2, loss_fn=lambda output, labels: (output - labels.clamp(0)).square().mean())
+        engine = make_engine(
+            2,
+            loss_fn=lambda output, labels: (output - labels.clamp(0)).square().mean(),
+            dynamic_shape="dynamic_engine" in code,
+        )
         given = {"dataset": Rows(20, noisy=True), "stream": StatefulRowStream(range(20)), "weights": range(1, 21)}
+        given.update(dynamic_engine=engine, steps=[next(iter(DataLoader(Rows(rows), rows))) for rows in (8, 16, 12)])
         given.update(
             files=str(folder / "*.jsonl"), tars=sorted(map(str, folder.glob("*.tar"))), token_prefix=folder / "tokens"
         )
@@ -76,7 +81,7 @@ def test_every_recipe_trains_and_resumes(tmp_path):
         writer.add(np.arange(180) % 7)
     whole, resumed = (launch(4, recipes, tmp_path, resuming).results for resuming in (False, True))
     assert resumed == whole
-    assert len(whole[0]) == 12
+    assert len(whole[0]) == 14
 
 
 def loops(folder):

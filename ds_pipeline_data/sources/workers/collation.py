@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 from ... import upstream
 from ...errors import DataError, explain
 from ...serialization import LARGE_BYTES
-from ...structure import Ragged, kind_of, leaves
+from ...structure import Ragged, is_array, kind_of, leaves
 
 Collate = Callable[[Any], Any]
 
@@ -105,7 +105,8 @@ def _odd_one_out(samples: list[Any], rows: Sequence[Any]) -> str:
     for row, sample in zip(rows, samples, strict=True):
         if sample is None:
             return f'Row {row} is None; on_error="skip" would replace it. '
-    fields = [{path: kind_of(leaf) for path, leaf in leaves(sample)} for sample in samples]
+    values = [dict(leaves(sample)) for sample in samples]
+    fields = [{path: kind_of(leaf) for path, leaf in sample.items()} for sample in values]
     all_paths = dict.fromkeys(path for sample in fields for path in sample)
     for path in all_paths:
         kinds = [sample.get(path, "missing") for sample in fields]
@@ -114,7 +115,17 @@ def _odd_one_out(samples: list[Any], rows: Sequence[Any]) -> str:
         ((usual, _),) = Counter(kinds).most_common(1)
         for row, kind in zip(rows, kinds, strict=True):
             if kind != usual:
-                are_tensors = "[" in kind and "[" in usual
-                hint = "For tensors of uneven length, use pad=. " if are_tensors else ""
+                hint = _remedy_for_shapes([sample.get(path) for sample in values])
                 return f"Field {path!r} is {kind} in row {row} but {usual} in row {rows[kinds.index(usual)]}. {hint}"
     return ""
+
+
+def _remedy_for_shapes(rows: list[Any]) -> str:
+    if not all(map(is_array, rows)):
+        return ""
+    if len({(row.ndim, tuple(row.shape[:-1])) for row in rows}) == 1:
+        return "For tensors of uneven length, use pad=. "
+    return (
+        "pad= lengthens only the last dimension. Move the one that varies there; or join the rows in a collate_fn, "
+        "with dynamic_shape=True in the PipelineModule. "
+    )
