@@ -3,14 +3,15 @@
 Text passes through four forms on its way to the model:
 
 1. A *record* is what a file holds: a JSON object, a CSV line, or a chunk of plain text (`formats`, `inputs`).
-2. An *entry* is a record reduced to the wanted columns, checked, and assigned to training or validation (`entries`).
-3. An *example* is an entry's tokens, with a mask of those that are trained on (`examples`).
+2. An *entry* is a record reduced to its `contents`, checked, and assigned to training or validation (`entries`).
+3. An *example* is an entry's tokens, with a mask of those that are trained on (`row_rules`).
 4. A *row* is one sample for the model: examples joined, cut or packed to the sequence length (`rows`).
 
 `open_corpus` does this once and keeps the result in a cache. `TextStream` does it while training.
 """
 
 from .opening import Corpus, open_corpus
+from .report import CorpusReport
 from .rows import TokenRows
 from .spec import CorpusSpec
 from .streaming import TextStream
@@ -19,6 +20,7 @@ from .tokenizer import load_tokenizer
 
 __all__ = [
     "Corpus",
+    "CorpusReport",
     "CorpusSpec",
     "TextStream",
     "TokenFile",

@@ -40,7 +40,7 @@ from .folder_records import (
 from .local_paths import local_path
 from .staging import clear_abandoned, staging_folder
 
-# Raise this when the same input would give other rows. Saved positions point into them, so keep the old way too.
+# Of the folders' format. What decides their content, the row version included, is in each one's identity.
 _VERSION = 1
 _DIGESTS = "digests"
 # How file systems say that they have no locks.
@@ -87,8 +87,7 @@ def build_once(
     Raises:
         DataError: If the cache can't be written, and the folder is missing or damaged.
     """
-    digest = hashlib.sha256(json.dumps([_VERSION, identity]).encode()).hexdigest()
-    folder = cache / f"{kind}-{digest[:32]}"
+    folder = _folder_of(cache, kind, identity)
     _clear_abandoned_once(cache, os.getpid())
     try:
         # Looking before locking lets a full cache be read-only.
@@ -107,6 +106,16 @@ def build_once(
     if cache.name != _DIGESTS:
         _say_once_that_checksums_are_missing(cache)
     return CachedFolder(folder, state.result, None)
+
+
+def is_built(cache: Path, kind: str, identity: object) -> bool:
+    """Whether `build_once` has a folder for these already, sound or not."""
+    return _folder_of(cache, kind, identity).is_dir()
+
+
+def _folder_of(cache: Path, kind: str, identity: object) -> Path:
+    digest = hashlib.sha256(json.dumps([_VERSION, identity]).encode()).hexdigest()
+    return cache / f"{kind}-{digest[:32]}"
 
 
 @functools.cache

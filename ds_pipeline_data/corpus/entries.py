@@ -1,4 +1,4 @@
-"""From records to entries: the wanted columns, checked, and assigned to training or validation."""
+"""From records to entries: their content, checked, and assigned to training or validation."""
 
 import hashlib
 import json
@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ..errors import DataError
-from .chat import Message, parse_messages
+from .contents import Content, Conversation, Message, Pair, Text
 from .formats.record import Record
-from .spec import CorpusSpec
+from .omissions import Omissions
+from .record_contents import ContentReader
 
 # Charged to each entry of a window, since it costs memory however short it is.
 _ENTRY_OVERHEAD_BYTES = 64
@@ -17,70 +18,63 @@ _ENTRY_OVERHEAD_BYTES = 64
 class Entry(NamedTuple):
     """A record that is ready to be tokenized."""
 
-    # One for each of the spec's columns: a string, or for `messages` a conversation.
-    values: list[Any]
-    # Of the values, in bytes.
+    # A `Content`, or what an earlier row version has in its place.
+    content: Any
+    # Of the content, in bytes.
     size: int
     # Whether it belongs to the validation part.
     held_out: bool
     # As in the record.
     location: str
-    begins_document: bool
-    ends_document: bool
 
 
-def entries(records: Iterable[Record], spec: CorpusSpec) -> Iterator[Entry]:
-    """An entry for each record that isn't a blank document. A bad record raises a `DataError` with its location."""
-    columns = spec.columns
+def entries(records: Iterable[Record], reader: ContentReader, held_out: float, omissions: Omissions) -> Iterator[Entry]:
+    """An entry for each record that is neither bad nor a blank document. `held_out` is the validation part's share."""
     for record in records:
         try:
-            values = [_column_value(record, column, spec) for column in columns]
-            content = _content_bytes(values, spec)
+            if record.error is not None:
+                raise DataError(record.error)
+            content = reader.content_of(record)
+            as_bytes = _as_bytes(content, reader.separator)
         except DataError as error:
-            raise DataError(f"{record.location}: {error}") from None
+            omissions.found_bad(record.location, str(error))
+            continue
         # White space in the middle of a long document is part of its text.
         is_whole_document = record.begins_document and record.ends_document
-        if is_whole_document and not content.strip(b"\0 \t\r\n"):
+        if is_whole_document and not as_bytes.strip(b"\0 \t\r\n"):
+            omissions.blank.add(record.location)
             continue
-        yield Entry(
-            values=values,
-            size=len(content),
-            held_out=_is_held_out(content, spec.validation),
-            location=record.location,
-            begins_document=record.begins_document,
-            ends_document=record.ends_document,
-        )
+        yield Entry(content, len(as_bytes), is_held_out(as_bytes, held_out), record.location)
 
 
-def _column_value(record: Record, column: str, spec: CorpusSpec) -> str | list[Message]:
-    """One column of a record, as text or as a conversation."""
-    if column not in record.fields:
-        raise DataError(
-            f"there is no column {column!r}, only {list(record.fields)}. Name the ones to use with `text`, "
-            "`prompt` and `completion`, or `messages`."
-        )
-    value = record.fields[column]
-    if spec.messages is not None:
-        return parse_messages(value)
-    # A whole number has one spelling. A float or a bool, which `isinstance` would let by, may have lost the file's.
-    if type(value) not in (str, int):
-        raise DataError(f"column {column!r} is {value!r:.60}, not text. Make it a string, or remove the record.")
-    return str(value)
-
-
-def _content_bytes(values: list[Any], spec: CorpusSpec) -> bytes:
-    """The values in a form that doesn't depend on the file's format."""
-    if spec.messages:
-        text = json.dumps(values, ensure_ascii=False, default=str)
+def _as_bytes(content: Content, separator: str) -> bytes:
+    """A content in a form that depends neither on the file's format nor on the settings."""
+    if isinstance(content, Text):
+        text = content.text
+    elif isinstance(content, Pair):
+        text = f"{content.prompt.removesuffix(separator)}\0{content.completion}"
+    elif isinstance(content, Conversation):
+        # Tools count too, since they may be most of its size.
+        parts = [list(map(_in_one_order, content.messages)), *filter(None, [content.tools])]
+        text = json.dumps(parts, ensure_ascii=False, default=str)
     else:
-        text = "\0".join(values)
+        text = " ".join(map(str, content.tokens.tolist()))
+    return encoded(text)
+
+
+def _in_one_order(message: Message) -> Message:
+    return {name: message[name] for name in sorted(message, key=lambda name: (name != "role", name != "content", name))}
+
+
+def encoded(text: str) -> bytes:
+    """Text as UTF-8. Raises `DataError` if it has none, in which case no tokenizer would take it."""
     try:
         return text.encode()
     except UnicodeEncodeError:
         raise DataError("the text has half of a \\u surrogate pair. Mend or remove the record.") from None
 
 
-def _is_held_out(content: bytes, share: float) -> bool:
+def is_held_out(content: bytes, share: float) -> bool:
     """Decide by a hash of the content alone: the same on any layout, in any file order, and for its duplicates."""
     if not share:
         return False

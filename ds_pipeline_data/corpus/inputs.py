@@ -14,8 +14,9 @@ from .formats.decoding import DECOMPRESSORS
 from .formats.json_files import read_json, read_json_lines
 from .formats.parquet_files import read_parquet
 from .formats.plain_text import read_text
-from .formats.record import Record
+from .formats.record import Columns, Record
 from .spec import FORMATS, CorpusSpec
+from .token_files import TokenFile
 
 PYTHON_DOCS = "builtin:python-docs"
 _FORMAT_BY_SUFFIX = {
@@ -42,7 +43,22 @@ class Input:
     # The local files whose content decides the records, for the cache's key. A streamed hub dataset has none.
     files: tuple[Path, ...]
     # Token files have no records: `TokenFile` reads them in place.
-    read: Callable[[], Iterator[Record]]
+    read: Callable[[Columns], Iterator[Record]]
+    # Whatever else decides the records, as plain JSON values, for the cache's key.
+    identity: tuple[Any, ...] = ()
+
+    @property
+    def is_tokenized(self) -> bool:
+        """Whether it is a file of tokens, which has no records."""
+        return self.format == "tokens"
+
+    def records(self, spec: CorpusSpec) -> Iterator[Record]:
+        """With at least the columns that the spec reads."""
+        return self.read(Columns(tuple(spec.columns), tuple(spec.optional_columns)))
+
+    def open_tokens(self, row_version: int) -> TokenFile:
+        """The tokens of such a file, divided into documents as that row version did."""
+        return TokenFile(self.files[0])
 
 
 def find_inputs(spec: CorpusSpec) -> list[Input]:
@@ -115,13 +131,13 @@ def _file_input(path: Path, spec: CorpusSpec) -> Input:
             f"the format of {path} can't be told from its name. Set `format` to one of {', '.join(FORMATS)}."
         )
     if file_format == "tokens":
-        return Input(file_format, (path.with_suffix(".idx"),), lambda: iter(()))
-    parsers: dict[str, Callable[[], Iterator[Record]]] = {
-        "text": partial(read_text, path, spec.encoding, spec.documents, spec.text),
-        "jsonl": partial(read_json_lines, path, spec.encoding),
-        "json": partial(read_json, path, spec.encoding),
-        "csv": partial(read_csv, path, spec.encoding, spec.columns),
-        "parquet": partial(read_parquet, path, spec.columns),
+        return Input(file_format, (path.with_suffix(".idx"),), lambda _: iter(()))
+    parsers: dict[str, Callable[[Columns], Iterator[Record]]] = {
+        "text": lambda _: read_text(path, spec.encoding, spec.documents, spec.text),
+        "jsonl": lambda _: read_json_lines(path, spec.encoding),
+        "json": lambda _: read_json(path, spec.encoding),
+        "csv": lambda columns: read_csv(path, spec.encoding, columns.required),
+        "parquet": partial(read_parquet, path),
     }
     return Input(file_format, (path,), parsers[file_format])
 
@@ -130,7 +146,7 @@ def _python_docs(column: str) -> Input:
     """Python's own help pages: real text that every installation has, so that a first run needs no download."""
     from pydoc_data import topics
 
-    def read() -> Iterator[Record]:
+    def read(_: Columns) -> Iterator[Record]:
         for name, text in sorted(topics.topics.items()):
             yield Record({column: text}, f"Python's help on {name}")
 
@@ -159,5 +175,5 @@ def _hub_inputs(name: str, spec: CorpusSpec) -> list[Input]:
     return inputs
 
 
-def _read_hub(dataset: Iterable[dict[str, Any]], label: str) -> Iterator[Record]:
+def _read_hub(dataset: Iterable[dict[str, Any]], label: str, _: Columns) -> Iterator[Record]:
     return (Record(fields, f"{label}, row {number}") for number, fields in enumerate(dataset, 1))

@@ -5,20 +5,26 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from torch.utils.data import ConcatDataset, Dataset
 
 from ..errors import CacheDamageError, DataError
+from ..log import log
 from .cache import cache_folder
+from .corrections import needs_no_correction, tell_of_corrected_rows
 from .inputs import Input, find_inputs
-from .packing_plan import plan_once
+from .omissions import long_example_error
+from .packing_plan import PlanCounts, PlanSettings, plan_once
+from .report import CorpusReport
 from .rows import PackedRows, TokenRow, TokenRows
-from .spec import CorpusSpec
+from .shapes import is_first_rank, recognised
+from .spec import ROW_VERSION, CorpusSpec
 from .token_files import TokenFile
-from .tokenizing import tokenize_once
+from .tokenizing import TokenizedPart, is_tokenized, tokenize_once
+from .versioned_rows import Parts, RowVersions, rows_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -33,6 +39,7 @@ class Corpus:
         validation: The rows that are held out, or None if the spec holds none out.
         counts: Of the training part: its `documents`; the `tokens` in its rows; the examples that were `truncated` to
             fit one; its `rows`; and their `slots`, which is the tokens that they would hold if all were full.
+        report: How much is trained on, cut and dropped, with the places.
 
     Example:
         >>> _ = Path("notes.txt").write_text("Ten bytes.")
@@ -44,6 +51,7 @@ class Corpus:
     train: Dataset[TokenRow]
     validation: Dataset[TokenRow] | None
     counts: dict[str, int]
+    report: CorpusReport = field(default_factory=lambda: CorpusReport(ROW_VERSION))
 
     @property
     def fill(self) -> float:
@@ -56,6 +64,15 @@ class _DocumentRange(NamedTuple):
 
     file: TokenFile
     documents: range
+    # As in `TokenizedPart`. A user's token file has no places.
+    places: dict[str, str] | None = None
+    gaps: int = 0
+
+    def places_of(self, numbers: list[int]) -> list[str]:
+        """Where some documents came from, as far as that is known."""
+        if self.places is None:
+            return [f"{self.file.prefix}, document {number + 1}" for number in numbers]
+        return [self.places[str(number)] for number in numbers if str(number) in self.places]
 
 
 class _Split(NamedTuple):
@@ -82,6 +99,7 @@ class _Part(NamedTuple):
     # None if it has no rows.
     dataset: Dataset[TokenRow] | None
     counts: _Counts
+    report: CorpusReport
 
 
 def open_corpus(
@@ -97,6 +115,9 @@ def open_corpus(
     The cache is keyed by the files' content, the tokenizer and the settings. Any number of processes may call this at
     once: one prepares, and the others wait. Where locks don't reach across hosts, each host prepares, and all use what
     the first has published. Token files are read where they are, and there may be any number of them.
+
+    If `spec` leaves the `row_version` open, the datasets change to an earlier version's rows when `wrap` resumes a
+    run that began on those.
 
     What is in the cache has checksums. Damage that is found here is prepared again, with a warning. Large files are
     verified block by block as rows are read: a damaged row raises `DataError`, and the next call prepares it again.
@@ -122,83 +143,160 @@ def open_corpus(
         '1+1=2<|end|>2+3=5<|end|>'
     """
     spec.check()
-    cache = cache_folder(cache_dir)
-    inputs = find_inputs(spec)
-    try:
-        return _open_inputs(inputs, spec, tokenizer, length, cache, vocabulary)
-    except CacheDamageError:
-        # Opening reads parts of the index. Damage there has marked its folder, which is now prepared again.
-        return _open_inputs(inputs, spec, tokenizer, length, cache, vocabulary)
-
-
-def _open_inputs(
-    inputs: list[Input],
-    spec: CorpusSpec,
-    tokenizer: PreTrainedTokenizerFast,
-    length: int,
-    cache: Path,
-    vocabulary: int | None,
-) -> Corpus:
-    if inputs[0].format == "tokens":
-        split = _hold_out_last_documents(inputs, spec.validation)
+    opener = _Opener(find_inputs(spec), tokenizer, length, cache_folder(cache_dir), vocabulary)
+    may_change = spec.row_version is None and spec.fits_first_version
+    if may_change and opener.first_version_serves(spec):
+        log.info("The cache has %s under row version 1, which is used. row_version=2 prepares it anew.", spec.path)
+        corpus = opener.open(replace(spec, row_version=1))
     else:
-        files = tokenize_once(inputs, spec, tokenizer, cache)
-        split = _Split(train=[_whole(files.train)], validation=[_whole(files.validation)])
-    train = _open_part(split.train, spec, length, cache, vocabulary)
-    validation = _open_part(split.validation, spec, length, cache, vocabulary)
-    if train.dataset is None or (spec.validation and validation.dataset is None):
-        raise _empty_part_error(spec, train, validation)
-    return Corpus(train.dataset, validation.dataset, dataclasses.asdict(train.counts))
+        corpus = opener.open(spec)
+
+    def open_version(version: int) -> Parts:
+        other = opener.open(replace(spec, row_version=version))
+        return Parts(other.train, other.validation)
+
+    parts = Parts(corpus.train, corpus.validation)
+    versions = RowVersions(corpus.report.row_version, parts, open_version if may_change else None)
+    validation = None if corpus.validation is None else rows_of(versions, held_out=True)
+    return replace(corpus, train=rows_of(versions, held_out=False), validation=validation)
 
 
-def _whole(file: TokenFile) -> _DocumentRange:
-    return _DocumentRange(file, range(file.documents))
+@dataclass(frozen=True)
+class _Opener:
+    """The arguments of `open_corpus` that are the same for every row version."""
+
+    inputs: list[Input]
+    tokenizer: PreTrainedTokenizerFast
+    length: int
+    cache: Path
+    vocabulary: int | None
+
+    def first_version_serves(self, spec: CorpusSpec) -> bool:
+        """Whether the cache has only the first release's rows, and others would be the same or can't be written."""
+        if self.inputs[0].is_tokenized:
+            return False
+        first = replace(spec, row_version=1)
+        if not is_tokenized(self.inputs, first, self.tokenizer, self.cache):
+            return False
+        if is_tokenized(self.inputs, recognised(spec, self.inputs), self.tokenizer, self.cache):
+            return False
+        return not os.access(self.cache, os.W_OK) or needs_no_correction(
+            self.inputs, first, self.tokenizer, self.length
+        )
+
+    def open(self, spec: CorpusSpec) -> Corpus:
+        """With the datasets of the spec's own row version."""
+        spec = recognised(spec, self.inputs)
+        try:
+            corpus = self._open_once(spec)
+        except CacheDamageError:
+            # Opening reads parts of the index. Damage there has marked its folder, which is now prepared again.
+            corpus = self._open_once(spec)
+        if spec.row_version == 1:
+            tell_of_corrected_rows(self.inputs, spec, self.tokenizer, self.length)
+        if is_first_rank():
+            for sentence in corpus.report.what_is_dropped():
+                log.warning("In %s, %s", spec.path, sentence)
+        return corpus
+
+    def _open_once(self, spec: CorpusSpec) -> Corpus:
+        files = None
+        if self.inputs[0].is_tokenized:
+            split = _hold_out_last_documents(self.inputs, spec)
+        else:
+            files = tokenize_once(self.inputs, spec, self.tokenizer, self.cache)
+            split = _Split(train=[_whole(files.train)], validation=[_whole(files.validation)])
+        train = self._open_part(split.train, spec)
+        validation = self._open_part(split.validation, spec)
+        report = train.report
+        if files is not None:
+            report = replace(report, bad=files.bad, blank=files.blank, unused_columns=files.unused_columns)
+        if train.dataset is None and report.dropped:
+            raise _nothing_left_error(spec, report, self.length)
+        if train.dataset is None or (spec.validation and validation.dataset is None):
+            raise _empty_part_error(spec, train, validation)
+        return Corpus(train.dataset, validation.dataset, dataclasses.asdict(train.counts), report)
+
+    def _open_part(self, ranges: list[_DocumentRange], spec: CorpusSpec) -> _Part:
+        """Turn each range into rows, as the spec's packing says, and chain them. No row spans two files."""
+        datasets: list[TokenRows | PackedRows] = []
+        counts = _Counts()
+        report = CorpusReport(spec.row_version or ROW_VERSION)
+        for part in ranges:
+            if not part.documents or not len(part.file.tokens):
+                continue
+            if spec.how_packed == "concatenate":
+                dataset, of_range = self._concatenated(part)
+                datasets.append(dataset)
+            else:
+                settings = PlanSettings(self.length, spec.how_packed, spec.on_long != "cut", report.row_version)
+                plan = plan_once(part.file, part.documents, settings, self.cache)
+                of_range = plan.counts
+                if spec.on_long == "raise" and of_range.too_long:
+                    raise self._too_long(part, of_range.first["too_long"][0])
+                padded_length = self.length if spec.how_packed == "best_fit" else None
+                datasets.append(PackedRows(part.file, plan, padded_length, self.vocabulary))
+            counts.tokens += of_range.tokens
+            counts.truncated += of_range.truncated
+            counts.documents += len(part.documents) - part.gaps - of_range.too_long - of_range.untrained
+            _add_to_report(report, part, of_range)
+        counts.rows = sum(len(dataset) for dataset in datasets)
+        counts.slots = counts.rows * self.length
+        if not counts.rows:
+            return _Part(None, counts, report)
+        # A lone dataset stays bare, so that `wrap` finds its `gather_rows`.
+        return _Part(datasets[0] if len(datasets) == 1 else ConcatDataset(datasets), counts, report)
+
+    def _concatenated(self, part: _DocumentRange) -> tuple[TokenRows, PlanCounts]:
+        start = _first_token(part.file, part.documents.start)
+        stop = _first_token(part.file, part.documents.stop)
+        rows = TokenRows(part.file, self.length, span=(start, stop), vocabulary=self.vocabulary)
+        # Counting in a mask would mean reading all of it at each start.
+        trained = stop - start - len(rows) if part.file.targets is None else None
+        return rows, PlanCounts(tokens=stop - start, trained_tokens=trained)
+
+    def _too_long(self, part: _DocumentRange, document: int) -> DataError:
+        start, stop = part.file.edges(document, document + 1).tolist()
+        (place,) = part.places_of([document]) or [f"example {document + 1}"]
+        return long_example_error(place, stop - start, self.length)
 
 
-def _hold_out_last_documents(inputs: list[Input], share: float) -> _Split:
+def _add_to_report(report: CorpusReport, part: _DocumentRange, counts: PlanCounts) -> None:
+    if report.trained_tokens is None or counts.trained_tokens is None:
+        report.trained_tokens = None
+    else:
+        report.trained_tokens += counts.trained_tokens
+    report.cut_tokens += counts.cut_tokens
+    report.cut.include(counts.truncated, part.places_of(counts.first.get("truncated", [])))
+    report.too_long.include(counts.too_long, part.places_of(counts.first.get("too_long", [])))
+    report.untrained.include(counts.untrained, part.places_of(counts.first.get("untrained", [])))
+
+
+def _whole(part: TokenizedPart) -> _DocumentRange:
+    return _DocumentRange(part.file, range(part.file.documents), part.places, part.gaps)
+
+
+def _hold_out_last_documents(inputs: list[Input], spec: CorpusSpec) -> _Split:
     """Split a user's token files. They are read in place, so each part must be one unbroken range of each file."""
     split = _Split(train=[], validation=[])
     for part in inputs:
-        file = TokenFile(part.files[0])
-        first_held_out = file.documents - math.ceil(file.documents * share)
+        file = part.open_tokens(spec.row_version or ROW_VERSION)
+        first_held_out = file.documents - math.ceil(file.documents * spec.validation)
         split.train.append(_DocumentRange(file, range(first_held_out)))
         split.validation.append(_DocumentRange(file, range(first_held_out, file.documents)))
     return split
 
 
-def _open_part(
-    ranges: list[_DocumentRange], spec: CorpusSpec, length: int, cache: Path, vocabulary: int | None
-) -> _Part:
-    """Turn each range into rows, as the spec's packing says, and chain them. No row spans two files."""
-    datasets: list[TokenRows | PackedRows] = []
-    counts = _Counts()
-    for file, documents in ranges:
-        if not documents or not len(file.tokens):
-            continue
-        if spec.how_packed == "concatenate":
-            start = _first_token(file, documents.start)
-            stop = _first_token(file, documents.stop)
-            datasets.append(TokenRows(file, length, span=(start, stop), vocabulary=vocabulary))
-            counts.tokens += stop - start
-        else:
-            plan = plan_once(file, documents, length, spec.how_packed, cache)
-            padded_length = length if spec.how_packed == "best_fit" else None
-            datasets.append(PackedRows(file, plan, padded_length, vocabulary))
-            counts.tokens += plan.tokens
-            counts.truncated += plan.truncated
-        counts.documents += len(documents)
-    counts.rows = sum(len(dataset) for dataset in datasets)
-    counts.slots = counts.rows * length
-    if not counts.rows:
-        return _Part(None, counts)
-    # A lone dataset stays bare, so that `wrap` finds its `gather_rows`.
-    if len(datasets) == 1:
-        return _Part(datasets[0], counts)
-    return _Part(ConcatDataset(datasets), counts)
-
-
 def _first_token(file: TokenFile, document: int) -> int:
     return int(file.edges(document, document)[0])
+
+
+def _nothing_left_error(spec: CorpusSpec, report: CorpusReport, length: int) -> DataError:
+    causes = "\n".join(report.what_is_dropped())
+    return DataError(
+        f"nothing of {spec.path} is left to train on, in rows of {length:,} tokens. Use longer rows, or mend the "
+        f"records.\n{causes}"
+    )
 
 
 def _empty_part_error(spec: CorpusSpec, train: _Part, validation: _Part) -> DataError:

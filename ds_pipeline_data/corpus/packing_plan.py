@@ -4,8 +4,10 @@ A plan is two files of little-endian int64. `plan.spans` has each example's star
 row. `plan.rows` has, for each row, the number of spans up to its end. The tokens themselves aren't copied.
 """
 
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +17,7 @@ from .block_sums import BlockSums, FolderWriter
 from .block_verifier import BlockVerifier
 from .cache import build_once, content_digest
 from .mapped_files import FileBytes, MappedFile
+from .omissions import MOST_PLACES
 from .token_files import TokenFile
 
 # Examples are packed this many at a time, so that memory doesn't grow with the corpus.
@@ -24,6 +27,38 @@ _SPANS = "plan.spans"
 _DTYPE = "<i8"
 _ROW_END_BYTES = 8
 _SPAN_BYTES = 16
+_MASK_BLOCK = 2**20
+
+
+@dataclass
+class PlanCounts:
+    """What became of a plan's examples. The fields are keys in the cache; row version 1 has the first two."""
+
+    # In its rows, without padding.
+    tokens: int = 0
+    # The examples that lost their ends.
+    truncated: int = 0
+    trained_tokens: int | None = None
+    cut_tokens: int = 0
+    # The examples that are dropped: for their length, and for having nothing to train on.
+    too_long: int = 0
+    untrained: int = 0
+    # For "truncated", "too_long" and "untrained": the numbers of the first few such documents.
+    first: dict[str, list[int]] = field(default_factory=dict)
+
+    def note(self, fate: str, documents: NDArray[np.int64]) -> None:
+        """Count some more documents under one of those three."""
+        setattr(self, fate, getattr(self, fate) + len(documents))
+        self.first[fate] = (self.first.get(fate, []) + documents[:MOST_PLACES].tolist())[:MOST_PLACES]
+
+
+class PlanSettings(NamedTuple):
+    """All that decides a plan, apart from the token file."""
+
+    length: int
+    packing: str
+    skips_long: bool
+    row_version: int
 
 
 class PackingPlan:
@@ -32,13 +67,11 @@ class PackingPlan:
     With `sums`, the checksums of its files, each part is verified before it is used.
 
     Attributes:
-        tokens: How many its rows hold, without padding.
-        truncated: How many examples were longer than a row, and lost their ends.
+        counts: What became of the examples.
     """
 
-    def __init__(self, folder: Path, tokens: int, truncated: int, sums: dict[str, BlockSums] | None) -> None:
-        self.tokens = tokens
-        self.truncated = truncated
+    def __init__(self, folder: Path, counts: PlanCounts, sums: dict[str, BlockSums] | None) -> None:
+        self.counts = counts
         self._row_ends = _open(folder / _ROW_ENDS, sums)
         self._spans = _open(folder / _SPANS, sums)
 
@@ -72,36 +105,76 @@ def _read(file: FileBytes, start: int, stop: int) -> NDArray[np.int64]:
     return file.content[start:stop].view(_DTYPE)
 
 
-def plan_once(file: TokenFile, documents: range, length: int, packing: str, cache: Path) -> PackingPlan:
-    """Open the plan that puts these documents into rows of `length`, writing it first if the cache lacks it."""
-    # A plan depends on the documents' lengths alone, which the index has.
-    index_digest = content_digest(Path(f"{file.prefix}.idx"), cache)
-    identity = [index_digest, documents.start, documents.stop, length, packing]
-    cached = build_once(cache, "rows", identity, partial(_write_plan, file, documents, length, packing))
-    return PackingPlan(cached.path, cached.result["tokens"], cached.result["truncated"], cached.sums)
+def plan_once(file: TokenFile, documents: range, settings: PlanSettings, cache: Path) -> PackingPlan:
+    """Open the plan that puts these documents into rows, writing it first if the cache lacks it."""
+    # A plan depends on the documents' lengths, which the index has, and on which of them have anything to train on.
+    identity: list[Any] = [content_digest(Path(f"{file.prefix}.idx"), cache), documents.start, documents.stop]
+    identity += [settings.length, settings.packing]
+    if settings.row_version != 1:
+        mask_digest = None if file.targets is None else content_digest(Path(f"{file.prefix}.mask"), cache)
+        identity += [settings.skips_long, settings.row_version, mask_digest]
+    cached = build_once(cache, "rows", identity, partial(_write_plan, file, documents, settings))
+    return PackingPlan(cached.path, PlanCounts(**cached.result), cached.sums)
 
 
-def _write_plan(file: TokenFile, documents: range, length: int, packing: str, folder: FolderWriter) -> dict[str, int]:
-    """Write a plan that leaves out empty documents and cuts long ones. Returns its counts, for the cache to keep."""
-    tokens = 0
-    truncated = 0
+def _write_plan(file: TokenFile, documents: range, settings: PlanSettings, folder: FolderWriter) -> dict[str, Any]:
+    """Returns the plan's counts, for the cache to keep."""
+    counts = PlanCounts()
     spans_written = 0
     with folder.create(_ROW_ENDS) as row_ends_file, folder.create(_SPANS) as spans_file:
         for first in documents[::_PACKING_WINDOW]:
-            edges = file.edges(first, min(first + _PACKING_WINDOW, documents.stop))
-            full_lengths = np.diff(edges)
-            has_tokens = full_lengths > 0
-            starts = edges[:-1][has_tokens]
-            lengths = np.minimum(full_lengths[has_tokens], length)
-
-            rows = assign_to_rows(lengths.tolist(), length, packing)
+            window = range(first, min(first + _PACKING_WINDOW, documents.stop))
+            starts, lengths = _kept_spans(file, window, settings, counts)
+            rows = assign_to_rows(lengths.tolist(), settings.length, settings.packing)
             in_row_order = np.array([example for row in rows for example in row], np.int64)
             spans = np.column_stack([starts, starts + lengths])[in_row_order]
             row_ends = spans_written + np.cumsum([len(row) for row in rows])
             spans_file.write(spans.astype(_DTYPE).tobytes())
             row_ends_file.write(row_ends.astype(_DTYPE).tobytes())
-
             spans_written += len(spans)
-            tokens += int(lengths.sum())
-            truncated += int((full_lengths > length).sum())
-    return {"tokens": tokens, "truncated": truncated}
+    if settings.row_version == 1:
+        return {"tokens": counts.tokens, "truncated": counts.truncated}
+    return asdict(counts)
+
+
+def _kept_spans(
+    file: TokenFile, window: range, settings: PlanSettings, counts: PlanCounts
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The starts and lengths of what goes into rows of these documents. The others are added to `counts`."""
+    edges = file.edges(window.start, window.stop)
+    numbers = np.arange(window.start, window.stop)
+    starts = edges[:-1]
+    full_lengths = np.diff(edges)
+    lengths = np.minimum(full_lengths, settings.length)
+    is_long = full_lengths > settings.length
+    is_kept = full_lengths > 0
+    if settings.skips_long:
+        counts.note("too_long", numbers[is_long])
+        is_kept &= ~is_long
+    # An example's first token is never predicted.
+    trained = np.maximum(lengths - 1, 0)
+    if file.targets is not None and settings.row_version != 1:
+        trained = _targets_between(file, starts + lengths - trained, starts + lengths)
+        counts.note("untrained", numbers[is_kept & (trained == 0)])
+        is_kept &= trained > 0
+    counts.note("truncated", numbers[is_kept & is_long])
+    counts.tokens += int(lengths[is_kept].sum())
+    counts.cut_tokens += int((full_lengths - lengths)[is_kept].sum())
+    counts.trained_tokens = (counts.trained_tokens or 0) + int(trained[is_kept].sum())
+    return starts[is_kept], lengths[is_kept]
+
+
+def _targets_between(file: TokenFile, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The tokens that are trained on in each of some ascending spans."""
+    points = np.concatenate([starts, stops])
+    targets_before = np.zeros(len(points), np.int64)
+    total = 0
+    for first in range(int(starts[0]), int(stops[-1]), _MASK_BLOCK):
+        size = min(_MASK_BLOCK, int(stops[-1]) - first)
+        file.verify_spans([slice(first, first + size)])
+        # Not through the file's mapping, whose pages would stay in memory.
+        running = total + np.cumsum(np.fromfile(f"{file.prefix}.mask", np.bool_, size, offset=first))
+        is_inside = (first < points) & (points <= first + size)
+        targets_before[is_inside] = running[points[is_inside] - first - 1]
+        total = int(running[-1])
+    return targets_before[len(starts) :] - targets_before[: len(starts)]

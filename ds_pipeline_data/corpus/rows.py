@@ -193,6 +193,7 @@ class PackedRows(Dataset[TokenRow]):
 
 def documents_per_row(rows: Dataset[TokenRow]) -> int:
     """The most documents that attention must keep apart in one of a prepared corpus's rows."""
+    rows = getattr(rows, "rows", rows)
     if isinstance(rows, ConcatDataset):
         return max(map(documents_per_row, rows.datasets))
     return rows.most_examples() if isinstance(rows, PackedRows) else 1

@@ -1,17 +1,40 @@
 """What a corpus is, and how it is to be read."""
 
 import codecs
-from dataclasses import dataclass
-from typing import Any
+import string
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
 
 from ..errors import DataError
 
+ROW_VERSION = 2
 FORMATS = ("text", "jsonl", "json", "csv", "parquet", "tokens", "hub")
 _DOCUMENTS = ("file", "paragraph", "line")
 _PACKINGS = ("concatenate", "best_fit", "none")
 
 
-# The fields' names, order and values go into the token cache's key, so a change here orphans every user's cache.
+class Shape(NamedTuple):
+    """A common set of columns."""
+
+    in_words: str
+    columns: tuple[str, ...]
+    # The spec's fields that name them.
+    settings: dict[str, Any]
+
+
+# In the order in which they are recognised.
+SHAPES = {
+    "text": Shape("plain text", ("text",), {}),
+    "input_ids": Shape("tokens, in input_ids and any labels", ("input_ids",), {"input_ids": "input_ids"}),
+    "messages": Shape("conversations, in messages", ("messages",), {"messages": "messages"}),
+    "sharegpt": Shape("ShareGPT's conversations", ("conversations",), {"messages": "conversations"}),
+    "alpaca": Shape("Alpaca's instruction, input and output", ("instruction", "output"), {}),
+    "prompt_completion": Shape(
+        "a prompt and a completion", ("prompt", "completion"), {"prompt": "prompt", "completion": "completion"}
+    ),
+}
+
+
 @dataclass
 class CorpusSpec:
     """Where a corpus is, which of its columns to train on, and how they become rows.
@@ -36,6 +59,19 @@ class CorpusSpec:
             "none" gives each its own. By default plain text is concatenated, and the rest is packed by best fit.
         validation: The share to hold out, from 0 to below 1.
         streaming: Whether to tokenize while training, as `TextStream` does, and not beforehand.
+        shape: Which common set of columns the records have, if none is named above: "text", "input_ids", "messages",
+            "sharegpt", "alpaca" or "prompt_completion". By default the first of these that the first record fits.
+        template: Text with columns' names in braces. It is the whole text, or with `completion` the prompt.
+        tools: The column of the tools that a conversation may call, where the records have it.
+        input_ids: A column of tokens, which are taken as they are.
+        labels: With `input_ids`: a column of the same tokens, with -100 at those that aren't trained on.
+        on_bad: What to do about a record that can't be made an example: "raise" or "skip".
+        on_long: What to do about an example that doesn't fit a row: "cut", "skip" or "raise".
+        revision: A hub dataset's branch, tag or commit.
+        data_files: Which of a hub dataset's files to read: a pattern, or a list of them.
+        dtype: The type of the tokens in a `.bin` file that has no `.idx`, such as "uint16".
+        row_version: 1 for the rows of the first release, with their faults. By default the newest, 2; a run that is
+            resumed keeps the version that it began with.
 
     Example:
         >>> spec = CorpusSpec("pairs/*.jsonl", prompt="question", completion="answer", validation=0.05)
@@ -59,6 +95,18 @@ class CorpusSpec:
     packing: str | None = None
     validation: float = 0.0
     streaming: bool = False
+    _: KW_ONLY
+    shape: str | None = None
+    template: str | None = None
+    tools: str = "tools"
+    input_ids: str | None = None
+    labels: str | None = None
+    on_bad: str = "raise"
+    on_long: str = "cut"
+    revision: str | None = None
+    data_files: Any = None
+    dtype: str | None = None
+    row_version: int | None = None
 
     @property
     def paths(self) -> list[str]:
@@ -68,8 +116,21 @@ class CorpusSpec:
         return list(self.path)
 
     @property
+    def names_columns(self) -> bool:
+        """Whether it says which columns to read, so that nothing has to be recognised."""
+        named = (self.prompt, self.completion, self.messages, self.template, self.input_ids)
+        return self.text != "text" or self.shape in ("text", "alpaca") or any(name is not None for name in named)
+
+    @property
     def columns(self) -> list[str]:
-        """The columns that are read from each record: the messages, the prompt and the completion, or the text."""
+        """The columns that every record must have."""
+        if self.input_ids is not None:
+            return [self.input_ids] if self.labels is None else [self.input_ids, self.labels]
+        if self.shape == "alpaca":
+            return list(SHAPES["alpaca"].columns)
+        if self.template is not None:
+            names = [column for _, column in template_parts(self.template)] + [self.completion]
+            return [name for name in dict.fromkeys(names) if name is not None]
         if self.messages is not None:
             return [self.messages]
         if self.prompt is not None and self.completion is not None:
@@ -77,9 +138,24 @@ class CorpusSpec:
         return [self.text]
 
     @property
+    def optional_columns(self) -> list[str]:
+        """The columns that are used where a record has them."""
+        if self.input_ids is not None:
+            return ["labels", "attention_mask"]
+        if not self.has_answers:
+            return []
+        of_conversations = [self.tools, "system", "chat_template_kwargs"]
+        return ["input", "history", *of_conversations] if self.shape == "alpaca" else of_conversations
+
+    @property
     def has_answers(self) -> bool:
         """Whether only part of each example is trained on."""
-        return self.messages is not None or self.prompt is not None
+        return self.shape == "alpaca" or any(name is not None for name in (self.messages, self.completion, self.labels))
+
+    @property
+    def fits_first_version(self) -> bool:
+        """Whether a run may have begun on it under row version 1."""
+        return not self._newer_settings()
 
     @property
     def how_packed(self) -> str:
@@ -105,9 +181,10 @@ class CorpusSpec:
         _require_choice(f"{at}documents", self.documents, _DOCUMENTS)
         if self.packing is not None:
             _require_choice(f"{at}packing", self.packing, _PACKINGS)
-        is_half_a_pair = (self.prompt is None) != (self.completion is None)
-        if is_half_a_pair or (self.prompt and self.messages):
-            raise DataError(f"{at}prompt and {at}completion go together, and not with messages. Name both or neither.")
+        _require_choice(f"{at}on_bad", self.on_bad, ("raise", "skip"))
+        _require_choice(f"{at}on_long", self.on_long, ("cut", "skip", "raise"))
+        self._check_columns(at)
+        self._check_row_version(at)
         if self.has_answers and self.packing == "concatenate":
             raise DataError(
                 f"{at}packing is concatenate, which would cut answers from their prompts. Use best_fit or none."
@@ -118,6 +195,49 @@ class CorpusSpec:
             codecs.lookup(self.encoding or "utf-8")
         except LookupError:
             raise DataError(f"{at}encoding is {self.encoding!r}, which Python doesn't know. Try cp1252.") from None
+
+    def _check_columns(self, at: str) -> None:
+        has_prompt = self.prompt is not None or (self.template is not None and self.completion is not None)
+        if has_prompt != (self.completion is not None) or (self.prompt and self.messages):
+            raise DataError(f"{at}prompt and {at}completion go together, and not with messages. Name both or neither.")
+        if self.labels is not None and self.input_ids is None:
+            raise DataError(f"{at}labels goes with {at}input_ids. Name the column of tokens too.")
+        named = [name for name in ("prompt", "messages", "template", "input_ids") if getattr(self, name) is not None]
+        if len(named) > 1:
+            raise DataError(f"{at}{named[0]} and {at}{named[1]} each say what a record is. Keep one of them.")
+        if self.shape is not None:
+            _require_choice(f"{at}shape", self.shape, tuple(SHAPES))
+            if named and named[0] not in SHAPES[self.shape].settings:
+                raise DataError(f"{at}shape is {self.shape}, which has no {at}{named[0]}. Keep one of them.")
+        if self.template is not None and not any(column for _, column in template_parts(self.template)):
+            raise DataError(f"{at}template is {self.template!r:.60}, which names no column. Write one as {{question}}.")
+
+    def _check_row_version(self, at: str) -> None:
+        if self.row_version not in (None, 1, ROW_VERSION):
+            raise DataError(f"{at}row_version is {self.row_version!r}. Use 1 or {ROW_VERSION}, or leave it out.")
+        newer = self._newer_settings()
+        if self.row_version == 1 and newer:
+            raise DataError(
+                f"{at}{newer[0]} is set, but this source has row version 1, which knows nothing of it. Leave it out; "
+                f"or set {at}row_version={ROW_VERSION}, and have a run that is under way begin its data afresh."
+            )
+
+    def _newer_settings(self) -> list[str]:
+        """Those that are set, and that row version 1 doesn't have."""
+        names = ("shape", "template", "tools", "input_ids", "on_bad", "on_long")
+        return [name for name in names if getattr(self, name) != getattr(CorpusSpec, name)]
+
+
+def template_parts(template: str) -> list[tuple[str, str | None]]:
+    """A template as stretches of text, each with the column that follows it. Raises `DataError` if it is malformed."""
+    remedy = "Put only columns' names in braces, and write {{ and }} for braces that are text."
+    try:
+        parsed = list(string.Formatter().parse(template))
+    except ValueError as error:
+        raise DataError(f"the template {template!r:.60} can't be read ({error}). {remedy}") from None
+    if any(column == "" or layout or conversion for _, column, layout, conversion in parsed):
+        raise DataError(f"the template {template!r:.60} has more or less than a name in braces. {remedy}")
+    return [(text, column) for text, column, _, _ in parsed]
 
 
 def _require_choice(key: str, value: str, choices: tuple[str, ...]) -> None:

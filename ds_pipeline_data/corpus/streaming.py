@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ..errors import DataError
-from ..log import log
 from ..order.keys import key
 from ..order.shuffle import permute
 from ..sources.protocol import Shard
 from .best_fit import assign_to_rows
-from .entries import Entry, entries, windows
-from .examples import Example, ExampleEncoder
+from .corrections import tell_of_corrected_rows
+from .entries import Entry, windows
+from .examples import Example
 from .inputs import Input, find_inputs
+from .report import CorpusReport
+from .row_rules import rules_for
 from .rows import TokenRow, build_row
-from .spec import CorpusSpec
+from .shapes import recognised
+from .spec import ROW_VERSION, CorpusSpec
+from .stream_report import StreamReport
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -77,7 +82,7 @@ class TextStream(IterableDataset[TokenRow]):
         held_out: Whether to give the validation part in place of the training part.
 
     Attributes:
-        truncated: How many examples have been cut to `length` so far.
+        row_version: That of its rows. Unless the spec has chosen it, a resume sets the one that its run began with.
 
     Raises:
         DataError: If the spec is wrong, matches no file or names token files; and from iterating, for a malformed
@@ -108,15 +113,22 @@ class TextStream(IterableDataset[TokenRow]):
         held_out: bool = False,
     ) -> None:
         spec.check()
-        self._spec = spec
+        self._given_spec = spec
+        self._tokenizer = tokenizer
         self._length = length
         self._shard = shard
         self._held_out = held_out
         self._seed = key(seed, "stream", shard.index)
-        self._encoder = ExampleEncoder(spec, tokenizer)
         inputs = find_inputs(spec)
-        if inputs[0].format == "tokens":
+        if inputs[0].is_tokenized:
             raise DataError(f"{spec.path} is token files, which are read in place at any size. Leave out `streaming`.")
+        # By the first of all files, so that every shard finds the same shape.
+        self._default_spec = recognised(spec, inputs)
+        self._spec = self._default_spec
+        self._rules = rules_for(self._spec, tokenizer)
+        self.row_version = spec.row_version or ROW_VERSION
+        self._report = StreamReport(self._spec, length)
+        self._has_told_of_corrections = False
         self._is_sharded_by_file = len(inputs) >= shard.count
         if self._is_sharded_by_file:
             inputs = inputs[shard.index :: shard.count]
@@ -125,7 +137,27 @@ class TextStream(IterableDataset[TokenRow]):
         self._position = _Position.start_of(file=0)
         # Applies to the next iteration alone.
         self._loaded_state: dict[str, Any] | None = None
-        self.truncated = 0
+
+    @property
+    def report(self) -> CorpusReport:
+        """How much of what has been read so far is trained on, cut and dropped."""
+        return self._report.totals
+
+    @property
+    def truncated(self) -> int:
+        """How many examples have been cut to `length` so far."""
+        return self.report.cut.count
+
+    def keep_to_row_version(self, version: int | None) -> None:
+        """Give the rows of this version, or with None of the spec's own. `wrap` calls it to resume a run."""
+        spec = self._default_spec
+        if version == 1 and self._given_spec.row_version is None and self._given_spec.fits_first_version:
+            spec = replace(self._given_spec, row_version=1)
+        if spec != self._spec:
+            self._spec = spec
+            self._rules = rules_for(spec, self._tokenizer)
+            self.row_version = spec.row_version or ROW_VERSION
+            self._report = StreamReport(spec, self._length)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next iteration."""
@@ -133,11 +165,15 @@ class TextStream(IterableDataset[TokenRow]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last row that was yielded, as plain JSON values. The epoch isn't part of it."""
-        return self._position._asdict()
+        state = self._position._asdict()
+        # A state without the key is of version 1.
+        return state if self.row_version == 1 else {**state, "row_version": self.row_version}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next iteration go on from `state`. Set the epoch in which it was saved, too."""
         self._loaded_state = dict(state)
+        if state:
+            self.keep_to_row_version(state.get("row_version", 1))
 
     def __iter__(self) -> Iterator[TokenRow]:
         """The rest of an epoch. Leftover tokens go on to the next window, across files, and end in a padded row."""
@@ -146,6 +182,9 @@ class TextStream(IterableDataset[TokenRow]):
             raise DataError(
                 "a TextStream isn't split among workers. Give each its own shard, with fn(shard) and shards=."
             )
+        if self.row_version == 1 and not (self._has_told_of_corrections or self._held_out or self._shard.index):
+            self._has_told_of_corrections = True
+            tell_of_corrected_rows(self._inputs, self._spec, self._tokenizer, self._length)
         start = self._take_start()
         files = len(self._inputs)
         file_order = permute(np.arange(files), files, self._seed, self._epoch).tolist()
@@ -155,7 +194,7 @@ class TextStream(IterableDataset[TokenRow]):
             entries_before = start.entries if file == start.file else 0
             remaining = itertools.islice(self._entries(self._inputs[file_order[file]]), entries_before, None)
             for window in windows(remaining, _WINDOW_BYTES):
-                packed = self._pack(self._encoder.encode(window), carry)
+                packed = self._pack(window, carry)
                 yield from self._shuffled_rows(packed.rows, _Position(file, entries_before, carry, rows_given))
                 entries_before += len(window)
                 carry = packed.carry
@@ -163,8 +202,7 @@ class TextStream(IterableDataset[TokenRow]):
         if carry:
             self._position = _Position.start_of(file=files)
             yield build_row([Example(np.array(carry))], self._length)
-        if self.truncated:
-            log.warning("%d examples of %s have been cut to %d tokens.", self.truncated, self._spec.path, self._length)
+        self._report.end_epoch()
 
     def _take_start(self) -> _Position:
         """Where this iteration begins: at a loaded state, which is used up, or else at the epoch's start."""
@@ -176,10 +214,11 @@ class TextStream(IterableDataset[TokenRow]):
 
     def _entries(self, part: Input) -> Iterator[Entry]:
         """Those of one input that belong to this shard, and to the training or validation part that is wanted."""
-        records = part.read()
+        records = part.records(self._spec)
         if not self._is_sharded_by_file:
             records = itertools.islice(records, self._shard.index, None, self._shard.count)
-        return (entry for entry in entries(records, self._spec) if entry.held_out == self._held_out)
+        entries = self._rules.entries(records, self._report.omissions)
+        return (entry for entry in entries if entry.held_out == self._held_out)
 
     def _shuffled_rows(self, rows: list[list[Example]], start: _Position) -> Iterator[TokenRow]:
         """A window's rows from `start` on. The position moves before each is yielded, so a state counts it as given."""
@@ -190,30 +229,16 @@ class TextStream(IterableDataset[TokenRow]):
             self._position = start._replace(given=index + 1)
             yield build_row(rows[order[index]], padded_length)
 
-    def _pack(self, examples: list[Example], carry: list[int]) -> _PackedWindow:
+    def _pack(self, window: list[Entry], carry: list[int]) -> _PackedWindow:
         """Group a window's examples into rows, as the spec's packing says. Only concatenation leaves tokens over."""
+        examples = self._report.kept(window, self._rules.encode(window, self._report.omissions))
         if self._spec.how_packed == "concatenate":
             return _concatenate(examples, carry, self._length)
-        examples = self._truncate(examples)
         lengths = [len(example.tokens) for example in examples]
         rows = []
         for indices in assign_to_rows(lengths, self._length, self._spec.how_packed):
             rows.append([examples[index] for index in indices])
         return _PackedWindow(rows, carry=[])
-
-    def _truncate(self, examples: list[Example]) -> list[Example]:
-        """Cut examples to a row's length, and count them. The first are reported at once, as an epoch may never end."""
-        too_long = sum(len(example.tokens) > self._length for example in examples)
-        if too_long and not self.truncated:
-            log.warning(
-                "%d of %d examples in a window of %s are cut to %d tokens.",
-                too_long,
-                len(examples),
-                self._spec.path,
-                self._length,
-            )
-        self.truncated += too_long
-        return [example.truncated(self._length) for example in examples]
 
 
 def _concatenate(examples: list[Example], carry: list[int], length: int) -> _PackedWindow:

@@ -6,82 +6,142 @@ import dataclasses
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tqdm.auto import tqdm
 
 from ..log import log
 from .block_sums import FolderWriter
-from .cache import CachedFolder, build_once, content_digest
+from .cache import CachedFolder, build_once, content_digest, is_built
 from .cached_token_file import CachedTokenFile, CachedTokenFileWriter
-from .entries import Entry, entries, windows
-from .examples import ExampleEncoder
+from .entries import Entry, windows
 from .inputs import Input
-from .spec import CorpusSpec
+from .likely_places import LikelyPlaces
+from .omissions import Omissions, Tally, bad_record_error
+from .row_rules import RowRules, rules_for
+from .shapes import unused_columns
+from .spec import ROW_VERSION, CorpusSpec
 from .token_files import TokenFile
 from .tokenizer import fingerprint
+from .version_1.rules import keyed_settings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
 _WINDOW_BYTES = 2**20
+_KIND = "tokens"
 _TRAIN = "train"
 _VALIDATION = "validation"
+# Of a spec's fields, those that decide the examples once the files and the shape are known.
+_DECIDING_SETTINGS = (
+    *("encoding", "text", "prompt", "completion", "separator", "messages", "template", "tools", "input_ids", "labels"),
+    *("documents", "parse_special_tokens", "validation"),
+)
+
+
+class TokenizedPart(NamedTuple):
+    """The training or the validation part, with a document for each entry. It may be empty."""
+
+    file: TokenFile
+    # As in `LikelyPlaces`.
+    places: dict[str, str]
+    # Its documents that are empty, since they stand for entries that turned out to be bad.
+    gaps: int = 0
 
 
 class TokenizedCorpus(NamedTuple):
-    """The token files of a corpus's two parts, with a document for each entry. Either may be empty."""
+    """A corpus's two parts, and what is in neither."""
 
-    train: TokenFile
-    validation: TokenFile
+    train: TokenizedPart
+    validation: TokenizedPart
+    bad: Tally
+    blank: Tally
+    unused_columns: list[str]
 
 
 def tokenize_once(
     inputs: list[Input], spec: CorpusSpec, tokenizer: PreTrainedTokenizerFast, cache: Path
 ) -> TokenizedCorpus:
     """Open the token files for this content, tokenizer and settings, writing them first if the cache lacks them."""
-    settings = dataclasses.asdict(spec)
-    # The content stands in for the path, so files may move; and packing comes after tokenizing.
-    del settings["path"]
-    del settings["packing"]
+    identity = _identity(inputs, spec, tokenizer, cache)
+    folder = build_once(cache, _KIND, identity, partial(_write_token_files, inputs, spec, tokenizer))
+    result = folder.result or {}
+    bad = Tally(**result.get("bad", {}))
+    if bad.count and spec.on_bad == "raise":
+        raise bad_record_error(bad.places[0])
+    return TokenizedCorpus(
+        _open(folder, _TRAIN),
+        _open(folder, _VALIDATION),
+        bad,
+        Tally(**result.get("blank", {})),
+        result.get("unused_columns", []),
+    )
+
+
+def is_tokenized(inputs: list[Input], spec: CorpusSpec, tokenizer: PreTrainedTokenizerFast, cache: Path) -> bool:
+    """Whether `tokenize_once` would find its work done."""
+    return is_built(cache, _KIND, _identity(inputs, spec, tokenizer, cache))
+
+
+def _identity(inputs: list[Input], spec: CorpusSpec, tokenizer: PreTrainedTokenizerFast, cache: Path) -> list[Any]:
+    """All that decides the examples. The content stands in for the path, so files may move."""
     content = []
     for part in inputs:
         digests = [content_digest(file, cache) for file in part.files]
-        content.append([part.format, *digests])
-    identity = [content, fingerprint(tokenizer), settings]
-    folder = build_once(cache, "tokens", identity, partial(_write_token_files, inputs, spec, tokenizer))
-    return TokenizedCorpus(_open(folder, _TRAIN), _open(folder, _VALIDATION))
+        content.append([part.format, *digests, *part.identity])
+    if spec.row_version == 1:
+        return [content, fingerprint(tokenizer), keyed_settings(spec)]
+    settings = {name: getattr(spec, name) for name in _DECIDING_SETTINGS}
+    return [content, fingerprint(tokenizer), settings, spec.shape == "alpaca", ROW_VERSION]
 
 
-def _open(folder: CachedFolder[None], name: str) -> TokenFile:
-    if folder.sums is None:
-        return TokenFile(folder.path / name)
-    return CachedTokenFile(folder.path / name, folder.sums)
+def _open(folder: CachedFolder[Any], name: str) -> TokenizedPart:
+    prefix = folder.path / name
+    file = TokenFile(prefix) if folder.sums is None else CachedTokenFile(prefix, folder.sums)
+    facts = (folder.result or {}).get(name, {})
+    return TokenizedPart(file, facts.get("places", {}), facts.get("gaps", 0))
 
 
 def _write_token_files(
     inputs: list[Input], spec: CorpusSpec, tokenizer: PreTrainedTokenizerFast, folder: FolderWriter
-) -> None:
-    """Tokenize a window at a time, so that memory doesn't grow with the corpus."""
-    encoder = ExampleEncoder(spec, tokenizer)
+) -> dict[str, Any] | None:
+    """Tokenize a window at a time, so that memory doesn't grow with the corpus. Returns what the cache is to keep."""
+    rules = rules_for(spec, tokenizer)
+    omissions = Omissions(skips_bad=spec.on_bad == "skip")
+    places = {_TRAIN: LikelyPlaces(), _VALIDATION: LikelyPlaces()}
+    gaps = {_TRAIN: 0, _VALIDATION: 0}
     with (
         CachedTokenFileWriter(folder, _TRAIN, len(tokenizer), with_targets=spec.has_answers) as train,
         CachedTokenFileWriter(folder, _VALIDATION, len(tokenizer), with_targets=spec.has_answers) as validation,
         tqdm(desc=f"tokenizing {spec.paths[0][-40:]}", unit="B", unit_scale=True, leave=False) as progress,
     ):
-        for window in windows(_all_entries(inputs, spec), _WINDOW_BYTES):
-            for entry, example in zip(window, encoder.encode(window), strict=True):
-                writer = validation if entry.held_out else train
-                writer.add(example.tokens, example.targets)
+        writers = {_TRAIN: train, _VALIDATION: validation}
+        for window in windows(_all_entries(inputs, spec, rules, omissions), _WINDOW_BYTES):
+            for entry, example in zip(window, rules.encode(window, omissions), strict=True):
+                name = _VALIDATION if entry.held_out else _TRAIN
+                places[name].note(writers[name].documents, example, entry.location)
+                gaps[name] += not len(example.tokens)
+                writers[name].add(example.tokens, example.targets)
             progress.update(sum(entry.size for entry in window))
     log.info("Tokenized %s: %s tokens.", spec.path, f"{train.tokens + validation.tokens:,}")
+    if spec.row_version == 1:
+        return None
+    unused = unused_columns(spec, inputs[0])
+    if unused:
+        log.info("Of the columns of %s, these aren't used: %s.", spec.path, ", ".join(map(str, unused)))
+    return {
+        **{name: {"places": places[name].places, "gaps": gaps[name]} for name in writers},
+        "bad": dataclasses.asdict(omissions.bad),
+        "blank": dataclasses.asdict(omissions.blank),
+        "unused_columns": unused,
+    }
 
 
-def _all_entries(inputs: list[Input], spec: CorpusSpec) -> Iterator[Entry]:
+def _all_entries(inputs: list[Input], spec: CorpusSpec, rules: RowRules, omissions: Omissions) -> Iterator[Entry]:
     """Every input's entries in turn, with a warning for an input that has none, as after a failed download."""
     for part in inputs:
         is_empty = True
-        for entry in entries(part.read(), spec):
+        for entry in rules.entries(part.records(spec), omissions):
             is_empty = False
             yield entry
         if is_empty:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,8 @@ import ds_pipeline_data as dpd
 
 from ..corpus import Corpus, CorpusSpec, TextStream, load_tokenizer, open_corpus
 from ..corpus.rows import PADDING, TokenRow, documents_per_row
+from ..corpus.shapes import recognised
+from ..corpus.spec import ROW_VERSION
 from ..models import SplitModel, model_config, split_model
 from ..models.attention import is_flash
 from .schema import Config
@@ -78,7 +81,7 @@ class Job:
             most = self._documents_per_row()
             return split_model(self.model_config, packed=True, documents_per_row=most, attention=attention)
         packed = split_model(self.model_config, packed=True, attention=attention)
-        if all(spec.how_packed == "best_fit" for spec in self.config.data.sources.values()):
+        if all(spec.how_packed == "best_fit" for spec in self.source_specs.values()):
             return packed
         # The trial above has shown that packed rows are safe. But many micro-batches won't be packed, and a mask for
         # each of them would cost more than reading the positions does.
@@ -86,7 +89,7 @@ class Job:
 
     def _documents_per_row(self) -> int | None:
         """The most in any row of the run. None if a stream is packed, whose rows aren't known beforehand."""
-        if any(spec.streaming and spec.how_packed == "best_fit" for spec in self.config.corpus_specs):
+        if any(spec.streaming and spec.how_packed == "best_fit" for spec in self._all_specs):
             return None
         corpora = [*self.corpora.values(), *self.evaluation_corpora.values()]
         parts = [part for corpus in corpora for part in (corpus.train, corpus.validation) if part is not None]
@@ -95,14 +98,28 @@ class Job:
     # The data
 
     @cached_property
+    def source_specs(self) -> dict[str, CorpusSpec]:
+        """`data.sources`, with their row versions chosen and the columns of their records recognised."""
+        return {name: _settled(spec) for name, spec in self.config.data.sources.items()}
+
+    @cached_property
+    def evaluation_specs(self) -> dict[str, CorpusSpec]:
+        """The same for `eval.sets`."""
+        return {name: _settled(spec) for name, spec in self.config.eval.sets.items()}
+
+    @property
+    def _all_specs(self) -> list[CorpusSpec]:
+        return [*self.source_specs.values(), *self.evaluation_specs.values()]
+
+    @cached_property
     def corpora(self) -> dict[str, Corpus]:
         """The training sources that aren't streamed, by name. They are prepared if the cache lacks them."""
-        return self._open_corpora(self.config.data.sources)
+        return self._open_corpora(self.source_specs)
 
     @cached_property
     def evaluation_corpora(self) -> dict[str, Corpus]:
         """The same for `eval.sets`."""
-        return self._open_corpora(self.config.eval.sets)
+        return self._open_corpora(self.evaluation_specs)
 
     def source(self) -> Any:
         """The training data, in a form that `wrap` takes: one source, or a mixture of them by weight."""
@@ -116,7 +133,7 @@ class Job:
     def evaluation_sets(self) -> dict[str, Dataset[TokenRow]]:
         """The held-out part of each source under the source's name, and then the sets of `eval.sets`."""
         sets: dict[str, Dataset[TokenRow]] = {}
-        for name, spec in self.config.data.sources.items():
+        for name, spec in self.source_specs.items():
             if not spec.validation:
                 continue
             if spec.streaming:
@@ -125,7 +142,7 @@ class Job:
                 held_out = self.corpora[name].validation
                 assert held_out is not None, "open_corpus refuses an empty validation part"
                 sets[name] = held_out
-        for name, set_spec in self.config.eval.sets.items():
+        for name, set_spec in self.evaluation_specs.items():
             if set_spec.streaming:
                 sets[name] = self._stream(set_spec)
             else:
@@ -159,7 +176,7 @@ class Job:
         return options
 
     def _uses_packing(self, packing: str) -> bool:
-        return any(spec.how_packed == packing for spec in self.config.corpus_specs)
+        return any(spec.how_packed == packing for spec in self._all_specs)
 
     def _open_corpora(self, specs: Mapping[str, CorpusSpec]) -> dict[str, Corpus]:
         """Open those that aren't streamed, with their tokens checked against the model's vocabulary."""
@@ -175,7 +192,7 @@ class Job:
 
     def _named_source(self, name: str) -> Any:
         """One of `data.sources`: a dataset, or for a stream a function that `wrap` calls on the ranks that read."""
-        spec = self.config.data.sources[name]
+        spec = self.source_specs[name]
         if not spec.streaming:
             return self.corpora[name].train
         if self.config.data.shards is None:
@@ -204,3 +221,8 @@ class Job:
             rows = len(self.source()) * train.epochs
             limits.append((rows + train.global_batch_size - 1) // train.global_batch_size)
         return min(limits, default=None)
+
+
+def _settled(spec: CorpusSpec) -> CorpusSpec:
+    """A run records its row versions itself, so it leaves nothing to what the cache happens to hold."""
+    return recognised(replace(spec, row_version=spec.row_version or ROW_VERSION))

@@ -53,6 +53,7 @@ def run(config: Config) -> None:
     try:
         on_rank_zero(folder.claim)
         on_every_rank(lambda: folder.check_usable(rank))
+        on_every_rank(lambda: folder.continue_rows(config))
         # Hosts with caches of their own finish at different times, and the engine's collectives would time out.
         corpora = on_every_rank(lambda: {**job.corpora, **job.evaluation_corpora}, "preparing the data")
         if rank == 0:
@@ -69,5 +70,6 @@ def _warn_of_truncation(corpora: dict[str, Corpus], length: int) -> None:
         if truncated:
             total = corpus.counts["documents"]
             log.warning(
-                "%d of the %d examples in %s are cut to data.sequence_length, %d.", truncated, total, name, length
+                "%d of the %d examples in %s are cut to data.sequence_length, %d%s",
+                *(truncated, total, name, length, corpus.report.cut.where),
             )

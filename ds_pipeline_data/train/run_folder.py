@@ -16,6 +16,7 @@ from ..storage.store import StorageError
 from .config import dump_config, load_config
 from .metrics import Divergence, StepMetrics, format_line, parse_lines
 from .metrics_writer import MetricsWriter
+from .row_versions import keep_row_versions, row_versions
 from .schema import Config
 
 _CONFIG = "config.yaml"
@@ -39,7 +40,7 @@ class RunFolder:
     config.yaml        the settings in force, with all overrides
     metrics.jsonl      one line for each step, none twice
     data_state.json    the data's state when the run last began, for look-ups before the next checkpoint
-    origin.json        the working directory that the config's relative paths start from
+    origin.json        the working directory that the config's relative paths start from; each corpus's row version
     STOP, SAVE         made by the user to stop the run, or to ask for a checkpoint
     .writer            there while a job writes here
     """
@@ -81,12 +82,20 @@ class RunFolder:
                 )
             time.sleep(_POLL_SECONDS)
 
+    def continue_rows(self, config: Config) -> None:
+        """If there is a run here to resume, put `config`'s corpora on the row versions that it has been reading."""
+        if self._store.stamp(_CONFIG) and self._store.stamp(_ORIGIN) and dpd.list_checkpoints(self.checkpoints):
+            saved = load_config(f"{self.path}/{_CONFIG}")
+            keep_row_versions(config, saved, json.loads(self._store.read(_ORIGIN)))
+
     # Writing, on one rank
 
     def begin(self, config: Config, step: int, data_state: dict[str, Any] | None) -> None:
         """Record that the run goes on after `step`, and drop the metrics of later steps, which will come again."""
+        origin = {"working_directory": os.getcwd(), "row_versions": row_versions(config)}
+        # Before the config, whose corpora count as of the first row version while no versions are recorded.
+        self._store.replace(_ORIGIN, json.dumps(origin).encode())
         self._store.replace(_CONFIG, dump_config(config).encode())
-        self._store.replace(_ORIGIN, json.dumps({"working_directory": os.getcwd()}).encode())
         self._store.replace(_DATA_STATE, json.dumps(data_state).encode())
         kept = "".join(format_line(metrics) for metrics in self.metrics() if metrics["step"] <= step).encode()
         self._store.replace(_METRICS, kept)
@@ -146,7 +155,9 @@ class RunFolder:
         if not self._store.stamp(_CONFIG):
             raise dpd.DataError(f"{self.path} has no config.yaml. Give the output_dir of a run that has started.")
         config = load_config(f"{self.path}/{_CONFIG}")
-        origin = Path(json.loads(self._store.read(_ORIGIN))["working_directory"])
+        recorded = json.loads(self._store.read(_ORIGIN))
+        keep_row_versions(config, config, recorded)
+        origin = Path(recorded["working_directory"])
         for spec in config.corpus_specs:
             spec.path = [_resolve(given, origin) for given in spec.paths]
         config.model.name = _resolve(config.model.name, origin)

@@ -10,21 +10,24 @@ import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from toy_corpora import PAIRS, QA, RECORDS, corpus, numbered, write_lines
+from toy_corpora import PAIRS, QA, RECORDS, TOKENIZER, corpus, numbered, write_lines
 
 import ds_pipeline_data as dpd
 import ds_pipeline_data.corpus
 from ds_pipeline_data.corpus import (
     CorpusSpec,
 )
-from ds_pipeline_data.corpus.entries import entries
 from ds_pipeline_data.corpus.formats import decoding
 from ds_pipeline_data.corpus.inputs import find_inputs
+from ds_pipeline_data.corpus.omissions import Omissions
+from ds_pipeline_data.corpus.row_rules import rules_for
 
 
 def read(path, **settings):
     spec = CorpusSpec(str(path), **settings)
-    return [entry.values for one in find_inputs(spec) for entry in entries(one.read(), spec)]
+    rules = rules_for(spec, TOKENIZER)
+    found = [entry for one in find_inputs(spec) for entry in rules.entries(one.records(spec), Omissions(False))]
+    return [list(entry.content) if spec.has_answers else [entry.content.text] for entry in found]
 
 
 def as_csv(delimiter=","):

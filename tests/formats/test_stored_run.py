@@ -7,6 +7,9 @@ import pytest
 import stored_cases as cases
 from harness import launch
 
+from ds_pipeline_data.train.job import Job
+from ds_pipeline_data.train.run_folder import RunFolder
+
 FOLDER = cases.STORED / "format-1"
 EXPECTED = cases.read_json(FOLDER / "run" / "expected.json")
 
@@ -60,12 +63,24 @@ def test_the_stored_run_resumes_without_preparing_its_data_again(folder):
     assert prepared_folders(folder / "cache") == prepared
 
 
+def contents_by_file_name(cache):
+    return sorted((path.partition("/")[2], content) for path, content in cases.prepared_files(cache).items())
+
+
 def test_a_fresh_run_prepares_the_same_files_and_gives_the_stored_steps(folder):
     shutil.rmtree(folder / "cache")
     ranks = launch(2, cases.run_yaml, folder, "mixed.yaml", "output_dir=fresh").results
 
-    assert cases.prepared_files(folder / "cache") == cases.prepared_files(FOLDER / "run" / "cache")
+    # The folders' names are those of the newest row version. Those of the first are tested below.
+    assert contents_by_file_name(folder / "cache") == contents_by_file_name(FOLDER / "run" / "cache")
     assert ranks[0]["rows"] == EXPECTED["rows"]
     assert_same_metrics(cases.run_metrics(folder / "fresh"), EXPECTED["metrics"])
     # The seeds of each rank's dropout.
     assert [rank["torch_seed"] for rank in ranks] == EXPECTED["torch_seeds"]
+
+
+def test_the_first_row_version_prepares_the_stored_folders_again(folder, monkeypatch):
+    shutil.rmtree(folder / "cache")
+    monkeypatch.chdir(folder)
+    assert Job(RunFolder("mixed").config()).corpora
+    assert cases.prepared_files(folder / "cache") == cases.prepared_files(FOLDER / "run" / "cache")

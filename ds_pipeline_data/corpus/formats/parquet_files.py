@@ -1,17 +1,17 @@
 """Parquet files, in which each row of the table is a record."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from ...errors import DataError
-from .record import Record
+from .record import Columns, Record
 
 _BUFFER_BYTES = 2**20
 _RECORDS_PER_BATCH = 256
 
 
-def read_parquet(path: Path, columns: Sequence[str]) -> Iterator[Record]:
+def read_parquet(path: Path, columns: Columns) -> Iterator[Record]:
     """The file's records, with only `columns` if it has them all."""
     import pyarrow
     import pyarrow.parquet
@@ -20,7 +20,10 @@ def read_parquet(path: Path, columns: Sequence[str]) -> Iterator[Record]:
         # With a buffer and no reading ahead, memory doesn't grow with the size of a row group.
         with pyarrow.parquet.ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
             # With a column missing, all are read, so that the error can list them.
-            wanted = columns if set(columns) <= set(file.schema_arrow.names) else None
+            names = file.schema_arrow.names
+            wanted = None
+            if columns.optional is not None and set(columns.required) <= set(names):
+                wanted = [name for name in names if name in columns.required + columns.optional]
             batches = file.iter_batches(_RECORDS_PER_BATCH, columns=wanted)
             table = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
             for number, fields in enumerate(table, 1):

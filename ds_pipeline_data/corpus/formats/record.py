@@ -1,6 +1,15 @@
-"""What every format's parser yields."""
+"""What every format's parser is asked for, and what it yields."""
 
 from typing import Any, NamedTuple
+
+
+class Columns(NamedTuple):
+    """The columns that are wanted. A parser may give more."""
+
+    # A CSV file's header is the line that has these.
+    required: tuple[str, ...]
+    # Others to give where the file has them. None for all.
+    optional: tuple[str, ...] | None = None
 
 
 class Record(NamedTuple):
@@ -13,3 +22,8 @@ class Record(NamedTuple):
     # A long document comes as several records, of which only the first begins it and only the last ends it.
     begins_document: bool = True
     ends_document: bool = True
+    # For such a piece: some of the document's text on either side of it.
+    before: str = ""
+    after: str = ""
+    # Why it can't be parsed, with a remedy, where the records after it can. Then it has no fields.
+    error: str | None = None

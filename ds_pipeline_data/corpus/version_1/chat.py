@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..errors import DataError
+from ...errors import DataError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast

@@ -1,0 +1,68 @@
+"""Counting what is left out of a corpus or cut, and remembering where."""
+
+from dataclasses import dataclass, field
+
+from ..errors import DataError
+
+MOST_PLACES = 10
+
+
+@dataclass
+class Tally:
+    """How many records something happened to, and the first few of them.
+
+    Attributes:
+        count: All of them.
+        places: The file and line of up to ten, each with its cause where there are several causes.
+    """
+
+    count: int = 0
+    places: list[str] = field(default_factory=list)
+
+    def add(self, place: str) -> None:
+        """Count one more."""
+        self.count += 1
+        if len(self.places) < MOST_PLACES:
+            self.places.append(place)
+
+    def include(self, count: int, places: list[str]) -> None:
+        """Count several more, of which these are the first."""
+        self.count += count
+        self.places = (self.places + places)[:MOST_PLACES]
+
+    @property
+    def where(self) -> str:
+        """The end of a sentence about them, with a line for each place."""
+        if not self.places:
+            return "."
+        more = [f"and {self.count - len(self.places):,} more"] if self.count > len(self.places) else []
+        return ":" + "".join(f"\n  {line}" for line in self.places + more)
+
+
+@dataclass
+class Omissions:
+    """The records that have been passed over while reading. Unless `skips_bad`, a bad one raises."""
+
+    skips_bad: bool
+    bad: Tally = field(default_factory=Tally)
+    blank: Tally = field(default_factory=Tally)
+
+    def found_bad(self, location: str, cause: str) -> None:
+        """Count a record that can't be made an example, or raise `DataError` for it."""
+        place = f"{location}: {cause}"
+        if not self.skips_bad:
+            raise bad_record_error(place)
+        self.bad.add(place)
+
+
+def bad_record_error(place: str) -> DataError:
+    """The error for a bad record, given its place with the cause."""
+    return DataError(f"{place} To leave out such records and have them counted, set `on_bad: skip`.")
+
+
+def long_example_error(place: str, tokens: int, length: int) -> DataError:
+    """The error for an example that doesn't fit a row."""
+    return DataError(
+        f"{place}: this example has {tokens:,} tokens, and a row has {length:,}. Use longer rows, or set `on_long` to "
+        "cut or skip."
+    )

@@ -1,0 +1,74 @@
+"""Fitting a stream's examples to its rows, and telling of what is cut and dropped as it happens."""
+
+from ..log import log
+from .entries import Entry
+from .examples import Example
+from .omissions import Omissions, long_example_error
+from .report import CorpusReport
+from .spec import ROW_VERSION, CorpusSpec
+
+
+class StreamReport:
+    """The first losses of each kind are logged at once, as an epoch may never end, and the totals when one does.
+
+    Attributes:
+        omissions: For reading the records.
+        totals: Of all that has been read.
+    """
+
+    def __init__(self, spec: CorpusSpec, length: int) -> None:
+        self._spec = spec
+        self._length = length
+        self.omissions = Omissions(skips_bad=spec.on_bad == "skip")
+        self.totals = CorpusReport(spec.row_version or ROW_VERSION, bad=self.omissions.bad, blank=self.omissions.blank)
+        self._causes_logged = 0
+
+    def kept(self, window: list[Entry], examples: list[Example]) -> list[Example]:
+        """What goes into rows of a window's examples."""
+        cut_before = self.totals.cut.count
+        fitted = [self._fitted(example, entry.location) for entry, example in zip(window, examples, strict=True)]
+        kept = [example for example in fitted if example is not None]
+        self.totals.trained_tokens = (self.totals.trained_tokens or 0) + sum(each.trained_tokens for each in kept)
+        cut = self.totals.cut
+        if cut.count and not cut_before:
+            log.warning(
+                "%d of %d examples in a window of %s are cut to %d tokens%s",
+                *(cut.count, len(examples), self._spec.path, self._length, cut.where),
+            )
+        if len(self.totals.what_is_dropped()) > self._causes_logged:
+            self._log_dropped()
+        return kept
+
+    def end_epoch(self) -> None:
+        """Log the totals."""
+        cut = self.totals.cut.count
+        if cut:
+            log.warning("%d examples of %s have been cut to %d tokens.", cut, self._spec.path, self._length)
+        self._log_dropped()
+
+    def _log_dropped(self) -> None:
+        sentences = self.totals.what_is_dropped()
+        self._causes_logged = len(sentences)
+        for sentence in sentences:
+            log.warning("So far in %s, %s", self._spec.path, sentence)
+
+    def _fitted(self, example: Example, place: str) -> Example | None:
+        """An example as it goes into a row, or None if it is dropped."""
+        if self._spec.how_packed == "concatenate":
+            return example
+        if not len(example.tokens):
+            return None
+        excess = len(example.tokens) - self._length
+        if excess > 0 and self._spec.on_long == "raise":
+            raise long_example_error(place, len(example.tokens), self._length)
+        if excess > 0 and self._spec.on_long == "skip":
+            self.totals.too_long.add(place)
+            return None
+        example = example.truncated(self._length)
+        if example.targets is not None and not example.trained_tokens and self.totals.row_version != 1:
+            self.totals.untrained.add(place)
+            return None
+        if excess > 0:
+            self.totals.cut.add(place)
+            self.totals.cut_tokens += excess
+        return example
