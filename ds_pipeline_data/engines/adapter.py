@@ -1,6 +1,5 @@
 """`Engine`, over DeepSpeed's pipeline engine."""
 
-import copy
 import dataclasses
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -13,13 +12,13 @@ import torch
 from ..errors import DataError
 from ..ranks.layout import Layout
 from ..ranks.team import Team
-from . import upstream
+from . import forward_only, upstream
 from .accelerator import capture_generators, restore_generators
 from .failed_step import discard_failed_step
 from .mending import mend
 from .model import DeepSpeedModel
 from .optimizer import DeepSpeedOptimizer
-from .protocol import Engine, Scheduler, StageModel, StageOptimizer, StateWriter
+from .protocol import Engine, OutputObserver, Scheduler, StageModel, StageOptimizer, StateWriter
 from .records import Counters, LoadOptions
 from .refusals import check_parameter_groups
 from .saving import save_engine
@@ -114,6 +113,10 @@ class DeepSpeedAdapter:
     def has_batch_fn(self) -> bool:
         return self._engine.batch_fn is not None
 
+    @property
+    def has_loss_fn(self) -> bool:
+        return self._engine.module.loss_fn is not None
+
     def batch_fn_probe(self) -> Callable[[], bool]:
         reference = weakref.ref(self._engine)
 
@@ -139,6 +142,10 @@ class DeepSpeedAdapter:
 
     # Evaluation
 
+    @property
+    def evaluates_whole_steps(self) -> bool:
+        return forward_only.has_own_eval_batch(self._engine)
+
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         engine = self._engine
@@ -146,6 +153,7 @@ class DeepSpeedAdapter:
         training_modes = {module: module.training for module in engine.module.modules()}
         forward_passes = engine.module.micro_offset
         micro_batches = engine.micro_batches
+        training_iterator = engine.data_iterator
         monitor_was_on = engine.monitor.enabled
         # With a monitor on, eval_batch can't return the loss of each micro-batch.
         engine.monitor.enabled = False
@@ -154,28 +162,15 @@ class DeepSpeedAdapter:
         finally:
             engine.monitor.enabled = monitor_was_on
             engine.micro_batches = micro_batches
+            engine.data_iterator = training_iterator
             engine.module.micro_offset = forward_passes
             for module, training in training_modes.items():
                 module.training = training
             self.reset_activation_shapes()
             restore_generators(generators)
 
-    def micro_batch_losses(self, pairs: list[Any], count: int) -> list[Any]:
-        if count == 0:
-            upstream.sit_out_evaluation()
-            return []
-        scheduled = count
-        if upstream.is_dual_pipe(self._engine):
-            # Its schedule has a least length, which is filled with copies whose losses are dropped.
-            scheduled = max(count, 2 * self._layout.stages)
-            if pairs:
-                pairs = pairs + [copy.deepcopy(pairs[0]) for _ in range(scheduled - count)]
-            # Its buffers go by the engine's count, which `evaluating` puts back.
-            self._engine.micro_batches = scheduled
-        losses = self._engine.eval_batch(iter(pairs), reduce_output=None, bcast_loss=False, num_micro_batches=scheduled)
-        if losses is None:
-            return []
-        return list(losses)[:count]
+    def micro_batch_losses(self, pairs: list[Any], count: int, observe: OutputObserver) -> list[Any]:
+        return forward_only.micro_batch_losses(self._engine, self._layout, pairs, count, observe)
 
     # What a checkpoint holds
 

@@ -11,6 +11,9 @@ from ..ranks.layout import Layout
 from ..ranks.team import Team
 from .records import Counters, LoadOptions, OptimizerLayout, Weight
 
+# Is given the last layer's outputs for a micro-batch, and its labels as the engine holds them.
+OutputObserver = Callable[[Any, Any], None]
+
 
 class StateWriter(Protocol):
     """Takes the engine's files as it saves."""
@@ -147,6 +150,10 @@ class Engine(Protocol):
     def has_batch_fn(self) -> bool:
         """Whether the user has given the engine a function that makes `(inputs, labels)` of each batch."""
 
+    @property
+    def has_loss_fn(self) -> bool:
+        """Whether this rank's module has a loss function. Without one, the last layer's output is the loss."""
+
     def batch_fn_probe(self) -> Callable[[], bool]:
         """A function that tells `has_batch_fn` without keeping the engine, and so the model, alive."""
 
@@ -166,18 +173,24 @@ class Engine(Protocol):
 
     # Evaluation
 
+    @property
+    def evaluates_whole_steps(self) -> bool:
+        """Whether every replica must give each `micro_batch_losses` from 1 to `micro_batches` micro-batches."""
+
     def evaluating(self) -> AbstractContextManager[None]:
         """A context in which to call `micro_batch_losses`. After it, training goes on as if it hadn't been."""
 
-    def micro_batch_losses(self, pairs: list[Any], count: int) -> list[Any]:
+    def micro_batch_losses(self, pairs: list[Any], count: int, observe: OutputObserver) -> list[Any]:
         """Run micro-batches forward. Every rank of the job makes the same number of calls, inside `evaluating`.
 
         Args:
             pairs: The `(inputs, labels)` of each micro-batch; empty on a rank that takes no data.
             count: Their number, the same throughout a pipeline. It may differ between replicas, and be 0.
+            observe: Is called for each, in order, on the ranks that compute the loss. It must not raise.
 
         Returns:
-            On the ranks that compute the loss, what the loss function gave for each. Elsewhere, an empty list.
+            On the ranks that compute the loss, that of each micro-batch; of several results, the first. It is an empty
+            list elsewhere, and if a subclass of the engine computes more or fewer losses than it takes micro-batches.
         """
 
     # What a checkpoint holds

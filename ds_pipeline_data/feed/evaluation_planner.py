@@ -1,6 +1,7 @@
 """A reader's part in an evaluation: finite sources through the step builder, cut into calls of the engine."""
 
 import itertools
+import math
 import operator
 from collections import deque
 from dataclasses import dataclass, field, replace
@@ -30,6 +31,8 @@ class EngineCall(NamedTuple):
 
     micro_batches: int
     new_shapes: bool = False
+    # Whether it is made only because other replicas make one, on a micro-batch whose results are dropped.
+    is_filler: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class EvaluationStep:
     calls: list[EngineCall] = field(default_factory=list)
     # What each micro-batch's loss is to be multiplied by.
     weights: list[float] = field(default_factory=list)
+    # For each micro-batch: whether its labels are one tensor of the user's, put in a tuple with our scale.
+    lone_labels: list[bool] = field(default_factory=list)
     # In this step, of all replicas.
     all_rows: int = 0
     is_last: bool = False
@@ -52,10 +57,12 @@ class _Outlook(NamedTuple):
     calls: int
     rows: int
     source_has_ended: bool
+    some_replica_is_idle: bool
 
     def plus(self, other: "_Outlook") -> "_Outlook":
         has_ended = self.source_has_ended and other.source_has_ended
-        return _Outlook(max(self.calls, other.calls), self.rows + other.rows, has_ended)
+        is_idle = self.some_replica_is_idle or other.some_replica_is_idle
+        return _Outlook(max(self.calls, other.calls), self.rows + other.rows, has_ended, is_idle)
 
 
 class _Claim(NamedTuple):
@@ -69,10 +76,19 @@ class _Claim(NamedTuple):
 
 
 class EvaluationPlanner:
-    """Reads `sources` one after another, up to `limit` rows. `rows` and `loss_terms` count this reader's so far."""
+    """Reads `sources` one after another, up to `limit` rows. `rows` and `loss_terms` count this reader's so far.
+
+    With `adds_scale`, the labels end with a loss scale of 1, so that the loss function returns the sum of its terms.
+    """
 
     def __init__(
-        self, sources: list[OpenSource], options: Options, engine: Engine, seed: int, limit: int | None
+        self,
+        sources: list[OpenSource],
+        options: Options,
+        engine: Engine,
+        seed: int,
+        limit: int | None,
+        adds_scale: bool,
     ) -> None:
         self.rows = 0
         self.loss_terms = 0.0
@@ -82,8 +98,14 @@ class EvaluationPlanner:
         self._seed = seed
         self._rows_left = limit
         self._counts_terms = options.loss_terms is not None
+        self._adds_scale = adds_scale
         self._builder = StepBuilder(options, self._team)
         self._micro_batches = max(engine.micro_batches, _LEAST_MICRO_BATCHES)
+        # The most micro-batches in one call, if the engine has such a limit.
+        self._call_size: int | None = None
+        if engine.evaluates_whole_steps:
+            self._call_size = engine.micro_batches
+            self._micro_batches = math.ceil(self._micro_batches / self._call_size) * self._call_size
         self._source_is_started = False
         # Those that the engine's buffers are sized for; None at first, when they are training's.
         self._shapes: list[TensorShape] | None = None
@@ -106,23 +128,42 @@ class EvaluationPlanner:
         rows = [count for item in draft.items for count in _rows_of(item)]
         self.rows += sum(rows)
         self.loss_terms += sum(built.loss_terms)
-        weights = [float(count) for count in rows]
-        scale = None
-        if self._counts_terms:
-            # With a scale of 1, the loss function returns the sum of its terms.
-            scale = torch.tensor(1.0, device="cpu")
-            weights = [float(terms > 0) for terms in built.loss_terms]
 
         calls = self._calls_for(built.batches)
-        outlook = self._team.among_readers(_Outlook(len(calls), sum(rows), rounds[-1].is_last), _Outlook.plus)
+        own_outlook = _Outlook(len(calls), sum(rows), rounds[-1].is_last, some_replica_is_idle=not calls)
+        outlook = self._team.among_readers(own_outlook, _Outlook.plus)
+        fillers = self._fillers(built.batches, outlook.calls - len(calls), outlook)
+        calls += [self._calls_for([filler])[0]._replace(is_filler=True) for filler in fillers]
         calls += [EngineCall(0)] * (outlook.calls - len(calls))
         if outlook.source_has_ended:
             self._sources.popleft().look_ahead.close()
             self._source_is_started = False
         is_last = not self._sources or self._rows_left == 0
-        return EvaluationStep(calls, weights, outlook.rows, is_last), [
-            batch.for_engine(scale) for batch in built.batches
-        ]
+        lone_labels = [not batch.form.labels_as_tuple for batch in built.batches]
+        step = EvaluationStep(calls, self._weights(rows, built.loss_terms), lone_labels, outlook.rows, is_last)
+        scale = torch.tensor(1.0, device="cpu") if self._adds_scale else None
+        return step, [batch.for_engine(scale) for batch in built.batches + fillers]
+
+    def _weights(self, rows: list[int], loss_terms: list[float]) -> list[float]:
+        """What turns each micro-batch's loss into a sum."""
+        if self._adds_scale:
+            return [float(terms > 0) for terms in loss_terms]
+        if self._counts_terms:
+            return loss_terms
+        return [float(count) for count in rows]
+
+    def _fillers(self, batches: list[MicroBatch], count: int, outlook: _Outlook) -> list[MicroBatch]:
+        """Micro-batches for the calls that this replica has no rows for, if the engine can't sit those out."""
+        if self._call_size is None or not outlook.calls:
+            return []
+        filler = batches[-1] if batches else None
+        if outlook.some_replica_is_idle:
+            # A copy, since pickling a view would take along all that it is a view of.
+            offered = None if filler is None else filler.map(torch.clone)
+            borrowed = self._team.among_readers(offered, lambda one, other: one or other)
+            filler = filler or borrowed
+        assert filler is not None, "some replica makes a call"
+        return [filler.map(torch.clone) for _ in range(count)]
 
     def _start(self, source: OpenSource, rounds_per_step: int) -> Fault | None:
         source.look_ahead.move_to(part_seed(self._seed, source.name) if source.name else self._seed, None)
@@ -154,8 +195,11 @@ class EvaluationPlanner:
     def _calls_for(self, batches: list[MicroBatch]) -> list[EngineCall]:
         calls = []
         for shapes, alike in itertools.groupby(batches, self._buffer_shapes):
-            calls.append(EngineCall(len(list(alike)), new_shapes=shapes != self._shapes))
-            self._shapes = shapes
+            count = len(list(alike))
+            call_size = self._call_size or count
+            for start in range(0, count, call_size):
+                calls.append(EngineCall(min(call_size, count - start), new_shapes=shapes != self._shapes))
+                self._shapes = shapes
         return calls
 
     def _buffer_shapes(self, batch: MicroBatch) -> list[TensorShape]:
