@@ -93,6 +93,27 @@ class ThinEngine(PipelineEngine):
         return {"loss": loss.item(), "perplexity": loss.exp().item()}
 
 
+class PenalisingEngine(PipelineEngine):
+    """Its `eval_batch` is DeepSpeed's, and its forward pass adds a penalty to the loss."""
+
+    def _forward(self, buffer_id):
+        self._exec_forward_pass(buffer_id)
+        if self.is_last_stage():
+            self.loss = self.loss + 100
+
+    _INSTRUCTION_MAP = {**PipelineEngine._INSTRUCTION_MAP, schedule.ForwardPass: _forward}  # noqa: RUF012
+
+
+class BareEngine(PipelineEngine):
+    """Its `eval_batch` takes nothing at all, and may go over the micro-batches more than once."""
+
+    passes = 1
+
+    def eval_batch(self):
+        pairs = list(self.data_iterator)
+        return [PipelineEngine.eval_batch(self, iter(pairs)) for _ in range(self.passes)]
+
+
 def subclassed_engine(kind, stages, layers, **module_options):
     """A step has 4 micro-batches of 2 rows, on any layout."""
     module = deepspeed.pipe.PipelineModule(layers, stages, **module_options)

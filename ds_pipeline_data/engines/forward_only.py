@@ -83,16 +83,16 @@ def _is_one_number(loss: Any) -> bool:
     return isinstance(loss, torch.Tensor) and loss.numel() == 1
 
 
-def _has_own_forward_pass(engine: Any) -> bool:
-    """Whether a subclass has replaced the forward pass of the ordinary schedules."""
+def _may_bypass_loss_fn(engine: Any) -> bool:
+    """Whether a subclass that runs the ordinary `ForwardPass` may take as its loss what no loss function returned."""
     if upstream.is_dual_pipe(engine) or not upstream.has_instructions(engine, "ForwardPass"):
         return False
-    return not upstream.is_stock_instruction(engine, "ForwardPass")
+    has_own_forward_pass = not upstream.is_stock_instruction(engine, "ForwardPass")
+    return has_own_forward_pass or (has_own_eval_batch(engine) and engine.module.loss_fn is None)
 
 
 def _recording(engine: Any, recorder: _Recorder) -> AbstractContextManager[None]:
-    if _has_own_forward_pass(engine):
-        # It needn't call the loss function, and may add to what that returns.
+    if _may_bypass_loss_fn(engine):
 
         def record(outputs: Any, labels: Any, loss: Any) -> None:
             recorder.show(outputs, labels)

@@ -103,6 +103,11 @@ def evaluate(
     if metrics is not None and not callable(metrics):
         raise DataError(f"metrics={metrics!r} isn't a function. Pass fn(outputs, labels) -> {{name: (sum, count)}}.")
     limit = optional_whole_number("max_samples", max_samples, 1)
+    if limit is not None and limit % chosen.group_rows:
+        raise DataError(
+            f"max_samples={limit} would part rows that belong together. Use a multiple of "
+            f"group_rows={chosen.group_rows}."
+        )
     adapted = adapt(engine)
     team = adapted.team()
     with team.call("evaluate()"):

@@ -7,7 +7,15 @@ import torch
 from harness import launch
 from torch import nn
 from torch.utils.data import DataLoader
-from toy_engines import ReportingEngine, ThinEngine, classifier, classify, subclassed_engine
+from toy_engines import (
+    BareEngine,
+    PenalisingEngine,
+    ReportingEngine,
+    ThinEngine,
+    classifier,
+    classify,
+    subclassed_engine,
+)
 from toys import WIDTH, error_of, sample
 
 import ds_pipeline_data as dpd
@@ -109,3 +117,28 @@ def test_an_engine_that_trains_on_another_iterator_is_told_to_take_ours(jobs):
         assert "engine.set_dataiterator(data)" in under_steps
         assert "restart" not in under_steps
         assert "engine.set_dataiterator(data)" in in_a_bare_loop
+
+
+def other_subclasses():
+    def evaluate(engine, **fields):
+        return dpd.evaluate(engine, held(5), **fields, metrics=rows_only)
+
+    def build(kind):
+        return subclassed_engine(kind, 2, classifier()[:-1], loss_fn=lambda outputs, labels: classify(outputs)[0])
+
+    bare = build(BareEngine)
+    bare.passes = 2
+    refusal = error_of(evaluate, bare, **FIELDS)
+    bare.passes = 1
+    found = [evaluate(build(PenalisingEngine), **FIELDS), evaluate(bare, **FIELDS)]
+    bare.set_batch_fn(lambda batch: ((batch["x"], batch["target"]), batch["row"]))
+    return refusal, [*found, evaluate(bare)]
+
+
+def test_evaluation_takes_the_loss_of_the_subclass_or_says_why_it_cannot():
+    batch = next(iter(DataLoader(rows(5), 5)))
+    loss = classify(nn.Sequential(*classifier()[:-1])((batch["x"], batch["target"])))[0].item()
+    for refusal, results in launch(4, other_subclasses).results:
+        assert "doesn't compute one loss for each micro-batch" in refusal
+        assert [result.loss for result in results] == pytest.approx([loss + 100, loss, loss], abs=1e-4)
+        assert [result.metrics for result in results] == [{"row": 2}] * 3

@@ -45,6 +45,7 @@ def sources(count):
         "dataset": (Rows(count), {}),
         "stream": (DataLoader(RowStream(range(count)), 3), {"sharded": False}),
         "whole steps": (DataLoader(Rows(count), 8), {"item": "step"}),
+        "steps of all replicas": (DataLoader(Rows(count), 7), {"item": "global_step"}),
         "limited": (DataLoader(Rows(99), 4), {"max_samples": count}),
     }
 
@@ -173,6 +174,22 @@ def test_loss_terms_where_the_last_layer_computes_the_loss():
         assert losses == pytest.approx(expected, abs=1e-5)
         assert "one number for a micro-batch" in vector
         assert loss_fn is nn.MSELoss
+
+
+def in_pairs():
+    def metrics(outputs, labels):
+        return {"pairs": (sum(first % 2 == 0 and second == first + 1 for first, second in labels[1].view(-1, 2)), 1)}
+
+    engine = make_engine(2, dynamic_shape=True)
+    options = {**FIELDS, "item": "global_step", "group_rows": 2, "metrics": metrics}
+    refusal = error_of(dpd.evaluate, engine, DataLoader(Rows(40), 6), **options, max_samples=9)
+    return refusal, dpd.evaluate(engine, DataLoader(Rows(40), 6), **options, max_samples=10)
+
+
+def test_max_samples_parts_no_rows_that_belong_together():
+    for refusal, result in launch(4, in_pairs).results:
+        assert "Use a multiple of group_rows=2" in refusal
+        assert (result.samples, result.metrics) == (10, {"pairs": 1})
 
 
 def documented():
