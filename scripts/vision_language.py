@@ -1,4 +1,6 @@
-"""A loader that gives (image, input_ids, labels, attention_mask), on a pipeline. Run it again and it resumes.
+"""A loader that gives (image, input_ids, labels, attention_mask), on a pipeline.
+
+Run it again and it resumes: on 1 or 2 replicas, with the same steps.
 
 deepspeed --num_gpus 2 scripts/vision_language.py --steps 20 --output runs/vision_language
 """
@@ -16,6 +18,8 @@ import ds_pipeline_data as dpd
 
 CAPTIONS = [b"red", b"a green one", b"this is blue"]
 WIDTH = 32
+# In a step, of all replicas together.
+MICRO_BATCHES = 2
 Tensors = tuple[torch.Tensor, ...]
 
 
@@ -40,7 +44,8 @@ def collate(samples: list[tuple[torch.Tensor, torch.Tensor]]) -> Tensors:
 class Embed(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.image, self.text = nn.Linear(3 * 16 * 16, WIDTH), nn.Embedding(256, WIDTH)
+        self.image = nn.Linear(3 * 16 * 16, WIDTH)
+        self.text = nn.Embedding(256, WIDTH)
 
     def forward(self, inputs: Tensors) -> Tensors:
         image, input_ids, attention_mask = inputs
@@ -50,7 +55,7 @@ class Embed(nn.Module):
 
 class Block(nn.TransformerEncoderLayer):
     def __init__(self) -> None:
-        super().__init__(WIDTH, 2, 2 * WIDTH, batch_first=True)
+        super().__init__(WIDTH, 2, 2 * WIDTH, dropout=0.0, batch_first=True)
 
     def forward(self, inputs: Tensors) -> Tensors:
         hidden, attention_mask = inputs
@@ -59,18 +64,24 @@ class Block(nn.TransformerEncoderLayer):
 
 
 def main(arguments: list[str] | None = None) -> list[float]:
+    """Returns the loss of each step that it took."""
     parser = argparse.ArgumentParser()
+    parser.add_argument("--stages", type=int, choices=(1, 2, 3), help="by default 2, or 1 on a single rank")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--output", default="runs/vision_language")
     given, _ = parser.parse_known_args(arguments)
     dpd.join_ranks()
     torch.manual_seed(0)
     layers = [Embed(), Block(), Block(), lambda inputs: inputs[0], nn.Linear(WIDTH, 256)]
-    module = PipelineModule(layers, min(2, torch.distributed.get_world_size()), loss_fn=dpd.causal_lm_loss)
-    config = {"train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 2}
-    engine = deepspeed.initialize(model=module, optimizer=torch.optim.AdamW(module.parameters(), 0.01), config=config)[
-        0
-    ]
+    ranks = torch.distributed.get_world_size()
+    stages = given.stages or min(2, ranks)
+    module = PipelineModule(layers, stages, loss_fn=dpd.causal_lm_loss)
+    config = {
+        "train_micro_batch_size_per_gpu": 4,
+        "gradient_accumulation_steps": max(1, MICRO_BATCHES * stages // ranks),
+    }
+    optimizer = torch.optim.AdamW(module.parameters(), 0.01)
+    engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=config)
 
     loader = DataLoader(Swatches(), batch_size=4, shuffle=True, collate_fn=collate, num_workers=1)
     fields = {"inputs": (0, 1, 3), "labels": 2, "pad": {1: 0, 2: -100, 3: 0}, "loss_terms": dpd.causal_lm_terms}
