@@ -24,6 +24,7 @@ class StepShape:
     group_rows: int
     # Whether micro-batches may have other sizes than `micro_batch_size`.
     any_rows: bool
+    replicas: int
 
     def cut_for_training(self, rows: int, readers: int) -> list[int]:
         """Into the step's micro-batches, which differ by one group at most."""
@@ -50,8 +51,8 @@ class StepShape:
         """Into as many as it takes, none larger than in training."""
         groups = self._groups_in(rows)
         most_groups = max(1, self.micro_batch_size // self.group_rows)
-        if self.any_rows:
-            most_groups = max(1, min(most_groups, math.ceil(groups / self.micro_batches)))
+        if self.any_rows and rows != self.micro_batch_size * self.micro_batches:
+            most_groups = max(1, math.ceil(groups / (self.micro_batches * self.replicas)))
         size = most_groups * self.group_rows
         return [min(size, rows - start) for start in range(0, rows, size)]
 

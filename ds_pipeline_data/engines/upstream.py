@@ -73,6 +73,24 @@ def follow_instruction(engine: Any, name: str, work: Callable[[Any], None]) -> N
     replace_instruction(engine, name, carry_out_and_work)
 
 
+@contextmanager
+def following_forward_passes(engine: Any, work: Callable[[Any, Any, Any], None]) -> Iterator[None]:
+    """For the length of the context, have a last stage call `work(outputs, labels, loss)` after each forward pass."""
+    instructions = engine._INSTRUCTION_MAP
+    forward = instructions[_instruction("ForwardPass")]
+
+    def forward_and_work(running_engine: Any, buffer_id: int, **arguments: Any) -> None:
+        forward(running_engine, buffer_id=buffer_id, **arguments)
+        buffers = running_engine.pipe_buffers
+        work(buffers["outputs"][buffer_id], buffers["labels"][buffer_id], running_engine.loss)
+
+    replace_instruction(engine, "ForwardPass", forward_and_work)
+    try:
+        yield
+    finally:
+        engine._INSTRUCTION_MAP = instructions
+
+
 # Activation checkpointing, which DeepSpeed turns on or off for each block of consecutive layers
 
 

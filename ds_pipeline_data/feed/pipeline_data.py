@@ -13,6 +13,7 @@ from ..checkpoint.loading import open_checkpoint
 from ..checkpoint.saving import SaveOptions, Saver
 from ..engines.accelerator import accelerator_with_streams
 from ..engines.adapter import adapt
+from ..engines.refusals import check_takes_loss_scale
 from ..errors import DataError, SaveError
 from ..log import log
 from ..ranks import timeouts
@@ -52,6 +53,8 @@ class PipelineData:
         self._layout = self._team.layout
         with self._team.call("wrap()"):
             self._engine.prepare_for_training()
+            if options.loss_terms is not None:
+                check_takes_loss_scale(self._engine)
             opening = open_on_all_ranks(source, self._engine, options, Reader.open_for_training)
         self._read_time = ReadTime.of(options.stall_timeout, self._engine.micro_batches)
         timeouts.extend_by(self._read_time.in_bare_loop)

@@ -11,6 +11,10 @@ from ..state.records import SourceState
 from ..state.run import DataState, RunState, SkippedSample, SkippedSteps
 from .look_ahead import LookAhead, Position
 
+_GIVE_IT_THE_DATA = (
+    "call engine.train_batch(data_iter=data), or engine.set_dataiterator(data) before the loop, and start the job again"
+)
+
 
 @dataclass
 class _StepInFlight:
@@ -46,6 +50,8 @@ class Progress:
         self.is_checked = False
         # Whether a step has been planned from here, after which the engine must keep pace.
         self._is_bound = False
+        # Whether a step has been read for the engine, which has taken none of it.
+        self._is_offered = False
         self._in_flight: _StepInFlight | None = None
         self._size_in_history: StepSize | None = None
         self.move_to(self.run, None, is_loaded=False)
@@ -90,6 +96,11 @@ class Progress:
         expected = run.engine_step
         if engine_steps == expected:
             return run.engine_lag
+        if self._is_offered and engine_steps == expected + 1:
+            raise ResumeError(
+                f"the engine took step {engine_steps} without asking this data for a micro-batch, so it has trained "
+                f"on another iterator. To give it this one, {_GIVE_IT_THE_DATA}."
+            )
         if self._is_bound:
             raise ResumeError(
                 f"the engine is at step {engine_steps}, but the data is at step {expected}: the engine was loaded, or "
@@ -100,12 +111,13 @@ class Progress:
             raise ResumeError(
                 f"the engine is at step {engine_steps}, but no data state was loaded, so the first rows would be "
                 "trained on again. Use data.load_checkpoint() or data.load_state_dict(); or call data.restart() to "
-                "begin afresh."
+                f"begin afresh. If the engine took those steps just now, it has another iterator: {_GIVE_IT_THE_DATA}."
             )
         if engine_steps:
             raise ResumeError(
                 f"the engine is at step {engine_steps}, but the data state was saved at step {expected}. Load both "
-                "from one checkpoint, or begin the data afresh with data.restart()."
+                "from one checkpoint, or begin the data afresh with data.restart(). If the engine has trained since "
+                f"they were loaded, it has another iterator: {_GIVE_IT_THE_DATA}."
             )
         return run.step
 
@@ -159,6 +171,7 @@ class Progress:
 
     def _move_source_to(self, source: SourceState | None) -> None:
         self._in_flight = None
+        self._is_offered = False
         self._look_ahead.move_to(self.run.seed, source)
         if source is None:
             # That reads nothing, and from then on there is a state to be had.
@@ -237,6 +250,7 @@ class Progress:
         if size != self._size_in_history:
             self.run = self.run.with_history(rounds[0].state(), size)
             self._size_in_history = size
+        self._is_offered = True
         return rounds
 
     def first_round(self) -> Span:
@@ -260,6 +274,7 @@ class Progress:
         With `read_ahead`, as many items of the following step are read now, so that reading is spread among the
         engine's work.
         """
+        self._is_offered = False
         if self._in_flight is None:
             self._in_flight = _StepInFlight(self._look_ahead.position(), self._micro_batches, skipped_samples)
             self._look_ahead.drop(self.rounds_per_step)

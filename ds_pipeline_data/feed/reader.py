@@ -65,7 +65,7 @@ class Reader:
         self.pin_memory = detected.pin_memory if options.pin_memory is None else options.pin_memory
         self.item_size = _item_size(options, sizes, layout.replicas)
         self._step_shape = StepShape(
-            sizes.micro_batch_size, sizes.micro_batches, options.group_rows, sizes.dynamic_shape
+            sizes.micro_batch_size, sizes.micro_batches, options.group_rows, sizes.dynamic_shape, layout.replicas
         )
         self._spec = detected.spec
         self._context = ReadContext(

@@ -34,6 +34,7 @@ def test_only_these_pages_have_examples():
     assert {path.name for path in PAGES if examples(path.name)} == {
         "README.md",
         "api.md",
+        "evaluation.md",
         "sources.md",
         "tutorial.md",
         "adding-a-source.md",
