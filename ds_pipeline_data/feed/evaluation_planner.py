@@ -222,8 +222,17 @@ def _first_rows(item: Item, most: int) -> Item:
     for batch, rows in zip(item.batches, _rows_of(item), strict=True):
         try:
             if rows_left:
-                batches.append(batch if rows <= rows_left else batch.rows(0, min(rows_left, batch.row_count())))
+                batches.append(batch if rows <= rows_left else _first_samples(batch, rows, rows_left))
         except DataError as error:
             return replace(item, batches=[], error=explain(error))
         rows_left -= min(rows, rows_left)
     return replace(item, batches=batches, samples=None if item.samples is None else most)
+
+
+def _first_samples(batch: MicroBatch, samples: int, most: int) -> MicroBatch:
+    if batch.row_count() != samples:
+        raise DataError(
+            f"max_samples ends inside a batch whose {samples} samples were made into {batch.row_count()} rows, and "
+            "those can't be told apart. Make it a multiple of the loader's batch size."
+        )
+    return batch.rows(0, most)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from simulation import Readers, rehearse, rows_of
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, default_collate
-from toys import FIELDS, Block, Rows, RowStream, adamw, make_engine, sample
+from toys import FIELDS, Block, Rows, RowStream, adamw, error_of, make_engine, sample
 
 import ds_pipeline_data as dpd
 
@@ -232,6 +232,18 @@ def uneven_job(stages, folder, stop):
         data.save_checkpoint(folder)
         result = dpd.evaluate(engine, ready_made(SIZES), **options)
         return found, data.steps_per_epoch, result
+
+
+def evaluated_up_to(limits):
+    engine = make_engine(1, loss_fn=lambda output, labels: output.mean(), layers=[nn.Linear(18, 1)])
+    loader = DataLoader(Rows(24), 6, collate_fn=into_two_rows)
+    return [error_of(dpd.evaluate, engine, loader, inputs="x", labels="y", max_samples=limit) for limit in limits]
+
+
+def test_max_samples_is_not_miscounted_inside_a_packed_batch():
+    inside, at_its_end = launch(1, evaluated_up_to, [7, 12]).results[0]
+    assert "a multiple of the loader's batch size" in inside
+    assert at_its_end is None
 
 
 def test_uneven_steps_train_like_plain_torch_across_a_change_of_layout(tmp_path):
