@@ -251,7 +251,7 @@ def choose_checkpoint(
         if checkpoint.is_newer or not checkpoint.is_ours:
             raise ResumeError(
                 f"{checkpoint.path} can't be loaded: {problem}. To go on from a checkpoint of DeepSpeed's alone, use "
-                "engine.load_checkpoint, and then data.load_state_dict or data.restart."
+                "engine.load_checkpoint, and then data.adopt, data.load_state_dict or data.restart."
             )
     trouble = f"the latest checkpoint, {latest}, can't be loaded: {problem}"
     return _fall_back(root, checkpoint, list(by_tag.values()), problem_of, trouble)

@@ -42,17 +42,25 @@ class SavedWeight:
 
 @dataclass(frozen=True)
 class OptimizerShare:
-    """What one replica saved of a stage's optimizer: the file, and the stretches of parameters that it has."""
+    """What one replica saved of a stage's optimizer.
+
+    Attributes:
+        file: The file that it is in.
+        fragments: The stretches of parameters that it has.
+        dtypes: That of each slot. Empty where they weren't recorded.
+    """
 
     file: str
     fragments: list[Fragment]
+    dtypes: list[str]
 
     def to_json(self) -> dict[str, Any]:
-        return {"file": self.file, "pieces": [list(fragment) for fragment in self.fragments]}
+        return {"file": self.file, "pieces": [list(fragment) for fragment in self.fragments], "dtypes": self.dtypes}
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "OptimizerShare":
-        return OptimizerShare(stored["file"], [Fragment(*fields) for fields in stored["pieces"]])
+        fragments = [Fragment(*fields) for fields in stored["pieces"]]
+        return OptimizerShare(stored["file"], fragments, stored.get("dtypes", []))
 
 
 @dataclass(frozen=True)

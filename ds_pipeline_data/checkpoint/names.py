@@ -40,6 +40,11 @@ def generators_file(*, replica: int, member: int) -> str:
     return f"{OURS}/generators-{replica}.{member}.json"
 
 
+def optimizer_attributes_file(*, stage: int, tensor_rank: int, replica: int) -> str:
+    """The state that one rank's optimizer keeps outside its `state_dict`."""
+    return f"{OURS}/optimizer-{stage}.{tensor_rank}.{replica}.json"
+
+
 def extra_weights_file(*, stage: int, tensor_rank: int) -> str:
     """The tensors that DeepSpeed leaves out of its own files."""
     return f"{OURS}/weights-{stage}.{tensor_rank}.safetensors"

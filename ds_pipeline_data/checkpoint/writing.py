@@ -108,7 +108,13 @@ def write_rank_files(
         stage = _describe_stage(engine, weights, optimizer)
     share = None
     if optimizer is not None and (optimizer.flat or layout.replica == 0):
-        share = OptimizerShare(optimizer.file, optimizer.fragments)
+        share = OptimizerShare(optimizer.file, optimizer.fragments, [str(slot.dtype) for slot in optimizer.slots])
+    attributes = {} if engine.optimizer is None else engine.optimizer.attributes()
+    if attributes:
+        file = names.optimizer_attributes_file(
+            stage=layout.stage, tensor_rank=layout.tensor_rank, replica=layout.replica
+        )
+        writer.write_bytes(file, compact_json(encode(attributes)))
 
     generators_file = names.generators_file(replica=layout.replica, member=layout.member)
     writer.write_bytes(generators_file, compact_json(encode(capture_generators())))

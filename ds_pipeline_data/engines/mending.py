@@ -12,6 +12,7 @@ from ..log import log
 from ..ranks.layout import Layout
 from . import upstream
 from .fp16 import mend_fp16
+from .optimizer_attributes import note_first_values
 from .ties import keep_copies_equal, unequal_copies
 
 _mended: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -22,6 +23,7 @@ def mend(deepspeed_engine: Any, layout: Layout) -> None:
     if deepspeed_engine in _mended or deepspeed_engine.optimizer is None:
         return
     _mended.add(deepspeed_engine)
+    note_first_values(deepspeed_engine.basic_optimizer)
     if layout.replica == 0:
         _warn_of_unequal_copies(deepspeed_engine.module, layout)
     if upstream.has_instructions(deepspeed_engine, "ForwardPass", "BackwardPass", "ReduceTiedGrads", "OptimizerStep"):

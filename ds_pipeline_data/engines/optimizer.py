@@ -1,10 +1,12 @@
 """`StageOptimizer`, over the optimizer of a DeepSpeed engine."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from . import upstream
+from .optimizer_attributes import load_attributes, state_attributes
 from .records import Fragment, OptimizerLayout
 
 # The attributes of a loss scaler that change in training. A static scaler has only the first.
@@ -76,8 +78,14 @@ class DeepSpeedOptimizer:
     def _plain_layout(self, names: _Names) -> OptimizerLayout | None:
         """Each parameter is a slot."""
         groups = [group["params"] for group in self._outer.param_groups]
+        file = upstream.stage_file(self._engine)
+        is_frozen = not any(parameter.requires_grad for parameter in names)
+        if not any(parameter in names for group in groups for parameter in group) and is_frozen:
+            # A placeholder, perhaps with a dummy parameter, since the engine needs an optimizer on every stage.
+            return OptimizerLayout(self._outer, flat=False, groups=[], fragments=[], file=file)
         group_names = _named(groups, names)
-        if group_names is None:
+        # A wrapper of several optimizers has a state dict of its own making.
+        if group_names is None or not {"state", "param_groups"} <= self._outer.state_dict().keys():
             return None
         fragments: list[Fragment] = []
         for group in groups:
@@ -86,8 +94,13 @@ class DeepSpeedOptimizer:
                 fragments.append(
                     Fragment(names[parameter], slot, start_in_parameter=0, start_in_slot=0, size=parameter.numel())
                 )
-        file = upstream.stage_file(self._engine)
         return OptimizerLayout(self._outer, flat=False, groups=group_names, fragments=fragments, file=file)
+
+    def attributes(self) -> dict[str, Any]:
+        return state_attributes(self._engine.basic_optimizer)
+
+    def load_attributes(self, saved: Mapping[str, Any]) -> None:
+        load_attributes(self._engine.basic_optimizer, saved, self._engine.device)
 
     def refresh_masters(self) -> None:
         if hasattr(self._outer, "refresh_fp32_params"):

@@ -72,7 +72,7 @@ class OptimizerLayout:
     Attributes:
         torch_optimizer: The optimizer inside any wrapper of the engine's.
         flat: Whether each slot is this replica's part of a group's flat masters.
-        groups: The names of the parameters in each group.
+        groups: The names of the parameters in each group. A placeholder, on a stage with nothing to train, has none.
         fragments: The stretches of parameters that lie in this rank's slots.
         file: The file of a checkpoint to which the engine saves this optimizer.
     """

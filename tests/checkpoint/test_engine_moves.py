@@ -218,7 +218,8 @@ def refusals(folder):
     )
     return expected, {
         "factored, same layout": attempt("factored", 2, optimizer=adafactor),
-        "factored, moved": attempt("factored", 1, optimizer=adafactor),
+        "factored, moved": attempt("factored", 1, optimizer=adafactor, per_step=1),
+        "factored, cut up": attempt("factored", 2, optimizer=adafactor, config={"zero_optimization": {"stage": 1}}),
         "factored, afresh": attempt("factored", 1, {"load_optimizer_states": False}, optimizer=adafactor, per_step=1),
         "module only": attempt("plain", 1, {"load_module_only": True}, per_step=1),
         "foreign, same layout": attempt("foreign", 2, **foreign),
@@ -236,7 +237,8 @@ def test_what_cannot_move_is_refused_by_name_before_anything_is_loaded(tmp_path)
     for expected, found in launch(2, refusals, tmp_path).results:
         assert found["factored, same layout"] == expected["factored"]
         assert found["foreign, same layout"] == expected["foreign"]
-        assert "Adafactor keeps 'row_var'" in found["factored, moved"]
+        assert found["factored, moved"] == pytest.approx(expected["factored"], abs=1e-6)
+        assert "Adafactor keeps 'row_var'" in found["factored, cut up"]
         assert found["factored, afresh"][0] == pytest.approx(expected["factored"][0], abs=1e-6)
         assert found["module only"][0] == pytest.approx(expected["plain"][0], abs=1e-6)
         assert "parameters outside the stage" in found["foreign, moved"]

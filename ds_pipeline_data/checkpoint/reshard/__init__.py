@@ -7,6 +7,7 @@ its own layers need. "Live" means of the running job, as against "saved".
 - `stages`: which saved stage had a layer or a tensor.
 - `weights`, `optimizer`, `scheduler`: the parts.
 - `groups`, `overlaps`: matching the live optimizer's parameter groups and slots to the saved ones.
+- `shared_state`: what an optimizer keeps for all its parameters together.
 - `deepspeed_files`: what is where inside DeepSpeed's files.
 - `past_faults`: warnings about checkpoints of runs that a fault of the engine's has harmed.
 - `allocation`: memory for the state that is read.

@@ -1,7 +1,7 @@
 """What is where inside DeepSpeed's files, and reading large ones a little at a time."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,16 @@ def map_file(path: Path) -> Any:
         return torch.load(path, map_location="cpu", mmap=True, weights_only=False)
     except Exception as error:  # Unpickling a damaged file can raise anything.
         raise unreadable(path, error) from None
+
+
+def extra_entries(state_dict: dict[str, Any]) -> dict[str, Any]:
+    """What an optimizer's `state_dict` has beside `state` and `param_groups`."""
+    return {key: value for key, value in state_dict.items() if key not in ("state", "param_groups")}
+
+
+def named_state(state_dict: dict[str, Any]) -> dict[str, Any]:
+    """The entries of its `state` that are under a name, and so belong to no slot."""
+    return {key: value for key, value in state_dict["state"].items() if isinstance(key, str)}
 
 
 def read_tensors(path: Path, keys: dict[str, str]) -> dict[str, Any]:
@@ -69,10 +79,12 @@ class OptimizerFile:
 
     Attributes:
         flat: Whether that optimizer was flat. Only then does the file have master weights and a loss scaler.
+        slot_dtypes: As in `OptimizerShare`.
     """
 
-    def __init__(self, path: Path, flat: bool) -> None:
+    def __init__(self, path: Path, flat: bool, slot_dtypes: Sequence[str] = ()) -> None:
         self.flat = flat
+        self.slot_dtypes = slot_dtypes
         self._path = path
         self._window_bytes = max(_LEAST_WINDOW_BYTES, path.stat().st_size // _MOST_WINDOWS)
         self._mapped: Any = None
@@ -86,6 +98,14 @@ class OptimizerFile:
     def state(self, slot: int) -> dict[str, Any]:
         """The optimizer's state for a slot. Its tensors keep the file mapped for as long as they are held."""
         return dict(self._torch_state_dict()["state"].get(slot, {}))
+
+    def extra_entries(self) -> dict[str, Any]:
+        """A copy of the optimizer's `extra_entries`."""
+        return copy.deepcopy(extra_entries(self._torch_state_dict()))
+
+    def named_state(self) -> dict[str, Any]:
+        """A copy of its `named_state`."""
+        return copy.deepcopy(named_state(self._torch_state_dict()))
 
     def group_settings(self, group: int) -> dict[str, Any]:
         """A parameter group's learning rate and other settings, in the order of their names."""
@@ -152,7 +172,7 @@ class OptimizerFiles:
         """The file with that replica's share of the stage's optimizer."""
         name = stage.shares[replica].file
         if name not in self._by_name:
-            self._by_name[name] = OptimizerFile(self._files.path(name), bool(stage.flat))
+            self._by_name[name] = OptimizerFile(self._files.path(name), bool(stage.flat), stage.shares[replica].dtypes)
         return self._by_name[name]
 
     def any_of(self, stage: SavedStage) -> OptimizerFile:

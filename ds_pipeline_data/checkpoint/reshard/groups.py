@@ -11,9 +11,8 @@ import torch
 
 from ...errors import ResumeError
 from ..index import SavedStage
+from .shared_state import START_AFRESH, is_same
 from .stages import SavedStages
-
-START_AFRESH = "Resume on the layout that saved it, or pass load_optimizer_states=False to start the optimizer afresh."
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class SavedGroup:
 def continued_group(names: list[str], saved: SavedStages) -> SavedGroup | None:
     """The saved group that a live group of these parameters continues: that of the first which was in any."""
     for name in names:
-        group = _group_of(name, saved)
+        group = group_of(name, saved)
         if group is not None:
             return group
     return None
@@ -51,7 +50,7 @@ def check_group(
     # Each saved group that it draws on, by the name of the first parameter that was in it.
     sources: dict[str, SavedGroup] = {}
     for name, parameter in parameters.items():
-        group = _group_of(name, saved)
+        group = group_of(name, saved)
         if group is None and parameter.requires_grad:
             raise ResumeError(f"{name} is trained now, but the saved optimizer has no state for it. {START_AFRESH}")
         if group is not None and group not in sources.values():
@@ -62,15 +61,15 @@ def check_group(
     first_settings = settings_of(sources[first_name])
     for name in other_names:
         settings = settings_of(sources[name])
-        # By their text, because a setting may be a tensor.
-        if repr(settings) != repr(first_settings):
+        if not is_same(settings, first_settings):
             raise ResumeError(
                 f"{first_name} and {name} are in one parameter group now, but were saved with different settings: "
-                f"{first_settings} and {settings}. Group the parameters as they were."
+                f"{first_settings} and {settings}. Group the parameters as they were, or pass "
+                "load_optimizer_states=False to start the optimizer afresh."
             )
 
 
-def _group_of(name: str, saved: SavedStages) -> SavedGroup | None:
+def group_of(name: str, saved: SavedStages) -> SavedGroup | None:
     """The group in which a parameter was trained, or None if it was in none."""
     stage = saved.holding(name)
     for number, members in enumerate(stage.groups or []):

@@ -1,7 +1,8 @@
 """Restoring fp32 master weights and the optimizer's state by parameter name.
 
-If a saved rank had its optimizer laid out just like this rank's, its state is copied whole, whatever it means. If not,
-each slot's state is assembled from stretches of saved ones, which works for step counts and for values per element.
+If a saved rank had its optimizer laid out just like this rank's, its state is copied whole, whatever it means. So is
+each parameter's, from one plain optimizer to another. Otherwise a slot's state is assembled from stretches of saved
+ones, which works for step counts and for values per element.
 """
 
 import copy
@@ -17,13 +18,18 @@ from ...ranks.layout import Layout
 from ..files import CheckpointFiles
 from ..index import SavedStage
 from .allocation import empty_state
-from .deepspeed_files import OptimizerFile, OptimizerFiles
-from .groups import START_AFRESH, SavedGroup, check_group, continued_group
+from .deepspeed_files import OptimizerFile, OptimizerFiles, extra_entries, named_state
+from .groups import SavedGroup, check_group, continued_group, group_of
 from .overlaps import Overlap, find_overlaps
+from .shared_state import START_AFRESH, check_no_statistics, common_state
 from .stages import SavedStages
 
 # State that depends only on the number of steps, and so holds for any stretch of a parameter. A norm, say, wouldn't.
 _STEP_COUNTS = frozenset({"step", "mu_product", "eta", "mu"})
+# State that begins at zero, so that zeros stand for a parameter which has had no gradient yet.
+_ZERO_AT_FIRST = frozenset(
+    "exp_avg exp_avg_sq max_exp_avg_sq exp_inf momentum_buffer square_avg grad_avg acc_delta kahan_comp sum ax".split()
+)
 
 
 @dataclass(frozen=True)
@@ -31,11 +37,11 @@ class _SlotRecipe:
     """How to assemble one live slot's state.
 
     Attributes:
-        step_counts: The entries that are taken as they are.
+        constants: The entries that are taken as they are: step counts, and those that are None.
         per_element: For each other entry, the stretches that fill it.
     """
 
-    step_counts: dict[str, Any]
+    constants: dict[str, Any]
     per_element: dict[str, list[Overlap]]
 
 
@@ -72,12 +78,18 @@ class OptimizerPlan:
         self._overlaps = find_overlaps(live.fragments, saved, self._files, from_first)
         self.saved_groups = [continued_group(names, saved) for names in live.groups]
 
+        self._extra_entries: dict[str, Any] = {}
+        self._named_state: dict[str, Any] = {}
         if with_state:
+            # First, because statistics also make groups differ, and regrouping is no remedy for that.
+            self._plan_shared_state()
             for names in live.groups:
                 check_group({name: self._parameters[name] for name in names}, saved, self._settings_of)
         self._recipes: dict[int, _SlotRecipe] = {}
-        if with_state and self._identical_file is None:
-            self._recipes = {slot: self._recipe(overlaps) for slot, overlaps in self._overlaps.items()}
+        # By live slot, the saved one whose state it takes whole.
+        self._whole: dict[int, tuple[OptimizerFile, int]] = {}
+        if with_state:
+            self._plan_slots()
         # Read now, so that every file which is needed has been verified before anything changes.
         self._settings: list[dict[str, Any]] = []
         self._loss_scaler: object = None
@@ -103,6 +115,59 @@ class OptimizerPlan:
             return None
         return self._files.of(stage, replica)
 
+    def _plan_shared_state(self) -> None:
+        """Read what belongs to no one parameter, and refuse it if it is a statistic of other parameters than ours."""
+        live = self._live
+        names = [name for group in live.groups for name in group]
+        stages = [stage for stage in self._saved.holding_any(names) if stage.groups]
+        same_file = self._identical_file or self._plain_file_of_same_parameters(stages, names)
+        if same_file is not None:
+            self._extra_entries = same_file.extra_entries()
+            self._named_state = same_file.named_state()
+            return
+        optimizer = live.torch_optimizer
+        for group, live_group in zip(live.groups, optimizer.param_groups, strict=True):
+            for source in self._sources_of(group):
+                settings = self._settings_of(source)
+                check_no_statistics(optimizer, settings, live_group)
+                if settings.get("use_muon") and (live.flat or source.stage.flat):
+                    raise ResumeError(
+                        f"under ZeRO or bf16, {self._optimizer.name} keeps 'momentum_buffer' in a layout of its own, "
+                        f"so it can't be moved to another. {START_AFRESH}"
+                    )
+        files = [self._any_file_of(stage) for stage in stages]
+        files += {overlap.file for overlaps in self._overlaps.values() for overlap in overlaps}
+        name = self._optimizer.name
+        present = optimizer.state_dict()
+        extras = [file.extra_entries() for file in files]
+        self._extra_entries = common_state(name, extras, extra_entries(present), "its state_dict")
+        named = [file.named_state() for file in files]
+        self._named_state = common_state(name, named, named_state(present), "its state")
+
+    def _plain_file_of_same_parameters(self, stages: list[SavedStage], names: list[str]) -> OptimizerFile | None:
+        """The file of a plain optimizer that stepped just these parameters, as when only frozen layers have moved."""
+        if self._live.flat or len(stages) != 1 or stages[0].flat:
+            return None
+        (stage,) = stages
+        saved_names = {name for group in stage.groups or [] for name in group}
+        return self._files.of(stage, 0) if saved_names == set(names) else None
+
+    def _sources_of(self, names: list[str]) -> list[SavedGroup]:
+        """The saved groups that these parameters were in, each once."""
+        groups = [group_of(name, self._saved) for name in names]
+        return list({(group.stage.key, group.number): group for group in groups if group is not None}.values())
+
+    def _plan_slots(self) -> None:
+        if self._identical_file is not None:
+            self._whole = {slot: (self._identical_file, slot) for slot in range(len(self._live.slots))}
+            return
+        for slot, overlaps in self._overlaps.items():
+            first = overlaps[0]
+            if self._live.flat or first.file.flat:
+                self._recipes[slot] = self._recipe(overlaps)
+            else:
+                self._whole[slot] = (first.file, first.saved_slot)
+
     def _settings_of(self, group: SavedGroup) -> dict[str, Any]:
         return self._any_file_of(group.stage).group_settings(group.number)
 
@@ -118,11 +183,11 @@ class OptimizerPlan:
 
     def _recipe(self, overlaps: list[Overlap]) -> _SlotRecipe:
         """Sort the saved state of one live slot's overlaps by kind, and refuse what is of neither."""
-        recipe = _SlotRecipe(step_counts={}, per_element={})
+        recipe = _SlotRecipe(constants={}, per_element={})
         for overlap in overlaps:
             for key, value in overlap.file.state(overlap.saved_slot).items():
                 if key in _STEP_COUNTS and torch.as_tensor(value).numel() == 1:
-                    count = recipe.step_counts.setdefault(key, copy.deepcopy(value))
+                    count = recipe.constants.setdefault(key, copy.deepcopy(value))
                     if count != value:
                         raise ResumeError(
                             f"the optimizer's {key!r} is {float(value):g} for {overlap.name} but {float(count):g} "
@@ -130,12 +195,21 @@ class OptimizerPlan:
                         )
                 elif self._is_per_element(value, overlap):
                     recipe.per_element.setdefault(key, []).append(overlap)
-                elif value is not None:
+                elif value is None:
+                    # Some optimizers tell by the key alone whether they have begun.
+                    recipe.constants.setdefault(key, None)
+                else:
                     raise ResumeError(
-                        f"{type(self._live.torch_optimizer).__name__} keeps {key!r} for {overlap.name}, which is "
-                        "neither a step count nor one value for each element, so it can't be moved to another "
-                        f"layout. {START_AFRESH}"
+                        f"{self._optimizer.name} keeps {key!r} for {overlap.name}, which is neither a step count nor "
+                        f"one value for each element, so it can't be cut up as ZeRO and bf16 need. {START_AFRESH}"
                     )
+        for key, filled in recipe.per_element.items():
+            if len(filled) < len(overlaps) and key not in _ZERO_AT_FIRST:
+                lacking = next(overlap.name for overlap in overlaps if overlap not in filled)
+                raise ResumeError(
+                    f"{self._optimizer.name} has {key!r} for {filled[0].name} but none yet for {lacking}, and flat "
+                    f"state has it for all or for none. {START_AFRESH}"
+                )
         return recipe
 
     def _is_per_element(self, value: Any, overlap: Overlap) -> bool:
@@ -176,16 +250,35 @@ class OptimizerPlan:
         torch_optimizer = self._live.torch_optimizer
         # First, so that the old state and the new are never in memory together.
         torch_optimizer.state.clear()
-        groups = torch_optimizer.state_dict()["param_groups"]
+        state_dict = {**torch_optimizer.state_dict(), **self._extra_entries}
+        groups = state_dict["param_groups"]
         for group, settings in zip(groups, self._settings, strict=True):
             group.update(settings)
         states = self._early_states or self._read_states()
         self._early_states = None
-        torch_optimizer.load_state_dict({"state": states, "param_groups": groups})
+        state_dict["state"] = {**states, **self._named_state}
+        torch_optimizer.load_state_dict(state_dict)
+        self._undo_casts(states)
         if self._live.flat:
             self._optimizer.relink_state()
         if self._loss_scaler is not None:
             self._optimizer.load_loss_scale(self._loss_scaler)
+
+    def _undo_casts(self, states: dict[int, dict[str, Any]]) -> None:
+        """torch casts all state to its parameter's dtype, which would spoil fp32 moments of bf16 weights, or bytes."""
+        slots = self._live.slots
+        for number, (file, saved_slot) in self._whole.items():
+            slot = slots[number]
+            if not file.slot_dtypes or file.slot_dtypes[saved_slot] != str(slot.dtype):
+                # The parameter has another dtype than it had, and its state should follow.
+                continue
+            loaded = self._live.torch_optimizer.state.get(slot, {})
+            for key, saved in states.get(number, {}).items():
+                cast = loaded.get(key)
+                if key == "step" or not isinstance(saved, torch.Tensor) or not isinstance(cast, torch.Tensor):
+                    continue
+                if cast.dtype == slot.dtype and saved.dtype != slot.dtype:
+                    loaded[key] = saved.to(cast.device)
 
     def _read_states(self) -> dict[int, dict[str, Any]]:
         """By slot, for those that have any."""
@@ -194,8 +287,9 @@ class OptimizerPlan:
 
     def _read_state(self, number: int, slot: torch.Tensor) -> dict[str, Any]:
         """One live slot's state, on its device. Empty if none was saved."""
-        if self._identical_file is not None:
-            return _copy_state(self._identical_file, number, slot.device)
+        if number in self._whole:
+            file, saved_slot = self._whole[number]
+            return _copy_state(file, saved_slot, slot.device)
         if number in self._recipes:
             return _assemble_state(self._recipes[number], slot)
         return {}
@@ -203,7 +297,7 @@ class OptimizerPlan:
 
 def _assemble_state(recipe: _SlotRecipe, slot: torch.Tensor) -> dict[str, Any]:
     """A slot's state from stretches of saved ones. Elements that no saved slot had, such as padding, are zero."""
-    state = copy.deepcopy(recipe.step_counts)
+    state = copy.deepcopy(recipe.constants)
     for key, overlaps in recipe.per_element.items():
         state[key] = empty_state(slot.shape, slot.dtype, slot.device).zero_()
         for overlap in overlaps:

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ...engines.protocol import Engine, Scheduler, StageOptimizer
-from ...engines.records import Counters, LoadOptions
+from ...engines.records import Counters, LoadOptions, OptimizerLayout
 from ...errors import ResumeError
 from ...ranks.layout import describe_layout
 from ..files import CheckpointFiles
@@ -14,7 +14,8 @@ from .deepspeed_files import StageEntries
 from .groups import SavedGroup
 from .optimizer import OptimizerPlan
 from .past_faults import warn_of_drift, warn_of_unscaled_gradients
-from .scheduler import GroupSchedule, regroup
+from .scheduler import GroupSchedule, GroupSchedules, regroup
+from .shared_state import saved_attributes
 from .stages import SavedStages
 from .weights import WeightsPlan
 
@@ -53,12 +54,32 @@ class EnginePlan:
         self.needs_engine_loader = False
         self._optimizer: OptimizerPlan | None = None
         self._scheduler_state: dict[str, Any] | None = None
+        self._attributes: dict[str, Any] | None = None
         if engine.optimizer is not None and not options.load_module_only:
-            self._optimizer = self._plan_optimizer(engine.optimizer)
-            self.needs_engine_loader = self._optimizer is None and bool(options.load_optimizer_states)
-            if engine.scheduler is not None and options.load_lr_scheduler_states:
-                self._scheduler_state = self._plan_scheduler(engine.scheduler)
+            self._plan_optimizer_and_scheduler(engine.optimizer)
         self._check_weights_and_read_state()
+
+    def _plan_optimizer_and_scheduler(self, optimizer: StageOptimizer) -> None:
+        scheduler = self._engine.scheduler if self._options.load_lr_scheduler_states else None
+        live = optimizer.layout()
+        if live is not None and not live.groups:
+            if scheduler is not None:
+                self._scheduler_state = self._plan_placeholders_scheduler(scheduler, live)
+            return
+        stages = self._stages_that_trained(live)
+        self._optimizer = self._plan_optimizer(optimizer, live, stages)
+        if self._options.load_optimizer_states:
+            self.needs_engine_loader = self._optimizer is None
+            saved_replicas = self._checkpoint.layout["replicas"]
+            self._attributes = saved_attributes(self._engine, self._saved, self._files, saved_replicas)
+        if scheduler is not None:
+            self._scheduler_state = self._plan_scheduler(scheduler, stages[0])
+
+    def _stages_that_trained(self, live: OptimizerLayout | None) -> list[SavedStage]:
+        """The saved stages whose optimizers this rank's continues. A placeholder isn't one."""
+        names = [] if live is None else [name for group in live.groups for name in group]
+        stages = [stage for stage in self._saved.holding_any(names) if stage.groups != []]
+        return stages or [self._saved.nearest]
 
     def _check_weights_and_read_state(self) -> None:
         """Side by side, because the first mostly waits for the storage, and the second for the processor."""
@@ -68,38 +89,50 @@ class EnginePlan:
                 self._optimizer.read_state_early()
             checking.result()
 
-    def _plan_optimizer(self, optimizer: StageOptimizer) -> OptimizerPlan | None:
+    def _plan_optimizer(
+        self, optimizer: StageOptimizer, live: OptimizerLayout | None, stages: list[SavedStage]
+    ) -> OptimizerPlan | None:
         """None if the saved or the live optimizer can't be laid out by parameter name."""
-        stage = self._saved.nearest
         with_state = self._options.load_optimizer_states
-        if with_state and stage.optimizer_name != optimizer.name:
-            raise ResumeError(
-                f"it was saved with the optimizer {stage.optimizer_name}, and this engine has {optimizer.name}. "
-                "Use the same one, or pass load_optimizer_states=False to start the optimizer afresh."
-            )
-        live = optimizer.layout()
-        if live is not None and stage.groups is not None:
+        for stage in stages:
+            if with_state and stage.optimizer_name != optimizer.name:
+                raise ResumeError(
+                    f"it was saved with the optimizer {stage.optimizer_name}, and this engine has {optimizer.name}. "
+                    "Use the same one, or pass load_optimizer_states=False to start the optimizer afresh."
+                )
+        if live is not None and all(stage.groups is not None for stage in stages):
             return OptimizerPlan(self._engine, live, self._saved, self._files, with_state)
         if with_state and (self.changes or not self.same_layers):
             raise ResumeError(
                 f"the state of {optimizer.wrapper_name} over {optimizer.name} can't be laid out by "
-                "parameter name, as with fp16 without ZeRO, elastic_checkpoint, experts, or parameters outside the "
-                "stage. Resume on the layout that saved it, or pass load_optimizer_states=False."
+                "parameter name, as with fp16 without ZeRO, elastic_checkpoint, experts, a state_dict of its own "
+                "making, or parameters outside the stage. Resume on the layout that saved it, or pass "
+                "load_optimizer_states=False."
             )
         return None
 
-    def _plan_scheduler(self, scheduler: Scheduler) -> dict[str, Any] | None:
-        """The state to give the scheduler."""
-        saved_name = self._saved.nearest.scheduler_name
+    def _plan_scheduler(self, scheduler: Scheduler, stage: SavedStage) -> dict[str, Any] | None:
+        """The state to give the scheduler, which continues that of `stage`."""
+        saved_name = stage.scheduler_name
         if saved_name != self._engine.scheduler_name:
             raise ResumeError(
                 f"it was saved with the scheduler {saved_name}, and this engine has {self._engine.scheduler_name}. "
                 "Use the same one, or pass load_lr_scheduler_states=False."
             )
+        state = self._entries.scheduler_state
+        if stage is not self._saved.nearest:
+            state = StageEntries.read(self._files, stage).scheduler_state
         if self._optimizer is None:
-            return self._entries.scheduler_state
+            return state
         groups = [self._schedule_of(group) for group in self._optimizer.saved_groups]
-        return regroup(self._entries.scheduler_state, scheduler.state_dict(), groups)
+        return regroup(state, scheduler.state_dict(), groups)
+
+    def _plan_placeholders_scheduler(self, scheduler: Scheduler, live: OptimizerLayout) -> dict[str, Any] | None:
+        """It schedules nothing, so it is only kept in step, and is no reason to refuse."""
+        if self._saved.nearest.scheduler_name != self._engine.scheduler_name:
+            return None
+        new_groups: GroupSchedules = [None] * len(live.torch_optimizer.param_groups)
+        return regroup(self._entries.scheduler_state, scheduler.state_dict(), new_groups)
 
     def _schedule_of(self, group: SavedGroup | None) -> GroupSchedule | None:
         if group is None:
@@ -119,6 +152,8 @@ class EnginePlan:
         self._weights.apply()
         if not by_engine:
             self._load_optimizer_and_scheduler()
+        if self._engine.optimizer is not None and self._attributes is not None:
+            self._engine.optimizer.load_attributes(self._attributes)
         if not self._options.load_module_only:
             self._engine.restore_counters(self._counters())
         if self._engine.layout.speaks:

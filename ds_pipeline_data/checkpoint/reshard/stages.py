@@ -1,5 +1,7 @@
 """Which saved stage had a layer or a tensor that this rank has."""
 
+from collections.abc import Iterable
+
 from ...engines.protocol import StageModel
 from ..index import SavedStage
 
@@ -31,6 +33,11 @@ class SavedStages:
         # What belongs to no layer is on every stage, and is used on the one that computes the loss.
         layer = layers[0] if layers else self.total_layers - 1
         return self._by_layer.get(layer, self.nearest)
+
+    def holding_any(self, names: Iterable[str]) -> list[SavedStage]:
+        """The stages that `holding` gives for some tensors, each once, in the order of the tensors."""
+        by_key = {self.holding(name).key: self.holding(name) for name in names}
+        return list(by_key.values())
 
     def first_holding(self, name: str) -> SavedStage:
         """The first stage that had a tensor. Of a tied weight's copies, training keeps that stage's."""
