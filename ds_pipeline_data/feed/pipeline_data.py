@@ -21,6 +21,7 @@ from ..ranks.faults import Fault
 from ..ranks.whereabouts import STEPS
 from ..state.run import DataState
 from ..storage.locations import Location
+from .adopting import OldPosition, adopt
 from .device import PairQueue, PairsOnDevice, SideStream, pinned_copy
 from .opening import open_on_all_ranks
 from .options import Options, check_seconds, optional_whole_number, whole_number
@@ -336,6 +337,32 @@ class PipelineData:
         self._drop_step()
         progress = None if self._planner is None else self._planner.progress
         resume(self._team, progress, self._engine, state, on_mismatch, shard_states)
+
+    def adopt(self, *, samples: int, epoch: int | None = None, allow_repeats: bool = False) -> None:
+        """Go on with a run that began without this library. Call it after `engine.load_checkpoint`.
+
+        The source must be in the old run's order. From then on, save and load with `save_checkpoint` and
+        `load_checkpoint`, on any layout.
+
+        Args:
+            samples: How many were trained on, by all replicas together.
+            epoch: The number of finished epochs. `samples` then counts from the start of the present one.
+            allow_repeats: Go on even if the source is in another order than the old run's, so that the rest of this
+                epoch repeats some rows and misses others.
+
+        Raises:
+            ResumeError: The source can't go on from there, or would repeat rows. It then stays where it was.
+
+        Example:
+            >>> engine.load_checkpoint("old_run")
+            >>> data.adopt(samples=engine.global_samples)
+        """
+        samples = whole_number("samples", samples, 0)
+        old = OldPosition(samples, optional_whole_number("epoch", epoch, 0), bool(allow_repeats))
+        with self._team.call("adopt()"):
+            self._drop_step()
+            progress = None if self._planner is None else self._planner.progress
+            adopt(self._team, progress, self._engine, self._description, old)
 
     def restart(self) -> None:
         """Begin the data afresh, at whatever step the engine is."""

@@ -1,0 +1,239 @@
+"""A run that began without us goes on with the rows that its own loader would have given, or is refused."""
+
+import itertools
+import os
+import random
+import re
+
+import pytest
+import torch
+from harness import ROOT, launch
+from simulation import Readers
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, WeightedRandomSampler
+from toys import Rows, RowStream, StatefulRowStream, error_of, make_engine, sample
+
+import ds_pipeline_data as dpd
+from ds_pipeline_data.feed.adopting import OldPosition, adopt
+
+# Steps have 8 rows: 2 replicas, each with 2 micro-batches of 2.
+ROWS = 24
+
+
+class OldOrder(DistributedSampler):
+    pass
+
+
+class ShuffledAtRandom(IterableDataset):
+    def __iter__(self):
+        return map(sample, random.sample(range(ROWS), ROWS))
+
+
+def plain_steps(loaders, count, batches=2):
+    """The sorted rows of each step of a loop over one loader for each replica, with no code of ours."""
+
+    def endless(loader):
+        for epoch in itertools.count():
+            for part in (loader.sampler, loader.dataset):
+                if hasattr(part, "set_epoch"):
+                    part.set_epoch(epoch)
+            yield from (batch["row"].tolist() for batch in loader)
+
+    readers = [endless(loader) for loader in loaders]
+    return [sorted(row for reader in readers for _ in range(batches) for row in next(reader)) for _ in range(count)]
+
+
+def split(replica, kind=DistributedSampler, replicas=2, rows=ROWS, **options):
+    dataset = Rows(rows)
+    return DataLoader(dataset, 2, sampler=kind(dataset, replicas, replica, seed=5, **options))
+
+
+def stream(kind=RowStream, rows=range(ROWS), size=2):
+    return DataLoader(kind(rows), size)
+
+
+def adopt_on(readers, samples, epoch=None, allow_repeats=False):
+    def work(replica):
+        replica._counters.global_steps = 100
+        progress = replica._planner.progress
+        old = OldPosition(samples, epoch, allow_repeats)
+        adopt(replica._team, progress, replica._counters, progress._look_ahead.description, old)
+
+    readers._on_all(work)
+
+
+def next_steps(readers, count):
+    return [[row for row, *_ in step] for step in readers.steps(count)]
+
+
+def halves(replica):
+    return stream(rows=range(replica, ROWS, 2))
+
+
+# The old run's loaders and the batches that a step took from each; our source, and its options.
+SOURCES = {
+    "in order": ([split(0, shuffle=False), split(1, shuffle=False)], 2, lambda r: split(r, shuffle=False), {}),
+    "a sampler": ([split(0), split(1)], 2, lambda _: split(0, OldOrder, replicas=1), {"sharded": False}),
+    "a sampler for each": ([split(0), split(1)], 2, lambda replica: split(replica, OldOrder), {"sharded": True}),
+    "a stream": ([stream()], 4, lambda _: stream(), {"sharded": False}),
+    "a stream with state": ([stream()], 4, lambda _: stream(StatefulRowStream), {"sharded": False}),
+    "a stream for each": ([halves(0), halves(1)], 2, halves, {"sharded": True}),
+    "shards": ([halves(0), halves(1)], 2, lambda _: lambda shard: halves(shard.index), {"shards": 2}),
+    "steps of one replica": ([stream()], 4, lambda _: stream(size=4), {"sharded": False, "item": "step"}),
+    "steps of all": ([stream()], 4, lambda _: stream(size=8), {"sharded": False, "item": "step"}),
+}
+
+
+@pytest.mark.parametrize(("epoch", "steps"), [(None, 1), (None, 3), (1, 2), (2, 0)])
+@pytest.mark.parametrize("name", SOURCES)
+def test_the_old_order_goes_on_and_outlives_a_resume(name, epoch, steps):
+    loaders, batches, make, options = SOURCES[name]
+    done = 3 * (epoch or 0) + steps
+    expected = plain_steps(loaders, done + 5, batches)[done:]
+    with Readers(make, 2, **options) as readers:
+        adopt_on(readers, 8 * steps, epoch)
+        state = readers.state()
+        assert next_steps(readers, 5) == expected
+        assert readers.last_step.number == 105
+    with Readers(make, 2, state=state, **options) as readers:
+        assert next_steps(readers, 5) == expected
+
+
+def test_an_iterator_and_a_list_of_steps_go_on():
+    expected = plain_steps([stream()], 3, 4)
+    with Readers(lambda _: iter(list(stream())), 2, sharded=False) as readers:
+        adopt_on(readers, 8)
+        assert next_steps(readers, 1) == expected[1:2]
+    with Readers(lambda _: iter(list(stream(size=8))), 2, sharded=False, item="step") as readers:
+        with pytest.raises(dpd.ResumeError, match="__iter__ starts afresh"):
+            adopt_on(readers, 8)
+    with Readers(lambda _: list(stream(size=8)), 2, sharded=False, item="step") as readers:
+        adopt_on(readers, 8)
+        assert next_steps(readers, 2) == expected[1:]
+
+
+def test_a_dataset_whose_rows_fill_whole_steps_needs_no_epoch_and_reads_nothing_that_is_done():
+    dataset = Rows(ROWS)
+    with Readers(lambda _: dataset, 1, per_step=4, shuffle=False) as readers:
+        adopt_on(readers, 2 * ROWS + 8)
+        assert next_steps(readers, 1) == [list(range(8, 16))]
+        assert readers.last_step.epoch == 2
+        assert min(dataset.reads) == 8
+
+
+def weighted(_):
+    return DataLoader(Rows(ROWS), 2, sampler=WeightedRandomSampler([1.0] * ROWS, ROWS, replacement=False))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda _: Rows(ROWS), split, weighted, lambda _: DataLoader(ShuffledAtRandom(), 2)],
+    ids=["dataset", "torch's sampler", "random sampler", "random stream"],
+)
+def test_another_order_is_refused_and_both_remedies_work(make):
+    with Readers(make, 2, sharded=False) as readers:
+        ours = next_steps(readers, 6)
+    with Readers(make, 2, sharded=False) as readers:
+        with pytest.raises(dpd.ResumeError, match=r"would repeat some rows.*samples=0.*allow_repeats=True"):
+            adopt_on(readers, 8)
+        adopt_on(readers, 0, epoch=1)
+        assert next_steps(readers, 3) == ours[3:]
+        adopt_on(readers, 8, allow_repeats=True)
+        assert next_steps(readers, 2) == ours[1:3]
+
+
+@pytest.mark.parametrize(
+    "make", [lambda _: DataLoader(Rows(26), 2), lambda _: split(0, OldOrder, 1, rows=26, shuffle=False)]
+)
+def test_a_count_beyond_an_epoch_of_unknown_length_asks_for_the_epoch(make):
+    with Readers(make, 2, sharded=False) as readers:
+        for epoch in (None, 1):
+            with pytest.raises(dpd.ResumeError, match="finished epochs as epoch="):
+                adopt_on(readers, 32, epoch)
+        adopt_on(readers, 8, epoch=1)
+        assert next_steps(readers, 1) == [list(range(8, 16))]
+
+
+def test_a_count_inside_a_batch_is_refused():
+    with Readers(halves, 2, sharded=True) as readers:
+        with pytest.raises(dpd.ResumeError, match="moves 4 samples at a time"):
+            adopt_on(readers, 6)
+        adopt_on(readers, 8)
+        assert next_steps(readers, 1) == plain_steps([halves(0), halves(1)], 2)[1:]
+
+
+def test_a_prepare_that_augments_is_no_other_order():
+    def augment(batch):
+        return {**batch, "x": batch["x"] + torch.rand(())}
+
+    with Readers(lambda _: stream(), per_step=4, prepare=augment) as readers:
+        adopt_on(readers, 8)
+        assert next_steps(readers, 1) == plain_steps([stream()], 2, 4)[1:]
+
+
+def test_a_mixture_is_refused_but_loads_what_its_part_adopted():
+    def mixture(_):
+        return dpd.mix({"old": Rows(ROWS), "new": Rows(ROWS, first=100)}, {"old": 1, "new": 1})
+
+    with Readers(mixture, shuffle=False) as readers, pytest.raises(dpd.ResumeError, match="with its old source"):
+        adopt_on(readers, 8)
+    with Readers(lambda _: Rows(ROWS), shuffle=False) as readers:
+        adopt_on(readers, 8)
+        state = readers.state()
+    with Readers(mixture, shuffle=False, state=state) as readers:
+        assert [row for row in readers.rows(4) if row < 100][:4] == [8, 9, 10, 11]
+
+
+# On the real engine
+
+ZERO = {"zero_optimization": {"stage": 1}}
+
+
+def old_run():
+    """Plain DeepSpeed on 1x2. It saves in its second epoch, and returns the losses of the steps after that."""
+    engine = make_engine(1, config=ZERO)
+    loader = split(torch.distributed.get_rank())
+    losses = []
+    for epoch in range(3):
+        loader.sampler.set_epoch(epoch)
+        batches = ((batch["x"], batch["y"]) for batch in loader)
+        for _ in range(3):
+            losses.append(engine.train_batch(data_iter=batches).item())
+            if engine.global_steps == 4:
+                engine.save_checkpoint("old_run")
+    return losses[4:]
+
+
+def by_the_recipe(stages):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "adopting.md").read_text(), re.DOTALL)
+    engine = make_engine(stages, per_step=2 * stages, config=ZERO)
+    scope = {"dpd": dpd, "engine": engine, "dataset": Rows(ROWS), "samples_in_an_old_epoch": ROWS}
+    exec(code, scope)
+    with scope["data"] as data:
+        return [engine.train_batch(data_iter=data).item() for _ in data.steps(epochs=3)]
+
+
+def mistakes():
+    engine = make_engine(1, config=ZERO)
+    data = dpd.wrap(Rows(ROWS), engine, inputs="x", labels="y", shuffle=False)
+    errors = [error_of(data.load_checkpoint, "old_run"), error_of(data.adopt, samples=32)]
+    engine.load_checkpoint("old_run")
+    errors.append(error_of(data.adopt, samples=16 * torch.distributed.get_rank()))
+    errors.append(error_of(data.adopt, samples=-1))
+    data.adopt(samples=engine.global_samples)
+    return errors, [found.row for found in dpd.rows_of_step(data.state_dict(), 5)]
+
+
+def adoption(folder):
+    os.chdir(folder)
+    return old_run(), by_the_recipe(1), by_the_recipe(2), mistakes()
+
+
+def test_the_recipe_continues_a_plain_run_and_then_changes_layout(tmp_path):
+    for uninterrupted, adopted, moved, (errors, rows) in launch(2, adoption, tmp_path).results:
+        assert len(uninterrupted) == 5
+        # A step's rows are shared among its micro-batches in another way, so sums are taken in another order.
+        assert adopted == pytest.approx(uninterrupted, rel=1e-5)
+        assert moved == pytest.approx(uninterrupted, rel=1e-5)
+        for error, words in zip(errors, ["data.adopt", "at step 0", "the ranks differ", "samples"], strict=True):
+            assert words in error
+        assert rows == list(range(8, 16))
