@@ -81,6 +81,12 @@ class StageOptimizer(Protocol):
     def layout(self) -> OptimizerLayout | None:
         """Where each parameter's state lies. None if that can't be told, so that only the engine can load it."""
 
+    def attributes(self) -> dict[str, Any]:
+        """The state that the user's optimizer keeps in attributes, outside its `state_dict`."""
+
+    def load_attributes(self, saved: Mapping[str, Any]) -> None:
+        """Go on from what `attributes` returned."""
+
     def refresh_masters(self) -> None:
         """Set the fp32 master weights, if there are any, from the model's weights."""
 
