@@ -1,6 +1,7 @@
 """Sources for Hypothesis to build: plain descriptions, and the torch, torchdata and Hugging Face objects for them.
 
-Every sample says which row it is, what it drew from each global generator, and which epoch it was told.
+Every sample says which row it is, what it drew from each global generator and from one that its transform holds, and
+which epoch it was told. Its last number is for a collator to fill in.
 """
 
 import functools
@@ -22,6 +23,7 @@ from torch.utils.data import (
     RandomSampler,
     Subset,
     WeightedRandomSampler,
+    default_collate,
     get_worker_info,
 )
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -30,6 +32,12 @@ IN_OUR_ORDER = ("dataset", "loader", "shuffled loader")
 SAMPLED = ("weighted sampler", "random sampler")
 MAP_STYLE = (*IN_OUR_ORDER, *SAMPLED, "stateful loader over a dataset")
 STREAMS = ("bare stream", "stream in a loader", "stream in a stateful loader", "Hugging Face stream")
+GENERATORS = {
+    "random.Random": random.Random,
+    "numpy's Generator": np.random.default_rng,
+    "RandomState": np.random.RandomState,
+    "torch.Generator": lambda: torch.Generator().manual_seed(time.time_ns()),
+}
 OWN_STATES = ("none", "exact", "exact, cleared at the end", "lingering", "rounded down", "loses a buffer")
 
 
@@ -52,6 +60,10 @@ class Recipe:
     outermost: str | None
     has_timestamps: bool
     is_sharded: bool
+    # The kind of generator that the dataset's transform holds, if any.
+    held_generator: str | None = None
+    # Whether its loader's collate_fn is a `Remembering`.
+    collator_has_state: bool = False
 
     @property
     def is_iterated(self):
@@ -85,6 +97,7 @@ def _any_recipe(draw):
     if workers:
         # Each pass starts new workers, which is most of the test's time, so their passes are long.
         files.insert(draw(st.integers(0, len(files))), 100)
+    collator_has_state = kind not in ("dataset", "bare stream") and draw(st.sampled_from([False, False, True]))
     return Recipe(
         kind,
         tuple(files),
@@ -94,8 +107,11 @@ def _any_recipe(draw):
         snapshot_interval=draw(st.sampled_from([1, 1, 3])),
         wrappers=draw(st.sampled_from([(), (), (), (), ("list",), ("tuple",), ("subset",), ("list", "subset")])),
         outermost=draw(st.sampled_from([None, None, "function", "RepeatingLoader"])),
-        has_timestamps=draw(st.sampled_from([False, False, True])),
+        # Before a collator with state, all of a sample's fields are compared.
+        has_timestamps=not collator_has_state and draw(st.sampled_from([False, False, True])),
         is_sharded=draw(st.sampled_from([False, False, False, True])),
+        held_generator=draw(st.none() | st.sampled_from(list(GENERATORS))),
+        collator_has_state=collator_has_state,
     )
 
 
@@ -117,7 +133,7 @@ def _loader(recipe, first_row, batch_size):
     dataset = _map_style(recipe, files) if recipe.kind in MAP_STYLE else _stream(recipe, files)
     if recipe.kind in ("dataset", "bare stream"):
         return dataset
-    options = {"num_workers": recipe.workers}
+    options = {"num_workers": recipe.workers, "collate_fn": Remembering() if recipe.collator_has_state else None}
     if "stateful" in recipe.kind or (recipe.kind == "Hugging Face stream" and recipe.own_state != "none"):
         options.update(snapshot_every_n_steps=recipe.snapshot_interval)
         return StatefulDataLoader(dataset, batch_size, shuffle=recipe.kind in MAP_STYLE or None, **options)
@@ -130,11 +146,42 @@ def _loader(recipe, first_row, batch_size):
     return DataLoader(dataset, batch_size, **options)
 
 
-def _sample(recipe, row, epoch):
-    draws = [0.0] * 3
+class Remembering:
+    """A collator that writes the first row of its last batch into every sample of the next."""
+
+    def __init__(self):
+        self.last_row = -1
+
+    def __call__(self, samples):
+        batch = default_collate(samples)
+        batch["noise"][:, -1] = self.last_row
+        self.last_row = int(samples[0]["row"])
+        return batch
+
+    def state_dict(self):
+        return {"last_row": self.last_row}
+
+    def load_state_dict(self, state):
+        self.last_row = state["last_row"]
+
+
+class Noise:
+    """A transform whose generator has another seed each time that it is made."""
+
+    def __init__(self, recipe):
+        self.rng = recipe.held_generator and GENERATORS[recipe.held_generator]()
+
+    def __call__(self):
+        if isinstance(self.rng, torch.Generator):
+            return torch.rand((), generator=self.rng).item()
+        return self.rng.random() if self.rng else 0.0
+
+
+def _sample(recipe, row, epoch, transform):
+    draws = [0.0] * 4
     if recipe.draws_every and row % recipe.draws_every == 0:
-        draws = [random.random(), np.random.random(), torch.rand(()).item()]
-    sample = {"x": torch.zeros(1), "y": torch.zeros(1), "row": row, "noise": torch.tensor([epoch, *draws])}
+        draws = [random.random(), np.random.random(), torch.rand(()).item(), transform()]
+    sample = {"x": torch.zeros(1), "y": torch.zeros(1), "row": row, "noise": torch.tensor([epoch, *draws, 0.0])}
     if recipe.has_timestamps:
         sample["read_at"] = time.time_ns()
     return sample
@@ -143,6 +190,7 @@ def _sample(recipe, row, epoch):
 class Table(Dataset):
     def __init__(self, recipe, rows):
         self.recipe, self.rows, self.epoch = recipe, rows, 0
+        self.transform = Noise(recipe)
 
     def set_epoch(self, epoch):
         self.epoch = epoch
@@ -151,7 +199,7 @@ class Table(Dataset):
         return len(self.rows)
 
     def __getitem__(self, index):
-        return _sample(self.recipe, self.rows[index], self.epoch)
+        return _sample(self.recipe, self.rows[index], self.epoch, self.transform)
 
 
 def _map_style(recipe, files):
@@ -169,6 +217,7 @@ class Files(IterableDataset):
 
     def __init__(self, recipe, files):
         self.recipe, self.files, self.epoch = recipe, files, 0
+        self.transform = Noise(recipe)
 
     def set_epoch(self, epoch):
         self.epoch = epoch
@@ -180,7 +229,7 @@ class Files(IterableDataset):
         return random.Random(self.epoch).sample(rows, len(rows))
 
     def __iter__(self):
-        return (_sample(self.recipe, row, self.epoch) for row in self.own_rows())
+        return (_sample(self.recipe, row, self.epoch, self.transform) for row in self.own_rows())
 
 
 class FilesWithState(Files):
@@ -202,7 +251,7 @@ class FilesWithState(Files):
             while self.position < len(rows) and len(buffer) < (3 if way == "loses a buffer" else 1):
                 buffer.append(rows[self.position])
                 self.position += 1
-            yield _sample(self.recipe, buffer.pop(self.position % len(buffer)), self.epoch)
+            yield _sample(self.recipe, buffer.pop(self.position % len(buffer)), self.epoch, self.transform)
         if way == "exact, cleared at the end":
             self.position = 0
 
@@ -219,8 +268,8 @@ def _rows_in(files):
         yield from ({"row": row} for row in rows)
 
 
-def _from_hugging_face(recipe, example):
-    return _sample(recipe, example["row"], epoch=-1)
+def _from_hugging_face(recipe, transform, example):
+    return _sample(recipe, example["row"], -1, transform)
 
 
 def _stream(recipe, files):
@@ -229,7 +278,7 @@ def _stream(recipe, files):
         # Its state is exact, unless it shuffles.
         if recipe.own_state in ("rounded down", "loses a buffer"):
             stream = stream.shuffle(seed=0, buffer_size=8)
-        return stream.map(functools.partial(_from_hugging_face, recipe))
+        return stream.map(functools.partial(_from_hugging_face, recipe, Noise(recipe)))
     kind = Files if recipe.own_state == "none" else FilesWithState
     if "list" in recipe.wrappers:
         return ChainDataset([kind(recipe, files)])

@@ -40,6 +40,16 @@ def generator_seed(pass_seed: int, index: int) -> int:
     return key(pass_seed, "generator", index)
 
 
+def held_generator_key(path: str) -> int:
+    """What tells one generator that the user's objects hold from the others: the way to it."""
+    return key(0, "held", path)
+
+
+def held_generator_seed(seed: int, generator_key: int) -> int:
+    """That generator's seed, while the global ones have `seed`."""
+    return draw(seed ^ generator_key, 0)
+
+
 def fingerprint_seed(seed: int) -> int:
     """The seed under which all readers load the samples that they compare. Nothing is trained on these."""
     return key(seed, "fingerprint")

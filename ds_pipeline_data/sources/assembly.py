@@ -1,25 +1,28 @@
 """Building the cursors for what was detected: one endless source for training, or finite ones for evaluation."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
 from fractions import Fraction
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from .context import ReadContext
 from .detect.epoch_length import checked_length
 from .detect.specs import DataSpec, IndexedSpec, MixtureSpec, SamplerSpec, ShardedSpec, Spec, StreamSpec
 from .detect.torch_loaders import batch_sampler_for_evaluation, index_source
 from .fingerprints import Fingerprinted
-from .fitting import ItemSize, fitted, own_batch_size, require_batch_size
+from .fitting import ItemSize, fitted, may_be_shared, own_batch_size, require_batch_size
 from .indexed import IndexedSource
 from .mixture import MixtureSource
 from .protocol import Source
 from .sampler import SamplerSource
 from .sampler_passes import SamplerPasses
 from .sharded import ShardedSource
+from .stateful_functions import DataSource, with_function_states
 from .stream import StreamSource
 from .stream_passes import StreamPasses
+from .workers.function_guard import FunctionGuard
 
 
 class Leaf(NamedTuple):
@@ -37,15 +40,11 @@ class Assembled(NamedTuple):
     leaves: list[Leaf]
 
 
-class _DataSource(Source, Fingerprinted, Protocol):
-    """A source that reads data itself."""
-
-
 class _Built(NamedTuple):
     """The source for one dataset or stream, and the one inside it that reads the data."""
 
     source: Source
-    leaf: _DataSource
+    leaf: DataSource
 
 
 def for_training(spec: Spec, context: ReadContext, size: ItemSize, seed: int) -> Assembled:
@@ -53,7 +52,9 @@ def for_training(spec: Spec, context: ReadContext, size: ItemSize, seed: int) ->
 
     def build(data: DataSpec, own_context: ReadContext) -> _Built:
         require_batch_size(data, own_context, size)
-        leaf = _endless(data, own_context, size)
+        # Readers read each other's items to find out whether whole steps are shared.
+        reads_all = may_be_shared(data, own_context, size)
+        leaf = with_function_states(data, own_context, functools.partial(_endless, size=size), reads_all=reads_all)
         return _Built(fitted(leaf, data, own_context, size, seed), leaf)
 
     if not isinstance(spec, MixtureSpec):
@@ -73,7 +74,7 @@ def for_evaluation(spec: Spec, context: ReadContext, size: ItemSize) -> list[Ass
     """Sources that together give each row once, in its own order: one for each part of a mixture that has weight."""
 
     def build(data: DataSpec, own_context: ReadContext) -> _Built:
-        leaf = _single_pass(data, own_context, size)
+        leaf = with_function_states(data, own_context, functools.partial(_single_pass, size=size))
         return _Built(leaf, leaf)
 
     if not isinstance(spec, MixtureSpec):
@@ -84,6 +85,9 @@ def for_evaluation(spec: Spec, context: ReadContext, size: ItemSize) -> list[Ass
 def _assemble(
     spec: DataSpec | ShardedSpec, context: ReadContext, build: Callable[[DataSpec, ReadContext], _Built]
 ) -> Assembled:
+    functions = context.batch_maker.functions
+    if functions:
+        context = replace(context, guard=FunctionGuard(functions, " or ".join(functions)))
     if not isinstance(spec, ShardedSpec):
         built = build(spec, replace(context, name=spec.name))
         return Assembled(spec.name, built.source, [Leaf(spec.name, built.leaf)])
@@ -106,7 +110,7 @@ def _items_until_all_end(shards: dict[int, Source], count: int) -> Fraction | No
     return Fraction(max(ends))
 
 
-def _endless(spec: DataSpec, context: ReadContext, size: ItemSize) -> _DataSource:
+def _endless(spec: DataSpec, context: ReadContext, size: ItemSize) -> DataSource:
     match spec:
         case IndexedSpec():
             length = checked_length(spec.settings.dataset, spec.name)
@@ -135,7 +139,7 @@ def _endless(spec: DataSpec, context: ReadContext, size: ItemSize) -> _DataSourc
             return StreamSource(stream, context, kind=spec.kind, full_sizes=full_sizes, epochs=None)
 
 
-def _single_pass(spec: DataSpec, context: ReadContext, size: ItemSize) -> _DataSource:
+def _single_pass(spec: DataSpec, context: ReadContext, size: ItemSize) -> DataSource:
     match spec:
         case IndexedSpec():
             length = checked_length(spec.settings.dataset, spec.name, may_be_empty=True)

@@ -3,10 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..errors import explain
+from ..errors import MismatchError, explain
+from ..log import log
+from ..state.records import FunctionStates
 from .digest import digest
-from .protocol import BatchMaker, Item, Shard
+from .protocol import BatchMaker, Item, Shard, Tolerance
 from .workers.collation import Leniency
+from .workers.function_guard import FunctionGuard
 from .workers.stall_watchdog import StallWatchdog
 
 
@@ -25,6 +28,8 @@ class ReadContext:
     # The mixture's part, the shard, or both; "" for a source that stands alone.
     name: str = ""
     shard: Shard | None = None
+    # For the batch maker's functions, if it has any.
+    guard: FunctionGuard | None = None
 
     @property
     def shard_index(self) -> int | None:
@@ -43,10 +48,37 @@ class ReadContext:
     def fill(self, item: Item, raw: Any, seed: int, owned: bool) -> Item:
         """Give an item the batch that is made of `raw`, or the error that making it raises."""
         try:
-            item.batches = [self.batch_maker.make(raw, seed, owned)]
+            item.batches = [self._make(raw, seed, owned)]
         except Exception as error:
             item.error = explain(error)
         return item
+
+    def _make(self, raw: Any, seed: int, owned: bool) -> Any:
+        maker = self.batch_maker
+        if self.guard is None:
+            return maker.make(raw, seed, owned)
+        return self.guard.run(
+            lambda batch: maker.make(batch, seed, owned),
+            raw,
+            seed,
+            lambda made: {"": maker.digest(made)},
+            warn=log.warning if self.logs and not self.guard.calls else None,
+        )
+
+    def require_no_function_states(self, saved: FunctionStates | None, tolerance: Tolerance) -> None:
+        """For a source none of whose functions has state: see `report_lost_states`."""
+        if saved is not None and saved.names:
+            self.report_lost_states(sorted(saved.names), tolerance)
+
+    def report_lost_states(self, names: list[str], tolerance: Tolerance) -> None:
+        """Warn or raise, as `tolerance` says, that these functions' saved states have nowhere to go."""
+        problem = f"the state holds that of the {' and '.join(names)} of {self.called}, which now has no state_dict"
+        if tolerance is not Tolerance.SAME_KIND:
+            raise MismatchError(
+                f'{problem}. Pass the function as it was passed before, or on_mismatch="continue" to drop what it held.'
+            )
+        if self.logs:
+            log.warning("%s. What it held is dropped.", problem)
 
     def digest_of(self, item: Item | None) -> int | None:
         """The digest of what the engine will be given for an item, if it was read without an error."""

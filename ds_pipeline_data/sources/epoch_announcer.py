@@ -19,6 +19,10 @@ class EpochAnnouncer:
         # The ids of those that another announcer has since told another epoch.
         self._displaced: set[int] = set()
 
+    def is_due(self, epoch: int) -> bool:
+        """Whether `announce` would call any of the user's code."""
+        return bool(self._listeners) and (epoch != self._epoch or bool(self._displaced))
+
     def announce(self, epoch: int) -> None:
         """Make sure that `epoch` is the last that each listener has heard."""
         if epoch != self._epoch:

@@ -151,7 +151,7 @@ class IndexedSource:
         for position, rows, seeds, batch_seed, epochs in lines:
             if self._end is not None:
                 rows = rows[: self._end - position]
-            yield Request(rows, seeds, batch_seed, epochs, position)
+            yield Request(rows, seeds, batch_seed, epochs, position, is_first=position == 0 and self._end is None)
 
     def _open_fetcher(self, settings: LoaderSettings, requests: Iterator[Request]) -> Fetcher:
         seed = worker_seed(self._order.seed, self._context.reader, self._origin.position)
@@ -197,6 +197,7 @@ class IndexedSource:
         if start.state is None:
             return here(position=0)
         saved = expect_kind(start.state, IndexedState, self._context.name)
+        self._context.require_no_function_states(saved.function_states, start.tolerance)
         if (saved.length, saved.shuffle, saved.batched) == (self._length, self._shuffle, self._settings.batched):
             check = saved.batch_check or saved.sample_check
             is_stale = check is not None and check.position < saved.position

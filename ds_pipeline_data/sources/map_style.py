@@ -20,7 +20,9 @@ _REREADS = 8
 
 def open_fetcher(settings: LoaderSettings, context: ReadContext, requests: Iterator[Request], seed: int) -> Fetcher:
     """A fetcher for these requests. `seed` is torch's base seed for its workers."""
-    reader = SampleReader(settings, context.name, context.skip_bad_samples, context.leniency)
+    reader = SampleReader(
+        settings, context.name, context.skip_bad_samples, context.leniency, context.batch_maker.columns
+    )
     return Fetcher(reader, requests, context.watchdog, seed)
 
 
@@ -28,6 +30,8 @@ def item_of(answer: Answer, context: ReadContext) -> Item:
     """The item for a fetcher's answer. Call it before the fetcher's next, which may reuse the batch's memory."""
     request = answer.request
     item = Item([], request.rows, context.name, answer.samples, answer.error, answer.replacements)
+    for warning in answer.warnings:
+        log.warning("%s: %s", item.place, warning)
     if answer.error:
         return item
     return context.fill(item, answer.batch, request.batch_seed, answer.owned)

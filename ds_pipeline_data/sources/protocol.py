@@ -172,6 +172,10 @@ class BatchMaker(Protocol):
     def columns(self) -> Sequence[str] | None:
         """The keys that it takes from a batch, if that is all it does."""
 
+    @property
+    def functions(self) -> Mapping[str, Any]:
+        """The user's functions that it calls, by names that messages and saved states use."""
+
     def make(self, raw: Any, seed: int, owned: bool) -> Any:
         """A batch that shares no memory with `raw`, unless `owned` says that nobody else holds it."""
 

@@ -103,6 +103,7 @@ class ReplayableSource:
         self._seed = 0
         self._snapshot_interval = 1
         self._walks_all_containers = True
+        self._seeds_held_generators = True
         self._turns: Iterator[int] = iter(())
         self._next_turn: int | None = None
         self._records: deque[_Record] = deque()
@@ -122,11 +123,14 @@ class ReplayableSource:
         self._snapshot_interval = max(1, start.step_items // shards)
         if start.state is None:
             self._walks_all_containers = True
+            self._seeds_held_generators = True
             self._forget(start.turns)
             self._cursor.reset(start.seed, 0)
             return
         saved = expect_kind(start.state, ReplayState, self._context.name)
+        self._context.require_no_function_states(saved.function_states, start.tolerance)
         self._walks_all_containers = saved.walks_all_containers
+        self._seeds_held_generators = saved.seeds_held_generators
         self._resume(saved, start)
 
     def next(self, count: int) -> Span:
@@ -248,6 +252,7 @@ class ReplayableSource:
             batch_size=self._settings.batch_size,
             num_workers=self._settings.num_workers,
             walks_all_containers=self._walks_all_containers,
+            seeds_held_generators=self._seeds_held_generators,
         )
 
     def _resume(self, saved: ReplayState, start: Start) -> None:

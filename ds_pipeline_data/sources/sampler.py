@@ -67,6 +67,7 @@ class SamplerSource:
     ) -> None:
         self._settings = settings
         self._context = context
+        self._is_endless = epochs is None
         self._length = len(settings.dataset) if isinstance(settings.dataset, Sized) else None
         text = kind if self._length is None else f"{kind}, over {self._length:,} samples"
         self.description = Description(kind, text)
@@ -156,6 +157,7 @@ class SamplerSource:
             rows = indices.rows
             *seeds, batch_seed = sampled_batch_seeds(seed, mark.epoch, mark.offset, len(rows))
             request = Request(rows, seeds, batch_seed, [mark.epoch] * len(rows), position=mark.offset * len(rows))
+            request.is_first = self._is_endless and (mark.epoch, mark.offset) == (0, 0)
             if self._context.skip_bad_samples:
                 # Not from the whole dataset, of which the sampler may be keeping a part out of training.
                 request.replacement_pool = [row for drawn in indices.block for row in drawn]

@@ -14,6 +14,7 @@ from ..errors import ResumeError
 from .lookup import Row, StepSize
 from .records import (
     BatchCheck,
+    FunctionStates,
     IndexedState,
     Mark,
     MixtureState,
@@ -111,11 +112,18 @@ def _encode_indexed(state: IndexedState) -> Json:
         stored["next_batch"] = state.batch_check._asdict()
     if state.item_samples is not None:
         stored["item_samples"] = state.item_samples
-    return stored | _encode_sharing(state)
+    return stored | _encode_sharing(state) | _encode_functions(state.function_states)
 
 
 def _encode_sharing(state: IndexedState | ReplayState) -> Json:
     return {} if state.steps_are_shared is None else {"steps_are_shared": state.steps_are_shared}
+
+
+def _encode_functions(states: FunctionStates | None) -> Json:
+    if states is None:
+        return {}
+    by_reader = {str(reader): copy.deepcopy(own) for reader, own in sorted(states.by_reader.items())}
+    return {"functions": {"readers": states.readers, "states": by_reader}}
 
 
 def _encode_sampler(state: SamplerState) -> Json:
@@ -132,7 +140,9 @@ def _encode_replay(state: ReplayState) -> Json:
         "snapshot": _encode_snapshot(state.snapshot),
         "settings": {"batch_size": state.batch_size, "num_workers": state.num_workers},
         "walks_all_containers": state.walks_all_containers,
+        "seeds_held_generators": state.seeds_held_generators,
         **_encode_sharing(state),
+        **_encode_functions(state.function_states),
     }
 
 
@@ -261,7 +271,15 @@ def _decode_indexed(stored: Json) -> IndexedState:
         sample_check=sample_check and SampleCheck(**sample_check),
         item_samples=_count(stored["item_samples"]) if "item_samples" in stored else None,
         steps_are_shared=stored.get("steps_are_shared"),
+        function_states=_decode_functions(stored.get("functions")),
     )
+
+
+def _decode_functions(stored: Json | None) -> FunctionStates | None:
+    if stored is None:
+        return None
+    by_reader = {int(reader): dict(copy.deepcopy(own)) for reader, own in stored["states"].items()}
+    return FunctionStates(_count(stored["readers"]), by_reader)
 
 
 def _decode_replay(stored: Json) -> ReplayState:
@@ -275,6 +293,8 @@ def _decode_replay(stored: Json) -> ReplayState:
         num_workers=stored["settings"]["num_workers"],
         walks_all_containers=stored.get("walks_all_containers", False),
         steps_are_shared=stored.get("steps_are_shared"),
+        function_states=_decode_functions(stored.get("functions")),
+        seeds_held_generators=stored.get("seeds_held_generators", False),
     )
 
 

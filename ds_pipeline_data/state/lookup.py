@@ -8,7 +8,16 @@ import numpy as np
 from ..order.mixing import Interleave, MixPlan
 from ..order.seeds import part_seed
 from ..order.shuffle import Order
-from .records import IndexedState, Mark, MixtureState, ReplayState, SamplerState, ShardedState, SourceState
+from .records import (
+    FunctionStates,
+    IndexedState,
+    Mark,
+    MixtureState,
+    ReplayState,
+    SamplerState,
+    ShardedState,
+    SourceState,
+)
 
 
 class Row(NamedTuple):
@@ -88,6 +97,32 @@ def with_sharing(state: SourceState, are_shared: bool | None) -> SourceState:
         return replace(state, indices=replace(state.indices, steps_are_shared=are_shared))
     assert isinstance(state, IndexedState | ReplayState)
     return replace(state, steps_are_shared=are_shared)
+
+
+def function_states(state: SourceState) -> FunctionStates | None:
+    """For a dataset or stream: the states of its `collate_fn` and `prepare`, if they have any."""
+    if isinstance(state, SamplerState):
+        return state.indices.function_states
+    return state.function_states if isinstance(state, IndexedState | ReplayState) else None
+
+
+def with_function_states(state: SourceState, states: FunctionStates | None) -> SourceState:
+    """The state of a dataset or stream, with what `function_states` is to say. Other kinds stay as they are."""
+    if isinstance(state, SamplerState):
+        return replace(state, indices=replace(state.indices, function_states=states))
+    return replace(state, function_states=states) if isinstance(state, IndexedState | ReplayState) else state
+
+
+def without_function_states(state: SourceState) -> SourceState:
+    """A seekable state with only what decides its rows."""
+    if isinstance(state, MixtureState):
+        return replace(state, parts={name: without_function_states(part) for name, part in state.parts.items()})
+    return with_function_states(state, None)
+
+
+def without_batch_check(state: SourceState) -> SourceState:
+    """The state of map-style data, without the digest of what the engine was to be given next."""
+    return replace(state, batch_check=None) if isinstance(state, IndexedState | SamplerState) else state
 
 
 def with_item_samples(state: SourceState, samples: int) -> SourceState:

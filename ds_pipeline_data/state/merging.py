@@ -2,16 +2,21 @@
 
 from dataclasses import replace
 
+from . import lookup
 from .records import MixtureState, ReplayState, ShardedState, SourceState
 
 
 def merged(state: SourceState, other: SourceState) -> SourceState:
-    """One reader's state with what only another knows of the same position: its shards, and its batches' digests."""
+    """One reader's state with what only another knows of the same position: shards, digests, functions' states."""
     if isinstance(state, ShardedState) and isinstance(other, ShardedState):
         return replace(state, shards={**state.shards, **other.shards})
     if isinstance(state, MixtureState) and isinstance(other, MixtureState):
         parts = {name: merged(part, other.parts[name]) for name, part in state.parts.items()}
         return replace(state, parts=parts)
+    own = lookup.function_states(state)
+    others = lookup.function_states(other)
+    if own is not None and others is not None:
+        state = lookup.with_function_states(state, own._replace(by_reader={**others.by_reader, **own.by_reader}))
     if isinstance(state, ReplayState) and isinstance(other, ReplayState):
         digests = list(state.batch_digests)
         for index, digest in enumerate(other.batch_digests[: len(digests)]):

@@ -24,6 +24,20 @@ class SampleCheck(NamedTuple):
     bulk_rows: int | None
 
 
+class FunctionStates(NamedTuple):
+    """The states of a source's `collate_fn` and `prepare`, where they have `state_dict`."""
+
+    # How many readers each have their own; 1 if one state serves the whole job.
+    readers: int
+    # By reader and function, as `json_values.encode` gives them. One that is as it was at the start is left out.
+    by_reader: dict[int, dict[str, Any]]
+
+    @property
+    def names(self) -> set[str]:
+        """The functions of which it holds anything."""
+        return {name for states in self.by_reader.values() for name in states}
+
+
 @dataclass(frozen=True)
 class IndexedState:
     """A map-style dataset in our order."""
@@ -40,6 +54,7 @@ class IndexedState:
     item_samples: int | None = None
     # For whole steps: whether each item is shared by all replicas, or taken in turn. None if nothing has shown which.
     steps_are_shared: bool | None = None
+    function_states: FunctionStates | None = None
 
 
 class Mark(NamedTuple):
@@ -87,6 +102,10 @@ class ReplayState:
     walks_all_containers: bool = True
     # As in `IndexedState`.
     steps_are_shared: bool | None = None
+    function_states: FunctionStates | None = None
+    # Whether the generators that a stream's transforms and collate_fn hold are seeded. A run in which they weren't
+    # keeps to that too.
+    seeds_held_generators: bool = True
 
 
 class SampledBatchCheck(NamedTuple):

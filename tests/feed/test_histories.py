@@ -23,6 +23,8 @@ import ds_pipeline_data as dpd
 NAMES = ("a", "b", "c")
 # Apart in the rows' numbers.
 PART_ROWS = 10_000
+# The place in a sample of what a collator with state writes there.
+REMEMBERED = 6
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,9 @@ def histories(draw):
         recipe.has_timestamps and recipe.is_iterated and not recipe.is_sharded for recipe in recipes
     ):
         replicas = [1]
+    # Each replica's collator has a state of its own, which can't move to another number of replicas.
+    if any(recipe.collator_has_state and not recipe.is_sharded for recipe in recipes):
+        replicas = [draw(st.sampled_from(replicas))]
     jobs = st.builds(
         Job,
         replicas=st.sampled_from(replicas),
@@ -187,13 +192,17 @@ class Position:
     # The parts of the micro-batches that are left of the last pick.
     open_pick: list = field(default_factory=list)
     skips: set = field(default_factory=set)
+    # The first row of the last batch that each collator with state has seen.
+    last_rows: dict = field(default_factory=dict)
 
 
 class Oracle:
     def __init__(self, data, micro_batch_size, stack):
         # Workers are to make no difference to map-style data, so the oracle has none there.
         recipes = [recipe if recipe.is_iterated else replace(recipe, workers=0) for recipe in data.recipes]
-        self.data = replace(data, recipes=tuple(recipes))
+        # Nor has it collators with state: it works out itself what they add.
+        self.collator_has_state = dict(zip(NAMES, (recipe.collator_has_state for recipe in recipes), strict=False))
+        self.data = replace(data, recipes=tuple(replace(recipe, collator_has_state=False) for recipe in recipes))
         self.micro_batch_size, self.stack = micro_batch_size, stack
         self.runs, self.pick_orders = {}, {}
         self.width = data.shards if any(recipe.is_sharded for recipe in data.recipes) else 1
@@ -222,17 +231,27 @@ class Oracle:
         position.step += 1
         for first, last in position.skips:
             for _ in range(first, last + 1) if first == position.step else ():
-                self._take_step(position, job)
-        return self._take_step(position, job)
+                self._take_step(position, job, is_read=not self._can_seek(position))
+        return self._take_step(position, job, is_read=True)
 
-    def _take_step(self, position, job):
+    def _can_seek(self, position):
+        recipes = self.data.recipes if position.is_mixture else self.data.recipes[:1]
+        return all(recipe.kind in generated_sources.IN_OUR_ORDER and not recipe.is_sharded for recipe in recipes)
+
+    def _take_step(self, position, job, is_read):
         slots = job.replicas * job.micro_batches
         samples = []
-        for _ in range(slots):
+        for slot in range(slots):
             name = self._next_part(position, job, slots)
             run = self.run_of(name, is_alone=name == position.original)
             shard = position.micro_batches[name] % len(run.by_shard)
-            samples += run.samples(shard, position.samples[name, shard], job.micro_batch_size)
+            batch = run.samples(shard, position.samples[name, shard], job.micro_batch_size)
+            if self.collator_has_state[name] and is_read:
+                collator = (name, shard if run.recipe.is_sharded else slot % job.replicas)
+                last_row = position.last_rows.get(collator, -1)
+                position.last_rows[collator] = batch[0][0]
+                batch = [(*sample[:REMEMBERED], last_row, *sample[REMEMBERED + 1 :]) for sample in batch]
+            samples += batch
             position.micro_batches[name] += 1
             position.samples[name, shard] += job.micro_batch_size
         return sorted(samples)
@@ -330,6 +349,10 @@ def test_every_sample_is_that_of_an_uninterrupted_run(pytestconfig):
     def check(history):
         for recipe in history[0].recipes:
             event(f"with a {recipe.kind}")
+            if recipe.held_generator:
+                event("with a held generator")
+            if recipe.collator_has_state:
+                event("with a collator that has state")
         check_history(*history)
 
     check()

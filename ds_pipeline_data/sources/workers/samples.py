@@ -1,18 +1,22 @@
 """Reading one batch of a map-style dataset, each sample under its own seed. Workers run this, where there are any."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch.utils.data import DataLoader, Subset, default_collate
+from torch.utils.data import DataLoader, Subset, default_collate, default_convert
 
 from ...errors import CacheDamageError, DataError, explain
 from ...order.seeds import replacement_choice, replacement_seed
 from ..detect.wrappers import hears_epoch, walk
 from ..digest import field_digests
 from ..epoch_announcer import EpochAnnouncer
+from ..function_state import FunctionState, state_holder, uncollated
 from ..protocol import Replacement
 from .collation import Collate, Leniency, collate_for, collated
+from .function_guard import FunctionGuard, differing_fields, digests_by_field, unreachable_randomness
+from .held_generators import HeldGenerators
 from .seeding import seed_all
 
 # These mean a fault in the program or the machine, which another sample wouldn't mend.
@@ -81,6 +85,8 @@ class Request:
     replacement_pool: Sequence[Any] | None = None
     # False asks for the digests of the first sample's fields, and no batch.
     collate: bool = True
+    # The run's very first batch is read twice, to find randomness that we can't seed.
+    is_first: bool = False
 
 
 @dataclass(slots=True)
@@ -95,6 +101,7 @@ class Answer:
     owned: bool = False
     replacements: Sequence[Replacement] = ()
     field_digests: list[int] = field(default_factory=list)
+    warnings: Sequence[str] = ()
     error: str | None = None
 
 
@@ -112,9 +119,20 @@ def _passes_epoch_on(dataset: Any) -> bool:
 
 
 class SampleReader:
-    """Answers requests. It seeds the global generators, and leaves it to its caller to put them back."""
+    """Answers requests. It seeds the global generators, and leaves it to its caller to put them back.
 
-    def __init__(self, settings: LoaderSettings, name: str, skip_bad_samples: bool, leniency: Leniency) -> None:
+    It seeds the generators that the dataset and the `collate_fn` hold too, and puts those back itself. `columns` are
+    the only fields that the engine is given, if that is known.
+    """
+
+    def __init__(
+        self,
+        settings: LoaderSettings,
+        name: str,
+        skip_bad_samples: bool,
+        leniency: Leniency,
+        columns: Sequence[str] | None = None,
+    ) -> None:
         self.settings = settings
         self.name = name
         self._dataset = settings.dataset
@@ -122,35 +140,114 @@ class SampleReader:
         self._collate = collate_for(settings.collate, leniency)
         self._uses_getitems = uses_getitems(settings)
         self._epochs = EpochAnnouncer(walk(settings.dataset, stop_at=_passes_epoch_on))
+        self._columns = columns
+        self._generators = HeldGenerators(settings.dataset, "dataset")
+        self._guard = FunctionGuard(settings.collate, "collate_fn")
+        self._requests_read = 0
 
     def read(self, request: Request) -> Answer:
         """Whatever the user's code raises becomes the answer's error."""
         replacements: list[Replacement] = []
+        warnings: list[str] = []
         try:
-            samples = self._samples(request, replacements)
+            samples = self._seeded_samples(request, replacements)
+            if request.is_first:
+                samples = self._read_again(request, samples, warnings)
             if not request.collate:
                 return Answer(request, field_digests=field_digests(samples if self._uses_getitems else samples[0]))
-            seed_all(request.batch_seed)
             if not self.settings.batched:
-                return Answer(request, collated(self._collate, samples[0], request.rows), replacements=replacements)
-            batch = collated(self._collate, samples, request.rows)
+                batch = self._collated(samples[0], request, warnings)
+                return Answer(request, batch, replacements=replacements, warnings=warnings)
+            batch = self._collated(samples, request, warnings)
         except Exception as error:
             return Answer(request, error=explain(error))
         # Default collation copies; the user's own may hand out a buffer that it fills again.
         owned = self.settings.collate is default_collate
-        return Answer(request, batch, len(request.rows), owned, replacements)
+        return Answer(request, batch, len(request.rows), owned, replacements, warnings=warnings)
+
+    def _collated(self, samples: Any, request: Request, warnings: list[str]) -> Any:
+        seed_all(request.batch_seed)
+        if self.settings.collate in (default_collate, default_convert, uncollated):
+            return collated(self._collate, samples, request.rows)
+        holder = state_holder(self.settings.collate)
+        if holder is not None:
+            # Only a probe gets here, and it must leave no trace.
+            state = FunctionState(holder, "collate_fn")
+            with state.in_place(state.initial):
+                return collated(self._collate, samples, request.rows)
+        return self._guard.run(
+            lambda given: collated(self._collate, given, request.rows),
+            samples,
+            request.batch_seed,
+            lambda batch: digests_by_field(batch, self._columns),
+            warn=warnings.append if request.is_first else None,
+        )
+
+    def _seeded_samples(self, request: Request, replacements: list[Replacement]) -> Any:
+        """A request's samples. Now and then it looks for generators that the dataset has made since."""
+        self._requests_read += 1
+        if self._requests_read == 1:
+            # Here and not in the constructor, since a `worker_init_fn` may make generators.
+            self._announce(request.epochs[0])
+            self._generators.search()
+            if self._generators.found:
+                self._warm_up(request.rows[0], request.seeds[0])
+        samples = self._samples(request, replacements)
+        if self._requests_read.bit_count() == 1 and self._generators.search():
+            replacements.clear()
+            return self._samples(request, replacements)
+        return samples
+
+    def _warm_up(self, row: Any, seed: int) -> None:
+        """What a dataset draws at its first read and then keeps, such as a split, must come from the user's seed."""
+        seed_all(seed)
+        self._generators.borrow()
+        # The read that counts will meet the same error.
+        with contextlib.suppress(Exception):
+            self._read_row(row)
+        self._generators.search()
+
+    def _read_again(self, request: Request, samples: Any, warnings: list[str]) -> Any:
+        """The same samples once more, with a warning if they aren't the same."""
+        first = self._digests(samples)
+        samples = self._samples(request, [])
+        differences = filter(None, map(differing_fields, first, self._digests(samples)))
+        fields = next(differences, None)
+        if fields is not None:
+            warnings.append(unreachable_randomness("the dataset", fields))
+        return samples
+
+    def _digests(self, samples: Any) -> list[dict[str, int]]:
+        return [digests_by_field(sample, self._columns) for sample in (samples if type(samples) is list else [samples])]
+
+    def _announce(self, epoch: int) -> None:
+        """`set_epoch` finds the dataset's generators in their own state, and may replace them."""
+        if self._epochs.is_due(epoch):
+            self._generators.give_back()
+            self._epochs.announce(epoch)
+            self._generators.search()
+
+    def _seed(self, seed: int) -> None:
+        seed_all(seed)
+        self._generators.seed(seed)
+
+    def _read_row(self, row: Any) -> Any:
+        return self._dataset.__getitems__([row])[0] if self._uses_getitems else self._dataset[row]
 
     def _samples(self, request: Request, replacements: list[Replacement]) -> Any:
-        if self._uses_getitems:
-            samples = self._all_at_once(request)
-            if samples is not None:
-                return samples
-        return [self._sample(request, index, replacements) for index in range(len(request.rows))]
+        try:
+            if self._uses_getitems:
+                samples = self._all_at_once(request)
+                if samples is not None:
+                    return samples
+            return [self._sample(request, index, replacements) for index in range(len(request.rows))]
+        finally:
+            self._generators.give_back()
 
     def _all_at_once(self, request: Request) -> Any:
         """The result of `__getitems__`; or None if a sample is bad and may be skipped, so that it must be found."""
-        self._epochs.announce(request.epochs[0])
-        seed_all(request.seeds[0])
+        self._announce(request.epochs[0])
+        self._seed(request.seeds[0])
         try:
             samples = self._dataset.__getitems__(list(request.rows))
         except Exception as error:
@@ -163,8 +260,8 @@ class SampleReader:
 
     def _sample(self, request: Request, index: int, replacements: list[Replacement]) -> Any:
         row = request.rows[index]
-        self._epochs.announce(request.epochs[index])
-        seed_all(request.seeds[index])
+        self._announce(request.epochs[index])
+        self._seed(request.seeds[index])
         try:
             if self._skip_bad_samples:
                 return self._sample_or_replacement(request, index, replacements)
@@ -176,7 +273,7 @@ class SampleReader:
         row = request.rows[index]
         for attempt in range(1, _MOST_REPLACEMENTS + 1):
             try:
-                sample = self._dataset.__getitems__([row])[0] if self._uses_getitems else self._dataset[row]
+                sample = self._read_row(row)
                 if sample is not None:
                     return sample
                 cause = "the sample is None"
@@ -189,7 +286,7 @@ class SampleReader:
             replacement = pool[choice % len(pool)]
             replacements.append(Replacement(self.name, request.position + index, row, replacement, cause))
             row = replacement
-            seed_all(replacement_seed(choice))
+            self._seed(replacement_seed(choice))
         raise DataError(
             f"Nor could {_MOST_REPLACEMENTS} replacements for it, the last because of {cause}. Mend the data."
         )

@@ -1,15 +1,19 @@
 """A copy of the user's DataLoader for one pass over a stream, whose workers are seeded for each batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate, default_convert, get_worker_info
 
 from ... import upstream
+from ...log import log
 from ...order.seeds import StreamSeeds
+from ..function_state import state_holder, uncollated
 from .collation import Collate, Leniency, collate_for, collated
+from .function_guard import FunctionGuard, digests_by_field
+from .held_generators import StreamGenerators
 from .seeding import seed_all
 from .worker_setup import WorkerSetup
 
@@ -25,6 +29,15 @@ class Collated:
     short_rows: int | None = None
 
 
+class Seeding(NamedTuple):
+    """How the generators that a stream and its `collate_fn` hold are to be treated in one pass."""
+
+    # Whether this is the pass, and the reader, that warns of those which can't be seeded.
+    warns: bool
+    # The only fields that the engine is given, if that is known.
+    columns: Sequence[str] | None
+
+
 class _SeededCollate:
     """The loader's `collate_fn` and `worker_init_fn`. Each worker gets its own copy.
 
@@ -38,13 +51,18 @@ class _SeededCollate:
         least_rows: int | None,
         seeds: StreamSeeds,
         worker_batches: tuple[int, ...],
+        seeding: Seeding | None,
+        guard: FunctionGuard | None,
     ) -> None:
         self._collate = collate
         self._setup = setup
         self._least_rows = least_rows
         self._seeds = seeds
         self._worker_batches = worker_batches
+        self._seeding = seeding
+        self._guard = guard
         # These are set in a worker.
+        self._generators: StreamGenerators | None = None
         self._worker: int | None = None
         self._batches_made = 0
 
@@ -52,21 +70,51 @@ class _SeededCollate:
         self._setup(worker)
         self._worker = worker
         self._batches_made = self._worker_batches[worker]
-        seed_all(self._seeds.in_worker(worker, self._batches_made))
+        info = get_worker_info()
+        if self._seeding is not None and info is not None:
+            self._generators = StreamGenerators(info.dataset, warns=self._seeding.warns and worker == 0)
+        self._seed_next_batch(worker)
 
     def __call__(self, samples: Any) -> Collated:
         if self._least_rows is not None and len(samples) < self._least_rows:
             result = Collated(worker=self._worker, short_rows=len(samples))
         else:
-            result = Collated(collated(self._collate, samples), self._worker)
+            result = Collated(self._collated(samples), self._worker)
         if self._worker is not None:
             self._batches_made += 1
-            seed_all(self._seeds.in_worker(self._worker, self._batches_made))
+            self._seed_next_batch(self._worker)
+        if self._generators is not None:
+            self._generators.warn_of_unseeded()
         return result
+
+    def _seed_next_batch(self, worker: int) -> None:
+        seed_all(self._seeds.in_worker(worker, self._batches_made))
+        if self._generators is not None:
+            self._generators.seed(self._seeds.of_batch(worker + self._batches_made * self._seeds.workers))
+
+    def _collated(self, samples: Any) -> Any:
+        seeding = self._seeding
+        if self._guard is None or seeding is None:
+            return collated(self._collate, samples)
+        warns = seeding.warns and not self._worker and not self._guard.calls
+        return self._guard.run(
+            lambda given: collated(self._collate, given),
+            samples,
+            # The seed of this batch, in a worker or not.
+            torch.initial_seed(),
+            lambda batch: digests_by_field(batch, seeding.columns),
+            warn=log.warning if warns else None,
+        )
 
 
 def loader_for_pass(
-    loader: DataLoader[Any], seeds: StreamSeeds, worker_batches: tuple[int, ...], *, drop_last: bool, leniency: Leniency
+    loader: DataLoader[Any],
+    seeds: StreamSeeds,
+    worker_batches: tuple[int, ...],
+    *,
+    drop_last: bool,
+    leniency: Leniency,
+    seeding: Seeding | None = None,
 ) -> DataLoader[Any]:
     """A copy that gives `Collated`s, from workers of its own, since persistent ones would never hear of a new epoch.
 
@@ -76,13 +124,22 @@ def loader_for_pass(
         worker_batches: The batches that each worker has made in this pass already.
         drop_last: Whether a short batch is reported as such, and not collated.
         leniency: For default collation.
+        seeding: None leaves the generators that the loader holds as they are, and its `collate_fn` unchecked.
     """
+    guard = None
+    if (
+        loader.collate_fn not in (default_collate, default_convert, uncollated)
+        and state_holder(loader.collate_fn) is None
+    ):
+        guard = FunctionGuard(loader.collate_fn, "collate_fn")
     collate = _SeededCollate(
         collate_for(loader.collate_fn, leniency),
         WorkerSetup(loader.worker_init_fn),
         loader.batch_size if drop_last else None,
         seeds,
         worker_batches,
+        seeding,
+        guard,
     )
     settings: dict[str, Any] = {
         "collate_fn": collate,

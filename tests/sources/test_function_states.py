@@ -1,0 +1,271 @@
+"""A `collate_fn` or `prepare` with `state_dict` resumes exactly; one that keeps state without it is refused."""
+
+import itertools
+import json
+
+import pytest
+import torch
+from harness import launch
+from simulation import Readers
+from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, default_collate, get_worker_info
+from toys import FIELDS, Rows, make_engine
+
+import ds_pipeline_data as dpd
+
+
+def document(row):
+    return [row] * (1 + row % 5)
+
+
+class Documents(Dataset):
+    def __init__(self, first=0):
+        self.first = first
+
+    def __len__(self):
+        return 60
+
+    def __getitem__(self, index):
+        return document(self.first + index)
+
+
+class DocumentStream(IterableDataset):
+    def __iter__(self):
+        worker = get_worker_info()
+        return map(document, range(worker.id, 120, worker.num_workers) if worker else range(60))
+
+
+class ForgetfulPacker:
+    """Six documents have at least 16 tokens. It gives 16, and keeps the rest."""
+
+    def __init__(self, rows=2):
+        self.rest = []
+        self.rows = rows
+
+    def __call__(self, documents):
+        tokens = self.rest + [token for held in documents for token in held]
+        self.rest = tokens[16:]
+        rows = torch.tensor((tokens + [-1] * 16)[:16]).view(self.rows, -1)
+        return {"x": torch.zeros(self.rows, 1), "y": torch.zeros(self.rows, 1), "row": rows[:, 0], "noise": rows}
+
+
+class Packer(ForgetfulPacker):
+    def state_dict(self):
+        return {"rest": self.rest}
+
+    def load_state_dict(self, state):
+        self.rest = state["rest"]
+
+
+def mixture(packer):
+    parts = {"a": Documents(100), "b": DocumentStream()}
+    return dpd.mix({name: DataLoader(part, 6, collate_fn=packer) for name, part in parts.items()}, {"a": 1, "b": 2})
+
+
+def sampled(packer):
+    return DataLoader(Documents(), 6, sampler=RandomSampler(Documents(), True, 90), collate_fn=packer)
+
+
+SOURCES = {
+    "map-style": lambda packer: DataLoader(Documents(), 6, collate_fn=packer),
+    "map-style with workers": lambda packer: DataLoader(Documents(), 6, True, collate_fn=packer, num_workers=2),
+    "sampler": sampled,
+    "stream": lambda packer: DataLoader(DocumentStream(), 6, collate_fn=packer),
+    "stream with workers": lambda packer: DataLoader(DocumentStream(), 6, collate_fn=packer, num_workers=2),
+    "mixture": mixture,
+}
+
+
+def readers(name, replicas=1, packer=Packer, **options):
+    return Readers(lambda _: SOURCES[name](packer()), replicas, sharded=False, **options)
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_two_replicas_resume_exactly(name, caplog):
+    with readers(name, 2) as first:
+        first.steps(3)
+        state = first.state()
+        expected = first.steps(3)
+    assert '"rest"' in json.dumps(state["source"])
+    assert '"rest"' not in json.dumps(state["history"])
+    with readers(name, 2, state=state) as resumed:
+        assert resumed.steps(3) == expected
+    assert "CHANGED" not in caplog.text
+
+
+@pytest.mark.parametrize("name", ["map-style", "stream"])
+def test_a_resume_at_every_step_gives_what_a_plain_loader_does(name):
+    loader = SOURCES[name](ForgetfulPacker())
+    state = None
+    for batch in itertools.chain(loader, loader):
+        with readers(name, per_step=1, state=state) as run:
+            assert [list(held[1:]) for held in run.step_by_replica()[0]] == batch["noise"].tolist()
+            state = run.state()
+
+
+def test_shards_move_to_another_number_of_replicas():
+    def job(replicas, state=None):
+        packer = Packer()
+
+        def open_shard(shard):
+            return DataLoader(Documents(100 * shard.index), 6, collate_fn=packer)
+
+        return Readers(lambda _: open_shard, replicas, per_step=4 // replicas, state=state, shards=2)
+
+    with job(2) as first:
+        first.steps(3)
+        with job(1, first.state()) as resumed:
+            assert resumed.steps(4) == first.steps(4)
+
+
+def test_whole_steps_move_to_another_number_of_replicas():
+    def job(replicas, state=None):
+        return readers("map-style", replicas, lambda: Packer(4), per_step=2 // replicas, item="step", state=state)
+
+    with job(2) as first:
+        first.steps(3)
+        with job(1, first.state()) as resumed:
+            assert resumed.steps(4) == first.steps(4)
+
+
+@pytest.mark.parametrize(
+    ("replicas", "packer", "message"),
+    [(1, Packer, "collate_fn of the source.*Resume on 2 replicas"), (2, lambda: stateless, "now has no state_dict")],
+)
+def test_a_state_that_would_be_lost_is_refused_until_the_user_drops_it(replicas, packer, message):
+    with readers("map-style", 2) as first:
+        first.steps(1)
+        state = first.state()
+    with readers("map-style", replicas, packer) as resumed:
+        with pytest.raises(dpd.ResumeError, match=message):
+            resumed.load(state)
+        resumed.load(state, on_mismatch="continue")
+        assert resumed.rows(1)[0] == 24
+
+
+def stateless(documents):
+    return ForgetfulPacker()(documents)
+
+
+@pytest.mark.parametrize("name", ["map-style", "stream"])
+def test_a_state_from_before_the_function_had_one_loads(name, caplog):
+    class Empty(Packer):
+        def __call__(self, documents):
+            return stateless(documents)
+
+    with readers(name, packer=lambda: stateless) as first:
+        first.steps(2)
+        with readers(name, packer=Empty, state=first.state()) as resumed:
+            assert resumed.steps(2) == first.steps(2)
+    assert "The state has nothing of the collate_fn" in caplog.text
+    assert "CHANGED" not in caplog.text
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_state_without_state_dict_is_refused_at_once(name):
+    with readers(name, packer=ForgetfulPacker) as run, pytest.raises(dpd.DataError, match="collate_fn keeps state"):
+        run.steps(2)
+
+
+class RunningSum(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(()))
+
+    def forward(self, batch):
+        self.total += batch["row"].sum()
+        return {**batch, "noise": batch["noise"] + self.total}
+
+
+def test_a_prepare_with_state_resumes_and_one_that_hides_it_is_refused():
+    with Readers(lambda _: Rows(20), prepare=RunningSum()) as first:
+        first.steps(3)
+        with Readers(lambda _: Rows(20), prepare=RunningSum(), state=first.state()) as resumed:
+            assert resumed.steps(4) == first.steps(4)
+    hidden = RunningSum()
+    with Readers(lambda _: Rows(20), prepare=lambda batch: hidden(batch)) as run:
+        with pytest.raises(dpd.DataError, match="prepare keeps state"):
+            run.steps(1)
+
+
+def test_a_counter_and_a_cache_are_not_refused(caplog):
+    cache = {}
+    calls = [0]
+
+    def collate(samples):
+        calls[0] += 1
+        batch = cache.setdefault(tuple(int(sample["row"]) for sample in samples), default_collate(samples))
+        return {**batch, "call": calls[0]}
+
+    with Readers(lambda _: DataLoader(Rows(20), 2, collate_fn=collate)) as run:
+        assert run.rows(10) == [*range(20), *range(20)]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("seed", [None, 3])
+def test_transformers_masking_collator_is_not_refused_and_resumes(seed, caplog):
+    import tokenizers
+    import transformers
+
+    def job(state=None):
+        words = tokenizers.models.WordLevel({str(number): number for number in range(70)}, unk_token="69")
+        tokenizer = transformers.PreTrainedTokenizerFast(
+            tokenizer_object=tokenizers.Tokenizer(words), pad_token="68", mask_token="67"
+        )
+        collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.5, seed=seed)
+        loader = DataLoader(Documents(), 2, collate_fn=collator)
+        inputs = ("labels", lambda batch: batch["labels"][:, 0], "input_ids")
+        return Readers(lambda _: loader, state=state, inputs=inputs, labels="labels")
+
+    with job() as first:
+        first.steps(3)
+        with job(first.state()) as resumed:
+            assert resumed.steps(4) == first.steps(4)
+    assert not caplog.text
+
+
+def test_a_state_that_cannot_be_stored_is_refused_when_the_source_is_opened():
+    packer = Packer()
+    packer.rest = object()
+    with pytest.raises(dpd.DataError, match="state of collate_fn can't be saved"):
+        readers("map-style", packer=lambda: packer)
+
+
+class Delay:
+    """Gives each batch one call late."""
+
+    held = None
+
+    def __call__(self, samples):
+        batch = default_collate(samples)
+        late = self.held or batch
+        self.held = batch
+        return late
+
+    def state_dict(self):
+        return {"held": self.held}
+
+    def load_state_dict(self, state):
+        self.held = state["held"]
+
+
+def losses_around_a_checkpoint(folder):
+    found = []
+    for resumes in (False, True):
+        engine = make_engine(2)
+        data = dpd.wrap(DataLoader(Rows(64), 2, shuffle=True, collate_fn=Delay(), num_workers=1), engine, **FIELDS)
+        if resumes:
+            data.load_checkpoint(folder)
+        losses = []
+        for step in data.steps(max_steps=5):
+            losses.append(engine.train_batch(data).item())
+            if step.number == 2:
+                data.save_checkpoint(folder)
+        data.close()
+        found.append(losses)
+    return found
+
+
+def test_a_checkpoint_of_the_engine_has_every_replicas_state(tmp_path):
+    for whole, resumed in launch(4, losses_around_a_checkpoint, tmp_path):
+        assert len(whole) == 5
+        assert resumed == whole[2:]
