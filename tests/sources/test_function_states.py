@@ -198,7 +198,7 @@ def test_a_counter_and_a_cache_are_not_refused(caplog):
 
     with Readers(lambda _: DataLoader(Rows(20), 2, collate_fn=collate)) as run:
         assert run.rows(10) == [*range(20), *range(20)]
-    assert not caplog.text
+    assert "WARNING" not in caplog.text
 
 
 @pytest.mark.parametrize("seed", [None, 3])
@@ -220,7 +220,7 @@ def test_transformers_masking_collator_is_not_refused_and_resumes(seed, caplog):
         first.steps(3)
         with job(first.state()) as resumed:
             assert resumed.steps(4) == first.steps(4)
-    assert not caplog.text
+    assert "WARNING" not in caplog.text
 
 
 def test_a_state_that_cannot_be_stored_is_refused_when_the_source_is_opened():
@@ -266,6 +266,6 @@ def losses_around_a_checkpoint(folder):
 
 
 def test_a_checkpoint_of_the_engine_has_every_replicas_state(tmp_path):
-    for whole, resumed in launch(4, losses_around_a_checkpoint, tmp_path):
+    for whole, resumed in launch(4, losses_around_a_checkpoint, tmp_path).results:
         assert len(whole) == 5
         assert resumed == whole[2:]

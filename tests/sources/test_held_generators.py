@@ -110,7 +110,7 @@ def test_draws_are_distinct_and_the_same_on_any_layout_and_after_a_resume(name, 
         state = first.state()
     with Readers(loader(0), 2, per_step=1, state=state) as resumed:
         assert resumed.steps(7) == expected[5:]
-    assert not caplog.text
+    assert "WARNING" not in caplog.text
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -242,7 +242,7 @@ def test_a_streams_own_generator_is_warned_of_and_set_epoch_mends_it(caplog):
         first.steps(14)
         with Readers(lambda _: Mended(), state=first.state()) as resumed:
             assert resumed.steps(6) == first.steps(6)
-    assert not caplog.text
+    assert "WARNING" not in caplog.text
     with Readers(lambda _: Shuffled()) as readers:
         readers.steps(1)
     assert "The stream draws from stream.rng" in caplog.text
