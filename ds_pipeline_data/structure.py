@@ -1,5 +1,6 @@
 """Looking into a sample or a batch of any shape."""
 
+import copy
 import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -52,6 +53,12 @@ def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         return
     for name, child in held.items():
         yield from leaves(child, f"{path}.{name}" if path else str(name))
+
+
+def private_copy(value: Any) -> Any:
+    """A copy that may be changed in place. `deepcopy` alone would copy all that lies behind a view of a tensor."""
+    clones = {id(leaf): leaf.detach().clone() for _, leaf in leaves(value) if isinstance(leaf, torch.Tensor)}
+    return copy.deepcopy(value, clones)
 
 
 def row_count(batch: Any) -> int | None:

@@ -1,6 +1,5 @@
 """From a loader's batch to a micro-batch: `prepare`, then the selection of inputs and labels."""
 
-import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from ..order.seeds import prepare_seed
 from ..serialization import is_dense
 from ..sources.digest import combine, digest, field_digest
 from ..sources.workers.seeding import borrowed_generators, seed_all
-from ..structure import Ragged, describe, leaves, row_count
+from ..structure import Ragged, describe, leaves, private_copy, row_count
 from .micro_batch import Form, MicroBatch
 from .refusals import not_a_tensor, refuse_transposed, require_pair
 from .selectors import NOTHING, Field, Selection, Selector, select, selection_of, single_selectors
@@ -45,6 +44,9 @@ class FieldSelector:
         self._has_batch_fn = has_batch_fn
         self._selectors = single_selectors(inputs) + single_selectors(labels)
         self._runs_user_code = prepare is not None or any(map(callable, self._selectors))
+        self.functions: dict[str, Any] = {} if prepare is None else {"prepare": prepare}
+        for index, selector in enumerate(filter(callable, self._selectors)):
+            self.functions[f"field function {index}"] = selector
         self.columns: Sequence[str] | None = None
         if prepare is None and self._selectors and all(type(selector) is str for selector in self._selectors):
             self.columns = list(dict.fromkeys(self._selectors))
@@ -56,7 +58,7 @@ class FieldSelector:
         if not self._runs_user_code:
             return self._select(raw, owned)
         if not owned:
-            raw = _private_copy(raw)
+            raw = private_copy(raw)
         with borrowed_generators():
             seed_all(prepare_seed(seed))
             if self._prepare is not None:
@@ -180,12 +182,6 @@ def _roles(side: str, selection: Selection) -> list[str]:
     if selection.as_tuple:
         return [f"{side}.{index}" for index in range(len(selection.names))]
     return [side] * len(selection.names)
-
-
-def _private_copy(raw: Any) -> Any:
-    """So that the user's functions may change a batch in place. `deepcopy` alone would copy all behind a view."""
-    clones = {id(leaf): leaf.detach().clone() for _, leaf in leaves(raw) if isinstance(leaf, torch.Tensor)}
-    return copy.deepcopy(raw, clones)
 
 
 def _own_tensor(name: str, value: Any, owned: bool, raw: Any) -> torch.Tensor:

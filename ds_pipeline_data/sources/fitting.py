@@ -49,7 +49,7 @@ def fitted(leaf: Source, spec: DataSpec, context: ReadContext, size: ItemSize, s
     samples = own_batch_size(spec, context, size)
     if samples is not None:
         source = PackedSource(source, context, samples, rows=size.rows if size.rows_for_all is None else None)
-    if _may_be_shared(spec, context, size):
+    if may_be_shared(spec, context, size):
         source = SharedStepsSource(
             source, context, replica_rows=size.rows, any_rows=size.any_rows, always_shared=size.always_for_all
         )
@@ -80,7 +80,7 @@ def own_batch_size(spec: DataSpec, context: ReadContext, size: ItemSize) -> int 
     return spec.batch_size
 
 
-def _may_be_shared(spec: DataSpec, context: ReadContext, size: ItemSize) -> bool:
+def may_be_shared(spec: DataSpec, context: ReadContext, size: ItemSize) -> bool:
     """Whether an item may turn out to be a step of all replicas. A shard's items are for its reader alone."""
     if size.rows_for_all is None or context.shard is not None or _is_loaded_in_shares(spec, context, size):
         return False

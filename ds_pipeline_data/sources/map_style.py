@@ -12,6 +12,7 @@ from .context import ReadContext
 from .digest import combine
 from .protocol import Item, Tolerance
 from .workers.fetcher import Fetcher
+from .workers.function_guard import differing_fields, digests_by_field, unreachable_randomness
 from .workers.samples import Answer, LoaderSettings, Request, SampleReader
 
 # A private generator that takes one of two ways would pass for no noise once in 2**(this - 1) times.
@@ -30,11 +31,20 @@ def item_of(answer: Answer, context: ReadContext) -> Item:
     """The item for a fetcher's answer. Call it before the fetcher's next, which may reuse the batch's memory."""
     request = answer.request
     item = Item([], request.rows, context.name, answer.samples, answer.error, answer.replacements)
-    for warning in answer.warnings:
-        log.warning("%s: %s", item.place, warning)
     if answer.error:
         return item
+    if answer.rival is not None:
+        _warn_if_engine_sees_difference(answer, item, context)
     return context.fill(item, answer.batch, request.batch_seed, answer.owned)
+
+
+def _warn_if_engine_sees_difference(answer: Answer, item: Item, context: ReadContext) -> None:
+    """Two reads of a batch have differed. That is harmless in a field that isn't selected, such as a timestamp."""
+    batches = (answer.batch, answer.rival)
+    made = [context.fill(dataclasses.replace(item), batch, answer.request.batch_seed, owned=False) for batch in batches]
+    if context.digest_of(made[0]) != context.digest_of(made[1]):
+        fields = differing_fields(*(digests_by_field(batch, context.batch_maker.columns) for batch in batches))
+        log.warning("%s: %s", item.place, unreachable_randomness("the dataset or its collate_fn", fields))
 
 
 class OwnItems:

@@ -54,6 +54,7 @@ class StreamSource(ReplayableSource):
         if start.state is None:
             self._began_at_start = True
             self._passes.walks_all_containers = True
+            self._passes.seeds_held_generators = True
             super().reset(start)
             return
         saved = expect_kind(start.state, ReplayState, self._context.name)

@@ -21,8 +21,9 @@ from .epoch_announcer import EpochAnnouncer
 from .epochs import Batch
 from .own_state import OwnState, has_state
 from .workers.collation import DefaultCollate, collated
+from .workers.held_generators import StreamGenerators
 from .workers.seeding import PassGenerators, borrowed_generators, seed_all
-from .workers.stream_loader import Collated, loader_for_pass
+from .workers.stream_loader import Collated, Seeding, loader_for_pass
 
 
 class _Place(NamedTuple):
@@ -71,6 +72,7 @@ class StreamPasses:
         self.has_unseeded_workers = any(loader.num_workers for loader in self._loaders_inside())
         # See `ReplayState`.
         self.walks_all_containers = True
+        self.seeds_held_generators = True
         # None until the first item shows which.
         self._gives_samples: bool | None = None if may_give_samples(source) else False
         self._own_state = OwnState(self._state_holder())
@@ -86,6 +88,7 @@ class StreamPasses:
         self._iterable: Any = None
         self._iterator: Iterator[Any] | None = None
         self._generators = PassGenerators([], 0)
+        self._held_generators = StreamGenerators(None, warns=False)
         self._announcer = EpochAnnouncer([])
         self._is_reading = False
 
@@ -97,6 +100,7 @@ class StreamPasses:
     def keep_to(self, saved: ReplayState) -> None:
         """Read as the run that saved a state did, wherever that was our choice and decides the order."""
         self.walks_all_containers = saved.walks_all_containers
+        self.seeds_held_generators = saved.seeds_held_generators
         is_over_sampler = self._workers_are_our_choice and not self.must_split_among_workers
         if is_over_sampler and self.workers and saved.num_workers == 0:
             self.workers = 0
@@ -216,8 +220,9 @@ class StreamPasses:
             elif not self.workers:
                 # An evaluation may have told the same dataset its own epoch. Workers' copies wouldn't have heard.
                 self._announcer.announce(self._epoch)
-            with self._generators.in_place():
+            with self._generators.in_place(), self._held_generators.seeded(self._seeds.of_batch(self._offset)):
                 given = next(self._iterator, _END)
+            self._held_generators.warn_of_unseeded()
         self._is_reading = False
         self._context.watchdog.defer_worker_deaths()
         if given is _END:
@@ -234,6 +239,7 @@ class StreamPasses:
 
     def _begin_pass(self) -> Iterator[Any]:
         self._iterable = self._source
+        warns = self._epoch == 0 and self._context.logs
         if self._drives_loader:
             self._iterable = loader_for_pass(
                 self._source,
@@ -241,6 +247,7 @@ class StreamPasses:
                 tuple(self._worker_batches),
                 drop_last=self._drop_last,
                 leniency=self._context.leniency,
+                seeding=Seeding(warns, self._context.batch_maker.columns) if self.seeds_held_generators else None,
             )
         self._generators = PassGenerators(self._walk(self._iterable), self._seeds.opening)
         with self._generators.in_place():
@@ -249,6 +256,8 @@ class StreamPasses:
             self._announcer.announce(self._epoch)
             if self._snapshot is not None:
                 self._state_keeper().load_state_dict(decode(self._snapshot.state))
+            read_here = self._state_holder() if self.seeds_held_generators else None
+            self._held_generators = StreamGenerators(read_here, warns=warns)
             iterator = iter(self._iterable)
         if self._gives_samples is False:
             return iterator

@@ -36,6 +36,7 @@ def test_only_these_pages_have_examples():
         "api.md",
         "evaluation.md",
         "sources.md",
+        "randomness.md",
         "tutorial.md",
         "adding-a-source.md",
     }

@@ -199,7 +199,7 @@ def test_the_first_step_warns_of_randomness_that_is_out_of_reach(workers, caplog
     with Readers(lambda _: DataLoader(dataset, 2, num_workers=workers)) as readers:
         readers.steps(1)
     assert caplog.text.count(UNREACHABLE) == 1
-    assert "the dataset gave two results, which differ in 'noise'" in caplog.text
+    assert "the dataset or its collate_fn gave two results, which differ in 'noise'" in caplog.text
 
 
 def test_the_first_step_warns_of_such_randomness_in_prepare(caplog):

@@ -9,13 +9,14 @@ from torch.utils.data import DataLoader, Subset, default_collate, default_conver
 
 from ...errors import CacheDamageError, DataError, explain
 from ...order.seeds import replacement_choice, replacement_seed
+from ...structure import private_copy
 from ..detect.wrappers import hears_epoch, walk
 from ..digest import field_digests
 from ..epoch_announcer import EpochAnnouncer
 from ..function_state import FunctionState, state_holder, uncollated
 from ..protocol import Replacement
 from .collation import Collate, Leniency, collate_for, collated
-from .function_guard import FunctionGuard, differing_fields, digests_by_field, unreachable_randomness
+from .function_guard import FunctionGuard, digests_by_field
 from .held_generators import HeldGenerators
 from .seeding import seed_all
 
@@ -101,7 +102,8 @@ class Answer:
     owned: bool = False
     replacements: Sequence[Replacement] = ()
     field_digests: list[int] = field(default_factory=list)
-    warnings: Sequence[str] = ()
+    # For a request that was read twice: the other batch, if the two differ.
+    rival: Any = None
     error: str | None = None
 
 
@@ -147,25 +149,35 @@ class SampleReader:
 
     def read(self, request: Request) -> Answer:
         """Whatever the user's code raises becomes the answer's error."""
+        answer = self._read_once(request)
+        if not request.is_first or answer.error:
+            return answer
+        try:
+            # The second read may reuse its memory.
+            first = private_copy(answer.batch)
+        except Exception:
+            return answer
+        answer = self._read_once(request)
+        if digests_by_field(first, self._columns) != digests_by_field(answer.batch, self._columns):
+            answer.rival = first
+        return answer
+
+    def _read_once(self, request: Request) -> Answer:
         replacements: list[Replacement] = []
-        warnings: list[str] = []
         try:
             samples = self._seeded_samples(request, replacements)
-            if request.is_first:
-                samples = self._read_again(request, samples, warnings)
             if not request.collate:
                 return Answer(request, field_digests=field_digests(samples if self._uses_getitems else samples[0]))
             if not self.settings.batched:
-                batch = self._collated(samples[0], request, warnings)
-                return Answer(request, batch, replacements=replacements, warnings=warnings)
-            batch = self._collated(samples, request, warnings)
+                return Answer(request, self._collated(samples[0], request), replacements=replacements)
+            batch = self._collated(samples, request)
         except Exception as error:
             return Answer(request, error=explain(error))
         # Default collation copies; the user's own may hand out a buffer that it fills again.
         owned = self.settings.collate is default_collate
-        return Answer(request, batch, len(request.rows), owned, replacements, warnings=warnings)
+        return Answer(request, batch, len(request.rows), owned, replacements)
 
-    def _collated(self, samples: Any, request: Request, warnings: list[str]) -> Any:
+    def _collated(self, samples: Any, request: Request) -> Any:
         seed_all(request.batch_seed)
         if self.settings.collate in (default_collate, default_convert, uncollated):
             return collated(self._collate, samples, request.rows)
@@ -180,7 +192,6 @@ class SampleReader:
             samples,
             request.batch_seed,
             lambda batch: digests_by_field(batch, self._columns),
-            warn=warnings.append if request.is_first else None,
         )
 
     def _seeded_samples(self, request: Request, replacements: list[Replacement]) -> Any:
@@ -206,19 +217,6 @@ class SampleReader:
         with contextlib.suppress(Exception):
             self._read_row(row)
         self._generators.search()
-
-    def _read_again(self, request: Request, samples: Any, warnings: list[str]) -> Any:
-        """The same samples once more, with a warning if they aren't the same."""
-        first = self._digests(samples)
-        samples = self._samples(request, [])
-        differences = filter(None, map(differing_fields, first, self._digests(samples)))
-        fields = next(differences, None)
-        if fields is not None:
-            warnings.append(unreachable_randomness("the dataset", fields))
-        return samples
-
-    def _digests(self, samples: Any) -> list[dict[str, int]]:
-        return [digests_by_field(sample, self._columns) for sample in (samples if type(samples) is list else [samples])]
 
     def _announce(self, epoch: int) -> None:
         """`set_epoch` finds the dataset's generators in their own state, and may replace them."""

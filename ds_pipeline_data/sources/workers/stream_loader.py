@@ -96,7 +96,8 @@ class _SeededCollate:
         seeding = self._seeding
         if self._guard is None or seeding is None:
             return collated(self._collate, samples)
-        warns = seeding.warns and not self._worker and not self._guard.calls
+        # Without the columns, a timestamp that the engine never sees would pass for randomness.
+        warns = seeding.warns and seeding.columns and not self._worker and not self._guard.calls
         return self._guard.run(
             lambda given: collated(self._collate, given),
             samples,
