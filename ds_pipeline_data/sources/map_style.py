@@ -12,6 +12,7 @@ from .context import ReadContext
 from .digest import combine
 from .protocol import Item, Tolerance
 from .workers.fetcher import Fetcher
+from .workers.function_guard import differing_fields, digests_by_field, unreachable_randomness
 from .workers.samples import Answer, LoaderSettings, Request, SampleReader
 
 # A private generator that takes one of two ways would pass for no noise once in 2**(this - 1) times.
@@ -20,7 +21,9 @@ _REREADS = 8
 
 def open_fetcher(settings: LoaderSettings, context: ReadContext, requests: Iterator[Request], seed: int) -> Fetcher:
     """A fetcher for these requests. `seed` is torch's base seed for its workers."""
-    reader = SampleReader(settings, context.name, context.skip_bad_samples, context.leniency)
+    reader = SampleReader(
+        settings, context.name, context.skip_bad_samples, context.leniency, context.batch_maker.columns
+    )
     return Fetcher(reader, requests, context.watchdog, seed)
 
 
@@ -30,7 +33,18 @@ def item_of(answer: Answer, context: ReadContext) -> Item:
     item = Item([], request.rows, context.name, answer.samples, answer.error, answer.replacements)
     if answer.error:
         return item
+    if answer.rival is not None:
+        _warn_if_engine_sees_difference(answer, item, context)
     return context.fill(item, answer.batch, request.batch_seed, answer.owned)
+
+
+def _warn_if_engine_sees_difference(answer: Answer, item: Item, context: ReadContext) -> None:
+    """Two reads of a batch have differed. That is harmless in a field that isn't selected, such as a timestamp."""
+    batches = (answer.batch, answer.rival)
+    made = [context.fill(dataclasses.replace(item), batch, answer.request.batch_seed, owned=False) for batch in batches]
+    if context.digest_of(made[0]) != context.digest_of(made[1]):
+        fields = differing_fields(*(digests_by_field(batch, context.batch_maker.columns) for batch in batches))
+        log.warning("%s: %s", item.place, unreachable_randomness("the dataset or its collate_fn", fields))
 
 
 class OwnItems:
