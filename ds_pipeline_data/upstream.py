@@ -3,9 +3,13 @@
 `tests/test_upstream.py` fails when one of them moves.
 """
 
+import os
+import secrets
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from multiprocessing import shared_memory
 from typing import Any, NamedTuple
 
 import torch
@@ -41,6 +45,33 @@ def copy_loader(loader: DataLoader[Any], **settings: Any) -> DataLoader[Any]:
     if "_initial_iter_for_state_dict" in vars(twin):  # torchdata's StatefulDataLoader
         vars(twin).update(_initial_iter_for_state_dict=False, next_iter_state=None)
     return twin
+
+
+def as_plain_loader(loader: DataLoader[Any], dataset: Any) -> DataLoader[Any]:
+    """Torch's own DataLoader with the settings of one of its subclasses, over another IterableDataset."""
+    plain = object.__new__(DataLoader)
+    vars(plain).update(vars(loader), _iterator=None, dataset=dataset)
+    return plain
+
+
+@contextmanager
+def barrier_refused(error: Exception) -> Iterator[None]:
+    """Make `torch.distributed.barrier` raise where this thread would wait for all ranks."""
+    original = dist.barrier
+    thread = threading.get_ident()
+
+    def barrier(group: Any = None, *arguments: Any, **options: Any) -> Any:
+        if threading.get_ident() == thread and group in (None, dist.group.WORLD):
+            raise error
+        return original(group, *arguments, **options)
+
+    dist.barrier = barrier
+    try:
+        yield
+    finally:
+        dist.barrier = original
+        # A module that was first imported meanwhile may keep ours, which must then act as torch's.
+        thread = -1
 
 
 def show_dataset_to_worker(unwrap: Callable[[Any], Any]) -> None:
@@ -97,6 +128,108 @@ def stateful_loader_progress(state: Any) -> StatefulLoaderProgress | None:
     )
     ended = any(worker["fetcher_state"]["fetcher_ended"] for worker in streams)
     return StatefulLoaderProgress(state["_steps_since_snapshot"], lacks_state, ended)
+
+
+# LitData
+
+
+def set_litdata_rank(dataset: Any, rank: int, ranks: int) -> None:
+    """Replace the rank and the world size that a StreamingDataset detected when it was made."""
+    # As one node, so that the order doesn't depend on the hardware.
+    dataset.distributed_env = type(dataset.distributed_env)(world_size=ranks, global_rank=rank, num_nodes=1)
+
+
+def detach_litdata_combination(combination: Any) -> None:
+    """Undo what a combined or parallel dataset has learnt from LitData's loader, and from the job's ranks."""
+    # Else each sample comes with counters. LitData's loader asks for them again as its pass begins.
+    combination._set_use_streaming_dataloader(False)
+    if getattr(combination, "_iterate_over_all", False):
+        # They were taken from the lengths of the global rank's parts.
+        lengths = [len(dataset) for dataset in combination._datasets]
+        combination._weights = [max(length, 1) / max(sum(lengths), 1) for length in lengths]
+
+
+# MosaicML's Streaming
+
+
+def disown_mosaic_folders(twin: Any) -> None:
+    """Keep a StreamingDataset's copy from giving up the original's claim to its folders when it is deleted."""
+    vars(twin).pop("_locals_shm", None)
+
+
+def isolate_mosaic_dataset(dataset: Any, rank: int, ranks: int, nodes: int) -> Callable[[], None]:
+    """Make a StreamingDataset read as `rank` of `ranks` for one pass, and wait for no workers but its own.
+
+    It gets a barrier, an epoch and a resume state of its own in shared memory. The record of which files have been
+    downloaded stays the one that the node's ranks share.
+
+    Returns:
+        A function that stops the pass's threads and frees that memory.
+    """
+    import numpy as np
+    from streaming.base import constant
+    from streaming.base.shared import SharedBarrier, SharedScalar, _get_path
+    from streaming.base.world import World
+
+    # Streaming counts its own prefixes up from 0.
+    prefix = 10**12 + secrets.randbelow(10**12)
+    lock_path = os.path.join(tempfile.gettempdir(), _get_path(prefix, constant.BARRIER_FILELOCK))
+    barrier = SharedBarrier(lock_path, _get_path(prefix, constant.BARRIER))
+    # A lock can't be pickled for a worker. The dataset makes one where it is missing.
+    del barrier.lock
+    next_epoch = SharedScalar(np.int64, _get_path(prefix, constant.NEXT_EPOCH))
+    of_one_pass = ("_iterator", "_executor", "_event", "_resume_shm")
+    for name in of_one_pass:
+        vars(dataset).pop(name, None)
+    dataset._shm_prefix_int = prefix
+    dataset._shared_barrier = barrier
+    dataset._next_epoch = next_epoch
+    dataset._unique_rank_world = World(1, 1, 1, 0)
+    dataset._parallel_rank_world = World(nodes, ranks // nodes, 1, rank)
+    dataset.replication = None
+    dataset.initial_physical_nodes = None
+
+    def end_pass() -> None:
+        iterator, executor, _, resume_state = (vars(dataset).pop(name, None) for name in of_one_pass)
+        if iterator is not None:
+            iterator.non_blocking_exit()
+        if executor is not None:
+            executor.shutdown(wait=False)
+        for memory in (barrier._arr.shm, next_epoch.arr.shm, resume_state):
+            if memory is not None:
+                memory.cleanup()
+        # These are left if a worker was ended while it shared out the epoch.
+        for name in (constant.EPOCH_SHAPE, constant.EPOCH_DATA):
+            with suppress(FileNotFoundError):
+                shared_memory.SharedMemory(_get_path(prefix, name)).unlink()
+        with suppress(FileNotFoundError):
+            os.remove(lock_path)
+
+    return end_pass
+
+
+# Grain
+
+
+def grain_loader_sampler(loader: Any) -> Any:
+    """The sampler that a Grain DataLoader was given."""
+    return loader._sampler
+
+
+def grain_loader_shards(loader: Any) -> int:
+    """The number of shards in the options of a Grain DataLoader, or else of its sampler."""
+    return loader._shard_options.shard_count
+
+
+def grain_repeats(repeated: Any) -> int | None:
+    """The argument of `IterDataset.repeat`."""
+    return repeated._num_epochs
+
+
+def close_grain_iterator(iterator: Any) -> None:
+    """End an iterator's threads and processes. A DataLoader's has no `close`, but the one inside it has."""
+    closable = iterator if hasattr(iterator, "close") else iterator._iterator
+    closable.close()
 
 
 # datasets and transformers

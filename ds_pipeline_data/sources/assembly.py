@@ -128,7 +128,12 @@ def _endless(spec: DataSpec, context: ReadContext, size: ItemSize) -> _DataSourc
             )
         case StreamSpec():
             stream = StreamPasses(
-                spec.source, context, most_workers=spec.most_workers, batch_sizes=size.full_sizes, drop_last=True
+                spec.source,
+                context,
+                most_workers=spec.most_workers,
+                batch_sizes=size.full_sizes,
+                drop_last=True,
+                stated_length=spec.stated_length,
             )
             # A loader with a batch size knows which batch is short, whatever its collate_fn makes of the rows.
             full_sizes = () if stream.batch_size else size.full_sizes

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
+from .detect.rank_split import Whole
+
 
 class Probe(NamedTuple):
     """How to take a fingerprint. All readers use the same probe."""
@@ -22,6 +24,8 @@ class Fingerprint(NamedTuple):
     shard: int | None
     # None among them is a field to ignore. Empty if nothing could be read.
     digests: tuple[int | None, ...]
+    # The datasets of which a shard reads only its own part, and leaves the rest to the other shards.
+    wholes: tuple[Whole, ...] = ()
 
 
 class Fingerprinted(Protocol):
@@ -52,6 +56,9 @@ def sharding_problem(fingerprints: Iterable[Fingerprint]) -> str | None:
         if _differ(group):
             return different_data(name)
     for name, group in sharded.items():
+        uncovered = _uncovered(name, group)
+        if uncovered is not None:
+            return uncovered
         alike = _shards_alike(group)
         if alike:
             return (
@@ -66,6 +73,23 @@ def sharding_problem(fingerprints: Iterable[Fingerprint]) -> str | None:
 def _differ(group: list[Fingerprint]) -> bool:
     fields = zip(*(fingerprint.digests for fingerprint in group), strict=False)
     return any(None not in digests and len(set(digests)) > 1 for digests in fields)
+
+
+def _uncovered(name: str, group: list[Fingerprint]) -> str | None:
+    """The message for a dataset that one shard takes its part of, while another doesn't read it at all."""
+    # One for each choice of datasets, since there may be thousands of shards.
+    group = list({fingerprint.wholes: fingerprint for fingerprint in group}.values())
+    for reading in group:
+        for whole in reading.wholes:
+            lacking = next((other for other in group if whole not in other.wholes), None)
+            if lacking is not None:
+                return (
+                    f"shard {reading.shard} of {name or 'the source'} reads only its part of the {whole.rows:,} rows "
+                    f"in {whole.location}, because their library splits them, but shard {lacking.shard} has other "
+                    "data, so some would never be read. Give every shard the same dataset, at the same path. For "
+                    "several datasets, give every shard all of them, in a mix(...)."
+                )
+    return None
 
 
 def _shards_alike(group: list[Fingerprint]) -> list[Fingerprint]:

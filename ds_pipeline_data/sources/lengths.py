@@ -10,6 +10,8 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from ..structure import row_count
+from .detect.grain_pipelines import is_endless_map_dataset
+from .detect.rank_split_parts import library_parts
 from .detect.torch_loaders import index_source, iterates_like_torch
 from .workers.seeding import borrowed_generators
 
@@ -28,7 +30,10 @@ def items_in_pass(source: Any, full_sizes: Collection[int], is_shard: bool) -> i
         return len(source) - _ends_short(source, full_sizes)
     if iterates_like_torch(source) and not isinstance(source.dataset, IterableDataset):
         return _batches_of_indices(source)
-    if is_shard:
+    if is_shard or is_endless_map_dataset(source):
+        return None
+    if library_parts(source):
+        # Its length is that of one global rank's part.
         return None
     if iterates_like_torch(source):
         length = _stated_length(source.dataset)

@@ -81,7 +81,9 @@ class StreamSource(ReplayableSource):
             return None
         digests = self.first_digests()
         # Without any it is empty or has failed, which the step that needs it will say.
-        return Fingerprint(self._context.name, shard.index, tuple(digests)) if digests else None
+        if not digests:
+            return None
+        return Fingerprint(self._context.name, shard.index, tuple(digests), self._passes.wholes)
 
     def _refuse_repeating_workers(self) -> None:
         workers = self._passes.workers

@@ -9,11 +9,13 @@ from torch.utils.data import DataLoader, IterableDataset
 from .. import upstream
 from ..log import log
 from ..order.seeds import StreamSeeds
-from ..state.json_values import decode
+from ..state.json_values import decode, encode
 from ..state.records import Mark, ReplayState, Snapshot
 from ..structure import row_count
+from .adapters import adapter_for
 from .context import ReadContext
-from .detect import torchdata_loaders
+from .detect import grain_pipelines, torchdata_loaders
+from .detect.coverage import StatedLength
 from .detect.samples_or_batches import is_batch, may_give_samples
 from .detect.torch_loaders import iterates_like_torch
 from .detect.wrappers import walk
@@ -43,7 +45,8 @@ class StreamPasses:
         context: The reader's.
         most_workers: A limit on the loader's workers, if there is one.
         batch_sizes: The row counts of a full batch. A bare dataset's samples are batched by the first.
-        drop_last: Whether a batch that is known to be short is dropped.
+        drop_last: Whether a batch that is known to be short is dropped. An evaluation keeps it.
+        stated_length: What to hold the rows of a whole pass against, if anything.
     """
 
     def __init__(
@@ -54,8 +57,15 @@ class StreamPasses:
         most_workers: int | None,
         batch_sizes: tuple[int, ...],
         drop_last: bool,
+        stated_length: StatedLength | None = None,
     ) -> None:
+        self._adapter = adapter_for(source, context.shard, batch_sizes[0], each_row_once=not drop_last)
+        if self._adapter is not None:
+            source = self._adapter.source
+        # The datasets that their library splits among the shards.
+        self.wholes = () if self._adapter is None else self._adapter.wholes
         self._source = source
+        self._stated_length = stated_length
         self._context = context
         self._batch_sizes = batch_sizes
         self._drop_last = drop_last
@@ -73,6 +83,8 @@ class StreamPasses:
         self.walks_all_containers = True
         # None until the first item shows which.
         self._gives_samples: bool | None = None if may_give_samples(source) else False
+        if grain_pipelines.gives_samples(source):
+            self._gives_samples = True
         self._own_state = OwnState(self._state_holder())
         # Where the first batch after a loaded snapshot left the stream; see `_first_batch`.
         self._place_after_load: _Place | None = None
@@ -83,6 +95,8 @@ class StreamPasses:
         self._snapshot: Snapshot | None = None
         self._offset = 0
         self._worker_batches: list[int] = []
+        # What the short batches of this pass have lacked.
+        self._missing_rows = 0
         self._iterable: Any = None
         self._iterator: Iterator[Any] | None = None
         self._generators = PassGenerators([], 0)
@@ -106,6 +120,8 @@ class StreamPasses:
         """A saved snapshot with all that `reset` needs, or None if going on from it wouldn't be exact."""
         if snapshot is None:
             return None
+        if self._adapter is not None and not self._adapter.accepts(decode(snapshot.state)):
+            return None
         if snapshot.worker_batches is None and self.workers:
             return torchdata_loaders.with_worker_batches(snapshot, self._source, self.workers)
         return snapshot if len(snapshot.worker_batches or ()) == self.workers else None
@@ -122,8 +138,13 @@ class StreamPasses:
         return self._read()
 
     def state(self, mark: Mark) -> Snapshot | None:
+        if self._iterator is None:
+            return None
+        if self._adapter is not None:
+            state = self._adapter.state(self._samples_in_whole_rounds())
+            return None if state is None else Snapshot(mark, encode(state), tuple(self._worker_batches) or None)
         keeper = self._state_keeper()
-        if keeper is None or self._iterator is None:
+        if keeper is None:
             return None
         state = self._own_state.take(keeper)
         if state is None:
@@ -136,6 +157,8 @@ class StreamPasses:
 
     def close(self) -> None:
         self._end_pass()
+        if self._adapter is not None:
+            self._adapter.close()
         self._own_state.restore_original()
         self._may_linger = False
 
@@ -152,6 +175,8 @@ class StreamPasses:
 
     def _state_holder(self) -> Any:
         """The user's object that a pass may change in this process. A dataset's copies in workers are out of reach."""
+        if self._adapter is not None:
+            return None
         if not self._drives_loader:
             return self._source
         return None if self.workers else self._source.dataset
@@ -160,12 +185,37 @@ class StreamPasses:
         """What gives and takes the state of the present pass: the loader if it can, or else the dataset."""
         return self._iterable if has_state(self._iterable) else self._own_state.holder
 
+    # Counting samples
+
+    def _samples_per_batch(self) -> int:
+        """Of the dataset's items, in a full batch."""
+        if self._gives_samples:
+            return self._batch_sizes[0]
+        return self.batch_size or 1
+
+    def _samples_in_whole_rounds(self) -> int | None:
+        """The samples of this pass, if every worker has given as many, in full batches.
+
+        New workers take their turns from the first one on, so only from such a place do they go on as these would.
+        """
+        if self._missing_rows or len(set(self._worker_batches)) > 1:
+            return None
+        return self._offset * self._samples_per_batch()
+
+    def _check_length(self) -> None:
+        """At the end of a pass."""
+        batches_samples = self._gives_samples or self._drives_loader
+        if self._stated_length is not None and batches_samples:
+            rows = self._offset * self._samples_per_batch() - self._missing_rows
+            self._stated_length.check(rows, slack=max(self.workers, 1))
+
     # A pass
 
     def _rewind(self) -> None:
         """Make the next read the first since `reset`."""
         self._end_pass()
         self._offset = 0
+        self._missing_rows = 0
         self._worker_batches = [0] * self.workers
         if self._snapshot is not None:
             self._offset = self._snapshot.mark.offset
@@ -177,6 +227,8 @@ class StreamPasses:
         if self._iterator is not None:
             for loader in self._loaders_inside():
                 upstream.stop_persistent_workers(loader)
+        if self._adapter is not None:
+            self._adapter.end_pass()
         self._iterator = None
         self._iterable = None
         self._is_reading = False
@@ -221,6 +273,7 @@ class StreamPasses:
         self._is_reading = False
         self._context.watchdog.defer_worker_deaths()
         if given is _END:
+            self._check_length()
             return None
         seed = self._seeds.of_batch(self._offset)
         self._offset += 1
@@ -229,6 +282,7 @@ class StreamPasses:
         if given.worker is not None:
             self._worker_batches[given.worker] += 1
         if given.short_rows is not None:
+            self._missing_rows += self._samples_per_batch() - given.short_rows
             return Batch.short(given.short_rows)
         return Batch(given.batch, row_count(given.batch), seed)
 
@@ -247,15 +301,24 @@ class StreamPasses:
             self._own_state.remember_original()
             self._announcer = EpochAnnouncer(self._walk(self._source))
             self._announcer.announce(self._epoch)
-            if self._snapshot is not None:
-                self._state_keeper().load_state_dict(decode(self._snapshot.state))
-            iterator = iter(self._iterable)
+            iterator = self._iterate()
         if self._gives_samples is False:
             return iterator
         return self._batches_of(iterator)
 
+    def _iterate(self) -> Iterator[Any]:
+        """The items of the present pass, from the snapshot if there is one."""
+        state = None if self._snapshot is None else decode(self._snapshot.state)
+        if self._adapter is not None:
+            return self._adapter.begin_pass(self._iterable, self._epoch, self.workers, state)
+        if self._snapshot is not None:
+            self._state_keeper().load_state_dict(state)
+        return iter(self._iterable)
+
     def _batches_of(self, items: Iterator[Any]) -> Iterator[Any]:
         """The batches of a bare IterableDataset, which gives samples unless they are batches already."""
+        # A dataset that is its own iterator, as LitData's is, would begin again each time that itertools takes it.
+        items = _advanced_only(items)
         first = list(itertools.islice(items, 1))
         if first and self._gives_samples is None:
             self._gives_samples = not is_batch(first[0], self._source, self._batch_sizes)
@@ -276,6 +339,15 @@ class StreamPasses:
                 yield Collated(short_rows=len(samples))
             else:
                 yield Collated(collated(collate, samples))
+
+
+def _advanced_only(items: Iterator[Any]) -> Iterator[Any]:
+    """The same items, without another call of their `__iter__`."""
+    while True:
+        item = next(items, _END)
+        if item is _END:
+            return
+        yield item
 
 
 # None won't do for the end of a pass, since a stream may yield it.

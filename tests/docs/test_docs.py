@@ -37,6 +37,7 @@ def test_only_these_pages_have_examples():
         "sources.md",
         "tutorial.md",
         "adding-a-source.md",
+        "libraries.md",
     }
 
 

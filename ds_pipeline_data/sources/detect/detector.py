@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,10 +11,12 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
+from ... import upstream
 from ...errors import DataError
 from ..mix import Mix
 from ..protocol import Shard
 from ..workers.samples import LoaderSettings
+from .coverage import refuse_global_ranks_part, stated_length
 from .functions import is_function, made_by, takes_shard
 from .repeating_loader import without_repeating
 from .specs import DataSpec, IndexedSpec, MixtureSpec, SamplerSpec, ShardedSpec, Spec, StreamSpec
@@ -43,7 +46,20 @@ class Detected:
 
 def detect(source: Any, options: SourceOptions, job: JobShape) -> Detected:
     """Call the user's functions, look at what they gave, and raise `DataError` for what can't be read safely."""
-    return _Detector(options, job).detect(source)
+    with _without_barriers(job):
+        return _Detector(options, job).detect(source)
+
+
+def _without_barriers(job: JobShape) -> AbstractContextManager[None]:
+    """Only readers call the user's functions, so one that waits for all ranks would wait for ever."""
+    if job.world_size == job.replicas:
+        return nullcontext()
+    error = DataError(
+        f"the function that makes the source waits for all {job.world_size} ranks at a barrier, as the constructor of "
+        "MosaicML's StreamingDataset does, but only the first stages call it. Make the dataset on every rank "
+        "beforehand, and pass it, or a function that returns it."
+    )
+    return upstream.barrier_refused(error)
 
 
 class _Detector:
@@ -161,6 +177,12 @@ class _Detector:
 
     def _data(self, source: Any, name: str, shard: Shard | None, workers: int | None) -> DataSpec:
         """`workers`, if given, takes the place of the loader's own number."""
+        spec = self._kind_of_data(source, name, shard, workers)
+        if shard is not None:
+            refuse_global_ranks_part(source, shard, self._job.world_size)
+        return spec
+
+    def _kind_of_data(self, source: Any, name: str, shard: Shard | None, workers: int | None) -> DataSpec:
         if is_map_style(source):
             return IndexedSpec(name, None, LoaderSettings(source), shuffle=self._options.shuffle is not False)
         if isinstance(source, DataLoader) and source.pin_memory:
@@ -171,7 +193,9 @@ class _Detector:
         refuse_wrong_split(walk(source), self._job, shard)
         inner = f" over {type(source.dataset).__name__}" if isinstance(source, DataLoader) else ""
         most_workers = None if workers is None else _workers_for_shard(source, workers)
-        return StreamSpec(name, batch_size_of(source), f"stream ({type(source).__name__}{inner})", source, most_workers)
+        kind = f"stream ({type(source).__name__}{inner})"
+        length = stated_length(source, shard, self._job.world_size)
+        return StreamSpec(name, batch_size_of(source), kind, source, most_workers, length)
 
     def _map_style_loader(
         self, loader: DataLoader[Any], name: str, shard: Shard | None, workers: int | None

@@ -10,6 +10,8 @@ from ...order.shuffle import MAX_ROWS
 from ..lengths import items_in_pass
 from ..mix import Mix
 from .functions import is_function, made_by, takes_shard
+from .grain_pipelines import is_endless_map_dataset
+from .rank_split_parts import whole_rows
 from .repeating_loader import without_repeating
 from .splits import largest_split
 from .torch_loaders import batch_size_of, is_map_style, is_map_style_loader, only_shuffles
@@ -50,6 +52,11 @@ def checked_length(dataset: object, name: str, may_be_empty: bool = False) -> in
     what = f"{name or 'the dataset'} ({type(dataset).__name__})"
     if not hasattr(dataset, "__len__"):
         raise DataError(f"{what} has no __len__, so it can't be ordered. Add one, or give its DataLoader a sampler.")
+    if is_endless_map_dataset(dataset):
+        raise DataError(
+            f"{what} repeats for ever, so it has no rows to put in order. Leave out repeat(), and we repeat it; or to "
+            "keep Grain's order, pass the dataset without a DataLoader, and with sharded=False."
+        )
     # Not by len(), which raises OverflowError for the lengths that are refused below.
     length = int(dataset.__len__())
     if length > MAX_ROWS:
@@ -77,6 +84,10 @@ def _items_per_epoch(source: Any) -> int:
 
 
 def _rows_per_epoch(source: Any) -> int:
+    # Its own length would be that of one global rank's part.
+    rows_of_all_ranks = whole_rows(source)
+    if rows_of_all_ranks is not None:
+        return rows_of_all_ranks
     if is_map_style(source):
         return checked_length(source, "")
     if is_map_style_loader(source) and only_shuffles(source) is not None and batch_size_of(source):

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader
 
 from ..protocol import Shard
 from ..workers.samples import LoaderSettings
+from .coverage import StatedLength
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class StreamSpec:
     source: Any
     # Its share of the reader's workers, where several shards have to share them.
     most_workers: int | None
+    # For a shard whose first pass will show whether it was split by global rank.
+    stated_length: StatedLength | None = None
 
 
 DataSpec = IndexedSpec | SamplerSpec | StreamSpec

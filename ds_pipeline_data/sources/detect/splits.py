@@ -6,7 +6,7 @@ from typing import Any
 from ... import upstream
 from ...errors import DataError
 from ..protocol import Shard
-from . import webdataset_pipelines
+from . import grain_pipelines, webdataset_pipelines
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,9 @@ def split_count(part: Any, world_size: int) -> int | None:
         return count
     if webdataset_pipelines.splits_by_global_rank(part):
         return world_size
+    grain_shards = grain_pipelines.shard_count(part)
+    if grain_shards is not None:
+        return grain_shards
     # DistributedSampler's attributes, which most samplers and streams that split themselves have copied.
     attributes = getattr(part, "__dict__", {})
     stated = attributes.get("num_replicas", attributes.get("world_size"))

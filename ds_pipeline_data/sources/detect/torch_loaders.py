@@ -13,6 +13,7 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
+from .grain_pipelines import is_endless_map_dataset
 from .torchdata_loaders import is_stateful_loader
 
 
@@ -20,6 +21,8 @@ def is_map_style(source: object) -> bool:
     """Whether an object is a dataset that is read by index. A list or a tuple is taken as a stream of batches."""
     if isinstance(source, Dataset):
         return not isinstance(source, IterableDataset)
+    if is_endless_map_dataset(source):
+        return False
     return hasattr(source, "__getitem__") and hasattr(source, "__len__") and not isinstance(source, list | tuple)
 
 

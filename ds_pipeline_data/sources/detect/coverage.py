@@ -1,0 +1,116 @@
+"""Refusing a shard that knows the full length of its data, and holds one global rank's part of it.
+
+Such a shard needn't show a rank anywhere. A part of another size is a subset that the user may well mean to train on.
+"""
+
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader, IterableDataset, Subset
+
+from ...errors import DataError
+from ..protocol import Shard
+from . import grain_pipelines
+from .rank_split_parts import library_parts
+from .torch_loaders import batch_size_of, index_source, is_map_style_loader
+
+
+class Coverage(NamedTuple):
+    """How much of a dataset one shard gives in a pass."""
+
+    # What chooses the rows, for messages.
+    chooser: str
+    rows: int
+    full_rows: int
+    # How far `rows` may be from an even share, by rounding to whole batches.
+    slack: int = 1
+
+    def is_one_of(self, parts: int) -> bool:
+        return abs(self.rows * parts - self.full_rows) < self.slack * parts
+
+    def is_global_ranks_part(self, shard: Shard, world_size: int) -> bool:
+        return shard.count < world_size and self.is_one_of(world_size) and not self.is_one_of(shard.count)
+
+
+class StatedLength(NamedTuple):
+    """A sharded stream's `__len__`, to hold against the rows that its pass turns out to have."""
+
+    dataset: str
+    rows: int
+    shard: Shard
+    world_size: int
+
+    def check(self, rows_read: int, slack: int) -> None:
+        """Raise `DataError` if a whole pass has given one global rank's part."""
+        coverage = Coverage(self.dataset, rows_read, self.rows, slack)
+        if rows_read and coverage.is_global_ranks_part(self.shard, self.world_size):
+            raise DataError(
+                f"{_loses_rows(coverage, self.shard, self.world_size)} If it leaves the others out on purpose, "
+                "correct or remove its __len__."
+            )
+
+
+def stated_length(source: Any, shard: Shard | None, world_size: int) -> StatedLength | None:
+    """For a shard that is an IterableDataset with a length, bare or batched by a DataLoader."""
+    if shard is None or shard.count >= world_size:
+        return None
+    dataset = source.dataset if isinstance(source, DataLoader) and source.batch_size else source
+    # A library's dataset states the length of a global rank's part, and is told its shard instead.
+    if not isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__") or library_parts(source):
+        return None
+    length = _length(dataset)
+    return None if length is None else StatedLength(type(dataset).__name__, length, shard, world_size)
+
+
+def refuse_global_ranks_part(source: Any, shard: Shard, world_size: int) -> None:
+    """Raise `DataError` if the lengths of a shard's objects show that it was split by global rank."""
+    coverage = _coverage(source)
+    if coverage is not None and coverage.is_global_ranks_part(shard, world_size):
+        raise DataError(
+            f"{_loses_rows(coverage, shard, world_size)} If you mean to train on so few, first make a Subset or a "
+            "slice of all the rows that you want, and then split that."
+        )
+
+
+def _loses_rows(coverage: Coverage, shard: Shard, world_size: int) -> str:
+    return (
+        f"{coverage.chooser} gives {coverage.rows:,} of {coverage.full_rows:,} rows, as if they were split by global "
+        f"rank into {world_size} parts. Only {shard.count} would be read, one for each data-parallel replica or shard, "
+        f"and the other rows never. Split them into {shard.count} parts and take part {shard.index} here "
+        "(engine.grid.get_data_parallel_world_size() and get_data_parallel_rank(), or shard.count and shard.index in "
+        "a fn(shard))."
+    )
+
+
+def _coverage(source: Any) -> Coverage | None:
+    """Of the outermost object that chooses among another's rows, which is where a split by rank is made."""
+    if is_map_style_loader(source):
+        sampled = _sampler_coverage(source)
+        if sampled is None or sampled.rows + sampled.slack <= sampled.full_rows:
+            return sampled
+    dataset = source.dataset if isinstance(source, DataLoader) else source
+    if isinstance(dataset, Subset):
+        full_rows = _length(dataset.dataset)
+        return None if full_rows is None else Coverage("a Subset", len(dataset), full_rows)
+    part = grain_pipelines.outermost_slice(dataset)
+    if part is not None:
+        return Coverage("a slice of a MapDataset", len(part), len(part.parents[0]))
+    return None
+
+
+def _sampler_coverage(loader: DataLoader[Any]) -> Coverage | None:
+    full_rows = _length(loader.dataset)
+    batch_size = batch_size_of(loader)
+    if full_rows is None or batch_size is None:
+        return None
+    batch_sampler: Any = index_source(loader)
+    rows = _length(batch_sampler.sampler)
+    if rows is None:
+        return None
+    return Coverage(f"the sampler ({type(batch_sampler.sampler).__name__})", rows, full_rows)
+
+
+def _length(value: Any) -> int | None:
+    try:
+        return len(value)
+    except (TypeError, NotImplementedError, OverflowError):
+        return None
