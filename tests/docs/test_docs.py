@@ -39,6 +39,7 @@ def test_only_these_pages_have_examples():
         "randomness.md",
         "tutorial.md",
         "adding-a-source.md",
+        "libraries.md",
     }
 
 
