@@ -13,6 +13,7 @@ from ..checkpoint.loading import open_checkpoint
 from ..checkpoint.saving import SaveOptions, Saver
 from ..engines.accelerator import accelerator_with_streams
 from ..engines.adapter import adapt
+from ..engines.refusals import check_takes_loss_scale
 from ..errors import DataError, SaveError
 from ..log import log
 from ..ranks import timeouts
@@ -21,6 +22,7 @@ from ..ranks.faults import Fault
 from ..ranks.whereabouts import STEPS
 from ..state.run import DataState
 from ..storage.locations import Location
+from .adopting import OldPosition, adopt
 from .device import PairQueue, PairsOnDevice, SideStream, pinned_copy
 from .opening import open_on_all_ranks
 from .options import Options, check_seconds, optional_whole_number, whole_number
@@ -52,6 +54,8 @@ class PipelineData:
         self._layout = self._team.layout
         with self._team.call("wrap()"):
             self._engine.prepare_for_training()
+            if options.loss_terms is not None:
+                check_takes_loss_scale(self._engine)
             opening = open_on_all_ranks(source, self._engine, options, Reader.open_for_training)
         self._read_time = ReadTime.of(options.stall_timeout, self._engine.micro_batches)
         timeouts.extend_by(self._read_time.in_bare_loop)
@@ -336,6 +340,32 @@ class PipelineData:
         self._drop_step()
         progress = None if self._planner is None else self._planner.progress
         resume(self._team, progress, self._engine, state, on_mismatch, shard_states)
+
+    def adopt(self, *, samples: int, epoch: int | None = None, allow_repeats: bool = False) -> None:
+        """Go on with a run that began without this library. Call it after `engine.load_checkpoint`.
+
+        The source must be in the old run's order. From then on, save and load with `save_checkpoint` and
+        `load_checkpoint`, on any layout.
+
+        Args:
+            samples: How many were trained on, by all replicas together.
+            epoch: The number of finished epochs. `samples` then counts from the start of the present one.
+            allow_repeats: Go on even if the source is in another order than the old run's, so that the rest of this
+                epoch repeats some rows and misses others.
+
+        Raises:
+            ResumeError: The source can't go on from there, or would repeat rows. It then stays where it was.
+
+        Example:
+            >>> engine.load_checkpoint("old_run")
+            >>> data.adopt(samples=engine.global_samples)
+        """
+        samples = whole_number("samples", samples, 0)
+        old = OldPosition(samples, optional_whole_number("epoch", epoch, 0), bool(allow_repeats))
+        with self._team.call("adopt()"):
+            self._drop_step()
+            progress = None if self._planner is None else self._planner.progress
+            adopt(self._team, progress, self._engine, self._description, old)
 
     def restart(self) -> None:
         """Begin the data afresh, at whatever step the engine is."""

@@ -54,6 +54,7 @@ class StreamSource(ReplayableSource):
         if start.state is None:
             self._began_at_start = True
             self._passes.walks_all_containers = True
+            self._passes.seeds_held_generators = True
             super().reset(start)
             return
         saved = expect_kind(start.state, ReplayState, self._context.name)
@@ -81,7 +82,9 @@ class StreamSource(ReplayableSource):
             return None
         digests = self.first_digests()
         # Without any it is empty or has failed, which the step that needs it will say.
-        return Fingerprint(self._context.name, shard.index, tuple(digests)) if digests else None
+        if not digests:
+            return None
+        return Fingerprint(self._context.name, shard.index, tuple(digests), self._passes.wholes)
 
     def _refuse_repeating_workers(self) -> None:
         workers = self._passes.workers
