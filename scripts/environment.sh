@@ -11,11 +11,19 @@ use_environment() {
         "$python" -m venv "$venv"
     fi
     export VIRTUAL_ENV=$venv PATH="$venv/bin:$PATH"
+    # Modules are compiled when they are first imported, and kept. Compiling all that is installed takes minutes.
+    unset PYTHONDONTWRITEBYTECODE
     if ! grep -qsF "$wanted $extras" "$stamp"; then
         echo "Installing into $venv. The first time takes a few minutes."
         # Torch first and alone, so that pip keeps the build that it finds for this machine.
-        python -m pip install --quiet "$(grep '^torch==' constraints.txt)"
-        python -m pip install --quiet --constraint constraints.txt --editable ".$extras"
+        python -m pip install --quiet --no-compile "$(grep '^torch==' constraints.txt)"
+        python -m pip install --quiet --no-compile --constraint constraints.txt --editable ".$extras"
+        [ "$extras" != "[test]" ] || install_streaming_libraries
         echo "$wanted $extras" > "$stamp"
     fi
+}
+
+# Without what they ask for: torchvision, the clients of four clouds, and older versions of numpy and transformers.
+install_streaming_libraries() {
+    python -m pip install --quiet --no-compile --no-deps --constraint constraints.txt litdata mosaicml-streaming
 }

@@ -14,6 +14,7 @@ echo "Testing on ${floors[*]}."
 # Torch first and alone, because DeepSpeed's build looks for it.
 python -m pip install --quiet "$(printf '%s\n' "${floors[@]}" | grep '^torch==')"
 python -m pip install --quiet "${floors[@]}" --editable ".[test]"
+python -m pip install --quiet --no-deps --constraint constraints.txt litdata mosaicml-streaming
 # With the Triton of an old torch, DeepSpeed can't be imported on a machine without a GPU. The tests don't use it.
 python -m pip uninstall --quiet --yes triton
 

@@ -40,6 +40,7 @@ def test_only_these_pages_have_examples():
         "tutorial.md",
         "adding-a-source.md",
         "libraries.md",
+        "adopting.md",
     }
 
 
