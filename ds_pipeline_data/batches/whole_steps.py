@@ -77,6 +77,7 @@ class SplitSource:
 
     def reset(self, start: Start) -> None:
         self._source.reset(start)
+        self.description = replace(self._source.description, whole_steps=True)
 
     def next(self, count: int) -> Span:
         span = self._source.next(count)

@@ -18,7 +18,7 @@ from .corrections import needs_no_correction, tell_of_corrected_rows
 from .inputs import Input, find_inputs
 from .omissions import long_example_error
 from .packing_plan import PlanCounts, PlanSettings, plan_once
-from .report import CorpusReport
+from .report import CorpusReport, nothing_left_error
 from .rows import PackedRows, TokenRow, TokenRows
 from .shapes import is_first_rank, recognised
 from .spec import ROW_VERSION, CorpusSpec
@@ -212,7 +212,7 @@ class _Opener:
         if files is not None:
             report = replace(report, bad=files.bad, blank=files.blank, unused_columns=files.unused_columns)
         if train.dataset is None and report.dropped:
-            raise _nothing_left_error(spec, report, self.length)
+            raise nothing_left_error(spec.path, report, self.length)
         if train.dataset is None or (spec.validation and validation.dataset is None):
             raise _empty_part_error(spec, train, validation)
         return Corpus(train.dataset, validation.dataset, dataclasses.asdict(train.counts), report)
@@ -289,14 +289,6 @@ def _hold_out_last_documents(inputs: list[Input], spec: CorpusSpec) -> _Split:
 
 def _first_token(file: TokenFile, document: int) -> int:
     return int(file.edges(document, document)[0])
-
-
-def _nothing_left_error(spec: CorpusSpec, report: CorpusReport, length: int) -> DataError:
-    causes = "\n".join(report.what_is_dropped())
-    return DataError(
-        f"nothing of {spec.path} is left to train on, in rows of {length:,} tokens. Use longer rows, or mend the "
-        f"records.\n{causes}"
-    )
 
 
 def _empty_part_error(spec: CorpusSpec, train: _Part, validation: _Part) -> DataError:

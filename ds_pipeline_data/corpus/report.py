@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from ..errors import DataError
 from .omissions import Tally
 
 
@@ -51,3 +52,12 @@ class CorpusReport:
             (self.untrained, "examples are dropped, since nothing in them that fits a row is trained on"),
         ]
         return [f"{tally.count:,} {cause}{tally.where}" for tally, cause in causes if tally.count]
+
+
+def nothing_left_error(path: object, report: CorpusReport, length: int) -> DataError:
+    """The error for a corpus all of whose records are dropped."""
+    causes = "\n".join(report.what_is_dropped())
+    return DataError(
+        f"nothing of {path} is left to train on, in rows of {length:,} tokens. Use longer rows, or mend the "
+        f"records.\n{causes}"
+    )

@@ -4,7 +4,7 @@ from ..log import log
 from .entries import Entry
 from .examples import Example
 from .omissions import Omissions, long_example_error
-from .report import CorpusReport
+from .report import CorpusReport, nothing_left_error
 from .spec import ROW_VERSION, CorpusSpec
 
 
@@ -39,8 +39,10 @@ class StreamReport:
             self._log_dropped()
         return kept
 
-    def end_epoch(self) -> None:
-        """Log the totals."""
+    def end_epoch(self, is_whole: bool) -> None:
+        """Log the totals. Raises `DataError` if the epoch was read from its start, and all of it was dropped."""
+        if is_whole and self.totals.dropped and not self.totals.trained_tokens:
+            raise nothing_left_error(self._spec.path, self.totals, self._length)
         cut = self.totals.cut.count
         if cut:
             log.warning("%d examples of %s have been cut to %d tokens.", cut, self._spec.path, self._length)

@@ -202,7 +202,7 @@ class TextStream(IterableDataset[TokenRow]):
         if carry:
             self._position = _Position.start_of(file=files)
             yield build_row([Example(np.array(carry))], self._length)
-        self._report.end_epoch()
+        self._report.end_epoch(is_whole=start == _Position.start_of(file=0) and not self._held_out)
 
     def _take_start(self) -> _Position:
         """Where this iteration begins: at a loaded state, which is used up, or else at the epoch's start."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from ..sources.protocol import Source, Span, Start, Tolerance
+from ..sources.protocol import Description, Source, Span, Start, Tolerance
 from ..sources.workers.stall_watchdog import StallWatchdog
 from ..state.records import SourceState
 
@@ -21,7 +21,6 @@ class LookAhead:
     """
 
     def __init__(self, source: Source, reader: int, readers: int) -> None:
-        self.description = source.description
         # If set, every tensor is replaced by what this makes of it, as soon as it is read.
         self.pin: Callable[[torch.Tensor], torch.Tensor] | None = None
         self._source = source
@@ -31,6 +30,11 @@ class LookAhead:
         self._origin: SourceState | None = None
         self._is_started = False
         self._rounds: deque[Span] = deque()
+
+    @property
+    def description(self) -> Description:
+        """The source's, whose length a resume may have changed."""
+        return self._source.description
 
     def move_to(self, seed: int, state: SourceState | None) -> None:
         """Drop all that is held, end the workers, and set where `start` will begin."""

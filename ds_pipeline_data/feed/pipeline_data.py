@@ -340,6 +340,9 @@ class PipelineData:
         self._drop_step()
         progress = None if self._planner is None else self._planner.progress
         resume(self._team, progress, self._engine, state, on_mismatch, shard_states)
+        # The run may have begun on rows of an earlier version, of which an epoch has another number.
+        own = [self._planner.description] if self._planner is not None and self._layout.replica == 0 else []
+        (self._description,) = self._team.agree(own, operator.add)
 
     def adopt(self, *, samples: int, epoch: int | None = None, allow_repeats: bool = False) -> None:
         """Go on with a run that began without this library. Call it after `engine.load_checkpoint`.

@@ -12,7 +12,7 @@ from ..errors import DataError
 from ..log import log
 from ..ranks.faults import Fault
 from ..ranks.team import Team
-from ..sources.protocol import Span
+from ..sources.protocol import Description, Span
 from ..state import lookup
 from ..state.run import SkippedSample
 from .options import Options
@@ -70,7 +70,7 @@ class StepPlanner:
         self.progress = Progress(
             source.look_ahead, seed, reader.item_size.rows, engine.micro_batches, team.layout.replicas
         )
-        self._description = source.look_ahead.description
+        self._look_ahead = source.look_ahead
         self._leaves = source.leaves
         self._micro_batch_size = reader.micro_batch_size
         self._takes_any_rows = reader.item_size.any_rows
@@ -84,6 +84,11 @@ class StepPlanner:
         # Of the step that was planned last.
         self._skipped_samples: tuple[SkippedSample, ...] = ()
         self._has_warned_of_uneven = False
+
+    @property
+    def description(self) -> Description:
+        """The source's."""
+        return self._look_ahead.description
 
     def plan(self, limits: Limits | None, vote: Vote) -> Plan:
         """The next step, the end, or a fault. Every reader calls this, and all come to the same.
@@ -142,7 +147,7 @@ class StepPlanner:
                 f"the engine's micro-batch size has changed from {self._micro_batch_size} to "
                 f"{engine.micro_batch_size}. Take data.state_dict(), wrap a loader of the new size, and load it there."
             )
-        if limits is not None and limits.epochs is not None and not self._description.has_epochs:
+        if limits is not None and limits.epochs is not None and not self.description.has_epochs:
             raise DataError(f"epochs={limits.epochs} can't be used with a mixture, which has none. Use max_steps=.")
         self.progress.resize(engine.micro_batches)
 
@@ -167,12 +172,12 @@ class StepPlanner:
         layout = self._team.layout
         run = self.progress.run
         samples = self._micro_batch_size * self._engine.micro_batches * layout.replicas
-        facts = [self._description.text, str(layout)]
+        facts = [self.description.text, str(layout)]
         if not self._takes_any_rows:
             facts.append(f"{samples} samples a step")
-        steps_per_epoch = self._description.steps_per_epoch(self._engine.micro_batches, layout.replicas)
+        steps_per_epoch = self.description.steps_per_epoch(self._engine.micro_batches, layout.replicas)
         # A reader knows the lengths of its own shards only.
-        if steps_per_epoch is not None and self._description.shards == 1:
+        if steps_per_epoch is not None and self.description.shards == 1:
             facts.append(f"{steps_per_epoch:,} steps per epoch")
         facts.append(f"seed {run.seed}")
         first = self.progress.first_round()
@@ -180,7 +185,7 @@ class StepPlanner:
         sample = lookup.sample_position(first.state())
         if sample is not None:
             place.append(f"sample {sample:,}")
-        if self._description.has_epochs:
+        if self.description.has_epochs:
             place.append(f"epoch {first.epoch}")
         log.info("%s; %s.", "; ".join(facts), ", ".join(place))
 
@@ -223,7 +228,7 @@ class StepPlanner:
     def _check_fit(self, in_bare_loop: bool, batches: list[MicroBatch]) -> None:
         """Raise `DataError` for a step that the engine can't take."""
         engine = self._engine
-        if self._description.whole_steps:
+        if self.description.whole_steps:
             require_whole_step(batches, engine.micro_batches)
         assert len(batches) == engine.micro_batches, "a source gives each reader one item in every round"
         if engine.fixed_shapes:

@@ -16,6 +16,7 @@ from .fitting import ItemSize, fitted, may_be_shared, own_batch_size, require_ba
 from .indexed import IndexedSource
 from .mixture import MixtureSource
 from .protocol import Source
+from .row_versions import Built, with_row_versions
 from .sampler import SamplerSource
 from .sampler_passes import SamplerPasses
 from .sharded import ShardedSource
@@ -40,22 +41,18 @@ class Assembled(NamedTuple):
     leaves: list[Leaf]
 
 
-class _Built(NamedTuple):
-    """The source for one dataset or stream, and the one inside it that reads the data."""
-
-    source: Source
-    leaf: DataSource
-
-
 def for_training(spec: Spec, context: ReadContext, size: ItemSize, seed: int) -> Assembled:
     """An endless source of full items. `seed` is the one that a new run would have."""
 
-    def build(data: DataSpec, own_context: ReadContext) -> _Built:
+    def build(data: DataSpec, own_context: ReadContext) -> Built:
+        return with_row_versions(data, own_context.called, functools.partial(build_as_it_is, data, own_context))
+
+    def build_as_it_is(data: DataSpec, own_context: ReadContext) -> Built:
         require_batch_size(data, own_context, size)
         # Readers read each other's items to find out whether whole steps are shared.
         reads_all = may_be_shared(data, own_context, size)
         leaf = with_function_states(data, own_context, functools.partial(_endless, size=size), reads_all=reads_all)
-        return _Built(fitted(leaf, data, own_context, size, seed), leaf)
+        return Built(fitted(leaf, data, own_context, size, seed), leaf)
 
     if not isinstance(spec, MixtureSpec):
         return _assemble(spec, context, build)
@@ -73,9 +70,9 @@ def for_training(spec: Spec, context: ReadContext, size: ItemSize, seed: int) ->
 def for_evaluation(spec: Spec, context: ReadContext, size: ItemSize) -> list[Assembled]:
     """Sources that together give each row once, in its own order: one for each part of a mixture that has weight."""
 
-    def build(data: DataSpec, own_context: ReadContext) -> _Built:
+    def build(data: DataSpec, own_context: ReadContext) -> Built:
         leaf = with_function_states(data, own_context, functools.partial(_single_pass, size=size))
-        return _Built(leaf, leaf)
+        return Built(leaf, leaf)
 
     if not isinstance(spec, MixtureSpec):
         return [_assemble(spec, context, build)]
@@ -83,7 +80,7 @@ def for_evaluation(spec: Spec, context: ReadContext, size: ItemSize) -> list[Ass
 
 
 def _assemble(
-    spec: DataSpec | ShardedSpec, context: ReadContext, build: Callable[[DataSpec, ReadContext], _Built]
+    spec: DataSpec | ShardedSpec, context: ReadContext, build: Callable[[DataSpec, ReadContext], Built]
 ) -> Assembled:
     functions = context.batch_maker.functions
     if functions:

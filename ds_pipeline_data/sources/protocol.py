@@ -30,7 +30,7 @@ class Shard:
 
 @dataclass(frozen=True)
 class Description:
-    """What is known of a source without reading it. It is the same on every reader."""
+    """What is known of a source without reading it. It is the same on every reader, and only `reset` may change it."""
 
     # In a few words, which hold for every shard of it too.
     kind: str

@@ -112,11 +112,15 @@ def _encode_indexed(state: IndexedState) -> Json:
         stored["next_batch"] = state.batch_check._asdict()
     if state.item_samples is not None:
         stored["item_samples"] = state.item_samples
-    return stored | _encode_sharing(state) | _encode_functions(state.function_states)
+    return stored | _encode_sharing(state) | _encode_row_versions(state) | _encode_functions(state.function_states)
 
 
 def _encode_sharing(state: IndexedState | ReplayState) -> Json:
     return {} if state.steps_are_shared is None else {"steps_are_shared": state.steps_are_shared}
+
+
+def _encode_row_versions(state: IndexedState | ReplayState) -> Json:
+    return {"row_versions": list(state.row_versions)} if state.row_versions else {}
 
 
 def _encode_functions(states: FunctionStates | None) -> Json:
@@ -142,6 +146,7 @@ def _encode_replay(state: ReplayState) -> Json:
         "walks_all_containers": state.walks_all_containers,
         "seeds_held_generators": state.seeds_held_generators,
         **_encode_sharing(state),
+        **_encode_row_versions(state),
         **_encode_functions(state.function_states),
     }
 
@@ -272,6 +277,7 @@ def _decode_indexed(stored: Json) -> IndexedState:
         item_samples=_count(stored["item_samples"]) if "item_samples" in stored else None,
         steps_are_shared=stored.get("steps_are_shared"),
         function_states=_decode_functions(stored.get("functions")),
+        row_versions=tuple(map(_count, stored.get("row_versions", ()))),
     )
 
 
@@ -294,6 +300,7 @@ def _decode_replay(stored: Json) -> ReplayState:
         walks_all_containers=stored.get("walks_all_containers", False),
         steps_are_shared=stored.get("steps_are_shared"),
         function_states=_decode_functions(stored.get("functions")),
+        row_versions=tuple(map(_count, stored.get("row_versions", ()))),
         seeds_held_generators=stored.get("seeds_held_generators", False),
     )
 

@@ -113,6 +113,20 @@ def with_function_states(state: SourceState, states: FunctionStates | None) -> S
     return replace(state, function_states=states) if isinstance(state, IndexedState | ReplayState) else state
 
 
+def row_versions(state: SourceState) -> tuple[int, ...]:
+    """For a dataset or stream: the row version of each corpus in it, if they were recorded."""
+    if isinstance(state, SamplerState):
+        return state.indices.row_versions
+    return state.row_versions if isinstance(state, IndexedState | ReplayState) else ()
+
+
+def with_row_versions(state: SourceState, versions: tuple[int, ...]) -> SourceState:
+    """The state of a dataset or stream, with what `row_versions` is to say. Other kinds stay as they are."""
+    if isinstance(state, SamplerState):
+        return replace(state, indices=replace(state.indices, row_versions=versions))
+    return replace(state, row_versions=versions) if isinstance(state, IndexedState | ReplayState) else state
+
+
 def without_function_states(state: SourceState) -> SourceState:
     """A seekable state with only what decides its rows."""
     if isinstance(state, MixtureState):

@@ -55,6 +55,8 @@ class IndexedState:
     # For whole steps: whether each item is shared by all replicas, or taken in turn. None if nothing has shown which.
     steps_are_shared: bool | None = None
     function_states: FunctionStates | None = None
+    # Of each corpus that the dataset is or holds.
+    row_versions: tuple[int, ...] = ()
 
 
 class Mark(NamedTuple):
@@ -103,6 +105,7 @@ class ReplayState:
     # As in `IndexedState`.
     steps_are_shared: bool | None = None
     function_states: FunctionStates | None = None
+    row_versions: tuple[int, ...] = ()
     # Whether the generators that a stream's transforms and collate_fn hold are seeded. A run in which they weren't
     # keeps to that too.
     seeds_held_generators: bool = True
