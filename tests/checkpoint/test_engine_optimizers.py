@@ -144,9 +144,9 @@ def in_and_out_of_zero(folder):
 
 
 def test_state_moves_into_zero_and_out_of_it(tmp_path):
-    for optimi, into_zero, schedule_free, out_of_zero in launch(2, in_and_out_of_zero, tmp_path).results:
-        assert into_zero == optimi
-        assert out_of_zero == schedule_free
+    for plain, into_zero, under_zero, out_of_zero in launch(2, in_and_out_of_zero, tmp_path).results:
+        assert into_zero == plain
+        assert out_of_zero == under_zero
 
 
 def regrouped(folder):
