@@ -5,6 +5,7 @@
 
 import os
 import secrets
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
@@ -55,13 +56,15 @@ def as_plain_loader(loader: DataLoader[Any], dataset: Any) -> DataLoader[Any]:
 
 
 @contextmanager
-def barrier_refused(error: Exception) -> Iterator[None]:
-    """Make `torch.distributed.barrier` raise where this thread would wait for all ranks."""
+def mosaic_barrier_refused(error: Exception) -> Iterator[None]:
+    """Make `torch.distributed.barrier` raise where MosaicML's Streaming would wait in this thread for all ranks."""
     original = dist.barrier
     thread = threading.get_ident()
 
     def barrier(group: Any = None, *arguments: Any, **options: Any) -> Any:
-        if threading.get_ident() == thread and group in (None, dist.group.WORLD):
+        # The user's own barrier may well have its match on the other ranks.
+        is_mosaics = sys._getframe(1).f_globals.get("__name__", "").startswith("streaming.")
+        if is_mosaics and threading.get_ident() == thread and group in (None, dist.group.WORLD):
             raise error
         return original(group, *arguments, **options)
 

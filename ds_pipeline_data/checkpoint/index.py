@@ -47,7 +47,7 @@ class OptimizerShare:
     Attributes:
         file: The file that it is in.
         fragments: The stretches of parameters that it has.
-        dtypes: That of each slot. Empty where they weren't recorded.
+        dtypes: That of each slot, if some state has another dtype than its slot. Else empty.
     """
 
     file: str
@@ -55,7 +55,8 @@ class OptimizerShare:
     dtypes: list[str]
 
     def to_json(self) -> dict[str, Any]:
-        return {"file": self.file, "pieces": [list(fragment) for fragment in self.fragments], "dtypes": self.dtypes}
+        stored = {"file": self.file, "pieces": [list(fragment) for fragment in self.fragments]}
+        return {**stored, "dtypes": self.dtypes} if self.dtypes else stored
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "OptimizerShare":

@@ -108,7 +108,7 @@ def write_rank_files(
         stage = _describe_stage(engine, weights, optimizer)
     share = None
     if optimizer is not None and (optimizer.flat or layout.replica == 0):
-        share = OptimizerShare(optimizer.file, optimizer.fragments, [str(slot.dtype) for slot in optimizer.slots])
+        share = OptimizerShare(optimizer.file, optimizer.fragments, _slot_dtypes(optimizer))
     attributes = {} if engine.optimizer is None else engine.optimizer.attributes()
     if attributes:
         file = names.optimizer_attributes_file(
@@ -180,3 +180,12 @@ def _describe_stage(engine: Engine, weights: dict[str, SavedWeight], optimizer: 
         groups=None if optimizer is None else optimizer.groups,
         shares={},
     )
+
+
+def _slot_dtypes(optimizer: OptimizerLayout) -> list[str]:
+    """As in `OptimizerShare`. A load needs them to tell state that has a dtype of its own from a model's new dtype."""
+    for slot in optimizer.slots:
+        for key, value in optimizer.torch_optimizer.state.get(slot, {}).items():
+            if key != "step" and isinstance(value, torch.Tensor) and value.dtype != slot.dtype:
+                return [str(each.dtype) for each in optimizer.slots]
+    return []

@@ -165,7 +165,7 @@ def test_a_prepare_that_augments_is_no_other_order():
     def augment(batch):
         return {**batch, "x": batch["x"] + torch.rand(())}
 
-    with Readers(lambda _: stream(), per_step=4, prepare=augment) as readers:
+    with Readers(lambda _: stream(), per_step=4, sharded=False, prepare=augment) as readers:
         adopt_on(readers, 8)
         assert next_steps(readers, 1) == plain_steps([stream()], 2, 4)[1:]
 

@@ -170,11 +170,11 @@ def test_the_advice_to_regroup_is_for_settings_and_works(tmp_path):
     assert as_they_were == expected
 
 
-def with_an_unused_parameter(folder):
+def with_a_parameter_that_thaws(folder):
     found = []
     for zero, work in [(0, uninterrupted), (1, resumed)]:
         layers = [Block(index) for index in range(2)]
-        layers[1].unused = torch.nn.Parameter(torch.ones(2))
+        layers[1].unused = torch.nn.Parameter(torch.ones(2), requires_grad=work is resumed)
         engine = make_engine(
             1,
             layers=layers,
@@ -186,7 +186,7 @@ def with_an_unused_parameter(folder):
 
 
 def test_state_that_a_parameter_lacks_is_not_made_up_of_zeros(tmp_path):
-    ((_, error),) = launch(1, with_an_unused_parameter, tmp_path).results
+    ((_, error),) = launch(1, with_a_parameter_that_thaws, tmp_path).results
     assert "has 'z' for 0.linear.weight but none yet for 1.unused" in error
 
 

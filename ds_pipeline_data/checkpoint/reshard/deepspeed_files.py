@@ -86,7 +86,6 @@ class OptimizerFile:
         self.flat = flat
         self.slot_dtypes = slot_dtypes
         self._path = path
-        self._window_bytes = max(_LEAST_WINDOW_BYTES, path.stat().st_size // _MOST_WINDOWS)
         self._mapped: Any = None
         self._bytes_copied = 0
 
@@ -130,14 +129,17 @@ class OptimizerFile:
 
     def _copy(self, find_source: Callable[[], torch.Tensor], start: int, target: torch.Tensor) -> None:
         """Pages stay in memory while their mapping lives. So the file is mapped anew after each window's worth."""
-        window = self._window_bytes // target.element_size()
+        # First, since it says so properly if the file is missing.
+        self._contents()
+        window_bytes = max(_LEAST_WINDOW_BYTES, self._path.stat().st_size // _MOST_WINDOWS)
+        window = window_bytes // target.element_size()
         for offset in range(0, target.numel(), window):
             stretch = target[offset : offset + window]
             first = start + offset
             # The source is in no variable, which would keep the old mapping alive.
             stretch.copy_(find_source().detach().reshape(-1)[first : first + len(stretch)])
             self._bytes_copied += stretch.nbytes
-            if self._bytes_copied >= self._window_bytes:
+            if self._bytes_copied >= window_bytes:
                 self._unmap()
 
     def _contents(self) -> Any:

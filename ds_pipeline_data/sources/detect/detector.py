@@ -55,11 +55,11 @@ def _without_barriers(job: JobShape) -> AbstractContextManager[None]:
     if job.world_size == job.replicas:
         return nullcontext()
     error = DataError(
-        f"the function that makes the source waits for all {job.world_size} ranks at a barrier, as the constructor of "
-        "MosaicML's StreamingDataset does, but only the first stages call it. Make the dataset on every rank "
+        f"the function that makes the source waits for all {job.world_size} ranks at a barrier, in the constructor of "
+        "MosaicML's StreamingDataset, but only the first stages call it. Make the dataset on every rank "
         "beforehand, and pass it, or a function that returns it."
     )
-    return upstream.barrier_refused(error)
+    return upstream.mosaic_barrier_refused(error)
 
 
 class _Detector:
