@@ -41,6 +41,7 @@ def test_only_these_pages_have_examples():
         "adding-a-source.md",
         "libraries.md",
         "adopting.md",
+        "text.md",
     }
 
 
@@ -118,6 +119,12 @@ def test_the_new_sources_do_what_their_page_asserts(number, caplog):
     assert "assert " in code
     exec(code, {})
     assert "Replayed" not in caplog.text
+
+
+def test_the_example_of_a_corpus_does_what_it_asserts(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (code,) = examples("text.md")
+    exec(code, {})
 
 
 def test_the_page_on_new_sources_names_files_that_exist():
