@@ -2,14 +2,16 @@
 
 import itertools
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
 from .decoding import Line, open_text, read_lines, require_text
+from .passages import MARGIN, Excerpt, excerpt_of, may_cut
 from .record import Record
 
-# Each chunk is tokenized and assigned to validation by itself, so where the cuts fall decides the stored rows.
+# Each chunk is assigned to validation by itself, and streams count chunks. So where the cuts fall decides stored rows.
 _CHUNK_CHARACTERS = 4096
 _LEADING_BLANK_LINES = re.compile(r"\s*\n")
 _THROUGH_LAST_LINE_BREAK = re.compile(r"(?s).*\S\n(?=\S)")
@@ -20,7 +22,7 @@ def read_text(path: Path, encoding: str | None, documents: str, column: str) -> 
     """Records with their text under `column`. `documents` says what one is: the "file", a "paragraph" or a "line"."""
     with open_text(path, encoding) as file:
         if documents == "file":
-            yield from _chunks(file, path, column)
+            yield from _with_passages(_chunks(file, path, column), column)
         elif documents == "line":
             yield from _single_lines(read_lines(file, path), path, column)
         else:
@@ -51,7 +53,7 @@ def _chunks(file: IO[str], path: Path, column: str) -> Iterator[Record]:
     buffer = ""
     line = 1  # Where the buffer begins.
     is_first = True
-    for block in iter(lambda: file.read(_CHUNK_CHARACTERS), ""):
+    for block in _blocks(file):
         require_text(block, path, line + buffer.count("\n"))
         buffer += block
         if is_first:
@@ -60,20 +62,67 @@ def _chunks(file: IO[str], path: Path, column: str) -> Iterator[Record]:
                 buffer = buffer[blank.end() :]
                 line += blank[0].count("\n")
         # White space at the buffer's end stays in it, since it may turn out to be the file's end.
-        while len(buffer.rstrip()) > _CHUNK_CHARACTERS:
-            chunk = buffer[: _chunk_length(buffer)]
+        end = len(buffer.rstrip())
+        start = 0
+        while end - start > _CHUNK_CHARACTERS:
+            chunk = _first_chunk(buffer[start : start + _CHUNK_CHARACTERS + 1])
             yield Record({column: chunk}, f"{path}, line {line}", begins_document=is_first, ends_document=False)
-            buffer = buffer[len(chunk) :]
+            start += len(chunk)
             line += chunk.count("\n")
             is_first = False
+        buffer = buffer[start:]
     if buffer.strip():
         yield Record({column: buffer.rstrip()}, f"{path}, line {line}", begins_document=is_first, ends_document=True)
 
 
-def _chunk_length(text: str) -> int:
-    """Where to end the first chunk: between lines, or else between words, which is where tokenizers split anyway."""
-    head = text[: _CHUNK_CHARACTERS + 1]
+def _blocks(file: IO[str]) -> Iterator[str]:
+    """A file's text. Blocks of white space come joined to the next, or a long run would be scanned again for each."""
+    held = []
+    for block in iter(lambda: file.read(_CHUNK_CHARACTERS), ""):
+        held.append(block)
+        if not block.isspace():
+            yield "".join(held)
+            held = []
+
+
+def _first_chunk(head: str) -> str:
+    """Of a text one character longer than a chunk may be. It ends between lines, or else between words."""
     chunk = _THROUGH_LAST_LINE_BREAK.match(head) or _THROUGH_LAST_WORD.match(head)
     if chunk is None:
-        return _CHUNK_CHARACTERS
-    return chunk.end()
+        return head[:_CHUNK_CHARACTERS]
+    return chunk[0]
+
+
+def _with_passages(chunks: Iterable[Record], column: str) -> Iterator[Record]:
+    """One document's chunks, each with the passage that decides its tokens. Most have one to themselves."""
+    # The chunks of the passage that is being gathered, and those after them that are read but not yet placed.
+    gathered: list[Record] = []
+    ahead: deque[Record] = deque()
+    # The passage's margin, if it has one, and the text of all those chunks.
+    text = ""
+    start = 0
+    stop = 0
+    for chunk in chunks:
+        ahead.append(chunk)
+        text += chunk.fields[column]
+        while ahead:
+            next_stop = stop + len(ahead[0].fields[column])
+            if next_stop + MARGIN > len(text) and not chunk.ends_document:
+                break
+            gathered.append(ahead.popleft())
+            stop = next_stop
+            if gathered[-1].ends_document or may_cut(text, stop, stop - start):
+                yield from _placed(gathered, excerpt_of(text, start, stop), column)
+                gathered = []
+                text = text[stop - MARGIN :]
+                start = MARGIN
+                stop = MARGIN
+
+
+def _placed(chunks: list[Record], whole: Excerpt, column: str) -> Iterator[Record]:
+    """The chunks that make up `whole`, each with its own part of it."""
+    start = whole.start
+    for chunk in chunks:
+        stop = start + len(chunk.fields[column])
+        yield chunk._replace(excerpt=Excerpt(whole.passage, start, stop))
+        start = stop
