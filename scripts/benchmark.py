@@ -11,7 +11,7 @@ import logging
 import warnings
 
 import local_ranks  # noqa: F401 (it sets one thread for each process, before torch is imported)
-from benchmarks import checkpoints, engine, loaders, memory, resume, scale
+from benchmarks import checkpoints, engine, loaders, memory, preparing, resume, scale
 
 SECTIONS = {
     "step": engine.step_times,
@@ -24,8 +24,8 @@ SECTIONS = {
     "scale": scale.traffic,
     "gpu": engine.on_the_device,
 }
-# These take minutes, and one downloads a model.
-ON_REQUEST = {"prepare": memory.preparing, "model": memory.loading}
+# These take minutes, and download a tokenizer or a model.
+ON_REQUEST = {"tokenize": preparing.against_datasets, "prepare": preparing.peak_by_size, "model": memory.loading}
 
 
 def main() -> None:
