@@ -55,7 +55,10 @@ class CachedTokenFile(TokenFile):
         verifier.notice_writes()
         verifier.verify(offsets_start + start * _ENTRY_BYTES, offsets_start + min(stop + 1, documents) * _ENTRY_BYTES)
         verifier.verify(bounds_start + start * _ENTRY_BYTES, bounds_start + (min(stop, documents) + 1) * _ENTRY_BYTES)
-        return super().edges(start, stop)
+        edges = super().edges(start, stop)
+        # Packing goes through the whole index, whose pages would stay in memory with its map.
+        verifier.release()
+        return edges
 
     def verify_spans(self, spans: Sequence[slice]) -> None:
         token_bytes = self._index.dtype.itemsize

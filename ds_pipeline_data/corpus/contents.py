@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .formats.passages import Excerpt
+
 # A "role" and what was said, as chat templates take them.
 Message = dict[str, Any]
 
@@ -15,9 +17,8 @@ class Text(NamedTuple):
     text: str
     begins_document: bool = True
     ends_document: bool = True
-    # For a piece: some of the document's text on either side, which may decide its tokens.
-    before: str = ""
-    after: str = ""
+    # For a piece: where it lies in the text that decides its tokens.
+    excerpt: Excerpt | None = None
 
 
 class Pair(NamedTuple):

@@ -50,8 +50,14 @@ class ContentReader:
             return self._alpaca(fields)
         if spec.completion is not None:
             return self._prompt_and_completion(fields, spec.completion)
-        text = _text(fields, spec.text) if self._template is None else self._filled_template(fields)
-        return Text(text, record.begins_document, record.ends_document, record.before, record.after)
+        if self._template is None:
+            return Text(_text(fields, spec.text), record.begins_document, record.ends_document, record.excerpt)
+        if not (record.begins_document and record.ends_document):
+            raise DataError(
+                "this file is one long document, which is read in pieces and so can't fill a `template`. Set "
+                "`documents` to line or paragraph."
+            )
+        return Text(self._filled_template(fields))
 
     def _filled_template(self, fields: dict[str, Any]) -> str:
         parts = self._template or []

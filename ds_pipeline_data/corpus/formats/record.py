@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from .passages import Excerpt
+
 
 class Columns(NamedTuple):
     """The columns that are wanted. A parser may give more."""
@@ -22,8 +24,7 @@ class Record(NamedTuple):
     # A long document comes as several records, of which only the first begins it and only the last ends it.
     begins_document: bool = True
     ends_document: bool = True
-    # For such a piece: some of the document's text on either side of it.
-    before: str = ""
-    after: str = ""
+    # For such a piece: where it lies in the text that decides its tokens.
+    excerpt: Excerpt | None = None
     # Why it can't be parsed, with a remedy, where the records after it can. Then it has no fields.
     error: str | None = None
