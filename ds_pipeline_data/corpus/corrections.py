@@ -45,8 +45,9 @@ def needs_no_correction(inputs: list[Input], spec: CorpusSpec, tokenizer: PreTra
     """Whether the newest row version can be relied on to give the same rows as `spec`, which has version 1."""
     if _first_correction(inputs, spec, tokenizer, length) is not None:
         return False
-    # What differs in plain text comes of the tokenizer and shows at once. Any one answer may have a fault of its own.
-    if not spec.has_answers:
+    # Whole documents differ only through the tokenizer, which shows at once. But any one answer, cut in a text file,
+    # or special token may have a fault of its own.
+    if not (spec.has_answers or spec.parse_special_tokens or any(part.format == "text" for part in inputs)):
         return True
     entries = rules_for(spec, tokenizer).entries(inputs[0].records(spec), Omissions(skips_bad=False))
     return len(inputs) == 1 and len(list(itertools.islice(windows(entries, _COMPARED_BYTES), 2))) == 1

@@ -180,9 +180,15 @@ class _Opener:
             return False
         if is_tokenized(self.inputs, recognised(spec, self.inputs), self.tokenizer, self.cache):
             return False
-        return not os.access(self.cache, os.W_OK) or needs_no_correction(
-            self.inputs, first, self.tokenizer, self.length
+        if not os.access(self.cache, os.W_OK) or needs_no_correction(self.inputs, first, self.tokenizer, self.length):
+            return True
+        log.info(
+            "The cache has %s under row version 1, and it is now prepared under %d. To resume a run that began on "
+            "those rows, row_version=1 spares this.",
+            spec.path,
+            ROW_VERSION,
         )
+        return False
 
     def open(self, spec: CorpusSpec) -> Corpus:
         """With the datasets of the spec's own row version."""
