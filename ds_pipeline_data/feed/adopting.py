@@ -1,6 +1,7 @@
-"""Taking over a run that began without us: from a count of samples to a position in the source."""
+"""Taking over a run that began without us: from a count of steps or samples to a position in the source."""
 
 from dataclasses import dataclass, replace
+from fractions import Fraction
 
 from ..errors import DataError, ResumeError
 from ..log import log
@@ -9,23 +10,47 @@ from ..sources.protocol import Description
 from ..state import lookup
 from ..state.records import IndexedState, Mark, ReplayState, SamplerState, ShardedState, SourceState
 from ..state.run import RunState
+from .options import optional_whole_number, whole_number
 from .planner import EngineView
 from .progress import Progress
 
 _OTHER_WAYS = (
-    "To leave out the rest of this epoch, pass samples=0 and the next epoch's number as epoch=. To go on regardless, "
+    "To leave out the rest of this epoch, pass steps=0 and the next epoch's number as epoch=. To go on regardless, "
     "pass allow_repeats=True."
 )
-_NAME_THE_EPOCH = "Pass the number of finished epochs as epoch=, and as samples= those trained on since."
+_NAME_THE_EPOCH = "Pass the number of finished epochs as epoch=, and count from the start of the present one."
 
 
 @dataclass(frozen=True)
 class OldPosition:
     """Where the user says that the run stands. The fields are the arguments of `PipelineData.adopt`."""
 
-    samples: int
+    steps: Fraction | None
+    samples: int | None
     epoch: int | None
     allow_repeats: bool
+
+    @staticmethod
+    def of(steps: int | Fraction | None, samples: int | None, epoch: int | None, allow_repeats: bool) -> "OldPosition":
+        """Raises `DataError` for arguments that name no position."""
+        if (steps is None) == (samples is None):
+            raise DataError(
+                f"adopt was given steps={steps} and samples={samples}. Pass just one, such as "
+                "steps=engine.global_steps."
+            )
+        if steps is not None and not (isinstance(steps, Fraction) and steps >= 0):
+            steps = Fraction(whole_number("steps", steps, 0))
+        samples = optional_whole_number("samples", samples, 0)
+        return OldPosition(steps, samples, optional_whole_number("epoch", epoch, 0), bool(allow_repeats))
+
+    @property
+    def is_at_epochs_start(self) -> bool:
+        return not (self.steps or self.samples)
+
+    @property
+    def count(self) -> str:
+        """As the user wrote it."""
+        return f"samples={self.samples}" if self.steps is None else f"steps={self.steps}"
 
 
 def adopt(
@@ -40,10 +65,10 @@ def adopt(
         description: The source's.
         old: Where the run stands.
     """
-    claims = team.agree({(engine.global_steps, old.samples, old.epoch, old.allow_repeats)}, set.union)
+    claims = team.agree({(engine.global_steps, old.count, old.epoch, old.allow_repeats)}, set.union)
     if len(claims) > 1:
         raise ResumeError(
-            f"the ranks differ in (the engine's step, samples, epoch, allow_repeats): {sorted(claims, key=str)[:4]}. "
+            f"the ranks differ in (the engine's step, the count, epoch, allow_repeats): {sorted(claims, key=str)[:4]}. "
             "Load the same checkpoint on every rank, and pass the same numbers, which count all replicas together."
         )
     if engine.global_steps == 0:
@@ -66,6 +91,11 @@ def adopt(
     if progress is not None and team.layout.speaks:
         place = lookup.position_in_words(progress.source_state())
         log.info("Adopted the run after step %d. The data goes on from %s.", engine.global_steps, place)
+        if _has_function_states(progress.source_state()):
+            log.warning(
+                "The old checkpoint has nothing of what the collate_fn or prepare held, so that begins with the state "
+                "it has now. If you saved the old one, load it into the function before adopt."
+            )
 
 
 class _Adoption:
@@ -80,16 +110,27 @@ class _Adoption:
         self._old = old
         self._run = RunState(progress.run.seed, engine.global_steps)
         self._micro_batches = engine.micro_batches
+        # What the engine counts for one item, and the items of all replicas in a step.
         self._item_rows = engine.micro_batch_size * (engine.micro_batches if description.whole_steps else 1)
-        self._step_rows = engine.micro_batch_size * engine.micro_batches * readers
+        self._step_items = description.items_per_step(engine.micro_batches) * readers
+        # The same rows, even once the items have turned out to be for all replicas.
+        self._replica_rows = self._item_rows
 
     def move(self) -> None:
         self._progress.resize(self._micro_batches)
         beginning = self._go_to(None)
-        if self._description.whole_steps and self._items_are_for_all_replicas(beginning):
-            self._item_rows = self._step_rows
-        target = self._advanced(beginning, self._old.samples, self._step_rows)
-        if self._old.samples and not self._old.allow_repeats and _marks(beginning):
+        if lookup.is_mixture(beginning):
+            raise DataError(
+                "the source is a mixture, whose order no other program has trained on. Adopt the run with its old "
+                "source and save a checkpoint. A mixture that has this source as a part can then load it."
+            )
+        if self._description.whole_steps and not isinstance(beginning, ShardedState):
+            beginning = self._with_sharing(beginning)
+        if lookup.steps_are_shared(beginning):
+            self._item_rows *= self._readers
+            self._step_items = 1
+        target = self._advanced(beginning, self._items_done(beginning), self._step_items)
+        if not self._old.is_at_epochs_start and not self._old.allow_repeats and _marks(beginning):
             self._require_own_order()
         if _marks(self._go_to(target)) != _marks(target):
             self._require_end_of_pass(target)
@@ -102,50 +143,78 @@ class _Adoption:
         self._progress.start()
         return self._progress.source_state()
 
-    def _items_are_for_all_replicas(self, beginning: SourceState) -> bool:
-        if self._readers == 1 or not isinstance(beginning, SamplerState | ReplayState):
-            return False
+    def _with_sharing(self, beginning: SourceState) -> SourceState:
+        """The state with whether replicas share each whole step. The run's first items decide that, not later ones."""
+        if self._readers == 1 or lookup.steps_are_shared(beginning) is not None:
+            return beginning
         if self._description.is_one_shot:
             raise DataError(
                 "the source is an iterator of whole steps, whose size can't be learnt without using one up. Pass an "
                 "object whose __iter__ starts afresh."
             )
-        item = self._progress.first_round().item
-        return item is not None and item.shared
+        return lookup.with_sharing(beginning, lookup.steps_are_shared(self._progress.first_round().state()))
 
-    # From samples to a state
+    # From the user's count to a state
 
-    def _advanced(self, beginning: SourceState, samples: int, step_rows: int) -> SourceState:
-        """A source's state after its share of the samples, where it gives `step_rows` to each step."""
-        if isinstance(beginning, IndexedState):
-            return replace(beginning, position=self._position_in(beginning, samples, step_rows))
-        if isinstance(beginning, ReplayState):
-            mark = Mark(self._old.epoch or 0, self._whole(samples, beginning.batch_size or self._item_rows))
-            return replace(beginning, mark=mark, digests=(), batch_digests=(), snapshot=None)
-        if isinstance(beginning, SamplerState):
-            indices = self._advanced(beginning.indices, samples, step_rows)
-            assert isinstance(indices, ReplayState)
-            return replace(beginning, indices=indices, batch_check=None)
-        if isinstance(beginning, ShardedState):
-            items_of_each = self._whole(samples, beginning.count * self._item_rows)
-            shards = {
-                index: self._advanced(shard, items_of_each * self._item_rows, self._item_rows)
-                for index, shard in beginning.shards.items()
-            }
-            return replace(beginning, position=items_of_each * beginning.count, shards=shards)
+    def _items_done(self, beginning: SourceState) -> Fraction:
+        """The items of all replicas that the old run has taken. Only rows that we batch can make part of one."""
+        old = self._old
+        if old.steps is not None:
+            return old.steps * self._step_items
+        assert old.samples is not None
+        if old.samples:
+            self._require_samples_to_be_rows(beginning)
+        return Fraction(old.samples, self._item_rows)
+
+    def _require_samples_to_be_rows(self, state: SourceState) -> None:
+        """The engine counts rows of the size that it was configured with, and a loader counts what it has read."""
+        if isinstance(state, ShardedState):
+            for shard in state.shards.values():
+                self._require_samples_to_be_rows(shard)
+            return
+        samples = self._samples_in_item(state)
+        if samples == self._item_rows:
+            return
+        size = "have no stated batch_size" if samples is None else f"are made of {samples} samples"
         raise DataError(
-            "the source is a mixture, whose order no other program has trained on. Adopt the run with its old source "
-            "and save a checkpoint. A mixture that has this source as a part can then load it."
+            f"{self._old.count} could mean more than one place: the engine counts {self._item_rows} samples for each "
+            f"of the source's batches, which {size}. Pass the number of steps as steps=, such as "
+            "steps=engine.global_steps."
         )
 
-    def _position_in(self, beginning: IndexedState, samples: int, step_rows: int) -> int:
+    def _samples_in_item(self, state: SourceState) -> int | None:
+        """The dataset's samples in one item, if all have as many."""
+        if isinstance(state, IndexedState):
+            return (state.item_samples or self._replica_rows) if state.batched else None
+        (replay,) = _replays(state)
+        return replay.batch_size
+
+    def _advanced(self, beginning: SourceState, items: Fraction, step_items: int) -> SourceState:
+        """A source's state after some of its items, where it gives `step_items` to each step."""
+        if isinstance(beginning, IndexedState):
+            return replace(beginning, position=self._position_in(beginning, items, step_items), batch_check=None)
+        if isinstance(beginning, ReplayState):
+            mark = Mark(self._old.epoch or 0, self._whole(items, 1))
+            return replace(beginning, mark=mark, digests=(), batch_digests=(), snapshot=None)
+        if isinstance(beginning, SamplerState):
+            indices = self._advanced(beginning.indices, items, step_items)
+            assert isinstance(indices, ReplayState)
+            return replace(beginning, indices=indices, batch_check=None)
+        assert isinstance(beginning, ShardedState)
+        items_of_each = self._whole(items, beginning.count)
+        shards = {index: self._advanced(shard, Fraction(items_of_each), 1) for index, shard in beginning.shards.items()}
+        return replace(beginning, position=items_of_each * beginning.count, shards=shards)
+
+    def _position_in(self, beginning: IndexedState, items: Fraction, step_items: int) -> int:
         length = beginning.length
-        rows = samples if beginning.batched else self._whole(samples, self._item_rows)
+        # A ready-made batch is one row of the dataset.
+        rows_in_item = self._samples_in_item(beginning) or 1
+        rows = self._whole(items, Fraction(1, rows_in_item))
         if rows > length and self._old.epoch is not None:
-            raise DataError(f"an epoch has fewer than samples={self._old.samples}. {_NAME_THE_EPOCH}")
-        if rows > length and length % (step_rows if beginning.batched else step_rows // self._item_rows):
+            raise DataError(f"an epoch has fewer than {self._old.count}. {_NAME_THE_EPOCH}")
+        if rows > length and length % (step_items * rows_in_item):
             raise DataError(
-                f"samples={self._old.samples} is more than an epoch, and the dataset's {length} rows don't fill whole "
+                f"{self._old.count} is more than an epoch, and the dataset's {length} rows don't fill whole "
                 f"steps, so the old loader may have dropped or repeated some in each epoch. {_NAME_THE_EPOCH}"
             )
         if beginning.shuffle and rows % length and not self._old.allow_repeats:
@@ -156,14 +225,16 @@ class _Adoption:
             )
         return (self._old.epoch or 0) * length + rows
 
-    def _whole(self, samples: int, rows: int) -> int:
-        """The number of batches of `rows` that make up `samples`."""
-        if samples % rows:
+    def _whole(self, items: Fraction, stride: Fraction | int) -> int:
+        """The number of moves of `stride` items that make up `items`."""
+        if items % stride:
+            distance = stride * self._item_rows if self._old.steps is None else Fraction(stride) / self._step_items
+            unit = "samples" if self._old.steps is None else "steps"
             raise DataError(
-                f"samples={self._old.samples} ends inside a batch: this source moves {rows} samples at a time. Use the "
-                "old run's batch size, and count the samples of all replicas together."
+                f"{self._old.count} ends inside a batch: this source moves {distance} {unit} at a time. Use the old "
+                "run's batch sizes and replicas, and count all replicas together."
             )
-        return samples // rows
+        return items // stride
 
     # Checks of a source that orders itself
 
@@ -189,7 +260,7 @@ class _Adoption:
         """The source has run on into the next pass, which is right only if the batch before the target exists."""
         before = _one_batch_earlier(target)
         if _marks(self._go_to(before)) != _marks(before):
-            raise DataError(f"an epoch has fewer than samples={self._old.samples}. {_NAME_THE_EPOCH}")
+            raise DataError(f"an epoch has fewer than {self._old.count}. {_NAME_THE_EPOCH}")
         self._go_to(target)
 
 
@@ -200,6 +271,12 @@ def _replays(state: SourceState) -> list[ReplayState]:
     if isinstance(state, SamplerState):
         return [state.indices]
     return [state] if isinstance(state, ReplayState) else []
+
+
+def _has_function_states(state: SourceState) -> bool:
+    if isinstance(state, ShardedState):
+        return any(map(_has_function_states, state.shards.values()))
+    return lookup.function_states(state) is not None
 
 
 def _same_batches(one: ReplayState, other: ReplayState) -> bool:

@@ -6,6 +6,7 @@ import operator
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from fractions import Fraction
 from types import FrameType
 from typing import Any, NamedTuple, Self
 
@@ -344,15 +345,24 @@ class PipelineData:
         own = [self._planner.description] if self._planner is not None and self._layout.replica == 0 else []
         (self._description,) = self._team.agree(own, operator.add)
 
-    def adopt(self, *, samples: int, epoch: int | None = None, allow_repeats: bool = False) -> None:
+    def adopt(
+        self,
+        *,
+        steps: int | Fraction | None = None,
+        samples: int | None = None,
+        epoch: int | None = None,
+        allow_repeats: bool = False,
+    ) -> None:
         """Go on with a run that began without this library. Call it after `engine.load_checkpoint`.
 
         The source must be in the old run's order. From then on, save and load with `save_checkpoint` and
         `load_checkpoint`, on any layout.
 
         Args:
-            samples: How many were trained on, by all replicas together.
-            epoch: The number of finished epochs. `samples` then counts from the start of the present one.
+            steps: How many were trained on, each with the engine's present batch sizes and replicas.
+            samples: In the place of `steps`: how many were trained on, by all replicas together. It is refused unless
+                the source's batches are known to have as many samples as the engine counts for them.
+            epoch: The number of finished epochs. `steps` or `samples` then counts from the start of the present one.
             allow_repeats: Go on even if the source is in another order than the old run's, so that the rest of this
                 epoch repeats some rows and misses others.
 
@@ -361,10 +371,9 @@ class PipelineData:
 
         Example:
             >>> engine.load_checkpoint("old_run")
-            >>> data.adopt(samples=engine.global_samples)
+            >>> data.adopt(steps=engine.global_steps)
         """
-        samples = whole_number("samples", samples, 0)
-        old = OldPosition(samples, optional_whole_number("epoch", epoch, 0), bool(allow_repeats))
+        old = OldPosition.of(steps, samples, epoch, allow_repeats)
         with self._team.call("adopt()"):
             self._drop_step()
             progress = None if self._planner is None else self._planner.progress

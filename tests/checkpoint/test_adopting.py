@@ -4,12 +4,22 @@ import itertools
 import os
 import random
 import re
+from fractions import Fraction
 
 import pytest
 import torch
 from harness import ROOT, launch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from simulation import Readers
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, WeightedRandomSampler
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+    WeightedRandomSampler,
+    default_collate,
+)
 from toys import Rows, RowStream, StatefulRowStream, error_of, make_engine, sample
 
 import ds_pipeline_data as dpd
@@ -51,11 +61,11 @@ def stream(kind=RowStream, rows=range(ROWS), size=2):
     return DataLoader(kind(rows), size)
 
 
-def adopt_on(readers, samples, epoch=None, allow_repeats=False):
+def adopt_on(readers, samples=None, epoch=None, allow_repeats=False, steps=None):
     def work(replica):
         replica._counters.global_steps = 100
         progress = replica._planner.progress
-        old = OldPosition(samples, epoch, allow_repeats)
+        old = OldPosition.of(steps, samples, epoch, allow_repeats)
         adopt(replica._team, progress, replica._counters, progress._look_ahead.description, old)
 
     readers._on_all(work)
@@ -101,13 +111,13 @@ def test_the_old_order_goes_on_and_outlives_a_resume(name, epoch, steps):
 def test_an_iterator_and_a_list_of_steps_go_on():
     expected = plain_steps([stream()], 3, 4)
     with Readers(lambda _: iter(list(stream())), 2, sharded=False) as readers:
-        adopt_on(readers, 8)
+        adopt_on(readers, steps=1)
         assert next_steps(readers, 1) == expected[1:2]
     with Readers(lambda _: iter(list(stream(size=8))), 2, sharded=False, item="step") as readers:
         with pytest.raises(dpd.ResumeError, match="__iter__ starts afresh"):
-            adopt_on(readers, 8)
+            adopt_on(readers, steps=1)
     with Readers(lambda _: list(stream(size=8)), 2, sharded=False, item="step") as readers:
-        adopt_on(readers, 8)
+        adopt_on(readers, steps=1)
         assert next_steps(readers, 2) == expected[1:]
 
 
@@ -133,9 +143,9 @@ def test_another_order_is_refused_and_both_remedies_work(make):
     with Readers(make, 2, sharded=False) as readers:
         ours = next_steps(readers, 6)
     with Readers(make, 2, sharded=False) as readers:
-        with pytest.raises(dpd.ResumeError, match=r"would repeat some rows.*samples=0.*allow_repeats=True"):
+        with pytest.raises(dpd.ResumeError, match=r"would repeat some rows.*steps=0.*allow_repeats=True"):
             adopt_on(readers, 8)
-        adopt_on(readers, 0, epoch=1)
+        adopt_on(readers, steps=0, epoch=1)
         assert next_steps(readers, 3) == ours[3:]
         adopt_on(readers, 8, allow_repeats=True)
         assert next_steps(readers, 2) == ours[1:3]
@@ -183,6 +193,148 @@ def test_a_mixture_is_refused_but_loads_what_its_part_adopted():
         assert [row for row in readers.rows(4) if row < 100][:4] == [8, 9, 10, 11]
 
 
+# Generated sources, against a plain loop over the same loader
+
+
+def batch_of(rows):
+    return default_collate([sample(row) for row in rows])
+
+
+def in_pairs(samples):
+    return batch_of([2 * int(held["row"]) + member for held in samples for member in (0, 1)])
+
+
+def every_other(samples):
+    return default_collate(samples[::2])
+
+
+def loader_of(kind, sizes, first):
+    """A loader whose batches have these numbers of rows. Those with a batch_size need them all alike."""
+    starts = list(itertools.accumulate(sizes, initial=0))
+    indices = [list(range(start, stop)) for start, stop in itertools.pairwise(starts)]
+    if kind == "batch sampler":
+        return DataLoader(Rows(starts[-1], first=first), batch_sampler=indices)
+    if kind in READY_MADE:
+        batches = [batch_of([first + row for row in rows]) for rows in indices]
+        dataset = Subset(batches, range(len(batches)))
+        if kind == "ready-made, one at a time":
+            return DataLoader(dataset, 1, collate_fn=lambda held: held[0])
+        sampler = OldOrder(dataset, 1, 0) if kind == "ready-made, sampled" else None
+        return batches if kind == "list" else DataLoader(dataset, None, sampler=sampler)
+    order, collate = kind
+    size = {None: sizes[0], in_pairs: sizes[0] // 2, every_other: sizes[0] * 2}[collate]
+    rows = size * len(sizes)
+    dataset = RowStream(range(first, first + rows)) if order == "stream" else Rows(rows, first=first)
+    return DataLoader(
+        dataset, size, sampler=OldOrder(dataset, 1, 0) if order == "sampled" else None, collate_fn=collate
+    )
+
+
+READY_MADE = ["ready-made", "ready-made, sampled", "ready-made, one at a time", "list", "batch sampler"]
+BATCHED = list(itertools.product(["in order", "sampled", "stream"], [None, in_pairs, every_other]))
+
+
+def endless_rows(loader):
+    for epoch in itertools.count():
+        for part in (getattr(loader, "sampler", None), getattr(loader, "dataset", None)):
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(epoch)
+        yield from (batch["row"].tolist() for batch in loader)
+
+
+@pytest.mark.parametrize("kind", READY_MADE + BATCHED)
+@settings(max_examples=6, deadline=None, derandomize=True, database=None)
+@given(data=st.data())
+def test_steps_always_lead_to_the_old_place_and_samples_do_or_are_refused(kind, data):
+    replicas = data.draw(st.sampled_from([2, 1, 3]))
+    meaning = data.draw(st.sampled_from(["step of all", "micro-batch", "step of one"]))
+    sharded = meaning != "step of all" and data.draw(st.booleans())
+    dynamic_shape = data.draw(st.booleans())
+    rows, step_items = {
+        "micro-batch": (2, 2 * replicas),
+        "step of one": (4, replicas),
+        "step of all": (4 * replicas, 1),
+    }[meaning]
+    loaders = replicas if sharded else 1
+    # An epoch has 5 steps.
+    sizes = [rows] * (5 * step_items // loaders)
+    options = {"sharded": sharded, "item": "micro_batch" if meaning == "micro-batch" else "step"}
+    if meaning == "step of all":
+        options["item"] = data.draw(st.sampled_from(["step", "global_step"]))
+        if dynamic_shape and kind in READY_MADE:
+            sizes = [rows + data.draw(st.integers(0, 5)) for _ in sizes]
+    epoch = data.draw(st.sampled_from([None, 0, 2]))
+    steps = data.draw(st.integers(1, 5))
+
+    def make(replica):
+        return loader_of(kind, sizes, first=1000 * replica if sharded else 0)
+
+    plain = [endless_rows(make(replica)) for replica in range(loaders)]
+    done = 5 * (epoch or 0) + steps
+    expected = [
+        sorted(row for loader in plain for _ in range(step_items // loaders) for row in next(loader))
+        for _ in range(done + 3)
+    ][done:]
+    with Readers(make, replicas, dynamic_shape=dynamic_shape, **options) as readers:
+        try:
+            adopt_on(readers, samples=steps * 4 * replicas, epoch=epoch)
+            refusal = None
+        except dpd.ResumeError as error:
+            refusal = str(error)
+        if refusal is None:
+            assert next_steps(readers, 3) == expected
+        else:
+            assert "as steps=" in refusal
+            assert kind in READY_MADE or kind[1] is not None
+        adopt_on(readers, steps=steps, epoch=epoch)
+        state = readers.state()
+        assert next_steps(readers, 3) == expected
+    with Readers(make, replicas, state=state, dynamic_shape=dynamic_shape, **options) as readers:
+        assert next_steps(readers, 3) == expected
+
+
+@pytest.mark.parametrize("kind", ["ready-made", ("in order", in_pairs), ("stream", every_other)])
+def test_samples_are_refused_where_the_engine_and_the_loader_count_them_differently(kind):
+    with Readers(lambda _: loader_of(kind, [2] * 40, 0), 2, sharded=False) as readers:
+        with pytest.raises(dpd.ResumeError, match="samples=24 could mean more than one place"):
+            adopt_on(readers, 24)
+
+
+def test_later_steps_that_look_like_one_replicas_are_still_shared():
+    with Readers(lambda _: loader_of("ready-made", [9] + [4] * 9, 0), 2, item="step", dynamic_shape=True) as readers:
+        adopt_on(readers, steps=1)
+        assert next_steps(readers, 1) == [[9, 10, 11, 12]]
+
+
+def test_an_epoch_that_began_inside_a_step_is_counted_by_a_fraction():
+    with Readers(lambda _: loader_of("list", [2] * 13, 0), 2, sharded=False) as readers:
+        with pytest.raises(dpd.ResumeError, match="moves 1/4 steps at a time"):
+            adopt_on(readers, steps=Fraction(1, 3), epoch=1)
+        adopt_on(readers, steps=Fraction(3, 4), epoch=1)
+        assert next_steps(readers, 1) == [list(range(6, 14))]
+
+
+def test_a_collators_old_state_is_asked_for_and_taken(caplog):
+    class Shift:
+        by = 0
+
+        def __call__(self, samples):
+            return batch_of([int(held["row"]) + self.by for held in samples])
+
+        def state_dict(self):
+            return {"by": self.by}
+
+        def load_state_dict(self, state):
+            self.by = state["by"]
+
+    collator = Shift()
+    with Readers(lambda _: DataLoader(Rows(ROWS), 2, collate_fn=collator)) as readers:
+        collator.load_state_dict({"by": 100})
+        adopt_on(readers, steps=1)
+        assert next_steps(readers, 1) == [[104, 105, 106, 107]]
+    assert "load it into the function before adopt" in caplog.text
+
+
 # On the real engine
 
 ZERO = {"zero_optimization": {"stage": 1}}
@@ -206,7 +358,7 @@ def old_run():
 def by_the_recipe(stages):
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "adopting.md").read_text(), re.DOTALL)
     engine = make_engine(stages, per_step=2 * stages, config=ZERO)
-    scope = {"dpd": dpd, "engine": engine, "dataset": Rows(ROWS), "samples_in_an_old_epoch": ROWS}
+    scope = {"dpd": dpd, "engine": engine, "dataset": Rows(ROWS), "steps_in_an_old_epoch": 3}
     exec(code, scope)
     with scope["data"] as data:
         return [engine.train_batch(data_iter=data).item() for _ in data.steps(epochs=3)]
@@ -219,7 +371,8 @@ def mistakes():
     engine.load_checkpoint("old_run")
     errors.append(error_of(data.adopt, samples=16 * torch.distributed.get_rank()))
     errors.append(error_of(data.adopt, samples=-1))
-    data.adopt(samples=engine.global_samples)
+    errors.append(error_of(data.adopt, samples=32, steps=4))
+    data.adopt(steps=engine.global_steps)
     return errors, [found.row for found in dpd.rows_of_step(data.state_dict(), 5)]
 
 
@@ -234,6 +387,7 @@ def test_the_recipe_continues_a_plain_run_and_then_changes_layout(tmp_path):
         # A step's rows are shared among its micro-batches in another way, so sums are taken in another order.
         assert adopted == pytest.approx(uninterrupted, rel=1e-5)
         assert moved == pytest.approx(uninterrupted, rel=1e-5)
-        for error, words in zip(errors, ["data.adopt", "at step 0", "the ranks differ", "samples"], strict=True):
+        expected = ["data.adopt", "at step 0", "the ranks differ", "samples", "just one"]
+        for error, words in zip(errors, expected, strict=True):
             assert words in error
         assert rows == list(range(8, 16))
