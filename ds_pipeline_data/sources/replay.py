@@ -15,7 +15,7 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ..errors import DataError, Interrupted, MismatchError, explain
@@ -131,6 +131,8 @@ class ReplayableSource:
         self._context.require_no_function_states(saved.function_states, start.tolerance)
         self._walks_all_containers = saved.walks_all_containers
         self._seeds_held_generators = saved.seeds_held_generators
+        if start.tolerance is Tolerance.SAME_KIND and self.has_other_batch_size(saved):
+            saved = self._in_present_batches(saved)
         self._resume(saved, start)
 
     def next(self, count: int) -> Span:
@@ -162,6 +164,11 @@ class ReplayableSource:
 
     def close(self) -> None:
         self._cursor.close()
+
+    def has_other_batch_size(self, saved: ReplayState) -> bool:
+        """Whether a state's mark counts batches of another size than this source's."""
+        sizes = {saved.batch_size, self._settings.batch_size}
+        return None not in sizes and len(sizes) > 1
 
     def first_digests(self) -> list[int]:
         """The comparable digests of the first `batches_checked` batches since the reset, or of those there are."""
@@ -255,6 +262,26 @@ class ReplayableSource:
             seeds_held_generators=self._seeds_held_generators,
         )
 
+    def _in_present_batches(self, saved: ReplayState) -> ReplayState:
+        """The state after as many samples of its pass. Its count of batches would lead somewhere else now."""
+        size = self._settings.batch_size
+        assert size is not None
+        assert saved.batch_size is not None
+        samples = saved.mark.offset * saved.batch_size
+        offset, repeated = divmod(samples, size)
+        if self._context.logs:
+            log.warning(
+                "The batch_size of %s was %d and is now %d. Continuing after sample %d of pass %d, of which %d were "
+                "trained on. If its order depends on the batch size, some rows will be repeated or left out.",
+                self._context.called,
+                saved.batch_size,
+                size,
+                samples - repeated,
+                saved.mark.epoch,
+                samples,
+            )
+        return replace(saved, mark=Mark(saved.mark.epoch, offset), digests=(), batch_digests=(), snapshot=None)
+
     def _resume(self, saved: ReplayState, start: Start) -> None:
         called = self._context.called
         # Each attempt numbers its items from 0.
@@ -345,7 +372,12 @@ class ReplayableSource:
         ]
         changes = [f"{name} was {before} and is now {now}" for name, before, now in settings if before != now]
         if changes:
-            cause = f"{' and '.join(changes)}, which changes its order: set it back"
+            cause = f"{' and '.join(changes)}, which changes its batches: set it back"
+            if self.has_other_batch_size(saved):
+                cause += (
+                    ", with the engine's micro-batch size and gradient_accumulation_steps as they were, even on "
+                    "another number of replicas"
+                )
         else:
             cause = (
                 "Either the data has changed, or its order comes from something that we can't seed (the clock, a "
@@ -353,8 +385,8 @@ class ReplayableSource:
             )
         return (
             f"{self._context.called} can't be resumed exactly: replayed to {saved.mark}, it gives other batches than "
-            f'it did. {cause}, or pass on_mismatch="continue" to go on from there, or on_mismatch="restart" to begin '
-            "the data afresh."
+            f'it did. {cause}, or pass on_mismatch="continue" to go on after as many samples, or '
+            'on_mismatch="restart" to begin the data afresh.'
         )
 
 

@@ -189,6 +189,9 @@ class SamplerSource:
         if start.state is None:
             return None
         saved = expect_kind(start.state, SamplerState, self._context.name)
+        if self._indices.has_other_batch_size(saved.indices):
+            # It is of a batch that no longer comes.
+            saved = replace(saved, batch_check=None)
         if saved.length is None or self._length is None or saved.length == self._length:
             return saved
         problem = (
