@@ -48,10 +48,10 @@ def copy_loader(loader: DataLoader[Any], **settings: Any) -> DataLoader[Any]:
     return twin
 
 
-def as_plain_loader(loader: DataLoader[Any], dataset: Any) -> DataLoader[Any]:
+def as_plain_loader(loader: DataLoader[Any], dataset: Any, collate_fn: Callable[[Any], Any]) -> DataLoader[Any]:
     """Torch's own DataLoader with the settings of one of its subclasses, over another IterableDataset."""
     plain = object.__new__(DataLoader)
-    vars(plain).update(vars(loader), _iterator=None, dataset=dataset)
+    vars(plain).update(vars(loader), _iterator=None, dataset=dataset, collate_fn=collate_fn)
     return plain
 
 
@@ -227,6 +227,11 @@ def grain_loader_shards(loader: Any) -> int:
 def grain_repeats(repeated: Any) -> int | None:
     """The argument of `IterDataset.repeat`."""
     return repeated._num_epochs
+
+
+def grain_read_options(prefetching: Any) -> Any:
+    """The `ReadOptions` of what `to_iter_dataset` returned."""
+    return prefetching._read_options
 
 
 def close_grain_iterator(iterator: Any) -> None:

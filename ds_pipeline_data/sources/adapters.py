@@ -3,6 +3,8 @@
 An adapter stands between `StreamPasses` and such a stream. It replaces the stream's `state_dict`, if there is one.
 """
 
+import functools
+import types
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -10,9 +12,9 @@ from torch.utils.data import DataLoader
 
 from .. import upstream
 from ..errors import DataError
-from .detect import grain_pipelines
+from .detect import grain_pipelines, litdata_streams
 from .detect.rank_split import Placement, Whole
-from .detect.rank_split_parts import LibraryPart, library_of, library_parts
+from .detect.rank_split_parts import LibraryPart, iterates_as_shipped, library_of, library_parts
 from .detect.torch_loaders import iterates_like_torch
 from .protocol import Shard
 
@@ -150,25 +152,34 @@ def _in_our_hands(source: Any) -> Any:
     library = library_of(source)
     if library is not None and library.is_dataset(source):
         return library.copy_of(source)
-    if not isinstance(source, DataLoader):
+    if not is_read_as_plain_loader(source):
         return source
+    dataset = _in_our_hands(source.dataset)
+    collate = _rebound(litdata_streams.users_collate(source.collate_fn), source.dataset, dataset)
+    return upstream.as_plain_loader(source, dataset, collate)
+
+
+def is_read_as_plain_loader(source: Any) -> bool:
+    """Whether an object is a loader over a library's dataset, in whose place we run torch's with its settings."""
+    if not isinstance(source, DataLoader) or library_of(source.dataset) is None:
+        return False
     # Beyond what torch's does, a library's own loader only counts epochs and samples, which we do too.
-    is_unchanged_loader = library is not None and _iterates_as_shipped(source)
-    if library_of(source.dataset) is None or not (is_unchanged_loader or iterates_like_torch(source)):
-        return source
-    return upstream.as_plain_loader(source, _in_our_hands(source.dataset))
+    return iterates_like_torch(source) or (library_of(source) is not None and iterates_as_shipped(source))
+
+
+def _rebound(function: Any, original: Any, twin: Any) -> Any:
+    """A method of a dataset as one of its copy, which is the one that hears the epoch. Any other function as it is."""
+    if isinstance(function, types.MethodType) and function.__self__ is original:
+        return types.MethodType(function.__func__, twin)
+    if type(function) is functools.partial:
+        return functools.partial(_rebound(function.func, original, twin), *function.args, **function.keywords)
+    return function
 
 
 def _counted_part(source: Any) -> LibraryPart | None:
     """The library's dataset, if each sample that `source` gives is one of that dataset's."""
     dataset = source.dataset if iterates_like_torch(source) else source
     library = library_of(dataset)
-    if library is None or not library.is_dataset(dataset) or not _iterates_as_shipped(dataset):
+    if library is None or not library.is_dataset(dataset) or not iterates_as_shipped(dataset):
         return None
     return LibraryPart(dataset, library)
-
-
-def _iterates_as_shipped(value: Any) -> bool:
-    """False for a subclass that may filter or join what the library's class gives."""
-    methods = [getattr(type(value), name, None) for name in ("__iter__", "__next__")]
-    return all(method.__module__.startswith(("litdata.", "streaming.")) for method in methods if method is not None)

@@ -24,6 +24,7 @@ from .stateful_functions import DataSource, with_function_states
 from .stream import StreamSource
 from .stream_passes import StreamPasses
 from .workers.function_guard import FunctionGuard
+from .workers.samples import LoaderSettings
 
 
 class Leaf(NamedTuple):
@@ -107,12 +108,18 @@ def _items_until_all_end(shards: dict[int, Source], count: int) -> Fraction | No
     return Fraction(max(ends))
 
 
+def _settings_of(spec: IndexedSpec, size: ItemSize) -> LoaderSettings:
+    is_bare = spec.settings.batched and spec.batch_size is None
+    return replace(spec.settings, rows_may_be_steps=is_bare and size.rows_for_all is not None)
+
+
 def _endless(spec: DataSpec, context: ReadContext, size: ItemSize) -> DataSource:
     match spec:
         case IndexedSpec():
             length = checked_length(spec.settings.dataset, spec.name)
             rows = (own_batch_size(spec, context, size) or size.rows) if spec.settings.batched else 1
-            return IndexedSource(spec.settings, context, length=length, item_rows=rows, shuffle=spec.shuffle)
+            settings = _settings_of(spec, size)
+            return IndexedSource(settings, context, length=length, item_rows=rows, shuffle=spec.shuffle)
         case SamplerSpec():
             loader = spec.loader
             passes = SamplerPasses(
@@ -146,7 +153,8 @@ def _single_pass(spec: DataSpec, context: ReadContext, size: ItemSize) -> DataSo
         case IndexedSpec():
             length = checked_length(spec.settings.dataset, spec.name, may_be_empty=True)
             rows = (spec.batch_size or size.rows) if spec.settings.batched else 1
-            return IndexedSource(spec.settings, context, length=length, item_rows=rows, shuffle=False, epochs=1)
+            settings = _settings_of(spec, size)
+            return IndexedSource(settings, context, length=length, item_rows=rows, shuffle=False, epochs=1)
         case SamplerSpec():
             loader = spec.loader
             passes = SamplerPasses(

@@ -1,5 +1,7 @@
 """What a source that reads data is given, beside the data."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +11,7 @@ from ..state.records import FunctionStates
 from .digest import digest
 from .protocol import BatchMaker, Item, Shard, Tolerance
 from .workers.collation import Leniency
-from .workers.function_guard import FunctionGuard
+from .workers.function_guard import FunctionGuard, Suspicion
 from .workers.stall_watchdog import StallWatchdog
 
 
@@ -30,6 +32,8 @@ class ReadContext:
     shard: Shard | None = None
     # For the batch maker's functions, if it has any.
     guard: FunctionGuard | None = None
+    # Takes the place of `trial_digest` where `batch_maker` leaves the real work to a later stage.
+    later_trial: Callable[[Any, int], int | None] | None = None
 
     @property
     def shard_index(self) -> int | None:
@@ -64,6 +68,25 @@ class ReadContext:
             lambda made: {"": maker.digest(made)},
             warn=log.warning if self.logs and not self.guard.calls else None,
         )
+
+    def confirms(self, suspicion: Suspicion, raw: Any, seed: int) -> bool:
+        """Whether the engine would be given something else for the suspicion's rival than for `raw`."""
+        own = self.trial_digest(raw, seed)
+        if own == self.trial_digest(suspicion.rival, seed):
+            return False
+        # If the same batch comes out differently too, the cause is in `prepare`, which has a guard of its own.
+        return own == self.trial_digest(raw, seed)
+
+    def trial_digest(self, raw: Any, seed: int) -> int | None:
+        """The digest of what the engine would be given for `raw`. None for an error, which `fill` will report."""
+        if self.later_trial is not None:
+            return self.later_trial(raw, seed)
+        make = functools.partial(self.batch_maker.make, seed=seed, owned=False)
+        try:
+            made = make(raw) if self.guard is None else self.guard.run_unchecked(make, raw, seed)
+        except Exception:
+            return None
+        return self.batch_maker.digest(made)
 
     def require_no_function_states(self, saved: FunctionStates | None, tolerance: Tolerance) -> None:
         """For a source none of whose functions has state: see `report_lost_states`."""

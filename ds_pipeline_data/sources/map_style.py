@@ -33,6 +33,9 @@ def item_of(answer: Answer, context: ReadContext) -> Item:
     item = Item([], request.rows, context.name, answer.samples, answer.error, answer.replacements)
     if answer.error:
         return item
+    if answer.suspicion is not None and context.confirms(answer.suspicion, answer.batch, request.batch_seed):
+        item.error = answer.suspicion.error
+        return item
     if answer.rival is not None:
         _warn_if_engine_sees_difference(answer, item, context)
     return context.fill(item, answer.batch, request.batch_seed, answer.owned)
@@ -41,8 +44,8 @@ def item_of(answer: Answer, context: ReadContext) -> Item:
 def _warn_if_engine_sees_difference(answer: Answer, item: Item, context: ReadContext) -> None:
     """Two reads of a batch have differed. That is harmless in a field that isn't selected, such as a timestamp."""
     batches = (answer.batch, answer.rival)
-    made = [context.fill(dataclasses.replace(item), batch, answer.request.batch_seed, owned=False) for batch in batches]
-    if context.digest_of(made[0]) != context.digest_of(made[1]):
+    first, second = (context.trial_digest(batch, answer.request.batch_seed) for batch in batches)
+    if first != second:
         fields = differing_fields(*(digests_by_field(batch, context.batch_maker.columns) for batch in batches))
         log.warning("%s: %s", item.place, unreachable_randomness("the dataset or its collate_fn", fields))
 

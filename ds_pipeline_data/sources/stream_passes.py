@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader, IterableDataset
 
 from .. import upstream
+from ..errors import DataError
 from ..log import log
 from ..order.seeds import StreamSeeds
 from ..state.json_values import decode, encode
@@ -178,9 +179,11 @@ class StreamPasses:
         return [part for part in walk(self._source) if isinstance(part, DataLoader)]
 
     def _state_holder(self) -> Any:
+        """The user's object whose `state_dict` is the stream's place. An adapter has its own way to that."""
+        return self._read_here() if self._adapter is None else None
+
+    def _read_here(self) -> Any:
         """The user's object that a pass may change in this process. A dataset's copies in workers are out of reach."""
-        if self._adapter is not None:
-            return None
         if not self._drives_loader:
             return self._source
         return None if self.workers else self._source.dataset
@@ -289,6 +292,8 @@ class StreamPasses:
         if given.short_rows is not None:
             self._missing_rows += self._samples_per_batch() - given.short_rows
             return Batch.short(given.short_rows)
+        if given.suspicion is not None and self._context.confirms(given.suspicion, given.batch, seed):
+            raise DataError(given.suspicion.error)
         return Batch(given.batch, row_count(given.batch), seed)
 
     def _begin_pass(self) -> Iterator[Any]:
@@ -319,7 +324,7 @@ class StreamPasses:
         if self._snapshot is not None and self._adapter is None:
             self._state_keeper().load_state_dict(state)
         # After the state, which may have replaced the objects that hold them.
-        read_here = self._state_holder() if self.seeds_held_generators else None
+        read_here = self._read_here() if self.seeds_held_generators else None
         self._held_generators = StreamGenerators(read_here, warns=warns)
         if self._adapter is not None:
             return self._adapter.begin_pass(self._iterable, self._epoch, self.workers, state)

@@ -8,7 +8,7 @@ import torch
 from harness import launch
 from simulation import Readers
 from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, default_collate, get_worker_info
-from toys import FIELDS, Rows, make_engine
+from toys import FIELDS, Rows, RowStream, StatefulRowStream, make_engine
 
 import ds_pipeline_data as dpd
 
@@ -221,6 +221,187 @@ def test_transformers_masking_collator_is_not_refused_and_resumes(seed, caplog):
         with job(first.state()) as resumed:
             assert resumed.steps(4) == first.steps(4)
     assert "WARNING" not in caplog.text
+
+
+class Counting:
+    """Notes its calls in a third field."""
+
+    calls = 0
+
+    def __call__(self, samples):
+        self.calls += 1
+        batch = default_collate(samples)
+        return (batch["x"], batch["row"], batch["noise"]), batch["y"], torch.full((2, 1), self.calls)
+
+
+class Passing:
+    """A `prepare` with state that leaves the batch alone."""
+
+    calls = 0
+
+    def __call__(self, batch):
+        self.calls += 1
+        return batch
+
+    def state_dict(self):
+        return {"calls": self.calls}
+
+    def load_state_dict(self, state):
+        self.calls = state["calls"]
+
+
+@pytest.mark.parametrize(
+    ("dataset", "workers"), [(Rows(20), 0), (Rows(20), 1), (RowStream(range(20)), 0), (RowStream(range(20)), 1)]
+)
+@pytest.mark.parametrize("way", ["position", "function", "prepare", "prepare with state"])
+def test_a_counter_is_refused_only_if_the_engine_is_given_it(dataset, workers, way, caplog):
+    def job(labels):
+        options = {"inputs": 0, "labels": labels}
+        if way == "function":
+            options = {"inputs": lambda batch: batch[0], "labels": lambda batch: batch[labels]}
+        elif way != "position":
+            options["prepare"] = list if way == "prepare" else Passing()
+        loader = DataLoader(dataset, 2, collate_fn=Counting(), num_workers=workers)
+        return Readers(lambda _: loader, sharded=False, **options)
+
+    with job(labels=1) as run:
+        assert sorted(run.rows(5)) == list(range(20))
+    assert "WARNING" not in caplog.text
+    with job(labels=2) as run, pytest.raises(dpd.DataError, match="collate_fn keeps state"):
+        run.steps(1)
+
+
+@pytest.mark.parametrize("name", ["map-style", "stream"])
+@pytest.mark.parametrize("saved", [{}, {"rows": 2}])
+def test_a_state_dict_that_leaves_something_out_is_refused(name, saved):
+    class Partly(ForgetfulPacker):
+        def state_dict(self):
+            return saved
+
+        def load_state_dict(self, state):
+            pass
+
+    with readers(name, packer=Partly) as run, pytest.raises(dpd.DataError, match=r"state_dict\(\) leaves out"):
+        run.steps(2)
+
+
+def test_a_prepare_whose_state_dict_is_empty_is_refused():
+    class Empty(RunningSum):
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    with Readers(lambda _: Rows(20), prepare=Empty()) as run, pytest.raises(dpd.DataError, match="leaves out"):
+        run.steps(1)
+
+
+class Knob:
+    """Its batches' noise is (the trainer's setting, the count of calls)."""
+
+    scale = 1
+    calls = 0
+
+    def __call__(self, samples):
+        self.calls += 1
+        return {**default_collate(samples), "noise": torch.tensor([[self.scale, self.calls]] * 2)}
+
+    def state_dict(self):
+        return {"scale": self.scale, "calls": self.calls}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def test_the_trainers_change_reaches_every_shard_and_leaves_the_rest_of_their_states(caplog):
+    knob = Knob()
+
+    def open_shard(shard):
+        return DataLoader(Rows(40, first=100 * shard.index), 2, collate_fn=knob)
+
+    with Readers(lambda _: open_shard, shards=2) as run:
+        steps = run.steps(3)
+        knob.scale = 2
+        steps += run.steps(3)
+    # Step 4 had been read by then.
+    assert [{held[1:] for held in step} for step in steps] == [{(1 + (step > 4), step)} for step in range(1, 7)]
+    assert caplog.text.count("was changed from outside") == 1
+    assert (knob.scale, knob.calls) == (2, 0)
+
+
+def losses_under_a_schedule(folder):
+    """Of a whole run, and of runs that resume it where the setting goes up, and back to its first value."""
+
+    def prepare(batch):
+        return {**batch, "x": batch["x"] * batch["noise"][:, :1], "noise": torch.zeros(2, 1)}
+
+    found = {}
+    for start in (0, 2, 4):
+        knob = Knob()
+        engine = make_engine(2)
+        with dpd.wrap(DataLoader(Rows(64), 2, collate_fn=knob), engine, prepare=prepare, **FIELDS) as data:
+            if start:
+                data.load_checkpoint(folder / str(start))
+            found[start] = []
+            for step in data.steps(max_steps=7):
+                knob.scale = 5 if step.number in (2, 3, 4) else 1
+                found[start].append(engine.train_batch(data).item())
+                if not start and step.number in (2, 4):
+                    data.save_checkpoint(folder / str(step.number))
+    return found
+
+
+def test_a_setting_that_follows_the_steps_number_resumes_exactly(tmp_path):
+    for found in launch(2, losses_under_a_schedule, tmp_path).results:
+        assert len(found[0]) == 7
+        assert (found[2], found[4]) == (found[0][2:], found[0][4:])
+
+
+class OwnCollate:
+    def collate(self, samples):
+        return {**default_collate(samples), "noise": torch.full((2, 1), self.epoch)}
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+
+class SavesItsEpoch(OwnCollate, Rows):
+    epoch = 0
+
+    def state_dict(self):
+        return {"epoch": self.epoch}
+
+    def load_state_dict(self, state):
+        self.epoch = state["epoch"]
+
+
+class SavesItsPlace(OwnCollate, StatefulRowStream):
+    epoch = 0
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("make", [lambda: SavesItsEpoch(8), lambda: SavesItsPlace(range(8))])
+def test_a_datasets_state_is_not_that_of_its_collate_method(make, workers):
+    def loader(_):
+        dataset = make()
+        return DataLoader(dataset, 2, collate_fn=dataset.collate, num_workers=workers)
+
+    with Readers(loader, sharded=False) as first:
+        steps = first.steps(3)
+        with Readers(loader, sharded=False, state=first.state()) as resumed:
+            steps += resumed.steps(3)
+    epochs = [sorted(steps[first] + steps[first + 1]) for first in (0, 2, 4)]
+    assert epochs == [[(row, epoch) for row in range(8)] for epoch in range(3)]
+
+
+def test_a_state_in_a_loader_that_we_do_not_run_is_warned_of(caplog):
+    class OwnLoader(DataLoader):
+        def __iter__(self):
+            yield from super().__iter__()
+
+    with Readers(lambda _: OwnLoader(Documents(), 6, collate_fn=Packer()), sharded=False):
+        assert "The collate_fn of this OwnLoader has a state_dict, which we can't save" in caplog.text
 
 
 def test_a_state_that_cannot_be_stored_is_refused_when_the_source_is_opened():

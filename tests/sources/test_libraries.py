@@ -16,7 +16,7 @@ import pytest
 import torch
 from harness import ROOT, launch
 from simulation import Readers
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 from toy_libraries import (
     ReadLog,
     import_streaming,
@@ -522,3 +522,140 @@ def test_the_recipes_give_every_row_and_resume_on_two_stages_and_two_replicas(fo
         assert "with sharded=False" in found["uneven"]
         assert "Leave out repeat()" in found["endless"]
     assert not [name for name in set(os.listdir("/dev/shm")) - in_shared_memory if re.match(r"\d{6,}_", name)]
+
+
+# Generators and states in the user's code
+
+
+def with_noise(record, noise):
+    return {**sample(int(record["row"])), "noise": torch.tensor([noise], dtype=torch.float64)}
+
+
+class Noise:
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def __call__(self, record):
+        return with_noise(record, self.rng.random())
+
+
+def subclass_of(library, folders, **methods):
+    """A dataset whose `__getitem__` draws from `self.rng`, and that has these methods too."""
+    import litdata
+
+    class Drawing(litdata.StreamingDataset if library == "litdata" else import_streaming().StreamingDataset):
+        def __getitem__(self, index):
+            return with_noise(super().__getitem__(index), self.rng.random())
+
+    kind = type("Own", (Drawing,), methods)
+    dataset = kind(folders[library]) if library == "litdata" else kind(local=folders[library])
+    dataset.rng = np.random.default_rng(0)
+    return dataset
+
+
+def assert_distinct_draws_and_an_exact_resume(make, caplog, **options):
+    with Readers(make, 2, **options) as readers:
+        steps = readers.steps(EPOCH_STEPS + 2)
+        state = readers.state()
+        steps += readers.steps(2)
+    with Readers(make, 2, state=state, **options) as readers:
+        assert readers.steps(2) == steps[-2:]
+    assert len({noise for step in steps for _, noise in step}) == 8 * len(steps)
+    assert sorted(rows_in(steps[:EPOCH_STEPS])) == list(range(ROWS))
+    assert not [record for record in caplog.records if record.name == "ds_pipeline_data" and record.levelno > 20]
+
+
+@LIBRARIES
+@pytest.mark.parametrize("way", ["bare", ("own", 0), ("torch", 1)])
+def test_a_generator_in_getitem_is_seeded(library, way, folders, log, caplog):
+    dataset = subclass_of(library, folders)
+    assert_distinct_draws_and_an_exact_resume(lambda _: passed_as(way, library, dataset), caplog, sharded=True)
+
+
+@LIBRARIES
+def test_a_transforms_generator_is_seeded_without_workers(library, folders, log, caplog):
+    dataset = dataset_of(library, folders[library], Noise())
+    assert_distinct_draws_and_an_exact_resume(lambda _: DataLoader(dataset, 2), caplog, sharded=False)
+
+
+def test_a_generator_that_may_decide_a_subclasss_order_is_warned_of(folders, log, caplog):
+    def own_iter(self):
+        yield from import_streaming().StreamingDataset.__iter__(self)
+
+    dataset = subclass_of("mosaic", folders, __iter__=own_iter)
+    with Readers(lambda _: dataset, sharded=False) as readers:
+        readers.steps(1)
+    assert "The stream draws from stream.rng" in caplog.text
+
+
+def grain_with_noise(way):
+    import grain
+
+    records = grain.MapDataset.range(ROWS).map(lambda row: {"row": row})
+    if way == "random_map":
+        return records.repeat().random_map(lambda record, rng: with_noise(record, rng.random()), seed=1)
+    noisy = records.repeat().map(Noise())
+    if way == "repeat":
+        return noisy
+    options = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0) if way == "no threads" else None
+    return noisy.to_iter_dataset(options).batch(2, batch_fn=default_collate)
+
+
+@pytest.mark.parametrize("way", ["repeat", "no threads", "random_map"])
+def test_generators_in_grain_are_seeded(way, caplog):
+    assert_distinct_draws_and_an_exact_resume(lambda _: grain_with_noise(way), caplog, sharded=False)
+
+
+def test_the_first_step_warns_of_generators_in_grains_threads(caplog):
+    with Readers(lambda _: grain_with_noise("threads"), sharded=False) as readers:
+        assert len({noise for step in readers.steps(3) for _, noise in step}) == 12
+    assert caplog.text.count("RANDOMNESS THAT WE CAN'T SEED: Grain may draw from") == 1
+
+
+class CountingCollator:
+    calls = 0
+
+    def __call__(self, samples):
+        self.calls += 1
+        return {**default_collate(samples), "noise": torch.full((2, 1), self.calls)}
+
+    def state_dict(self):
+        return {"calls": self.calls}
+
+    def load_state_dict(self, state):
+        self.calls = state["calls"]
+
+
+@LIBRARIES
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_collators_state_in_the_librarys_own_loader_is_saved(library, workers, folders, log):
+    dataset = dataset_of(library, folders[library], log)
+
+    def make(_):
+        return own_loader(library)(dataset, batch_size=2, num_workers=workers, collate_fn=CountingCollator())
+
+    with Readers(make, per_step=10, sharded=False) as first:
+        steps = first.steps(5)
+        state = first.state()
+    with Readers(make, per_step=10, sharded=False, state=state) as resumed:
+        steps += resumed.steps(1)
+    assert sorted({calls for step in steps for _, calls in step}) == list(range(1, 61))
+
+
+@LIBRARIES
+@pytest.mark.parametrize("own", [False, True])
+def test_a_datasets_collate_method_sees_its_epoch(library, own, folders, log):
+    def collate(self, samples):
+        return {**default_collate(samples), "noise": torch.full((2, 1), self.told)}
+
+    def set_epoch(self, epoch):
+        self.told = epoch
+
+    dataset = subclass_of(library, folders, collate=collate, set_epoch=set_epoch, told=0)
+    loader = (own_loader(library) if own else DataLoader)(dataset, batch_size=2, collate_fn=dataset.collate)
+    with Readers(lambda _: loader, per_step=24, sharded=False) as first:
+        steps = first.steps(3)
+        state = first.state()
+    with Readers(lambda _: loader, per_step=24, sharded=False, state=state) as resumed:
+        steps += resumed.steps(1)
+    assert [{epoch for _, epoch in step} for step in steps] == [{0}, {0}, {1}, {1}]

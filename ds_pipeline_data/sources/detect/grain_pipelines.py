@@ -29,9 +29,13 @@ def is_stream(value: object) -> bool:
     return is_iterable or is_iterator(value) or is_endless_map_dataset(value)
 
 
+def is_stage(value: object) -> bool:
+    return derives_from(value, "grain", "MapDataset", "IterDataset")
+
+
 def stages(pipeline: Any) -> list[Any]:
     """A MapDataset or IterDataset and all that it is made from, outermost first. Nothing for another object."""
-    found = [pipeline] if derives_from(pipeline, "grain", "MapDataset", "IterDataset") else []
+    found = [pipeline] if is_stage(pipeline) else []
     for stage in found:
         found.extend(stage.parents)
     return found
@@ -53,10 +57,29 @@ def is_endless(pipeline: Any) -> bool:
     if derives_from(pipeline, "grain", "RepeatIterDataset") and upstream.grain_repeats(pipeline) is None:
         return True
     # A stage of the user's own may stop when it likes.
-    may_stop = not type(pipeline).__module__.startswith("grain.") or derives_from(pipeline, "grain", "LimitIterDataset")
+    may_stop = not is_shipped(pipeline) or derives_from(pipeline, "grain", "LimitIterDataset")
     if may_stop or not stages(pipeline)[1:]:
         return False
     return all(is_endless(parent) for parent in pipeline.parents)
+
+
+def is_shipped(value: object) -> bool:
+    """Whether an object's class is Grain's own, and not a user's subclass."""
+    return type(value).__module__.startswith("grain.")
+
+
+def is_generator_pool(value: object) -> bool:
+    """Whether an object holds the generators that Grain itself seeds for `random_map`."""
+    return derives_from(value, "grain", "RngPool")
+
+
+def reads_ahead(value: object) -> bool:
+    """Whether an object of Grain's may run the stages before it in threads or processes."""
+    if derives_from(value, "grain", "PrefetchIterDataset"):
+        options = upstream.grain_read_options(value)
+        return options.num_threads != 0 and options.prefetch_buffer_size != 0
+    kinds = ("DataLoader", "ThreadPrefetchIterDataset", "ProcessPrefetchIterDataset", "InterleaveIterDataset")
+    return is_iterator(value) or derives_from(value, "grain", *kinds)
 
 
 def shard_count(value: object) -> int | None:

@@ -23,6 +23,11 @@ def is_combination(value: object) -> bool:
     return derives_from(value, "litdata", "CombinedStreamingDataset", "ParallelStreamingDataset")
 
 
+def users_collate(collate: Any) -> Any:
+    """A `collate_fn` without the wrapper of LitData's loader, which only handles counters that we turn off."""
+    return collate.collate_fn if derives_from(collate, "litdata", "StreamingDataLoaderCollateFn") else collate
+
+
 def whole(dataset: Any) -> Whole:
     rows = sum(stop - start for start, stop in dataset.region_of_interest)
     return Whole(str(dataset.input_dir.url or dataset.input_dir.path), rows)

@@ -18,6 +18,8 @@ _LIBRARIES: dict[str, RankSplitLibrary] = {"litdata": litdata_streams, "streamin
 _MOST_LEVELS = 8
 _MOST_ELEMENTS = 1000
 _MOST_OBJECTS = 100_000
+# Methods of their datasets that a subclass may replace, and still leave the order to the library.
+_DECIDE_NO_ORDER = {"__init__", "__del__", "__getitem__", "get_item", "set_epoch", "state_dict", "load_state_dict"}
 
 
 class LibraryPart(NamedTuple):
@@ -37,6 +39,27 @@ def library_of(value: object) -> RankSplitLibrary | None:
         if library.is_dataset(value) or library.is_loader(value) or library.is_combination(value):
             return library
     return None
+
+
+def is_shipped(method: Any) -> bool:
+    """Whether a method is one of those libraries' own, and not a subclass's."""
+    return str(getattr(method, "__module__", "")).partition(".")[0] in _LIBRARIES
+
+
+def iterates_as_shipped(value: Any) -> bool:
+    """False for a subclass that may filter or join what the library's class gives."""
+    methods = [getattr(type(value), name, None) for name in ("__iter__", "__next__")]
+    return all(is_shipped(method) for method in methods if method is not None)
+
+
+def orders_as_shipped(value: Any) -> bool:
+    """Whether an object is such a library's dataset, and no code of a subclass has a say in its order."""
+    library = library_of(value)
+    if library is None or not library.is_dataset(value):
+        return False
+    kind = type(value)
+    shipped = {name for base in kind.__mro__ for name, method in vars(base).items() if is_shipped(method)}
+    return all(is_shipped(getattr(kind, name)) for name in shipped - _DECIDE_NO_ORDER if callable(getattr(kind, name)))
 
 
 def library_parts(source: object) -> list[LibraryPart]:

@@ -87,14 +87,22 @@ def collate_for(users_own: Collate, leniency: Leniency) -> Collate:
     return DefaultCollate(leniency) if users_own is default_collate else users_own
 
 
-def collated(collate: Collate, samples: Any, rows: Sequence[Any] | None = None) -> Any:
-    """`collate(samples)`. A stream has no `rows`, so its samples are blamed by their place in the batch."""
+def collated(collate: Collate, samples: Any, rows: Sequence[Any] | None = None, *, may_be_steps: bool = False) -> Any:
+    """`collate(samples)`. A stream has no `rows`, so its samples are blamed by their place in the batch.
+
+    `may_be_steps` says that the user may have meant each of them as a whole step.
+    """
     try:
         return collate(samples)
     except Exception as error:
         culprit = ""
         if isinstance(samples, list):
             culprit = _odd_one_out(samples, rows or range(len(samples)))
+        if may_be_steps:
+            culprit = (
+                "If each row of the dataset is a whole step, pass DataLoader(dataset, batch_size=None), or its rows "
+                f"are taken for samples and batched. If they are samples: {culprit}"
+            )
         raise DataError(f"collation failed. {culprit}{explain(error)}") from error
 
 

@@ -195,7 +195,7 @@ class _WorkerDataset(Dataset[_Message]):
 def _add_answer(parcel: Parcel, answer: Answer) -> None:
     """Copy an answer into a parcel, before the next read can reuse its memory."""
     first_new = len(parcel.large)
-    sent = ("batch", "samples", "replacements", "field_digests", "rival", "error")
+    sent = ("batch", "samples", "replacements", "field_digests", "rival", "suspicion", "error")
     try:
         parcel.add({name: getattr(answer, name) for name in sent})
     except Exception as error:

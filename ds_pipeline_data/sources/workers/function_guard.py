@@ -1,7 +1,7 @@
 """Making sure that what a `collate_fn` or `prepare` gives depends on its batch and its seed alone."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ...errors import DataError
 from ...structure import leaves, private_copy
@@ -43,6 +43,18 @@ def unreachable_randomness(who: str, fields: str) -> str:
     )
 
 
+class Suspicion(NamedTuple):
+    """A function has changed what it holds, and given two results for one batch and seed.
+
+    That is harmless unless the engine is given the difference, which only the reader can tell.
+    """
+
+    # The result that isn't used.
+    rival: Any
+    # What to say if it isn't harmless.
+    error: str
+
+
 class FunctionGuard:
     """Seeds the generators that a function holds, and refuses it if it carries state from one call to the next.
 
@@ -68,7 +80,29 @@ class FunctionGuard:
         digests: Callable[[T], FieldDigests],
         warn: Callable[[str], None] | None = None,
     ) -> T:
-        """`work(batch)`, which calls the function. Raises `DataError` if that is found to keep state.
+        """Like `run_unjudged`, where the result is what the engine is given. Raises `DataError` for a suspicion."""
+        result, suspicion = self.run_unjudged(work, batch, seed, digests, warn)
+        if suspicion is not None:
+            raise DataError(suspicion.error)
+        return result
+
+    def run_unchecked(self, work: Callable[[Any], T], batch: Any, seed: int) -> T:
+        """`work(batch)` as a trial, which isn't counted and leaves all generators as they were."""
+        # Not with our own record of them, for which one that is new means a warm-up.
+        generators = HeldGenerators(self._function, self._name)
+        generators.search()
+        with borrowed_generators(), generators.seeded(seed):
+            return work(batch)
+
+    def run_unjudged(
+        self,
+        work: Callable[[Any], T],
+        batch: Any,
+        seed: int,
+        digests: Callable[[T], FieldDigests],
+        warn: Callable[[str], None] | None = None,
+    ) -> tuple[T, Suspicion | None]:
+        """`work(batch)`, which calls the function, and a suspicion if that seems to keep state.
 
         Args:
             work: It finds the global generators as the caller has seeded them.
@@ -80,14 +114,14 @@ class FunctionGuard:
         self.calls += 1
         if not is_time_to_check(self.calls):
             with self._generators.seeded(seed):
-                return work(batch)
+                return work(batch), None
         has_new_generators = self._generators.search()
         try:
             # The function may change its batch in place.
             spare = private_copy(batch)
         except Exception:
             with self._generators.seeded(seed):
-                return work(batch)
+                return work(batch), None
         if has_new_generators:
             self._warm_up(work, private_copy(spare))
         before = footprint(self._function)
@@ -98,15 +132,16 @@ class FunctionGuard:
             result = self._repeatable(work, private_copy(spare), seed)
         has_changed = footprint(self._function) != before
         if not has_changed and warn is None:
-            return result
+            return result, None
         first = digests(result)
+        rival = _copy_if_possible(result)
         result = self._repeatable(work, spare, seed)
         fields = differing_fields(first, digests(result))
         if fields and has_changed:
-            raise DataError(self._keeps_state(fields))
+            return result, Suspicion(rival, self._keeps_state(fields))
         if fields and warn is not None:
             warn(unreachable_randomness(self._name, fields))
-        return result
+        return result, None
 
     def _warm_up(self, work: Callable[[Any], Any], batch: Any) -> None:
         """What a function draws only once, and then keeps, must come from the user's seed and not from a batch's."""
@@ -125,6 +160,14 @@ class FunctionGuard:
         return (
             f"{self._name} keeps state from one call to the next: given the same batch and seed twice, it changed "
             f"what it holds and gave another result ({fields}). That state would be lost at a resume. Make it an "
-            "object with state_dict() and load_state_dict(state), which are then saved with the position; or have "
-            "its result depend on its batch alone."
+            "object of its own, apart from the dataset, with state_dict() and load_state_dict(state), which are then "
+            "saved with the position; or have its result depend on its batch alone."
         )
+
+
+def _copy_if_possible(result: Any) -> Any:
+    """The function's next call may reuse the memory of this result."""
+    try:
+        return private_copy(result)
+    except Exception:
+        return result

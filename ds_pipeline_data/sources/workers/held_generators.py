@@ -1,28 +1,26 @@
 """Seeding the random generators that the user's objects hold, and giving them back as they were."""
 
 import random
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset, Sampler
 
 from ...log import log
 from ...order.seeds import held_generator_key, held_generator_seed
+from ..detect.rank_split_parts import is_shipped
 from ..detect.wrappers import hears_epoch, walk
 from ..digest import digest
 from ..own_state import has_state
+from .generator_roles import Role, roles_in_stream
 from .holdings import holdings
 
 # Each costs some microseconds for every sample.
 _MOST_GENERATORS = 256
 _KINDS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _GLOBAL = (random.random.__self__, np.random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
-# The ways to a stream's generators that make noise and decide no order. The last two are albumentations' names.
-_IN_A_TRANSFORM = re.compile(r"transform|aug|collat|\.function\b|\.random_generator$|\.py_random$", re.IGNORECASE)
 
 
 class HeldGenerators:
@@ -89,14 +87,17 @@ class StreamGenerators(HeldGenerators):
     def __init__(self, stream: Any, *, warns: bool) -> None:
         super().__init__(stream, "stream")
         self.search()
-        others = _outside_transforms(stream, self.found)
-        self.found = {path: held for path, held in self.found.items() if path not in others}
+        roles = roles_in_stream(stream, self.found)
+        others = {path: held for path, held in self.found.items() if roles[path] is Role.MAY_ORDER}
+        self.found = {path: held for path, held in self.found.items() if roles[path] is Role.NOISE}
+        if warns:
+            _warn_of_threads([path for path, role in roles.items() if role is Role.IN_THREADS])
         parts = walk(stream)
         # `PassGenerators` looks after these.
         seeded_for_the_pass = [id(getattr(part, "__dict__", {}).get("generator")) for part in parts]
         # Those to warn of if a read advances them, each with a digest of its state.
         self._unseeded: dict[str, tuple[Any, int]] = {}
-        if warns and not any(hears_epoch(part) or has_state(part) for part in parts):
+        if warns and not any(map(_may_mind_its_generators, parts)):
             for path, held in others.items():
                 if not (isinstance(held, torch.Generator) and id(held) in seeded_for_the_pass):
                     self._unseeded[path] = (held, digest(_state_of(held)))
@@ -115,18 +116,21 @@ class StreamGenerators(HeldGenerators):
             )
 
 
-def _outside_transforms(stream: Any, generators: dict[str, Any]) -> dict[str, Any]:
-    """Those of a stream's generators that may decide an order."""
-    if not generators:
-        return {}
-    ordering = [path for path, held in holdings(stream, "stream") if issubclass(type(held), IterableDataset | Sampler)]
-    outside = {}
-    for path, generator in generators.items():
-        # Only the way from the innermost stream counts, or one that is named `augmented` would pass for a transform.
-        owner = max((prefix for prefix in ordering if path.startswith(f"{prefix}.")), key=len, default="")
-        if not _IN_A_TRANSFORM.search(path.removeprefix(owner)):
-            outside[path] = generator
-    return outside
+def _may_mind_its_generators(part: Any) -> bool:
+    """Whether it can seed them for an epoch, or save them. A library's methods know nothing of a subclass's."""
+    if hears_epoch(part) and not is_shipped(getattr(part, "set_epoch", None)):
+        return True
+    return has_state(part) and not is_shipped(part.state_dict)
+
+
+def _warn_of_threads(paths: list[str]) -> None:
+    if paths:
+        log.warning(
+            "RANDOMNESS THAT WE CAN'T SEED: Grain may draw from %s in threads or processes of its own. If the model "
+            "sees those draws, the run can't be resumed exactly. Draw from the generator that random_map is given; or "
+            "read without threads, by to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)).",
+            paths[0] if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1} more generators",
+        )
 
 
 def _can_be_seeded(value: Any) -> bool:

@@ -52,8 +52,11 @@ def holdings(root: Any, name: str) -> Iterator[Holding]:
                 heapq.heappush(queue, (siblings * among, next(arrival), path + step, held))
 
 
-def footprint(root: Any) -> int:
-    """A number that changes when something that `root` holds does. It is of use only within one process."""
+def footprint(root: Any, *, by_identity: bool = True) -> int:
+    """A number that changes when something that `root` holds does. It is of use only within one process.
+
+    Without `by_identity`, it is no change if an object is replaced by its like, as when a state is loaded.
+    """
     marks: list[Any] = []
     for _, value in holdings(root, ""):
         kind = type(value)
@@ -61,7 +64,11 @@ def footprint(root: Any) -> int:
             marks.append(_length(value))
         elif issubclass(kind, torch.Tensor | np.ndarray):
             marks.append(_array_mark(value))
-        marks.extend(held if type(held) in _SCALARS else id(held) for _, held, _ in _held_by(value))
+        for _, held, _ in _held_by(value):
+            if type(held) in _SCALARS:
+                marks.append(held)
+            elif by_identity:
+                marks.append(id(held))
     return hash(tuple(marks))
 
 

@@ -13,10 +13,10 @@ from ...structure import private_copy
 from ..detect.wrappers import hears_epoch, walk
 from ..digest import field_digests
 from ..epoch_announcer import EpochAnnouncer
-from ..function_state import FunctionState, state_holder, uncollated
+from ..function_state import state_holder, state_put_back, uncollated
 from ..protocol import Replacement
 from .collation import Collate, Leniency, collate_for, collated
-from .function_guard import FunctionGuard, digests_by_field
+from .function_guard import FunctionGuard, Suspicion, digests_by_field
 from .held_generators import HeldGenerators
 from .seeding import seed_all
 
@@ -50,6 +50,8 @@ class LoaderSettings:
     multiprocessing_context: Any = None
     prefetch_factor: int | None = None
     timeout: float = 0
+    # Whether the user may have meant each row as a whole step, though we batch them. It is for messages.
+    rows_may_be_steps: bool = False
 
     @staticmethod
     def of(loader: DataLoader[Any]) -> "LoaderSettings":
@@ -104,6 +106,7 @@ class Answer:
     field_digests: list[int] = field(default_factory=list)
     # For a request that was read twice: the other batch, if the two differ.
     rival: Any = None
+    suspicion: Suspicion | None = None
     error: str | None = None
 
 
@@ -168,26 +171,25 @@ class SampleReader:
             samples = self._seeded_samples(request, replacements)
             if not request.collate:
                 return Answer(request, field_digests=field_digests(samples if self._uses_getitems else samples[0]))
-            if not self.settings.batched:
-                return Answer(request, self._collated(samples[0], request), replacements=replacements)
-            batch = self._collated(samples, request)
+            batch, suspicion = self._collated(samples if self.settings.batched else samples[0], request)
         except Exception as error:
             return Answer(request, error=explain(error))
+        if not self.settings.batched:
+            return Answer(request, batch, replacements=replacements, suspicion=suspicion)
         # Default collation copies; the user's own may hand out a buffer that it fills again.
         owned = self.settings.collate is default_collate
-        return Answer(request, batch, len(request.rows), owned, replacements)
+        return Answer(request, batch, len(request.rows), owned, replacements, suspicion=suspicion)
 
-    def _collated(self, samples: Any, request: Request) -> Any:
+    def _collated(self, samples: Any, request: Request) -> tuple[Any, Suspicion | None]:
         seed_all(request.batch_seed)
         if self.settings.collate in (default_collate, default_convert, uncollated):
-            return collated(self._collate, samples, request.rows)
+            return collated(self._collate, samples, request.rows, may_be_steps=self.settings.rows_may_be_steps), None
         holder = state_holder(self.settings.collate)
         if holder is not None:
             # Only a probe gets here, and it must leave no trace.
-            state = FunctionState(holder, "collate_fn")
-            with state.in_place(state.initial):
-                return collated(self._collate, samples, request.rows)
-        return self._guard.run(
+            with state_put_back(holder, "collate_fn"):
+                return collated(self._collate, samples, request.rows), None
+        return self._guard.run_unjudged(
             lambda given: collated(self._collate, given, request.rows),
             samples,
             request.batch_seed,

@@ -10,9 +10,10 @@ from torch.utils.data import DataLoader, default_collate, default_convert, get_w
 from ... import upstream
 from ...log import log
 from ...order.seeds import StreamSeeds
-from ..function_state import state_holder, uncollated
+from ..detect.rank_split_parts import library_of
+from ..function_state import owner_with_state, uncollated
 from .collation import Collate, Leniency, collate_for, collated
-from .function_guard import FunctionGuard, digests_by_field
+from .function_guard import FunctionGuard, Suspicion, digests_by_field
 from .held_generators import StreamGenerators
 from .seeding import seed_all
 from .worker_setup import WorkerSetup
@@ -27,6 +28,7 @@ class Collated:
     worker: int | None = None
     # Set in place of `batch` if there were too few samples.
     short_rows: int | None = None
+    suspicion: Suspicion | None = None
 
 
 class Seeding(NamedTuple):
@@ -79,7 +81,8 @@ class _SeededCollate:
         if self._least_rows is not None and len(samples) < self._least_rows:
             result = Collated(worker=self._worker, short_rows=len(samples))
         else:
-            result = Collated(self._collated(samples), self._worker)
+            batch, suspicion = self._collated(samples)
+            result = Collated(batch, self._worker, suspicion=suspicion)
         if self._worker is not None:
             self._batches_made += 1
             self._seed_next_batch(self._worker)
@@ -92,13 +95,13 @@ class _SeededCollate:
         if self._generators is not None:
             self._generators.seed(self._seeds.of_batch(worker + self._batches_made * self._seeds.workers))
 
-    def _collated(self, samples: Any) -> Any:
+    def _collated(self, samples: Any) -> tuple[Any, Suspicion | None]:
         seeding = self._seeding
         if self._guard is None or seeding is None:
-            return collated(self._collate, samples)
+            return collated(self._collate, samples), None
         # Without the columns, a timestamp that the engine never sees would pass for randomness.
         warns = seeding.warns and seeding.columns and not self._worker and not self._guard.calls
-        return self._guard.run(
+        return self._guard.run_unjudged(
             lambda given: collated(self._collate, given),
             samples,
             # The seed of this batch, in a worker or not.
@@ -106,6 +109,14 @@ class _SeededCollate:
             lambda batch: digests_by_field(batch, seeding.columns),
             warn=log.warning if warns else None,
         )
+
+
+def _needs_guard(collate: Collate) -> bool:
+    """Not if what it holds is saved, as with a stream's own method. A library's dataset saves only its place."""
+    if collate in (default_collate, default_convert, uncollated):
+        return False
+    owner = owner_with_state(collate)
+    return owner is None or library_of(owner) is not None
 
 
 def loader_for_pass(
@@ -127,12 +138,7 @@ def loader_for_pass(
         leniency: For default collation.
         seeding: None leaves the generators that the loader holds as they are, and its `collate_fn` unchecked.
     """
-    guard = None
-    if (
-        loader.collate_fn not in (default_collate, default_convert, uncollated)
-        and state_holder(loader.collate_fn) is None
-    ):
-        guard = FunctionGuard(loader.collate_fn, "collate_fn")
+    guard = FunctionGuard(loader.collate_fn, "collate_fn") if _needs_guard(loader.collate_fn) else None
     collate = _SeededCollate(
         collate_for(loader.collate_fn, leniency),
         WorkerSetup(loader.worker_init_fn),
