@@ -330,7 +330,10 @@ def content_digest(path: Path, cache: Path) -> str:
         except OSError as error:
             raise DataError(f"{path} can't be read: {error.strerror}. Check its permissions.") from None
 
-    status = path.stat()
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise DataError(f"{path} can't be read: {error.strerror}. Check that it is still there.") from None
     # Copying tools put the modification time back, but they can't do so with the change time.
     identity = [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
     return build_once(cache / _DIGESTS, "file", identity, hash_file).result

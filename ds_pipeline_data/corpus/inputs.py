@@ -1,38 +1,46 @@
 """From a spec's paths to the files, or the hub dataset, that they stand for."""
 
-import glob
 import re
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ..errors import DataError
+from ..storage.remote_files import data_url
+from .file_names import format_by_name
+from .file_search import Folder, search
+from .folders import data_files_in, is_saved_with_splits
+from .formats.arrow_files import read_arrow
 from .formats.csv_files import read_csv
 from .formats.decoding import DECOMPRESSORS
 from .formats.json_files import read_json, read_json_lines
 from .formats.parquet_files import read_parquet
 from .formats.plain_text import read_text
-from .formats.record import Columns, Record
+from .formats.record import Columns, DataFile, Record
+from .hub_datasets import data_files, load_hub_dataset, read_hub_dataset, rows_digest
 from .spec import FORMATS, CorpusSpec
-from .token_files import TokenFile
+from .token_arrays import DTYPES, TokenArray
+from .token_files import CheckedTokenFile, TokenFile
+from .version_1.token_files import FirstTokenFile
 
 PYTHON_DOCS = "builtin:python-docs"
-_FORMAT_BY_SUFFIX = {
-    ".txt": "text",
-    ".text": "text",
-    ".md": "text",
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "json",
-    ".csv": "csv",
-    ".tsv": "csv",
-    ".parquet": "parquet",
-    ".bin": "tokens",
-    ".idx": "tokens",
-}
 _HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
+_OF_RECORDS = ("prompt", "messages", "template", "input_ids", "shape")
+# The settings that only some inputs have a use for, and which inputs those are.
+_SETTINGS_FOR = {
+    "encoding": "text, JSON and CSV files",
+    "documents": "plain text files",
+    "subset": "hub datasets, and folders under `format: hub`",
+    "split": "hub datasets, folders under `format: hub`, and saved DatasetDicts",
+    "revision": "datasets on the hub",
+    "data_files": "hub datasets, and folders under `format: hub`",
+    "dtype": "arrays of tokens that have no .idx file",
+    **dict.fromkeys(_OF_RECORDS, "records, which token files don't have"),
+}
+# Runs that began on row version 1 may have these, which it ignored.
+_IGNORED_BY_FIRST_VERSION = ("encoding", "documents", "subset", "split", "prompt", "messages")
 
 
 @dataclass(frozen=True)
@@ -40,12 +48,23 @@ class Input:
     """One part of a corpus that can be read from its start any number of times: a file, a hub dataset or its shard."""
 
     format: str
-    # The local files whose content decides the records, for the cache's key. A streamed hub dataset has none.
+    # For messages.
+    name: str
+    # The local files whose content decides the records, for the cache's key. A URL or a streamed hub dataset has none.
     files: tuple[Path, ...]
     # Token files have no records: `TokenFile` reads them in place.
     read: Callable[[Columns], Iterator[Record]]
-    # Whatever else decides the records, as plain JSON values, for the cache's key.
-    identity: tuple[Any, ...] = ()
+    # Those of `_SETTINGS_FOR` that it has a use for.
+    settings: tuple[str, ...] = _OF_RECORDS
+    # Works out `identity`, which may take reading all of it, and which a stream never needs.
+    identify: Callable[[], tuple[Any, ...]] = tuple
+    # For an array of tokens that has no index.
+    array: TokenArray | None = None
+
+    @cached_property
+    def identity(self) -> tuple[Any, ...]:
+        """Whatever else than `files` decides the records, as plain JSON values, for the cache's key."""
+        return self.identify()
 
     @property
     def is_tokenized(self) -> bool:
@@ -54,18 +73,28 @@ class Input:
 
     def records(self, spec: CorpusSpec) -> Iterator[Record]:
         """With at least the columns that the spec reads."""
+        if spec.row_version == 1:
+            return self.read(Columns(tuple(spec.columns), (), first_version=True))
         return self.read(Columns(tuple(spec.columns), tuple(spec.optional_columns)))
 
     def open_tokens(self, row_version: int) -> TokenFile:
         """The tokens of such a file, divided into documents as that row version did."""
-        return TokenFile(self.files[0])
+        if self.array is not None:
+            return self.array
+        return FirstTokenFile(self.files[0]) if row_version == 1 else CheckedTokenFile(self.files[0])
 
 
 def find_inputs(spec: CorpusSpec) -> list[Input]:
-    """A corpus's inputs in the order of its paths, with each glob's matches sorted by name.
+    """A corpus's inputs in the order of its paths, with the files of each glob and folder sorted by name.
 
-    There is at least one, no file comes twice, and either all are token files or none is.
+    There is at least one, no file comes twice, and either all are token files or none is. Each of the spec's settings
+    applies to at least one.
     """
+    # Credentials are refused before any other message can quote them.
+    for given in (*spec.paths, *data_files(spec)):
+        data_url(given)
+    if spec.dtype is not None and spec.dtype not in DTYPES:
+        raise DataError(f"`dtype` is {spec.dtype!r}. Use one of {', '.join(DTYPES)}.")
     found: list[Input] = []
     for given in spec.paths:
         found += _inputs_at(given, spec)
@@ -73,7 +102,20 @@ def find_inputs(spec: CorpusSpec) -> list[Input]:
     formats = {part.format for part in inputs}
     if "tokens" in formats and len(formats) > 1:
         raise DataError(f"{spec.path} names both token files and text. Make each kind a source of its own.")
+    _refuse_idle_settings(spec, inputs)
     return inputs
+
+
+def _refuse_idle_settings(spec: CorpusSpec, inputs: list[Input]) -> None:
+    used = {name for part in inputs for name in part.settings}
+    if spec.row_version == 1:
+        used.update(_IGNORED_BY_FIRST_VERSION)
+    for name, users in _SETTINGS_FOR.items():
+        if name not in used and getattr(spec, name) != getattr(CorpusSpec, name):
+            raise DataError(
+                f"`{name}` is {getattr(spec, name)!r}, which doesn't apply to {spec.path}. It is for {users}. Leave it "
+                "out."
+            )
 
 
 def _inputs_at(given: str, spec: CorpusSpec) -> list[Input]:
@@ -82,64 +124,88 @@ def _inputs_at(given: str, spec: CorpusSpec) -> list[Input]:
         return [_python_docs(spec.text)]
     if spec.format == "hub":
         return _hub_inputs(given, spec)
-    files = _matching_files(given)
-    if files:
-        return [_file_input(path, spec) for path in files]
+    inputs = []
+    for match in search(given):
+        inputs += _folder_inputs(match, spec) if isinstance(match, Folder) else [_file_input(match, spec)]
+    if inputs:
+        return inputs
     if spec.format is None and _is_hub_name(given):
         return _hub_inputs(given, spec)
-    raise DataError(f"no file matches {given!r}, looked for from {Path.cwd()}. Check the path.")
+    origin = "" if data_url(given) else f", looked for from {Path.cwd()}"
+    raise DataError(f"no file matches {given!r}{origin}. Check the path.")
 
 
 def _without_repeats(inputs: list[Input]) -> list[Input]:
     """Globs may overlap, and one may match both halves of a pair of token files."""
-    by_identity = {part.files or id(part): part for part in inputs}
+    by_identity = {part.files or (id(part) if part.format == "hub" else part.name): part for part in inputs}
     return list(by_identity.values())
 
 
 def _is_hub_name(given: str) -> bool:
     """Whether `given` looks like `owner/dataset`, and not like a mistyped path, which deserves its own error."""
-    path = Path(given)
-    return bool(_HUB_NAME.fullmatch(given)) and _format_by_name(path) is None and not path.parent.exists()
+    return bool(_HUB_NAME.fullmatch(given)) and format_by_name(given) is None and not Path(given).parent.exists()
 
 
-def _matching_files(given: str) -> list[Path]:
-    """The files that a path, a prefix of token files or a glob names."""
-    path = Path(given).expanduser()
-    if path.is_dir():
-        raise DataError(
-            f"{given} is a folder. Name its files, as in {given}/*.jsonl; or set `format: hub` for a dataset's."
-        )
-    # Literal names come first, because one may hold characters that mean something in a glob.
-    for literal in (path, Path(f"{path}.idx"), Path(f"{path}.bin")):
-        if literal.is_file():
-            return [literal]
-    matches = sorted(glob.glob(str(path), recursive=True))
-    return [Path(match) for match in matches if Path(match).is_file()]
+def _folder_inputs(folder: Folder, spec: CorpusSpec) -> list[Input]:
+    inputs = [_file_input(file, spec) for file in data_files_in(folder, spec.format, spec.split)]
+    if is_saved_with_splits(folder):
+        return [replace(part, settings=(*part.settings, "split")) for part in inputs]
+    return inputs
 
 
-def _format_by_name(path: Path) -> str | None:
-    if path.suffix.lower() in DECOMPRESSORS:
-        path = path.with_suffix("")
-    return _FORMAT_BY_SUFFIX.get(path.suffix.lower())
-
-
-def _file_input(path: Path, spec: CorpusSpec) -> Input:
-    """One local file, with the parser for the format that the spec or the file's name gives."""
-    file_format = spec.format or _format_by_name(path)
+def _file_input(file: DataFile, spec: CorpusSpec) -> Input:
+    """One file, with the parser for the format that the spec or the file's name gives."""
+    file_format = spec.format or format_by_name(file.name)
     if file_format is None:
         raise DataError(
-            f"the format of {path} can't be told from its name. Set `format` to one of {', '.join(FORMATS)}."
+            f"the format of {file} can't be told from its name. Set `format` to one of {', '.join(FORMATS)}."
         )
     if file_format == "tokens":
-        return Input(file_format, (path.with_suffix(".idx"),), lambda _: iter(()))
-    parsers: dict[str, Callable[[Columns], Iterator[Record]]] = {
-        "text": lambda _: read_text(path, spec.encoding, spec.documents, spec.text),
-        "jsonl": lambda _: read_json_lines(path, spec.encoding),
-        "json": lambda _: read_json(path, spec.encoding),
-        "csv": lambda columns: read_csv(path, spec.encoding, columns.required),
-        "parquet": partial(read_parquet, path),
+        return _token_input(file, spec)
+    parsers: dict[str, tuple[Callable[[Columns], Iterator[Record]], tuple[str, ...]]] = {
+        "text": (partial(_read_text, file, spec), ("encoding", "documents")),
+        "jsonl": (partial(read_json_lines, file, spec.encoding), ("encoding",)),
+        "json": (partial(read_json, file, spec.encoding), ("encoding",)),
+        "csv": (partial(read_csv, file, spec.encoding), ("encoding",)),
+        "parquet": (partial(read_parquet, file), ()),
+        "arrow": (partial(read_arrow, file), ()),
     }
-    return Input(file_format, (path,), parsers[file_format])
+    read, settings = parsers[file_format]
+    if isinstance(file, Path):
+        return Input(file_format, str(file), (file,), read, _OF_RECORDS + settings)
+    return Input(file_format, str(file), (), read, _OF_RECORDS + settings, file.identity)
+
+
+def _read_text(file: DataFile, spec: CorpusSpec, _: Columns) -> Iterator[Record]:
+    # The parser only hands it to `decoding`, which takes either kind.
+    path = cast(Path, file)
+    return read_text(path, spec.encoding, spec.documents, spec.text)
+
+
+def _token_input(file: DataFile, spec: CorpusSpec) -> Input:
+    """One of Megatron's pairs, by any of its files; or an array of tokens."""
+    if not isinstance(file, Path):
+        raise DataError(
+            f"{file} is a token file, and those are memory-mapped, which a URL can't be. Copy it to a local disk or a "
+            "mounted file system."
+        )
+    index = file.with_suffix(".idx")
+    suffix = file.suffix.lower()
+    if suffix in (".idx", ".mask") or (suffix != ".npy" and index.is_file()):
+        return Input("tokens", str(index), (index,), _no_records, settings=())
+    if suffix in DECOMPRESSORS:
+        raise DataError(f"{file} is compressed, but token files are memory-mapped. Decompress it.")
+    array = TokenArray(file, spec.dtype, spec.validation)
+    if not array.has_documents and spec.how_packed != "concatenate":
+        raise DataError(
+            f"{file} doesn't say where its documents end, so they can't be packed as {spec.how_packed}. Use `packing: "
+            "concatenate`, or write them with `TokenFileWriter`."
+        )
+    return Input("tokens", str(file), (file,), _no_records, settings=("dtype",), array=array)
+
+
+def _no_records(_: Columns) -> Iterator[Record]:
+    return iter(())
 
 
 def _python_docs(column: str) -> Input:
@@ -150,30 +216,20 @@ def _python_docs(column: str) -> Input:
         for name, text in sorted(topics.topics.items()):
             yield Record({column: text}, f"Python's help on {name}")
 
-    return Input("text", (Path(topics.__file__),), read)
+    return Input("text", PYTHON_DOCS, (Path(topics.__file__),), read)
 
 
 def _hub_inputs(name: str, spec: CorpusSpec) -> list[Input]:
     """A hub dataset as one input; or, when it is streamed, one for each of its shards, to be shuffled like files."""
-    import datasets
-
-    try:
-        dataset = datasets.load_dataset(name, spec.subset, split=spec.split, streaming=spec.streaming)
-    except Exception as error:
-        raise DataError(
-            f"{name!r} is no file here, and can't be loaded as a dataset ({type(error).__name__}: {error}). "
-            "Check the path, or the name, `subset` and `split`."
-        ) from None
-
+    dataset = load_hub_dataset(name, spec)
+    settings = (*_OF_RECORDS, "subset", "split", "data_files", *(() if Path(name).is_dir() else ("revision",)))
     if not spec.streaming:
         files = tuple(Path(cached["filename"]) for cached in dataset.cache_files)
-        return [Input("hub", files, partial(_read_hub, dataset, name))]
+        return [Input("hub", name, files, partial(read_hub_dataset, dataset, name), settings)]
     inputs = []
     for index in range(dataset.num_shards):
         shard = dataset.shard(dataset.num_shards, index)
-        inputs.append(Input("hub", (), partial(_read_hub, shard, f"{name}, file {index + 1}")))
+        label = f"{name}, file {index + 1}"
+        read = partial(read_hub_dataset, shard, label)
+        inputs.append(Input("hub", label, (), read, settings, partial(rows_digest, shard, label)))
     return inputs
-
-
-def _read_hub(dataset: Iterable[dict[str, Any]], label: str, _: Columns) -> Iterator[Record]:
-    return (Record(fields, f"{label}, row {number}") for number, fields in enumerate(dataset, 1))

@@ -6,10 +6,12 @@
     int64[sequences]        each sequence's offset into the .bin file, in bytes
     int64[documents + 1]    each document's first sequence, and then the number of sequences
 
-Others may cut a document into several sequences; we write one for each. `<prefix>.mask` is our own addition, and is
-optional: a byte for each token, which says whether it is trained on.
+Others may cut a document into several sequences; we write one for each. GPT-NeoX merges files without extending the
+last array, so each sequence beyond its end counts as a document. `<prefix>.mask` is our own addition, and is optional:
+a byte for each token, which says whether it is trained on.
 """
 
+import math
 import os
 import shutil
 import struct
@@ -36,6 +38,7 @@ _DTYPE_BY_CODE = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _INT32_CODE = 4
 _UINT16_CODE = 8
 _BOUNDS_PER_WRITE = 2**16
+_SEQUENCES_PER_CHECK = 2**20
 
 
 @dataclass(frozen=True)
@@ -103,6 +106,8 @@ class TokenFile:
 
     Attributes:
         prefix: The files' path without its suffix.
+        index_path: The file that says where the documents are.
+        data_path: The file of the tokens.
 
     Raises:
         DataError: If a file is missing, truncated or of another format, or the two don't belong together.
@@ -126,6 +131,8 @@ class TokenFile:
                 raise DataError(
                     f"{half} is missing. Token files come in pairs: {index_path.name} and {data_path.name}."
                 )
+        self.index_path = index_path
+        self.data_path = data_path
         self._index = _read_index(index_path, self._open(index_path))
         self._data = self._open(data_path)
         size = self._data.size
@@ -164,11 +171,37 @@ class TokenFile:
     @property
     def documents(self) -> int:
         """How many documents the file has."""
+        return self._listed_documents + self._unlisted_sequences
+
+    @property
+    def _listed_documents(self) -> int:
         return max(0, self._index.bounds - 1)
+
+    @property
+    def _unlisted_sequences(self) -> int:
+        """Those after the last document that the index lists."""
+        index = self._index
+        # As in all files of ours, for which the header then suffices.
+        if self._listed_documents == index.sequences:
+            return 0
+        listed = int(index.document_bounds[-1]) if index.bounds else 0
+        return index.sequences - listed if 0 <= listed <= index.sequences else 0
+
+    def first_held_out(self, share: float) -> int:
+        """The document from which on they are held out for validation, if that share of them is."""
+        return self.documents - math.ceil(self.documents * share)
+
+    def _first_sequences(self, start: int, stop: int) -> NDArray[np.int64]:
+        """That of each document from `start` through `stop`. The file's end counts as one more document."""
+        listed = self._index.document_bounds[start : stop + 1]
+        if not self._unlisted_sequences:
+            return listed
+        unlisted = np.arange(start + len(listed), min(stop, self.documents) + 1)
+        return np.concatenate([listed, unlisted + self._index.sequences - self.documents])
 
     def edges(self, start: int, stop: int) -> NDArray[np.int64]:
         """Where in `tokens` each document of `range(start, stop)` begins, followed by where the last of them ends."""
-        sequences = self._index.document_bounds[start : stop + 1]
+        sequences = self._first_sequences(start, stop)
         # The end of the file has no offset of its own: it looks up the first one, which is then replaced.
         has_offset = sequences < self._index.sequences
         byte_offsets = self._index.byte_offsets[np.where(has_offset, sequences, 0)]
@@ -179,6 +212,46 @@ class TokenFile:
 
     def verify_rows(self, rows: NDArray[np.int64], start: int, length: int) -> None:
         """Likewise for some rows of `tokens`, when it is cut into rows of `length` from the token `start`."""
+
+
+class CheckedTokenFile(TokenFile):
+    """A user's `TokenFile`, which has no checksums. `edges` raises `DataError` where the index contradicts itself.
+
+    Only the part of the index that is asked for is checked, with its neighbours, so opening still costs nothing.
+    """
+
+    def edges(self, start: int, stop: int) -> NDArray[np.int64]:
+        index = self._index
+        first = max(start - 1, 0)
+        last = min(stop + 1, self.documents)
+        sequences = self._first_sequences(first, last)
+        is_in_order = (sequences[:-1] <= sequences[1:]).all() and 0 <= sequences[0] <= sequences[-1] <= index.sequences
+        has_gap = (first == 0 and sequences[0] != 0) or (last == self.documents and sequences[-1] != index.sequences)
+        if not is_in_order or has_gap:
+            raise self._damage(f"documents {first + 1:,} to {last:,} don't take the sequences in turn")
+        # Megatron may add a byte for each sequence. Anything else is entries that the header fails to count.
+        spare_bytes = index.file.size - index.bounds_start - 8 * index.bounds
+        if self._unlisted_sequences and spare_bytes not in (0, index.sequences):
+            raise self._damage(f"it has {spare_bytes:,} bytes more than its header describes")
+        for block in range(int(sequences[0]), int(sequences[-1]), _SEQUENCES_PER_CHECK):
+            self._check_sequences(block, min(block + _SEQUENCES_PER_CHECK, int(sequences[-1])))
+        return super().edges(start, stop)
+
+    def _check_sequences(self, start: int, stop: int) -> None:
+        """Raise unless each lies within the tokens, and ends where the next one begins."""
+        index = self._index
+        token_bytes = index.dtype.itemsize
+        lengths = index.lengths[start:stop].astype(np.int64)
+        starts = index.byte_offsets[start:stop]
+        stops = np.append(index.byte_offsets[start + 1 : stop + 1], self._data.size)[: stop - start]
+        is_wrong = (starts + lengths * token_bytes != stops) | (lengths < 0) | (starts % token_bytes != 0)
+        is_wrong |= (starts < 0) | (stops > self._data.size)
+        is_wrong[0] |= start == 0 and starts[0] != 0
+        if is_wrong.any():
+            raise self._damage(f"sequence {start + int(is_wrong.argmax()) + 1:,} doesn't fit between its neighbours")
+
+    def _damage(self, finding: str) -> DataError:
+        return DataError(f"{self.index_path} is damaged: {finding}. Copy it again, or make it again.")
 
 
 class TokenFileWriter:

@@ -4,11 +4,10 @@ import csv
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from ...errors import DataError
-from .decoding import MAX_RECORD_CHARACTERS, Line, open_text, read_lines
-from .record import Record
+from .decoding import MAX_RECORD_CHARACTERS, Line, open_text, read_lines_with_faults
+from .record import Columns, DataFile, Record
 
 _DELIMITERS = ",\t;|"
 _LINES_SEARCHED_FOR_HEADER = 10
@@ -19,21 +18,26 @@ class _Header:
     """A file's column names, and the dialect that their line shows it to have."""
 
     line: int
+    # With the wanted columns spelt as they were asked for.
     names: list[str]
+    # The cells by which it is known when it comes again, as in files joined with `cat`.
+    repeated: list[str]
     delimiter: str
     # Only then is a space at the start of a cell layout, and not part of its text.
     space_after_delimiter: bool
 
 
-def read_csv(path: Path, encoding: str | None, columns: Sequence[str]) -> Iterator[Record]:
-    """The records below the header that has `columns`. Every cell stays text, exactly as it is written."""
+def read_csv(path: DataFile, encoding: str | None, columns: Columns) -> Iterator[Record]:
+    """The records below the header that has the required columns. Every cell stays text, exactly as it is written."""
     # The limit is the whole process's, so it is never lowered.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     with open_text(path, encoding) as file:
-        lines = read_lines(file, path)
+        lines = read_lines_with_faults(file)
         header = _find_header(lines, path, columns)
+        # Of the lines that the parser has taken for the current row.
+        faults: list[Line] = []
         parser = csv.reader(
-            (line.text for line in lines),
+            _texts(lines, faults, path),
             strict=True,
             delimiter=header.delimiter,
             skipinitialspace=header.space_after_delimiter,
@@ -42,58 +46,88 @@ def read_csv(path: Path, encoding: str | None, columns: Sequence[str]) -> Iterat
         first_line = header.line + 1
         try:
             for cells in parser:
-                if _holds_data(cells, header):
-                    _require_width(cells, header)
-                    yield Record(dict(zip(header.names, cells, strict=False)), f"{path}, line {first_line}")
+                if faults:
+                    yield Record({}, f"{path}, line {faults[0].number}", error=faults[0].fault)
+                    faults.clear()
+                elif _holds_data(cells, header):
+                    yield _as_record(cells, header, columns, f"{path}, line {first_line}")
                 first_line = header.line + parser.line_num + 1
         except csv.Error as error:
-            raise DataError(
-                f"{path}, line {first_line}: this row isn't valid CSV ({error}). Put double quotes around a field that "
-                f"holds {header.delimiter!r}, a quote or a line break, and double the quotes inside it."
-            ) from None
+            # After a stray quote nothing shows where the next row begins, so this one can't be skipped.
+            raise DataError(f"{path}, line {first_line}: {_not_csv(str(error), header)}") from None
+
+
+def _texts(lines: Iterator[Line], faults: list[Line], path: DataFile) -> Iterator[str]:
+    """The lines' texts. Those that have a fault are also added to `faults`."""
+    for line in lines:
+        if line.fault is not None:
+            # Without its text, nothing shows whether it opens a quote.
+            if not line.text:
+                raise DataError(f"{path}, line {line.number}: {line.fault}")
+            faults.append(line)
+        yield line.text
 
 
 def _holds_data(cells: list[str], header: _Header) -> bool:
-    """False for a blank line, and for the header again, as in files joined with `cat`."""
+    """False for a blank line, and for the header again."""
     stripped = [cell.strip() for cell in cells]
-    return any(stripped) and stripped[: len(header.names)] != header.names
+    return any(stripped) and stripped[: len(header.names)] not in (header.names, header.repeated)
 
 
-def _require_width(cells: list[str], header: _Header) -> None:
-    """Raise unless there is a cell for each name. Spreadsheets add blank cells at the end, which do no harm."""
+def _as_record(cells: list[str], header: _Header, columns: Columns, location: str) -> Record:
     width = len(header.names)
+    # Spreadsheets add blank cells at the end, which do no harm.
     if len(cells) < width or any(map(str.strip, cells[width:])):
-        raise csv.Error(f"it has {len(cells)} fields, and the header has {width}")
+        return Record({}, location, error=_not_csv(f"it has {len(cells)} fields, and the header has {width}", header))
+    fields = dict(zip(header.names, cells, strict=False))
+    for name in columns.optional or ():
+        # An empty cell is the only way in which a row can lack a column.
+        if fields.get(name) == "" and name not in columns.required:
+            del fields[name]
+    return Record(fields, location)
 
 
-def _find_header(lines: Iterator[Line], path: Path, columns: Sequence[str]) -> _Header:
-    """Consume `lines` through the first that has all of `columns` under some delimiter."""
+def _not_csv(finding: str, header: _Header) -> str:
+    return (
+        f"this row isn't valid CSV ({finding}). Put double quotes around a field that holds {header.delimiter!r}, a "
+        "quote or a line break, and double the quotes inside it."
+    )
+
+
+def _find_header(lines: Iterator[Line], path: DataFile, columns: Columns) -> _Header:
+    """Consume `lines` through the first that has all required columns under some delimiter."""
+    wanted = columns.required
+    delimiters = _DELIMITERS
+    if not columns.first_version:
+        wanted += columns.optional or ()
+        # A header of one column fits every delimiter.
+        if ".tsv" in path.name.lower():
+            delimiters = "\t" + _DELIMITERS
     first_text = None
     for line in itertools.islice(lines, _LINES_SEARCHED_FOR_HEADER):
-        for delimiter in _DELIMITERS:
-            names = _column_names(line.text, delimiter, columns)
-            if not set(columns) <= set(names):
+        if line.fault is not None:
+            raise DataError(f"{path}, line {line.number}: {line.fault}")
+        for delimiter in delimiters:
+            cells = [cell.strip() for cell in next(csv.reader([line.text], delimiter=delimiter, skipinitialspace=True))]
+            names = _column_names(cells, wanted)
+            if not set(columns.required) <= set(names):
                 continue
-            for column in columns:
+            for column in wanted:
                 if names.count(column) > 1:
                     raise DataError(f"{path}, line {line.number}: the header has {column!r} twice. Rename one of them.")
-            while not names[-1]:
+            while names and not names[-1]:
                 names.pop()
-            return _Header(line.number, names, delimiter, space_after_delimiter=f"{delimiter} " in line.text)
+            repeated = names if columns.first_version else cells[: len(names)]
+            return _Header(line.number, names, repeated, delimiter, space_after_delimiter=f"{delimiter} " in line.text)
         if first_text is None and line.text.strip():
             first_text = f"line {line.number} is {line.text.strip()[:120]!r}"
     raise DataError(
-        f"{path} has no header with the columns {list(columns)}: {first_text or 'it is empty'}. "
+        f"{path} has no header with the columns {list(columns.required)}: {first_text or 'it is empty'}. "
         "Name the columns that it has with `text`, `prompt` and `completion`, or `messages`."
     )
 
 
-def _column_names(text: str, delimiter: str, columns: Sequence[str]) -> list[str]:
+def _column_names(cells: list[str], wanted: Sequence[str]) -> list[str]:
     """A line read as a header. Spreadsheets change a header's case, so a missing column is matched in any case."""
-    cells = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
-    names = [cell.strip() for cell in cells]
-    missing = {column.casefold(): column for column in columns if column not in names}
-    for index, name in enumerate(names):
-        if name not in columns:
-            names[index] = missing.get(name.casefold(), name)
-    return names
+    missing = {column.casefold(): column for column in wanted if column not in cells}
+    return [cell if cell in wanted else missing.get(cell.casefold(), cell) for cell in cells]

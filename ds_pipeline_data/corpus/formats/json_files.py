@@ -2,37 +2,45 @@
 
 import json
 import re
+import sys
 from collections.abc import Iterator
-from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from ...errors import DataError
-from .decoding import open_text, read_lines, require_text, require_within_limit
-from .record import Record
+from .decoding import open_text, read_lines_with_faults, require_text, require_within_limit
+from .record import Columns, DataFile, Record
 
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
 _SMALLEST_READ = 2**16
 # A literal or an escape that the buffer's end cuts through is reported at its start, which is less than this far back.
 _CUT_OFF_MARGIN = 16
+# Python's own limit depends on how deep its stack is just then, so ranks could differ on whether a record is bad.
+_DEEPEST_NESTING = 100
+_TOO_DEEP = f"this record is nested more than {_DEEPEST_NESTING} levels deep. Mend or remove the record."
 
 
-def read_json_lines(path: Path, encoding: str | None) -> Iterator[Record]:
+def read_json_lines(path: DataFile, encoding: str | None, columns: Columns) -> Iterator[Record]:
     """The records of a file with one object on each line. Blank lines are passed over."""
     with open_text(path, encoding) as file:
-        for line in read_lines(file, path):
+        for line in read_lines_with_faults(file):
+            location = f"{path}, line {line.number}"
+            if line.fault is not None:
+                yield Record({}, location, error=line.fault)
+                continue
             if not line.text.strip():
                 continue
             try:
                 value = json.loads(line.text)
-            except json.JSONDecodeError as error:
-                raise _not_json(path, line.number, error) from None
-            yield _as_record(value, f"{path}, line {line.number}")
+            except (ValueError, RecursionError) as error:
+                yield Record({}, location, error=_why_not_parsed(error))
+            else:
+                yield _as_record(value, line.text, location, columns)
 
 
-def read_json(path: Path, encoding: str | None) -> Iterator[Record]:
+def read_json(path: DataFile, encoding: str | None, columns: Columns) -> Iterator[Record]:
     """The records of a file with a list of objects, or with objects one after another."""
     with open_text(path, encoding) as file:
-        yield from _IncrementalParser(file, path).records()
+        yield from _IncrementalParser(file, path).records(columns)
 
 
 class _IncrementalParser:
@@ -42,7 +50,7 @@ class _IncrementalParser:
     ends inside the object.
     """
 
-    def __init__(self, file: IO[str], path: Path) -> None:
+    def __init__(self, file: IO[str], path: DataFile) -> None:
         self._file = file
         self._path = path
         self._decoder = json.JSONDecoder()
@@ -52,7 +60,7 @@ class _IncrementalParser:
         self._line = 1
         self._in_list = False
 
-    def records(self) -> Iterator[Record]:
+    def records(self, columns: Columns) -> Iterator[Record]:
         """The file's objects in order. It may end only between two of them, and outside a list."""
         while True:
             self._skip_to_next_value()
@@ -63,9 +71,16 @@ class _IncrementalParser:
                     continue
                 if self._offset == len(self._buffer) and not self._in_list:
                     return
-                raise _not_json(self._path, self._line_at(error.pos), error) from None
-            yield _as_record(value, f"{self._path}, line {self._line}")
+                raise self._error(self._line_at(error.pos), error) from None
+            except (ValueError, RecursionError) as error:
+                raise self._error(self._line, error) from None
+            yield _as_record(value, self._buffer[self._offset : end], f"{self._path}, line {self._line}", columns)
             self._advance_to(end)
+
+    def _error(self, line: int, error: Exception) -> DataError:
+        """Such a record can't be skipped, since nothing shows where the next one begins."""
+        remedy = "" if self._in_list else " If each line is a record, `format: jsonl` lets `on_bad` skip this one."
+        return DataError(f"{self._path}, line {line}: {_why_not_parsed(error)}{remedy}")
 
     def _line_at(self, offset: int) -> int:
         return self._line + self._buffer.count("\n", self._offset, offset)
@@ -103,14 +118,34 @@ class _IncrementalParser:
         return True
 
 
-def _as_record(value: object, location: str) -> Record:
+def _as_record(value: object, text: str, location: str, columns: Columns) -> Record:
+    """`value` is what `text` was parsed as."""
     if not isinstance(value, dict):
-        raise DataError(
-            f'{location}: a record must be an object, like {{"text": "..."}}, but this is {json.dumps(value)[:60]}.'
-        )
+        shown = " ".join(text[:200].split())[:60]
+        error = f'a record must be an object, like {{"text": "..."}}, but this is {shown}.'
+        return Record({}, location, error=error)
+    if not columns.first_version and _is_too_deep(value, text):
+        return Record({}, location, error=_TOO_DEEP)
     return Record(value, location)
 
 
-def _not_json(path: Path, line: int, error: json.JSONDecodeError) -> DataError:
+def _is_too_deep(record: dict[str, Any], text: str) -> bool:
+    # The usual case, which spares a walk through long lists of tokens.
+    if text.count("[") + text.count("{") <= _DEEPEST_NESTING:
+        return False
+    level: list[Any] = [record]
+    for _ in range(_DEEPEST_NESTING):
+        contents = (value.values() if isinstance(value, dict) else value for value in level)
+        level = [value for values in contents for value in values if isinstance(value, dict | list)]
+        if not level:
+            return False
+    return True
+
+
+def _why_not_parsed(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return _TOO_DEEP
+    if not isinstance(error, json.JSONDecodeError):
+        return f"this record has a number of more than {sys.get_int_max_str_digits():,} digits. Put it in quotes."
     near = error.doc[max(0, error.pos - 30) : error.pos + 30].strip()
-    return DataError(f"{path}, line {line}: this isn't JSON ({error.msg}, near {near!r}). Mend or remove the record.")
+    return f"this isn't JSON ({error.msg}, near {near!r}). Mend or remove the record."

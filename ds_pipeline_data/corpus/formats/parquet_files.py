@@ -1,32 +1,28 @@
 """Parquet files, in which each row of the table is a record."""
 
-import itertools
 from collections.abc import Iterator
-from pathlib import Path
 
 from ...errors import DataError
-from .record import Columns, Record
+from .record import Columns, DataFile, Record
+from .tables import RECORDS_PER_BATCH, table_records, wanted_names
 
 _BUFFER_BYTES = 2**20
-_RECORDS_PER_BATCH = 256
 
 
-def read_parquet(path: Path, columns: Columns) -> Iterator[Record]:
+def read_parquet(path: DataFile, columns: Columns) -> Iterator[Record]:
     """The file's records, with only `columns` if it has them all."""
     import pyarrow
     import pyarrow.parquet
 
     try:
         # With a buffer and no reading ahead, memory doesn't grow with the size of a row group.
-        with pyarrow.parquet.ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
-            # With a column missing, all are read, so that the error can list them.
-            names = file.schema_arrow.names
-            wanted = None
-            if columns.optional is not None and set(columns.required) <= set(names):
-                wanted = [name for name in names if name in columns.required + columns.optional]
-            batches = file.iter_batches(_RECORDS_PER_BATCH, columns=wanted)
-            table = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
-            for number, fields in enumerate(table, 1):
-                yield Record(fields, f"{path}, row {number}")
+        with (
+            path.open("rb") as stored,
+            pyarrow.parquet.ParquetFile(stored, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file,
+        ):
+            wanted = wanted_names(file.schema_arrow.names, columns)
+            # Arrow's threads would call back into Python to read, which can abort a process that is exiting.
+            batches = file.iter_batches(RECORDS_PER_BATCH, columns=wanted, use_threads=False)
+            yield from table_records(batches, str(path), columns)
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise DataError(f"{path} can't be read as Parquet: {error} If it was cut short, copy it again.") from None

@@ -1,6 +1,11 @@
 """What every format's parser is asked for, and what it yields."""
 
+from pathlib import Path
 from typing import Any, NamedTuple
+
+from ...storage.remote_files import RemoteFile
+
+DataFile = Path | RemoteFile
 
 
 class Columns(NamedTuple):
@@ -10,6 +15,8 @@ class Columns(NamedTuple):
     required: tuple[str, ...]
     # Others to give where the file has them. None for all.
     optional: tuple[str, ...] | None = None
+    # Whether their values are to be those of row version 1, faults included.
+    first_version: bool = False
 
 
 class Record(NamedTuple):
