@@ -66,11 +66,11 @@ class RemoteFile:
     def open(self, _mode: str = "rb") -> IO[bytes]:
         """For reading, with `seek`. Reads raise `DataError` once the file isn't the one that was found."""
         size, _ = self._version()
-        if size is not None and _request(self._url, lambda fs, path: _serves_pieces(fs, path, size)):
+        if size is not None and self._request(lambda fs, path: _serves_pieces(fs, path, size)):
             return io.BufferedReader(_PieceReader(self._read_piece, size))
         copy = tempfile.TemporaryFile()
         try:
-            _request(self._url, lambda fs, path: _download(fs, path, copy))
+            self._request(lambda fs, path: _download(fs, path, copy))
             self._require_unchanged()
         except BaseException:
             copy.close()
@@ -90,6 +90,12 @@ class RemoteFile:
                 digest.update(block)
         return (digest.hexdigest(),)
 
+    def _request(self, work: Callable[[Any, str], T]) -> T:
+        try:
+            return _request(self._url, work)
+        except FileNotFoundError:
+            raise StorageError(f"{self} was listed, but isn't there. Put it back, or name the other files.") from None
+
     def _version(self) -> tuple[int | None, str | None]:
         """The size and the tag that it had when first asked, as far as the server says."""
         if self._known_version is None:
@@ -97,7 +103,7 @@ class RemoteFile:
         return self._known_version
 
     def _version_now(self) -> tuple[int | None, str | None]:
-        return _version_in(_request(self._url, lambda fs, path: fs.info(path)))
+        return _version_in(self._request(lambda fs, path: fs.info(path)))
 
     def _require_unchanged(self) -> None:
         pairs = zip(self._version(), self._version_now(), strict=True)
@@ -105,7 +111,7 @@ class RemoteFile:
             raise StorageError(f"{self} has changed since it was found. Leave it as it is while it is being read.")
 
     def _read_piece(self, start: int, stop: int) -> bytes:
-        piece = bytes(_request(self._url, lambda fs, path: fs.cat_file(path, start=start, end=stop)))
+        piece = bytes(self._request(lambda fs, path: fs.cat_file(path, start=start, end=stop)))
         # Or one record could be put together from two versions, and be cached under the first one's key.
         self._require_unchanged()
         if len(piece) != stop - start:
