@@ -1,0 +1,286 @@
+"""Folders, saved datasets, hub datasets and URLs, and the settings that each has a use for."""
+
+import itertools
+import logging
+import os
+import random
+
+import datasets
+import fsspec
+import pytest
+from torch.utils.data import DataLoader
+from toy_corpora import TOKENIZER, corpus, megatron_files, numbered
+from toy_files import PlainHandler, RangeHandler, as_bytes, as_lists, records_of, texts_of, web_server, write
+
+import ds_pipeline_data as dpd
+from ds_pipeline_data.corpus import CorpusSpec, TextStream
+from ds_pipeline_data.corpus.inputs import find_inputs
+from ds_pipeline_data.storage import remote
+
+NAMES = ["a-1.jsonl.zst", "a/10.parquet", "a/2.csv", "a/deep/x.arrow", "b.json", "c.jsonl"]
+
+
+@pytest.fixture(autouse=True)
+def _own_caches(tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(remote, "_FIRST_PAUSE_SECONDS", 0)
+
+
+def texts(count, start=0):
+    return [record["text"] for record in numbered(count, start)]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Two records in each of `NAMES`, among files that aren't data."""
+    folder = tmp_path / "served" / "data"
+    for number, name in reversed(list(enumerate(NAMES))):
+        write(folder / name, numbered(2, 2 * number))
+    for name in ("README.md", "a/LICENSE.txt", "_SUCCESS", "dataset_info.json", ".git/x.txt", ".x.jsonl", "make.py"):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text("no data")
+    return folder
+
+
+@pytest.fixture(params=["file", "memory", "plain web", "web with ranges"])
+def publish(request, tmp_path):
+    """Makes what is in `served` now available, and returns its URL."""
+    served = tmp_path / "served"
+    if request.param == "file":
+        yield lambda: f"file://{served}"
+    elif request.param == "memory":
+        memory = fsspec.filesystem("memory")
+
+        def copy():
+            for path in filter(os.path.isfile, served.rglob("*")):
+                memory.pipe_file(str(path), path.read_bytes())
+            return f"memory://{str(served)[1:]}"
+
+        yield copy
+        memory.rm(str(served), recursive=True)
+    else:
+        with web_server(served, PlainHandler if request.param == "plain web" else RangeHandler) as server:
+            yield lambda: server.url
+
+
+def test_a_folder_is_its_data_files_by_name_and_the_log_says_what_is_left_out(folder, caplog):
+    (folder / "a" / "loop").symlink_to(folder)
+    with caplog.at_level(logging.INFO, "ds_pipeline_data"):
+        assert texts_of(folder) == texts_of([str(folder), f"{folder}/c.jsonl"]) == texts(12)
+    assert caplog.text.count("metadata: .git, .x.jsonl, README.md, _SUCCESS, a/LICENSE.txt, dataset_info.json.") == 1
+    assert "give no format: make.py." in caplog.text
+    assert texts_of(folder / "a" / "d*") == texts(2, 6)
+
+
+def test_a_folder_says_when_it_has_a_test_set_no_data_or_a_dead_link(tmp_path, caplog):
+    write(tmp_path / "set" / "train.jsonl", numbered(1))
+    write(tmp_path / "set" / "test.jsonl", numbered(1, 1))
+    assert texts_of(tmp_path / "set") == ["<1>", "<0>"]
+    assert "is read, also test.jsonl" in caplog.text
+    (tmp_path / "set" / "gone.jsonl").symlink_to("nowhere")
+    with pytest.raises(dpd.DataError, match=r"gone\.jsonl is a link that leads nowhere"):
+        texts_of(tmp_path / "set")
+    (tmp_path / "parts").mkdir()
+    (tmp_path / "parts" / "part-0").write_bytes(as_bytes(numbered(2), ".jsonl"))
+    with pytest.raises(dpd.DataError, match=r"has no data files, only part-0.*set `format`"):
+        texts_of(tmp_path / "parts")
+    assert texts_of(tmp_path / "parts", format="jsonl") == texts(2)
+
+
+def test_saved_datasets_give_the_shards_of_their_split_alone(tmp_path, publish):
+    splits = {"train": numbered(9), "test": numbered(2, 9)}
+    saved = datasets.DatasetDict({name: datasets.Dataset.from_list(rows) for name, rows in splits.items()})
+    saved.save_to_disk(tmp_path / "served" / "set", num_shards={"train": 3, "test": 1})
+    write(tmp_path / "served" / "set" / "train" / "data-00000-of-00001.arrow", numbered(5, 100))
+    url = f"{publish()}/set"
+    assert texts_of(url) == texts_of(f"{url}/train") == texts(9)
+    assert texts_of(url, split="test") == texts(2, 9)
+    with pytest.raises(dpd.DataError, match=r"no split 'dev'. Set `split` to one of \['train', 'test'\]"):
+        texts_of(url, split="dev")
+    with pytest.raises(dpd.DataError, match="`split` is 'test', which doesn't apply"):
+        texts_of(f"{url}/train", split="test")
+
+
+def test_a_saved_dataset_that_lacks_a_shard_is_refused(tmp_path):
+    datasets.Dataset.from_list(numbered(4)).save_to_disk(tmp_path / "set", num_shards=2)
+    (tmp_path / "set" / "data-00001-of-00002.arrow").unlink()
+    with pytest.raises(dpd.DataError, match=r"data-00001-of-00002\.arrow is missing"):
+        texts_of(tmp_path / "set")
+
+
+def test_a_url_gives_the_rows_of_the_same_files_on_disk(tmp_path, folder, publish):
+    url = f"{publish()}/data"
+    assert texts_of(f"{url}/") == texts(12)
+    assert texts_of(f"{url}/*.jsonl") == texts_of([f"{url}/c.jsonl", f"{url}/[c].jsonl"]) == texts(2, 10)
+    assert texts_of(f"{url}/**/*.arrow") == texts_of(f"{url}/*/*/x.*") == texts(2, 6)
+    assert as_lists(corpus(tmp_path, url, 8).train) == as_lists(corpus(tmp_path, folder, 8).train)
+    for absent in ("absent.jsonl", "absent/*.jsonl", "*.tsv"):
+        with pytest.raises(dpd.DataError, match="no file matches"):
+            texts_of(f"{url}/{absent}")
+
+    def stream(path):
+        return TextStream(CorpusSpec(str(path), streaming=True), TOKENIZER, 8)
+
+    interrupted, resumed = stream(url), stream(url)
+    first = as_lists(itertools.islice(interrupted, 3))
+    resumed.load_state_dict(interrupted.state_dict())
+    assert first + as_lists(resumed) == as_lists(stream(folder))
+
+
+def test_the_key_of_a_url_changes_with_its_content_and_only_then(tmp_path, publish):
+    for text, folders in (("one", 1), ("one", 1), ("two", 2)):
+        (tmp_path / "served").mkdir(exist_ok=True)
+        (tmp_path / "served" / "a.txt").write_text(text)
+        os.utime(tmp_path / "served" / "a.txt", (1, 1))
+        (row,) = corpus(tmp_path, f"{publish()}/a.txt", 4).train
+        assert TOKENIZER.decode(row["input_ids"][:3]) == text
+        assert len(list(tmp_path.glob("cache/tokens-*"))) == folders
+
+
+@pytest.fixture
+def server(tmp_path):
+    with web_server(tmp_path, RangeHandler) as server:
+        yield server
+
+
+def large_records():
+    draw = random.Random(0)
+    return [{"text": draw.randbytes(500).hex()} for _ in range(3000)]
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".jsonl.zst", ".parquet", ".arrow"])
+def test_a_large_file_is_read_in_pieces_and_a_failed_request_is_made_again(tmp_path, server, suffix):
+    size = write(tmp_path / f"a{suffix}", large_records()).stat().st_size
+    spec = CorpusSpec(f"{server.url}/a{suffix}")
+    (part,) = find_inputs(spec)
+    assert part.identity
+    assert not server.sent
+    records = part.records(spec)
+    first = next(records)
+    assert suffix == ".parquet" or server.sent < 0.7 * size
+    server.failures += [503, 500]
+    assert [record.fields for record in (first, *records)] == large_records()
+    assert not server.failures
+
+
+def test_a_file_that_changes_while_it_is_read_is_refused(tmp_path, server):
+    write(tmp_path / "a.jsonl", large_records())
+    spec = CorpusSpec(f"{server.url}/a.jsonl", on_bad="skip")
+    records = find_inputs(spec)[0].records(spec)
+    next(records)
+    write(tmp_path / "a.jsonl", large_records()[::-1])
+    with pytest.raises(dpd.DataError, match=r"a\.jsonl has changed since it was found"):
+        list(records)
+    (part,) = find_inputs(spec)
+    (tmp_path / "a.jsonl").unlink()
+    with pytest.raises(dpd.DataError, match=r"a\.jsonl was listed, but isn't there"):
+        list(part.records(spec))
+
+
+def test_a_url_is_streamed_in_a_worker(tmp_path, server):
+    write(tmp_path / "a.jsonl", numbered(9))
+    stream = TextStream(CorpusSpec(f"{server.url}/a.jsonl", streaming=True), TOKENIZER, 8)
+    loader = DataLoader(stream, batch_size=None, num_workers=1, multiprocessing_context="fork", timeout=60)
+    assert as_lists(loader) == as_lists(stream)
+
+
+def test_a_folder_that_cannot_be_listed_is_not_taken_for_an_empty_one(tmp_path, server):
+    write(tmp_path / "set" / "a.jsonl", numbered(2))
+    server.failures += [500] * 20
+    with pytest.raises(dpd.DataError, match="could not be read in 7 attempts"):
+        texts_of([f"{server.url}/set/*.jsonl"])
+
+
+def test_no_credential_is_in_an_error_or_in_the_log(tmp_path, server, caplog):
+    write(tmp_path / "a.jsonl", numbered(2))
+    host = server.url.removeprefix("http://")
+    secret = "hunter2hunter2"
+    refused = [f"http://me:{secret}@{host}/a", f"http://{secret}@{host}/a", f"http://{host}/a.jsonl?key={secret}"]
+    for url in refused:
+        for settings in ({"path": ["absent", url]}, {"path": url, "format": "hub"}, {"path": "a", "data_files": url}):
+            with pytest.raises(dpd.DataError, match="would end up in logs") as raised:
+                records_of(**settings)
+            assert secret not in str(raised.value)
+    # A server may send a request on to a signed URL.
+    server.failures += [302, 500] * 2 + [302, 403] * 2
+    with pytest.raises(dpd.DataError, match=r"403.*Check the server, the credentials") as raised:
+        texts_of(f"{server.url}/a.jsonl")
+    assert "Trying again" in caplog.text
+    assert secret not in str(raised.value) + caplog.text
+
+
+def test_urls_that_cannot_be_read_say_why(tmp_path, server):
+    megatron_files(tmp_path / "a", [[1, 2]], [0, 1])
+    for url, message in [
+        (f"{server.url}/a.bin", "memory-mapped.*Copy it to a local disk"),
+        ("s4://bucket/a.jsonl", "scheme 's4', which fsspec doesn't know"),
+        ("zip://a.jsonl::memory://a.zip", "a chain"),
+        (f"{server.url}/**.jsonl", r"write it as in data/\*\*/\*.jsonl"),
+    ]:
+        with pytest.raises(dpd.DataError, match=message):
+            texts_of(url)
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_hub_datasets_never_share_a_cache_even_if_they_may_be_held_in_memory(tmp_path, monkeypatch, streaming):
+    monkeypatch.setattr("datasets.config.IN_MEMORY_MAX_SIZE", 10**9)
+    for name in ("one", "two"):
+        write(tmp_path / name / "train.jsonl", [{"text": name}])
+        for version in (1, 2):
+            (row,) = corpus(tmp_path, tmp_path / name, 4, format="hub", streaming=streaming, row_version=version).train
+            assert TOKENIZER.decode(row["input_ids"][:3]) == name
+    assert len(list(tmp_path.glob("cache/tokens-*"))) == 4
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_data_files_chooses_among_a_datasets_files(tmp_path, streaming):
+    for number, name in enumerate(["de/0.parquet", "en/0.parquet", "en/1.parquet"]):
+        write(tmp_path / "set" / name, numbered(1, number))
+    hub = {"format": "hub", "streaming": streaming}
+    assert texts_of(tmp_path / "set", data_files="en/*", **hub) == texts(2, 1)
+    assert texts_of(tmp_path / "set", data_files=["*/0.parquet"], split="test", **hub) == texts(2)
+    with pytest.raises(dpd.DataError, match=r"can't be loaded as a dataset.*`data_files`"):
+        texts_of(tmp_path / "set", data_files="fr/*", **hub)
+    with pytest.raises(dpd.DataError, match="`data_files` must be a pattern"):
+        texts_of(tmp_path / "set", data_files={"train": "en/*"}, **hub)
+
+
+def test_a_revision_is_the_one_that_is_asked_of_the_hub(tmp_path, monkeypatch):
+    load_dataset = datasets.load_dataset
+    monkeypatch.setattr(
+        datasets,
+        "load_dataset",
+        lambda _, *rest, revision, **more: load_dataset(f"{tmp_path}/{revision}", *rest, **more),
+    )
+    for revision in ("one", "two"):
+        write(tmp_path / revision / "train.jsonl", [{"text": revision}])
+        (row,) = corpus(tmp_path, "someone/set", 4, revision=revision).train
+        assert TOKENIZER.decode(row["input_ids"][:3]) == revision
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "was_ignored"),
+    [
+        ("a.jsonl", {"split": "test"}, True),
+        ("a.jsonl", {"subset": "en"}, True),
+        ("a.jsonl", {"documents": "line"}, True),
+        ("a.parquet", {"encoding": "cp1252"}, True),
+        ("a.idx", {"messages": "chat"}, True),
+        ("a.jsonl", {"revision": "main"}, False),
+        ("a.jsonl", {"data_files": "*.jsonl"}, False),
+        ("a.jsonl", {"dtype": "uint16"}, False),
+        ("a.bin", {"dtype": "uint16"}, False),
+        ("set", {"revision": "main", "format": "hub"}, False),
+    ],
+)
+def test_a_setting_that_does_not_apply_is_refused_unless_a_run_began_with_it(tmp_path, name, setting, was_ignored):
+    for path in ("a.jsonl", "a.parquet", "set/train.jsonl"):
+        write(tmp_path / path, numbered(1))
+    megatron_files(tmp_path / "a", [[1, 2]], [0, 1])
+    key = next(iter(setting))
+    with pytest.raises(dpd.DataError, match=f"`{key}` is .*doesn't apply to .*{name}.*Leave it out"):
+        records_of(tmp_path / name, **setting)
+    without = records_of(tmp_path / name, **{**setting, key: getattr(CorpusSpec, key)})
+    if was_ignored:
+        assert records_of(tmp_path / name, row_version=1, **setting) == without
