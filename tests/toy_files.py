@@ -46,11 +46,11 @@ def as_bytes(records, suffix):
     table = pyarrow.table({name: [record.get(name) for record in records] for name in names})
     stored = io.BytesIO()
     if suffix == ".parquet":
-        pyarrow.parquet.write_table(table, stored, row_group_size=max(2, len(records) // 3))
+        pyarrow.parquet.write_table(table, stored, row_group_size=max(2, len(records) // 10))
     else:
         new_writer = pyarrow.ipc.new_stream if suffix == ".arrow" else pyarrow.ipc.new_file
         with new_writer(stored, table.schema) as writer:
-            writer.write_table(table, max_chunksize=max(2, len(records) // 3))
+            writer.write_table(table, max_chunksize=max(2, len(records) // 10))
     return stored.getvalue()
 
 

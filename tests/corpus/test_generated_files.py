@@ -346,3 +346,19 @@ def test_zstandard_frames_are_read_in_turn_whatever_their_window(tmp_path):
     skippable = struct.pack("<II", 0x184D2A50, 4) + b"note"
     (tmp_path / "a.jsonl.zst").write_bytes(skippable + stored.getvalue() + as_bytes(numbered(2, 20_000), ".jsonl.zst"))
     assert [record.fields for record in records_of(tmp_path / "a.jsonl.zst")] == numbered(20_002)
+
+
+def test_a_cell_that_spells_a_columns_name_is_not_taken_for_the_header(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,completion,kind\n1+1=,2,text\n2+2=,4,sum\n")
+    (row,) = corpus(tmp_path, tmp_path / "a.csv", 12).train
+    assert TOKENIZER.decode(row["input_ids"]) == "1+1=2<|end|>2+2=4<|end|>"
+
+
+@pytest.mark.parametrize(
+    "content", [json.dumps(numbered(2)), json.dumps(numbered(2), indent=1), '{"text": "<0>"},\n{"text": "<1>"}']
+)
+def test_a_list_that_is_called_json_lines_says_which_format_to_set(tmp_path, content):
+    (tmp_path / "a.jsonl").write_text(content)
+    with pytest.raises(dpd.DataError, match=r"line 1: .*set `format: json`"):
+        corpus(tmp_path, tmp_path / "a.jsonl")
+    assert texts_of(tmp_path / "a.jsonl", format="json") == ["<0>", "<1>"]

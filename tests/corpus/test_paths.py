@@ -158,7 +158,7 @@ def test_a_large_file_is_read_in_pieces_and_a_failed_request_is_made_again(tmp_p
     assert not server.sent
     records = part.records(spec)
     first = next(records)
-    assert suffix == ".parquet" or server.sent < 0.7 * size
+    assert server.sent < 0.7 * size
     server.failures += [503, 500]
     assert [record.fields for record in (first, *records)] == large_records()
     assert not server.failures

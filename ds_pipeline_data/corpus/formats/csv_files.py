@@ -103,6 +103,9 @@ def _find_header(lines: Iterator[Line], path: DataFile, columns: Columns) -> _He
         # A header of one column fits every delimiter.
         if ".tsv" in path.name.lower():
             delimiters = "\t" + _DELIMITERS
+    # While a shape is being recognised, a cell like "text" in a row of data must not pass for the header.
+    is_guess = columns.optional is None and len(columns.required) == 1
+    full_widths: set[tuple[str, int]] = set()
     first_text = None
     for line in itertools.islice(lines, _LINES_SEARCHED_FOR_HEADER):
         if line.fault is not None:
@@ -110,7 +113,10 @@ def _find_header(lines: Iterator[Line], path: DataFile, columns: Columns) -> _He
         for delimiter in delimiters:
             cells = [cell.strip() for cell in next(csv.reader([line.text], delimiter=delimiter, skipinitialspace=True))]
             names = _column_names(cells, wanted)
-            if not set(columns.required) <= set(names):
+            is_below_a_header = is_guess and (delimiter, len(cells)) in full_widths
+            if len(cells) > 1 and all(cells[1:]):
+                full_widths.add((delimiter, len(cells)))
+            if is_below_a_header or not set(columns.required) <= set(names):
                 continue
             for column in wanted:
                 if names.count(column) > 1:

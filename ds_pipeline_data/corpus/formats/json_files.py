@@ -32,7 +32,7 @@ def read_json_lines(path: DataFile, encoding: str | None, columns: Columns) -> I
             try:
                 value = json.loads(line.text)
             except (ValueError, RecursionError) as error:
-                yield Record({}, location, error=_why_not_parsed(error))
+                yield Record({}, location, error=_why_not_parsed(error) + _hint_of_other_layout(line.text))
             else:
                 yield _as_record(value, line.text, location, columns)
 
@@ -123,7 +123,7 @@ def _as_record(value: object, text: str, location: str, columns: Columns) -> Rec
     if not isinstance(value, dict):
         shown = " ".join(text[:200].split())[:60]
         error = f'a record must be an object, like {{"text": "..."}}, but this is {shown}.'
-        return Record({}, location, error=error)
+        return Record({}, location, error=error + _hint_of_other_layout(text))
     if not columns.first_version and _is_too_deep(value, text):
         return Record({}, location, error=_TOO_DEEP)
     return Record(value, location)
@@ -140,6 +140,14 @@ def _is_too_deep(record: dict[str, Any], text: str) -> bool:
         if not level:
             return False
     return True
+
+
+def _hint_of_other_layout(text: str) -> str:
+    """For a line that looks like part of a list of records, or of one record that has many lines."""
+    text = text.strip()
+    if text in ("[", "{") or text.startswith("[{") or text.endswith("},"):
+        return " If the file is a list of records, or they span lines, set `format: json`."
+    return ""
 
 
 def _why_not_parsed(error: Exception) -> str:
