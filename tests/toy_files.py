@@ -94,7 +94,7 @@ class RangeHandler(PlainHandler):
         if not path.is_file():
             return super().send_head()
         content = path.read_bytes()
-        first, last = map(int, self.headers.get("Range", f"bytes=0-{len(content) - 1}")[6:].split("-"))
+        first, last = map(int, self.headers.get("Range", f"bytes=0-{len(content) - 1}")[6:].split("-", 1))
         self.send_response(206 if "Range" in self.headers else 200)
         self.send_header("Content-Range", f"bytes {first}-{last}/{len(content)}")
         self.send_header("Content-Length", str(last + 1 - first))
