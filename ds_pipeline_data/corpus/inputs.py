@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from ..errors import DataError
 from ..storage.remote_files import data_url
@@ -177,9 +177,7 @@ def _file_input(file: DataFile, spec: CorpusSpec) -> Input:
 
 
 def _read_text(file: DataFile, spec: CorpusSpec, _: Columns) -> Iterator[Record]:
-    # The parser only hands it to `decoding`, which takes either kind.
-    path = cast(Path, file)
-    return read_text(path, spec.encoding, spec.documents, spec.text)
+    return read_text(file, spec.encoding, spec.documents, spec.text)
 
 
 def _token_input(file: DataFile, spec: CorpusSpec) -> Input:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -287,7 +286,7 @@ def _hold_out_last_documents(inputs: list[Input], spec: CorpusSpec) -> _Split:
     split = _Split(train=[], validation=[])
     for part in inputs:
         file = part.open_tokens(spec.row_version or ROW_VERSION)
-        first_held_out = file.documents - math.ceil(file.documents * spec.validation)
+        first_held_out = file.first_held_out(spec.validation)
         split.train.append(_DocumentRange(file, range(first_held_out)))
         split.validation.append(_DocumentRange(file, range(first_held_out, file.documents)))
     return split

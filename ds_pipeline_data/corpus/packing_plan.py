@@ -108,7 +108,7 @@ def _read(file: FileBytes, start: int, stop: int) -> NDArray[np.int64]:
 def plan_once(file: TokenFile, documents: range, settings: PlanSettings, cache: Path) -> PackingPlan:
     """Open the plan that puts these documents into rows, writing it first if the cache lacks it."""
     # A plan depends on the documents' lengths, which the index has, and on which of them have anything to train on.
-    identity: list[Any] = [content_digest(Path(f"{file.prefix}.idx"), cache), documents.start, documents.stop]
+    identity: list[Any] = [content_digest(file.index_path, cache), documents.start, documents.stop]
     identity += [settings.length, settings.packing]
     if settings.row_version != 1:
         mask_digest = None if file.targets is None else content_digest(Path(f"{file.prefix}.mask"), cache)

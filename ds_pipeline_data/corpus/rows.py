@@ -58,7 +58,7 @@ def _read_example(file: TokenFile, span: slice, vocabulary: int | None) -> Examp
     tokens = file.tokens[span]
     if not _is_within(tokens, vocabulary):
         raise DataError(
-            f"{file.prefix}.bin has tokens from {tokens.min()} to {tokens.max()}, and the vocabulary has {vocabulary}. "
+            f"{file.data_path} has tokens from {tokens.min()} to {tokens.max()}, and the vocabulary has {vocabulary}. "
             "Use the tokenizer and the model that it was made for."
         )
     if file.targets is None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..errors import DataError
 
 ROW_VERSION = 2
-FORMATS = ("text", "jsonl", "json", "csv", "parquet", "tokens", "hub")
+FORMATS = ("text", "jsonl", "json", "csv", "parquet", "arrow", "tokens", "hub")
 _DOCUMENTS = ("file", "paragraph", "line")
 _PACKINGS = ("concatenate", "best_fit", "none")
 
@@ -43,11 +43,11 @@ class CorpusSpec:
     `open_corpus` and `TextStream` call it.
 
     Attributes:
-        path: A file, a glob, a list of them, a dataset's hub name, or "builtin:python-docs".
-        format: "text", "jsonl", "json", "csv", "parquet", "tokens" or "hub". By default each file's name decides.
+        path: A file, a glob, a folder, a URL, a dataset's hub name, "builtin:python-docs", or a list of them.
+        format: "text", "jsonl", "json", "csv", "parquet", "arrow", "tokens" or "hub". By default a file's name decides.
         encoding: That of text files without a byte-order mark. UTF-8 by default.
         subset: A hub dataset's configuration.
-        split: A hub dataset's split.
+        split: That of a hub dataset, or of a saved `DatasetDict`.
         text: The column of plain text, all of which is trained on.
         prompt: A column that the model is given but not trained on. It goes with `completion`.
         completion: The column that follows the prompt, and is trained on.

@@ -36,6 +36,8 @@ _VALIDATION = "validation"
 _DECIDING_SETTINGS = (
     *("encoding", "text", "prompt", "completion", "separator", "messages", "template", "tools", "input_ids", "labels"),
     *("documents", "parse_special_tokens", "validation"),
+    # Slices of one split, as in train[:10%], have the same files.
+    "split",
 )
 
 
@@ -145,4 +147,4 @@ def _all_entries(inputs: list[Input], spec: CorpusSpec, rules: RowRules, omissio
             is_empty = False
             yield entry
         if is_empty:
-            log.warning("%s has no text. If it should, make it again.", ", ".join(map(str, part.files)))
+            log.warning("%s has no text. If it should, make it again.", part.name)

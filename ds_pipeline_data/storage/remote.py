@@ -132,7 +132,7 @@ class RemoteStore:
         # One by one, since deleting several at once takes their names for patterns.
         for name in names:
             with contextlib.suppress(FileNotFoundError):
-                _with_retries(partial(self._fs.rm_file, self._full(name)), f"{self.location}/{name}", "deleted")
+                with_retries(partial(self._fs.rm_file, self._full(name)), f"{self.location}/{name}", "deleted")
 
     def sync(self, name: str = "") -> None:
         """An object is durable once its upload has returned."""
@@ -168,17 +168,18 @@ class RemoteStore:
         return bytes(self._reading(name, lambda: self._fs.cat_file(self._full(name), start=start, end=stop)))
 
     def _reading(self, name: str, work: Callable[[], T]) -> T:
-        return _with_retries(work, f"{self.location}/{name}", "read")
+        return with_retries(work, f"{self.location}/{name}", "read")
 
     def _writing(self, name: str, work: Callable[[], T]) -> T:
         url = f"{self.location}/{name}"
         try:
-            return _with_retries(work, url, "written")
+            return with_retries(work, url, "written")
         except FileNotFoundError as error:
             raise StorageError(f"{url} could not be written ({error}). Check that its bucket exists.") from None
 
 
-def _with_retries(work: Callable[[], T], url: str, verb: str) -> T:
+def with_retries(work: Callable[[], T], url: str, verb: str) -> T:
+    """Do a request, again after errors that may pass. Raises `FileNotFoundError` or `DataError`."""
     deadline = None
     attempt = 1
     while True:

@@ -12,7 +12,7 @@ import fsspec
 
 from ..errors import DataError
 from .locations import as_url, open_store
-from .remote import _with_retries
+from .remote import with_retries
 from .store import StorageError
 
 T = TypeVar("T")
@@ -238,7 +238,7 @@ def _request(url: str, work: Callable[[Any, str], T]) -> T:
                 raise _plain_web_error(error) from None
             raise
 
-    return _with_retries(attempt, url, "read")
+    return with_retries(attempt, url, "read")
 
 
 def _plain_web_error(error: BaseException) -> Exception:

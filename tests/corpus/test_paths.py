@@ -284,3 +284,18 @@ def test_a_setting_that_does_not_apply_is_refused_unless_a_run_began_with_it(tmp
     without = records_of(tmp_path / name, **{**setting, key: getattr(CorpusSpec, key)})
     if was_ignored:
         assert records_of(tmp_path / name, row_version=1, **setting) == without
+
+
+def test_slices_of_one_split_have_their_own_caches(tmp_path):
+    write(tmp_path / "set" / "train.jsonl", numbered(4))
+    for split, documents in (("train", 4), ("train[:1]", 1), ("train[1:]", 3)):
+        assert corpus(tmp_path, tmp_path / "set", format="hub", split=split).counts["documents"] == documents
+
+
+def test_arrow_can_be_named_and_an_empty_file_at_a_url_is_reported(tmp_path, server, caplog):
+    (tmp_path / "a.ipc").write_bytes(as_bytes(numbered(2), ".arrow"))
+    assert corpus(tmp_path, tmp_path / "a.ipc", format="arrow").counts["documents"] == 2
+    write(tmp_path / "a.jsonl", numbered(2))
+    write(tmp_path / "b.jsonl", [])
+    assert corpus(tmp_path, f"{server.url}/*.jsonl").counts["documents"] == 2
+    assert f"{server.url}/b.jsonl has no text" in caplog.text

@@ -4,12 +4,11 @@ import itertools
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import IO
 
 from .decoding import Line, open_text, read_lines, require_text
 from .passages import MARGIN, Excerpt, excerpt_of, may_cut
-from .record import Record
+from .record import DataFile, Record
 
 # Each chunk is assigned to validation by itself, and streams count chunks. So where the cuts fall decides stored rows.
 _CHUNK_CHARACTERS = 4096
@@ -18,7 +17,7 @@ _THROUGH_LAST_LINE_BREAK = re.compile(r"(?s).*\S\n(?=\S)")
 _THROUGH_LAST_WORD = re.compile(r"(?s).*\S(?= \S)")
 
 
-def read_text(path: Path, encoding: str | None, documents: str, column: str) -> Iterator[Record]:
+def read_text(path: DataFile, encoding: str | None, documents: str, column: str) -> Iterator[Record]:
     """Records with their text under `column`. `documents` says what one is: the "file", a "paragraph" or a "line"."""
     with open_text(path, encoding) as file:
         if documents == "file":
@@ -33,13 +32,13 @@ def _is_blank(line: Line) -> bool:
     return not line.text.strip()
 
 
-def _single_lines(lines: Iterable[Line], path: Path, column: str) -> Iterator[Record]:
+def _single_lines(lines: Iterable[Line], path: DataFile, column: str) -> Iterator[Record]:
     for line in lines:
         if not _is_blank(line):
             yield Record({column: line.text.rstrip("\n")}, f"{path}, line {line.number}")
 
 
-def _paragraphs(lines: Iterable[Line], path: Path, column: str) -> Iterator[Record]:
+def _paragraphs(lines: Iterable[Line], path: DataFile, column: str) -> Iterator[Record]:
     for is_blank, group in itertools.groupby(lines, _is_blank):
         if is_blank:
             continue
@@ -48,7 +47,7 @@ def _paragraphs(lines: Iterable[Line], path: Path, column: str) -> Iterator[Reco
         yield Record({column: text.rstrip("\n")}, f"{path}, line {paragraph[0].number}")
 
 
-def _chunks(file: IO[str], path: Path, column: str) -> Iterator[Record]:
+def _chunks(file: IO[str], path: DataFile, column: str) -> Iterator[Record]:
     """A whole file of any size as one document, in chunks that join up to it without the blank lines at its ends."""
     buffer = ""
     line = 1  # Where the buffer begins.
