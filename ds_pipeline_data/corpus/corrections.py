@@ -13,9 +13,9 @@ from ..log import log
 from .entries import windows
 from .examples import Example
 from .inputs import Input
+from .notices import is_first_rank
 from .omissions import Omissions
 from .row_rules import rules_for
-from .shapes import is_first_rank
 from .spec import ROW_VERSION, CorpusSpec
 
 if TYPE_CHECKING:

@@ -1,5 +1,6 @@
 """From a spec's paths to the files, or the hub dataset, that they stand for."""
 
+import logging
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from .formats.parquet_files import read_parquet
 from .formats.plain_text import read_text
 from .formats.record import Columns, DataFile, Record
 from .hub_datasets import data_files, load_hub_dataset, read_hub_dataset, rows_digest
+from .notices import say_once
 from .spec import FORMATS, CorpusSpec
 from .token_arrays import DTYPES, TokenArray
 from .token_files import CheckedTokenFile, TokenFile
@@ -39,8 +41,8 @@ _SETTINGS_FOR = {
     "dtype": "arrays of tokens that have no .idx file",
     **dict.fromkeys(_OF_RECORDS, "records, which token files don't have"),
 }
-# Runs that began on row version 1 may have these, which it ignored.
-_IGNORED_BY_FIRST_VERSION = ("encoding", "documents", "subset", "split", "prompt", "messages")
+# It took neither folders nor URLs.
+_IGNORED_BY_FIRST_RELEASE = ("encoding", "documents", "subset", "split", "prompt", "messages")
 
 
 @dataclass(frozen=True)
@@ -87,8 +89,7 @@ class Input:
 def find_inputs(spec: CorpusSpec) -> list[Input]:
     """A corpus's inputs in the order of its paths, with the files of each glob and folder sorted by name.
 
-    There is at least one, no file comes twice, and either all are token files or none is. Each of the spec's settings
-    applies to at least one.
+    There is at least one, no file comes twice, and either all are token files or none is.
     """
     # Credentials are refused before any other message can quote them.
     for given in (*spec.paths, *data_files(spec)):
@@ -102,20 +103,21 @@ def find_inputs(spec: CorpusSpec) -> list[Input]:
     formats = {part.format for part in inputs}
     if "tokens" in formats and len(formats) > 1:
         raise DataError(f"{spec.path} names both token files and text. Make each kind a source of its own.")
-    _refuse_idle_settings(spec, inputs)
+    _check_idle_settings(spec, inputs)
     return inputs
 
 
-def _refuse_idle_settings(spec: CorpusSpec, inputs: list[Input]) -> None:
+def _check_idle_settings(spec: CorpusSpec, inputs: list[Input]) -> None:
+    """Refuse a setting that no input has a use for; or only warn, where programs may rely on its being ignored."""
     used = {name for part in inputs for name in part.settings}
-    if spec.row_version == 1:
-        used.update(_IGNORED_BY_FIRST_VERSION)
+    has_folder = spec.format != "hub" and any(data_url(given) or Path(given).is_dir() for given in spec.paths)
     for name, users in _SETTINGS_FOR.items():
-        if name not in used and getattr(spec, name) != getattr(CorpusSpec, name):
-            raise DataError(
-                f"`{name}` is {getattr(spec, name)!r}, which doesn't apply to {spec.path}. It is for {users}. Leave it "
-                "out."
-            )
+        if name in used or getattr(spec, name) == getattr(CorpusSpec, name):
+            continue
+        problem = f"`{name}` is {getattr(spec, name)!r}, which doesn't apply to {spec.path}. It is for {users}."
+        if has_folder or name not in _IGNORED_BY_FIRST_RELEASE:
+            raise DataError(f"{problem} Leave it out.")
+        say_once(logging.WARNING, f"{problem} It is ignored.")
 
 
 def _inputs_at(given: str, spec: CorpusSpec) -> list[Input]:

@@ -15,11 +15,12 @@ from ..log import log
 from .cache import cache_folder
 from .corrections import needs_no_correction, tell_of_corrected_rows
 from .inputs import Input, find_inputs
+from .notices import is_first_rank
 from .omissions import long_example_error
 from .packing_plan import PlanCounts, PlanSettings, plan_once
 from .report import CorpusReport, nothing_left_error
 from .rows import PackedRows, TokenRow, TokenRows
-from .shapes import is_first_rank, recognised
+from .shapes import recognised
 from .spec import ROW_VERSION, CorpusSpec
 from .token_files import TokenFile
 from .tokenizing import TokenizedPart, is_tokenized, tokenize_once

@@ -1,13 +1,12 @@
 """Telling from a corpus's first record which of the common shapes its records have."""
 
-import functools
-import os
+import logging
 from dataclasses import replace
 
 from ..errors import DataError
-from ..log import log
 from .formats.record import Columns, Record
 from .inputs import Input, find_inputs
+from .notices import say_once
 from .spec import SHAPES, CorpusSpec
 
 
@@ -31,14 +30,9 @@ def recognised(spec: CorpusSpec, inputs: list[Input] | None = None) -> CorpusSpe
     named = replace(spec, shape=shape, **SHAPES[shape].settings)
     if shape == "input_ids" and "labels" in record.fields:
         named = replace(named, labels="labels")
-    if spec.shape is None and shape != "text" and is_first_rank():
-        _say_once(f"The records of {spec.path} are taken as {SHAPES[shape].in_words}.")
+    if spec.shape is None and shape != "text":
+        say_once(logging.INFO, f"The records of {spec.path} are taken as {SHAPES[shape].in_words}.")
     return named
-
-
-@functools.cache
-def _say_once(message: str) -> None:
-    log.info("%s", message)
 
 
 def unused_columns(spec: CorpusSpec, part: Input) -> list[str]:
@@ -46,11 +40,6 @@ def unused_columns(spec: CorpusSpec, part: Input) -> list[str]:
     record = _first_with(part, spec.columns)
     used = (*spec.columns, *spec.optional_columns)
     return [] if record is None else [name for name in record.fields if name not in used]
-
-
-def is_first_rank() -> bool:
-    """Every rank opens the corpus, perhaps before the ranks have met, and one of them is enough to speak of it."""
-    return os.environ.get("RANK", "0") == "0"
 
 
 def _fits(shape: str, record: Record) -> bool:

@@ -12,6 +12,8 @@ _SECRET_KEY = re.compile(r"(.*_)?(api_key|access_key|secret_key|secret|password|
 # A shorter value would be found by chance in other text.
 _SHORTEST_SECRET = 8
 _URL_PASSWORD = re.compile(r"(://[^\s:/@]*:)\S+@")
+# A token in the place of a user's name, as in https://token@host. Other schemes put a container there.
+_URL_TOKEN = re.compile(r"(https?://)[^\s:/@]+@")
 _URL_QUERY = re.compile(r"(://[^\s?]+\?)[^\s=]+=\S+")
 
 
@@ -29,6 +31,7 @@ def settings_without_credentials(value: Any, key: object = None) -> Any:
 def without_credentials(text: str) -> str:
     """Hide the passwords and queries of URLs, and put a reference in the place of each secret of the environment."""
     text = _URL_PASSWORD.sub(rf"\1{_HIDDEN}@", text)
+    text = _URL_TOKEN.sub(rf"\1{_HIDDEN}@", text)
     text = _URL_QUERY.sub(rf"\1{_HIDDEN}", text)
     variables = {
         value: name

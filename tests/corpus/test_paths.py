@@ -4,6 +4,7 @@ import itertools
 import logging
 import os
 import random
+import re
 
 import datasets
 import fsspec
@@ -274,16 +275,28 @@ def test_a_revision_is_the_one_that_is_asked_of_the_hub(tmp_path, monkeypatch):
         ("set", {"revision": "main", "format": "hub"}, False),
     ],
 )
-def test_a_setting_that_does_not_apply_is_refused_unless_a_run_began_with_it(tmp_path, name, setting, was_ignored):
+def test_a_setting_that_does_not_apply_is_refused_or_warned_of(tmp_path, caplog, name, setting, was_ignored):
     for path in ("a.jsonl", "a.parquet", "set/train.jsonl"):
         write(tmp_path / path, numbered(1))
     megatron_files(tmp_path / "a", [[1, 2]], [0, 1])
     key = next(iter(setting))
-    with pytest.raises(dpd.DataError, match=f"`{key}` is .*doesn't apply to .*{name}.*Leave it out"):
-        records_of(tmp_path / name, **setting)
     without = records_of(tmp_path / name, **{**setting, key: getattr(CorpusSpec, key)})
     if was_ignored:
-        assert records_of(tmp_path / name, row_version=1, **setting) == without
+        assert records_of(tmp_path / name, **setting) == without
+        assert re.search(f"`{key}` is .*doesn't apply to .*{name}.*It is ignored", caplog.text)
+    else:
+        with pytest.raises(dpd.DataError, match=f"`{key}` is .*doesn't apply to .*{name}.*Leave it out"):
+            records_of(tmp_path / name, **setting)
+
+
+@pytest.mark.parametrize(("documents", "kept"), [("line", 3), ("paragraph", 2)])
+def test_a_line_of_a_text_file_that_is_no_text_can_be_skipped(tmp_path, documents, kept):
+    (tmp_path / "a.txt").write_bytes(b"one\n\ntwo\nthr\xe9e\n\nfour\n")
+    for version in (1, 2):
+        with pytest.raises(dpd.DataError, match="line 4: the byte 0xe9"):
+            corpus(tmp_path, tmp_path / "a.txt", documents=documents, row_version=version)
+    opened = corpus(tmp_path, tmp_path / "a.txt", documents=documents, on_bad="skip")
+    assert (opened.counts["documents"], opened.report.bad.count) == (kept, 1)
 
 
 def test_slices_of_one_split_have_their_own_caches(tmp_path):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ...errors import DataError
-from .decoding import MAX_RECORD_CHARACTERS, Line, open_text, read_lines_with_faults
+from .decoding import MAX_RECORD_CHARACTERS, Line, open_text, read_lines
 from .record import Columns, DataFile, Record
 
 _DELIMITERS = ",\t;|"
@@ -32,7 +32,7 @@ def read_csv(path: DataFile, encoding: str | None, columns: Columns) -> Iterator
     # The limit is the whole process's, so it is never lowered.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     with open_text(path, encoding) as file:
-        lines = read_lines_with_faults(file)
+        lines = read_lines(file)
         header = _find_header(lines, path, columns)
         # Of the lines that the parser has taken for the current row.
         faults: list[Line] = []

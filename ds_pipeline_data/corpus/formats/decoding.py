@@ -83,15 +83,7 @@ def require_within_limit(characters: int, path: DataFile, line: int) -> None:
         raise DataError(f"{path}, line {line}: {_too_long()}") from None
 
 
-def read_lines(file: IO[str], path: DataFile) -> Iterator[Line]:
-    """The lines of a file from `open_text`, each checked to be text and within the limit."""
-    for line in read_lines_with_faults(file):
-        if line.fault is not None:
-            raise DataError(f"{path}, line {line.number}: {line.fault}")
-        yield line
-
-
-def read_lines_with_faults(file: IO[str]) -> Iterator[Line]:
+def read_lines(file: IO[str]) -> Iterator[Line]:
     """The lines of a file from `open_text`, also those that aren't text. One that is too long comes empty."""
     texts = iter(lambda: file.readline(MAX_RECORD_CHARACTERS + 1), "")
     for number, text in enumerate(texts, 1):

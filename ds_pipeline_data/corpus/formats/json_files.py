@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from ...errors import DataError
-from .decoding import open_text, read_lines_with_faults, require_text, require_within_limit
+from .decoding import open_text, read_lines, require_text, require_within_limit
 from .record import Columns, DataFile, Record
 
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
@@ -22,7 +22,7 @@ _TOO_DEEP = f"this record is nested more than {_DEEPEST_NESTING} levels deep. Me
 def read_json_lines(path: DataFile, encoding: str | None, columns: Columns) -> Iterator[Record]:
     """The records of a file with one object on each line. Blank lines are passed over."""
     with open_text(path, encoding) as file:
-        for line in read_lines_with_faults(file):
+        for line in read_lines(file):
             location = f"{path}, line {line.number}"
             if line.fault is not None:
                 yield Record({}, location, error=line.fault)

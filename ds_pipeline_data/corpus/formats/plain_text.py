@@ -23,28 +23,33 @@ def read_text(path: DataFile, encoding: str | None, documents: str, column: str)
         if documents == "file":
             yield from _with_passages(_chunks(file, path, column), column)
         elif documents == "line":
-            yield from _single_lines(read_lines(file, path), path, column)
+            yield from _single_lines(read_lines(file), path, column)
         else:
-            yield from _paragraphs(read_lines(file, path), path, column)
+            yield from _paragraphs(read_lines(file), path, column)
 
 
 def _is_blank(line: Line) -> bool:
-    return not line.text.strip()
+    return line.fault is None and not line.text.strip()
 
 
 def _single_lines(lines: Iterable[Line], path: DataFile, column: str) -> Iterator[Record]:
     for line in lines:
         if not _is_blank(line):
-            yield Record({column: line.text.rstrip("\n")}, f"{path}, line {line.number}")
+            yield _document([line], path, column)
 
 
 def _paragraphs(lines: Iterable[Line], path: DataFile, column: str) -> Iterator[Record]:
     for is_blank, group in itertools.groupby(lines, _is_blank):
-        if is_blank:
-            continue
-        paragraph = list(group)
-        text = "".join(line.text for line in paragraph)
-        yield Record({column: text.rstrip("\n")}, f"{path}, line {paragraph[0].number}")
+        if not is_blank:
+            yield _document(list(group), path, column)
+
+
+def _document(lines: list[Line], path: DataFile, column: str) -> Record:
+    for line in lines:
+        if line.fault is not None:
+            return Record({}, f"{path}, line {line.number}", error=line.fault)
+    text = "".join(line.text for line in lines)
+    return Record({column: text.rstrip("\n")}, f"{path}, line {lines[0].number}")
 
 
 def _chunks(file: IO[str], path: DataFile, column: str) -> Iterator[Record]:
