@@ -6,6 +6,7 @@ import contextlib
 import os
 import shutil
 import tempfile
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,6 +20,7 @@ from ..errors import DataError
 from ..storage.locations import open_store
 from ..storage.store import Sink, StorageError, Store
 from .attention import with_attention
+from .generation import base_generation_settings, write_generation_settings
 from .layer_plans import TIED_LAYER_KEY
 from .layers import name_in_model
 from .skeleton import weightless
@@ -33,6 +35,8 @@ def export_model(
     config: PreTrainedConfig,
     folder: str | os.PathLike[str],
     tokenizer: PreTrainedTokenizerBase | None = None,
+    *,
+    stop_tokens: Sequence[int] = (),
 ) -> None:
     """Write a checkpoint of a `pipeline_module` as a folder that transformers' `from_pretrained` loads.
 
@@ -40,11 +44,15 @@ def export_model(
     and stay memory-mapped until they are written. The folder appears whole or not at all; where folders can't be
     renamed, its config.json comes last, so that a part of it never loads.
 
+    Its generation_config.json is that of the model which `config` was loaded from, if any. Generation stops where
+    that did, at the tokenizer's end token, and at `stop_tokens`.
+
     Args:
         checkpoint: As from `ds_pipeline_data.find_checkpoint`.
         config: The transformers config of the model that was trained.
         folder: Where to write: a path or an fsspec URL. It must be new or empty.
-        tokenizer: One to save beside the model.
+        tokenizer: One to save beside the model, with its added tokens and its chat template.
+        stop_tokens: The ids of further tokens at which training taught the model to stop, such as a turn's end.
 
     Raises:
         DataError: If the folder isn't empty or can't be written; or if the checkpoint is damaged, has weights that
@@ -64,11 +72,15 @@ def export_model(
     with torch.device("cpu"):
         model = _whole_model(checkpoint, config)
     _require_finite(model, checkpoint)
+    base_settings = base_generation_settings(config.name_or_path)
+    if tokenizer is not None and tokenizer.eos_token_id is not None:
+        stop_tokens = [tokenizer.eos_token_id, *stop_tokens]
     try:
         with _scratch_folder(target) as scratch:
             # Only its owner may read `scratch` itself. A folder inside it gets the usual permissions.
             staging = Path(scratch, "model")
             model.save_pretrained(staging, max_shard_size="5GB")
+            write_generation_settings(staging, base_settings, stop_tokens)
             if tokenizer is not None:
                 tokenizer.save_pretrained(staging)
             if not _renamed(staging, target):
@@ -143,6 +155,12 @@ def _whole_model(checkpoint: Checkpoint, config: PreTrainedConfig) -> PreTrained
         layer_index, name_in_layer = indexed_name.split(".", 1)
         weights[name_in_model(plans[int(layer_index)].names, name_in_layer)] = tensor
     model = weightless(config)
+    for name, expected in model.state_dict().items():
+        if name in weights and weights[name].shape != expected.shape:
+            raise DataError(
+                f"{checkpoint.path} has {name} as {list(weights[name].shape)}, and the config asks for "
+                f"{list(expected.shape)}. Export it with the config of the model that it holds, added tokens included."
+            )
     model.load_state_dict(weights, strict=False, assign=True)
     model.tie_weights()
     missing = [name for name, parameter in model.named_parameters() if parameter.is_meta]

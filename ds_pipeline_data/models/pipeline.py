@@ -33,6 +33,7 @@ def pipeline_module(
     dtype: torch.dtype = torch.float32,
     partition: str = "parameters",
     activation_checkpointing: bool = False,
+    resize_embeddings: bool = False,
 ) -> PipelineModule:
     """Build this rank's part of a split model, as the `PipelineModule` to give to `deepspeed.initialize`.
 
@@ -48,6 +49,8 @@ def pipeline_module(
         dtype: That of the parameters.
         partition: What to even out among the stages: "parameters", or decoder "layers".
         activation_checkpointing: Whether to recompute each decoder layer in the backward pass, to save memory.
+        resize_embeddings: Whether the config's `vocab_size` may be above that of `weights`, as after adding tokens.
+            Each new row of the embedding and the head starts as the mean of the old ones, on any layout.
 
     Raises:
         DataError: On every rank, if there are too many stages; or if any rank's weights can't be downloaded, are
@@ -61,7 +64,7 @@ def pipeline_module(
         >>> config = model_config(None, {"model_type": "gpt2", "n_layer": 2, "n_embd": 48})
         >>> module = pipeline_module(split_model(config), stages=2, seed=1)
     """
-    builder = _StageBuilder(model, weights, seed, dtype)
+    builder = _StageBuilder(model, weights, seed, dtype, resize_embeddings)
     module = upstream.pipeline_module_with_costs(
         layer_costs(model, stages, partition),
         builder.run,
@@ -84,10 +87,13 @@ class _StageBuilder:
     that comes next, which would time out and could give no cause.
     """
 
-    def __init__(self, model: SplitModel, weights: str | None, seed: int, dtype: torch.dtype) -> None:
+    def __init__(
+        self, model: SplitModel, weights: str | None, seed: int, dtype: torch.dtype, resize_embeddings: bool
+    ) -> None:
         self._model = model
         self._weights = weights
         self._dtype = dtype
+        self._resize_embeddings = resize_embeddings
         # With `weights`, `run` replaces it.
         self._fill = fresh_weights(model.skeleton, seed, dtype)
 
@@ -107,7 +113,9 @@ class _StageBuilder:
         if skeleton.tied and skeleton.head_name in modules:
             modules.append(skeleton.embedding_name)
         files = WeightFiles(weights)
-        self._fill = pretrained_weights(skeleton, files, self._dtype, modules)
+        self._fill = pretrained_weights(
+            skeleton, files, self._dtype, modules, resize_embeddings=self._resize_embeddings
+        )
         return files.revision
 
 

@@ -69,18 +69,23 @@ class WeightFiles:
 
     def _fetch(self, file_name: str) -> Path | None:
         """None if the model has no such file."""
-        if self._is_folder:
-            path = Path(self.name, file_name)
-            return path if path.is_file() else None
-        # Not through transformers, which turns every cause into the same `OSError`.
-        from huggingface_hub import errors, hf_hub_download
+        return fetch_file(self.name, file_name, self.revision)
 
-        try:
-            return Path(hf_hub_download(self.name, file_name, revision=self.revision))
-        except errors.RemoteEntryNotFoundError:
-            return None
-        except Exception as error:
-            raise _download_error(self.name, file_name, error) from None
+
+def fetch_file(name: str, file_name: str, revision: str | None = None) -> Path | None:
+    """One file of a folder or a hub name; None if there is none. Any other failure is a `DataError` with its cause."""
+    if Path(name).is_dir():
+        path = Path(name, file_name)
+        return path if path.is_file() else None
+    # Not through transformers, which turns every cause into the same `OSError`.
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, file_name, revision=revision))
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except Exception as error:
+        raise _download_error(name, file_name, error) from None
 
 
 def _download_error(name: str, file_name: str, error: Exception) -> DataError:

@@ -14,6 +14,7 @@ from .. import upstream
 from ..errors import DataError
 from ..order.keys import key
 from .layers import FillWeights
+from .resizing import with_mean_rows
 from .skeleton import Skeleton
 from .weight_files import WeightFiles, stored_shapes
 
@@ -56,11 +57,17 @@ class _StoredTensor(NamedTuple):
 
 
 def pretrained_weights(
-    skeleton: Skeleton, files: WeightFiles | str, dtype: torch.dtype, modules: Collection[str] | None = None
+    skeleton: Skeleton,
+    files: WeightFiles | str,
+    dtype: torch.dtype,
+    modules: Collection[str] | None = None,
+    *,
+    resize_embeddings: bool = False,
 ) -> FillWeights:
     """The weights of a hub name or a folder, each read only when its module is filled.
 
     All are checked here to be listed. Those of `modules`, by default of all, are downloaded and their shapes checked.
+    With `resize_embeddings`, the embedding and the head may be stored with too few rows, and get the rest as new ones.
     """
     if isinstance(files, str):
         files = WeightFiles(files)
@@ -73,11 +80,14 @@ def pretrained_weights(
         raise DataError(
             f"{files.name} lacks the weights {missing[:4]}. Use a causal language model, with its own config."
         )
-    paths = _fetch_checked(files, {name: stored[name] for name in wanted}, expected)
     head_name = f"{skeleton.head_name}.weight"
+    may_grow = []
+    if resize_embeddings:
+        may_grow = [f"{skeleton.embedding_name}.weight", head_name, f"{skeleton.head_name}.bias"]
+    paths = _fetch_checked(files, {name: stored[name] for name in wanted}, expected, may_grow)
     # Only the head's stage compares, so that no other needs the second copy's file.
     if second_copy is not None and head_name in wanted:
-        paths |= _fetch_checked(files, {head_name: second_copy}, expected)
+        paths |= _fetch_checked(files, {head_name: second_copy}, expected, may_grow)
         # One row is enough to tell weights that were trained apart.
         if not torch.equal(_first_row(paths, stored[head_name]), _first_row(paths, second_copy)):
             raise DataError(
@@ -91,7 +101,10 @@ def pretrained_weights(
         wanted_dtype = dtype if is_parameter else expected[tensor_name].dtype
         location = stored[tensor_name]
         with torch.device("cpu"), safe_open(paths[location.file_name], "pt") as file:
-            return file.get_tensor(location.name).to(wanted_dtype, copy=True)
+            tensor = file.get_tensor(location.name)
+            if tensor.shape != expected[tensor_name].shape:
+                return with_mean_rows(tensor, len(expected[tensor_name]), wanted_dtype)
+            return tensor.to(wanted_dtype, copy=True)
 
     return partial(assign_weights, tensor_for=read)
 
@@ -116,7 +129,10 @@ def _share_tied_weight(skeleton: Skeleton, stored: dict[str, _StoredTensor]) -> 
 
 
 def _fetch_checked(
-    files: WeightFiles, wanted: Mapping[str, _StoredTensor], expected: Mapping[str, torch.Tensor]
+    files: WeightFiles,
+    wanted: Mapping[str, _StoredTensor],
+    expected: Mapping[str, torch.Tensor],
+    may_grow: Collection[str],
 ) -> dict[str, Path]:
     """The paths of the files that hold the `wanted` tensors, each of which is checked to fit the model."""
     paths = {}
@@ -129,11 +145,16 @@ def _fetch_checked(
         if shape is None:
             raise DataError(f"{paths[file_name]} lacks {stored_name}, though the index lists it. Save the model again.")
         expected_shape = list(expected[tensor_name].shape)
-        if needs_converting or shape != expected_shape:
+        lacks_rows = shape[1:] == expected_shape[1:] and shape[:1] < expected_shape[:1]
+        fits = shape == expected_shape or (lacks_rows and tensor_name in may_grow)
+        if needs_converting or not fits:
+            resizing = (
+                "pass resize_embeddings=True for a larger vocabulary; or, " if lacks_rows and not may_grow else ""
+            )
             raise DataError(
                 f"{files.name} stores {stored_name} as {shape}, which can't be read straight into {tensor_name}, of "
-                f"{expected_shape}. Leave the sizes in model.config as they are; or, if transformers converts "
-                "this family's weights, save them once with save_pretrained(save_original_format=False)."
+                f"{expected_shape}. Leave the sizes in model.config as they are; or, {resizing}if transformers "
+                "converts this family's weights, save them once with save_pretrained(save_original_format=False)."
             )
     return paths
 
