@@ -23,7 +23,7 @@ from ..train.engine import engine_settings
 from ..train.job import Job
 from ..train.validation import check_drivers
 from .output import Report, plain, table
-from .prepare import summarise_corpora
+from .prepare import job_to_launch, summarise_corpora
 
 
 @dataclass
@@ -36,18 +36,22 @@ class _BatchPart:
     value: str
 
 
-def check(target: str, overrides: Sequence[str], steps: int) -> Report:
-    """Check a YAML file with its overrides, or a `module:function` with options of `wrap`, over `steps` steps."""
+def check(target: str, overrides: Sequence[str], steps: int, read_all: bool = False) -> Report:
+    """Check a YAML file with its overrides, or a `module:function` with options of `wrap`, over `steps` steps.
+
+    With `read_all`, a config's streams are counted to their ends.
+    """
     if ":" in target and as_url(target) is None and not os.path.exists(target):
         return _check_loader(target, overrides, steps)
-    return _check_config(Job(load_config(target, overrides)), steps)
+    config = load_config(target, overrides)
+    check_drivers(config)
+    return _check_config(job_to_launch(config), steps, read_all)
 
 
-def _check_config(job: Job, steps: int) -> Report:
+def _check_config(job: Job, steps: int, read_all: bool) -> Report:
     """Try all of a run that needs no engine: DeepSpeed's settings, the split into stages, the data and a resume."""
     config = job.config
-    # These are called only for the errors that they raise.
-    check_drivers(config)
+    # This is called only for the errors that it raises.
     engine_settings(job, micro_batches=1)
     notes = []
     try:
@@ -60,7 +64,7 @@ def _check_config(job: Job, steps: int) -> Report:
         notes.append(plain(f"{config.model.attention} wasn't loaded, since this host has no accelerator.\n"))
     layer_costs(model, config.model.stages, config.model.partition)
 
-    corpora = summarise_corpora(job)
+    corpora = summarise_corpora(job, read_all, with_examples=True)
     options = {
         "micro_batch_size": config.train.micro_batch_size,
         "micro_batches": config.train.global_batch_size // config.train.micro_batch_size,

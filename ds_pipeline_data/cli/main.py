@@ -12,6 +12,7 @@ from .. import __version__
 from ..errors import DataError
 from ..train.config import report_error
 from ..train.credentials import without_credentials
+from ..train.repeated_messages import corpus_messages_once
 from .check import check
 from .output import Report
 from .prepare import prepare
@@ -30,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parsed = _parse(arguments)
     try:
         # Other libraries print too, and the standard output is the report's alone.
-        with contextlib.redirect_stdout(sys.stderr):
+        with contextlib.redirect_stdout(sys.stderr), corpus_messages_once():
             report: Report = parsed.run(parsed)
     except DataError as error:
         exit_code = report_error(error)
@@ -78,11 +79,11 @@ def _build_parser() -> argparse.ArgumentParser:
     command = add_command("check", "validate a config, show a batch, and prove a resume")
     _add_config_arguments(command, "a YAML file, or module:function")
     command.add_argument("--steps", type=_positive_int, default=4, help="steps to resume within (default 4)")
-    command.set_defaults(run=lambda parsed: check(parsed.config, parsed.overrides, parsed.steps))
+    command.set_defaults(run=lambda parsed: check(parsed.config, parsed.overrides, parsed.steps, parsed.read_all))
 
     command = add_command("prepare", "tokenize and pack a config's data into the cache")
     _add_config_arguments(command, "a YAML file")
-    command.set_defaults(run=lambda parsed: prepare(parsed.config, parsed.overrides))
+    command.set_defaults(run=lambda parsed: prepare(parsed.config, parsed.overrides, parsed.read_all))
 
     command = add_command("show", "print the rows that a step trained on")
     _add_run_argument(command)
@@ -106,6 +107,7 @@ def _build_parser() -> argparse.ArgumentParser:
 def _add_config_arguments(command: argparse.ArgumentParser, description: str) -> None:
     command.add_argument("config", metavar="CONFIG", help=description)
     command.add_argument("overrides", nargs="*", metavar="key=value")
+    command.add_argument("--read-all", action="store_true", help="count all of each stream, not only its beginning")
 
 
 def _add_run_argument(command: argparse.ArgumentParser) -> None:

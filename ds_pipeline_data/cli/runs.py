@@ -3,51 +3,39 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from rich.console import RenderableType
-from rich.text import Text
 
 import ds_pipeline_data as dpd
 
-from ..corpus.rows import TokenRow
 from ..models import export_model
 from ..state.codec import decode_state
-from ..state.lookup import dataset_lengths, position_in_words
+from ..state.lookup import dataset_lengths, original_part, position_in_words
 from ..train.job import Job
 from ..train.metrics import StepMetrics
 from ..train.run_folder import RunFolder
+from ..train.stop_tokens import ends_of_turn
 from .output import Report, curve, plain, table
+from .passages import LEGEND, RowText
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerFast
-
-_SHOWN_CHARACTERS = 400
 _SHOWN_EVALUATIONS = 8
 
 
 # show
 
 
-class _Passage(NamedTuple):
-    """Consecutive text of a row that is either all trained on, or not at all."""
-
-    text: str
-    is_trained_on: bool
-
-
 def show(run: str, step: int, full: bool) -> Report:
     """The rows of any step, past or future, as text. Unless `full`, long rows are shortened in the display."""
     folder = RunFolder(run)
-    job = Job(folder.config())
+    job = folder.job(step)
     state = folder.data_state()
     if state is None or len(job.corpora) < len(job.config.data.sources):
         raise dpd.DataError(f"{run} streams its data, so a step's rows can't be computed. That needs streaming: false.")
     # Without a mixture, the state doesn't name its one source.
     default_name = next(iter(job.corpora))
-    _require_same_data(job, state, default_name)
+    _require_same_data(job, state, step, default_name)
 
     rows = []
     display: list[RenderableType] = []
@@ -55,29 +43,23 @@ def show(run: str, step: int, full: bool) -> Report:
         name = sample.source or default_name
         if name not in job.corpora:
             raise dpd.DataError(f"step {step} drew from the source {name!r}, which the run's config no longer has.")
-        passages = _decode(job.corpora[name].train[sample.row], job.tokenizer)
-        rows.append(
-            {
-                "source": name,
-                "row": sample.row,
-                "position": sample.position,
-                "text": "".join(passage.text for passage in passages),
-                "trained_on": "".join(passage.text for passage in passages if passage.is_trained_on),
-            }
-        )
+        text = RowText(job.corpora[name].train[sample.row], job.tokenizer)
+        rows.append({"source": name, "row": sample.row, "position": sample.position, **text.facts()})
         display.append(plain(f"\n{name}, row {sample.row}", "bold"))
-        display.append(_styled(passages, full))
+        display.append(text.marked(full))
 
     loss = _recorded_loss(folder, step)
     outcome = "no loss recorded" if loss is None else f"loss {loss:.4f}"
-    heading = plain(f"Step {step}: {len(rows)} rows, {outcome}. Dim text is not trained on.")
+    heading = plain(f"Step {step}: {len(rows)} rows, {outcome}. {LEGEND}")
     return Report({"step": step, "loss": loss, "rows": rows}, [heading, *display])
 
 
-def _require_same_data(job: Job, state: dict[str, Any], default_name: str) -> None:
-    """Raise if a corpus has another number of rows than the run saw, since row numbers would then mean other text."""
-    for part, length in dataset_lengths(decode_state(state).source).items():
-        name = part or default_name
+def _require_same_data(job: Job, state: dict[str, Any], step: int, default_name: str) -> None:
+    """Raise if a corpus has another number of rows than at `step`, since row numbers would then mean other text."""
+    decoded = decode_state(state)
+    earlier = [entry.source for entry in decoded.run.history if entry.step < step]
+    for part, length in dataset_lengths(earlier[-1] if earlier else decoded.source).items():
+        name = part or original_part(decoded.source) or default_name
         if name not in job.corpora:
             continue
         rows = job.corpora[name].counts["rows"]
@@ -86,39 +68,6 @@ def _require_same_data(job: Job, state: dict[str, Any], default_name: str) -> No
                 f"the run had {length:,} rows of {name}, and its files now give {rows:,}. Put back the files "
                 "that it trained on."
             )
-
-
-def _decode(row: TokenRow, tokenizer: PreTrainedTokenizerFast) -> list[_Passage]:
-    """A row's text without its padding, cut wherever training on it starts or stops."""
-    tokens = row["input_ids"].tolist()
-    positions = row["position_ids"].tolist()
-    labels = row["labels"].tolist()
-    # Padding is told by its position of 0, since its token may be a real one.
-    length = len(tokens)
-    while length > 1 and positions[length - 1] == 0:
-        length -= 1
-
-    def is_trained_on(index: int) -> bool:
-        # A document's first token is never a target, and goes with the token after it.
-        if positions[index] == 0 and index + 1 < length:
-            index += 1
-        return bool(labels[index] >= 0)
-
-    passages = []
-    for trained_on, indices in itertools.groupby(range(length), is_trained_on):
-        text = tokenizer.decode([tokens[index] for index in indices])
-        passages.append(_Passage(text, trained_on))
-    return passages
-
-
-def _styled(passages: list[_Passage], full: bool) -> Text:
-    text = Text()
-    for passage in passages:
-        style = "" if passage.is_trained_on else "dim"
-        text.append(plain(passage.text, style))
-    if full or len(text) <= _SHOWN_CHARACTERS:
-        return text
-    return text[:_SHOWN_CHARACTERS] + " [...]"
 
 
 def _recorded_loss(folder: RunFolder, step: int) -> float | None:
@@ -279,7 +228,7 @@ def _rounded(value: float | None) -> str | float | None:
 def export(run: str, destination: str, tag: str | None) -> Report:
     """Write the run's model and tokenizer for `from_pretrained`, from the checkpoint `tag` or else the latest."""
     folder = RunFolder(run)
-    job = Job(folder.config())
+    job = folder.job()
     checkpoint = dpd.find_checkpoint(folder.checkpoints, tag)
     if checkpoint is None:
         raise dpd.DataError(f"{run} has no checkpoint yet. Export once it has saved one.")
@@ -289,6 +238,11 @@ def export(run: str, destination: str, tag: str | None) -> Report:
             f"{run} diverged, and no sound step followed {checkpoint.tag}, its latest checkpoint. To export that all "
             f"the same, pass --tag {checkpoint.tag}."
         )
-    export_model(checkpoint, job.model_config, destination, job.tokenizer)
+    stop_tokens = folder.stop_tokens()
+    if stop_tokens is None:
+        # The first release recorded none, and had conversations only where the config names their column.
+        has_conversations = any(spec.messages is not None for spec in job.config.data.sources.values())
+        stop_tokens = ends_of_turn(job.tokenizer) if has_conversations else []
+    export_model(checkpoint, job.model_config, destination, job.tokenizer, stop_tokens=stop_tokens)
     facts = {"checkpoint": checkpoint.tag, "step": checkpoint.step, "folder": destination}
     return Report(facts, [plain(f"Exported {checkpoint.tag} to {destination}.")])

@@ -99,6 +99,7 @@ def build_engine(job: Job, settings: dict[str, Any]) -> PipelineEngine:
         dtype=_parameter_dtype(settings),
         partition=config.model.partition,
         activation_checkpointing=config.model.activation_checkpointing,
+        resize_embeddings=True,
     )
     groups = parameter_groups(module)
     # Given None, DeepSpeed builds the optimizer or the scheduler that its own settings name.

@@ -15,9 +15,12 @@ from ..corpus import Corpus, CorpusSpec, TextStream, load_tokenizer, open_corpus
 from ..corpus.rows import PADDING, TokenRow, documents_per_row
 from ..corpus.shapes import recognised
 from ..corpus.spec import ROW_VERSION
+from ..corpus.template_files import ChatTemplate
 from ..models import SplitModel, model_config, split_model
 from ..models.attention import is_flash
+from .record_kinds import RecordKind, record_kind
 from .schema import Config
+from .stop_tokens import ends_of_turn
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerFast
@@ -26,24 +29,44 @@ if TYPE_CHECKING:
 class Job:
     """A config's tokenizer, model and data, so that the training run and the commands see the very same ones.
 
-    It needs no ranks. The config is all of its state: each property is derived from it when first asked for, and then
-    kept, so a command pays only for what it uses. Any of them may raise `DataError`.
+    It needs no ranks. Each property is derived from the arguments when first asked for, and then kept, so a command
+    pays only for what it uses. Any of them may raise `DataError`.
+
+    Args:
+        config: The settings.
+        chat_template: What `data.chat_template` held when a run read it, if it isn't to be read again.
+        cached_weights: As from `RunFolder.cached_weights`.
     """
 
-    def __init__(self, config: Config) -> None:
+    def __init__(
+        self,
+        config: Config,
+        *,
+        chat_template: ChatTemplate | None = None,
+        cached_weights: Mapping[str, float] | None = None,
+    ) -> None:
         self.config = config
+        self._cached_weights = cached_weights or {}
+        self._chat_template = config.data.chat_template if chat_template is None else chat_template
 
     # The model
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerFast:
-        name = self.config.data.tokenizer or self.config.model.name
+        data = self.config.data
+        name = data.tokenizer or self.config.model.name
         assert name is not None, "a config with neither is refused when it is loaded"
-        return load_tokenizer(name, self.config.data.chat_template)
+        return load_tokenizer(
+            name,
+            self._chat_template,
+            added_tokens=data.added_tokens,
+            added_special_tokens=data.added_special_tokens,
+            end_token=data.end_token,
+        )
 
     @cached_property
     def model_config(self) -> PreTrainedConfig:
-        """The transformers config, checked to have room for the tokenizer's tokens and for a row's positions."""
+        """The transformers config, with room for the tokenizer's tokens, and checked to have a row's positions."""
         model = self.config.model
         tokenizer = self.tokenizer
         settings = {}
@@ -56,11 +79,7 @@ class Job:
         config = model_config(model.name, settings)
 
         text_config = config.get_text_config()
-        if len(tokenizer) > text_config.vocab_size:
-            raise dpd.DataError(
-                f"data.tokenizer has {len(tokenizer):,} tokens, and the model only {text_config.vocab_size:,}. Use the "
-                "model's own."
-            )
+        text_config.vocab_size = self._vocabulary_size(text_config.vocab_size)
         length = self.config.data.sequence_length
         positions = getattr(text_config, "max_position_embeddings", None)
         if positions and length > positions:
@@ -68,6 +87,25 @@ class Job:
                 f"data.sequence_length is {length}, and the model has {positions} positions. Use at most that."
             )
         return config
+
+    def _vocabulary_size(self, rows: int) -> int:
+        """The model's `rows`, or more if the added tokens need them. Other tokens without a row are refused."""
+        tokenizer = self.tokenizer
+        data = self.config.data
+        added = tokenizer.convert_tokens_to_ids([*data.added_tokens, *data.added_special_tokens])
+        without_row = {token for token in added if token >= rows}
+        needed = max(len(tokenizer), max(added, default=0) + 1)
+        if len(tokenizer) - len(without_row) > rows:
+            raise dpd.DataError(
+                f"data.tokenizer has {len(tokenizer):,} tokens, and the model only {rows:,}. Use the model's own; or, "
+                f"if it is that with tokens added, set model.config.vocab_size={needed}."
+            )
+        if without_row and "vocab_size" in self.config.model.config:
+            raise dpd.DataError(
+                f"model.config.vocab_size is {rows}, and with its added tokens the tokenizer needs {needed}. Set it to "
+                "that or more, or leave it out."
+            )
+        return max(rows, needed)
 
     @cached_property
     def model(self) -> SplitModel:
@@ -100,12 +138,28 @@ class Job:
     @cached_property
     def source_specs(self) -> dict[str, CorpusSpec]:
         """`data.sources`, with their row versions chosen and the columns of their records recognised."""
-        return {name: _settled(spec) for name, spec in self.config.data.sources.items()}
+        specs = {}
+        for name, spec in self.config.data.sources.items():
+            # The cache's key is all that this copy's weight decides. The mixture takes the config's.
+            specs[name] = _settled(replace(spec, weight=self._cached_weights.get(name, spec.weight)))
+        return specs
 
     @cached_property
     def evaluation_specs(self) -> dict[str, CorpusSpec]:
         """The same for `eval.sets`."""
         return {name: _settled(spec) for name, spec in self.config.eval.sets.items()}
+
+    def record_kind(self, spec: CorpusSpec) -> RecordKind:
+        """What the records of one of those specs are taken as."""
+        return record_kind(spec, self.tokenizer)
+
+    def stop_tokens(self) -> list[int]:
+        """The tokens that end a turn in the conversations that are trained on, if there are any."""
+        sources = self.config.data.sources
+        trained = [spec for name, spec in self.source_specs.items() if sources[name].weight]
+        if any(self.record_kind(spec).is_conversation for spec in trained):
+            return ends_of_turn(self.tokenizer)
+        return []
 
     @property
     def _all_specs(self) -> list[CorpusSpec]:
@@ -137,14 +191,14 @@ class Job:
             if not spec.validation:
                 continue
             if spec.streaming:
-                sets[name] = self._stream(spec, held_out=True)
+                sets[name] = self.stream(spec, held_out=True)
             else:
                 held_out = self.corpora[name].validation
                 assert held_out is not None, "open_corpus refuses an empty validation part"
                 sets[name] = held_out
         for name, set_spec in self.evaluation_specs.items():
             if set_spec.streaming:
-                sets[name] = self._stream(set_spec)
+                sets[name] = self.stream(set_spec)
             else:
                 # An evaluation set holds nothing out, so its training part is all of it.
                 sets[name] = self.evaluation_corpora[name].train
@@ -196,10 +250,11 @@ class Job:
         if not spec.streaming:
             return self.corpora[name].train
         if self.config.data.shards is None:
-            return lambda: self._stream(spec)
-        return lambda shard: self._stream(spec, shard=shard)
+            return lambda: self.stream(spec)
+        return lambda shard: self.stream(spec, shard=shard)
 
-    def _stream(self, spec: CorpusSpec, **options: Any) -> TextStream:
+    def stream(self, spec: CorpusSpec, **options: Any) -> TextStream:
+        """A new stream of a source's or an evaluation set's rows. `options` are those of `TextStream`."""
         return TextStream(spec, self.tokenizer, self.config.data.sequence_length, seed=self.config.seed, **options)
 
     # The run's length

@@ -29,6 +29,8 @@ def check_keys(value: object, annotation: Any = Config, path: str = "") -> None:
     """
     if _is_text(annotation) and not isinstance(value, str | None):
         raise DataError(f"{path} must be text, but YAML reads it as {value!r}. Put quotes around it.")
+    if annotation == list[str]:
+        _check_list_of_text(value, path)
     if not _holds_keys(annotation):
         return
     if not isinstance(value, dict):
@@ -48,6 +50,17 @@ def check_keys(value: object, annotation: Any = Config, path: str = "") -> None:
             del value[name]
         else:
             check_keys(child, child_annotation, prefix + name)
+
+
+def _check_list_of_text(value: object, path: str) -> None:
+    is_reference = isinstance(value, str) and value.startswith("${")
+    if is_reference or value == "???":
+        return
+    if not isinstance(value, list):
+        raise DataError(f"{path} must be a list, not {value!r}. Write it as ['one', 'another'].")
+    for item in value:
+        if not isinstance(item, str):
+            raise DataError(f"{path} must hold text, but YAML reads one item as {item!r}. Put quotes around it.")
 
 
 def _annotation_of(name: str, parent: Any) -> Any:

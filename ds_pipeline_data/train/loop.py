@@ -76,7 +76,10 @@ def _resume(job: Job, engine: PipelineEngine, data: dpd.PipelineData, folder: Ru
         data.skip_steps(first, last)
     # The state is kept for looking up a step's rows, which can't be done for a stream. All ranks must ask for it.
     state = None if config.data.has_streams else data.state_dict()
-    on_rank_zero(lambda: folder.begin(config, engine.global_steps, state))
+    template = None if config.data.chat_template is None else job.tokenizer.chat_template
+    on_rank_zero(
+        lambda: folder.begin(config, engine.global_steps, state, chat_template=template, stop_tokens=job.stop_tokens())
+    )
     if saved is not None and "health" in saved:
         return Health(**saved["health"])
     return Health(last_sound_step=engine.global_steps)

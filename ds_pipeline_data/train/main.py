@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..corpus import Corpus
+from ..corpus import Corpus, CorpusSpec
 from ..errors import DataError
 from ..launch import find_launch, join_ranks, on_every_rank, on_rank_zero
 from ..log import log
@@ -13,6 +13,7 @@ from .config import load_config, report_error
 from .engine import build_engine, engine_settings
 from .job import Job
 from .loop import train
+from .repeated_messages import corpus_messages_once
 from .run_folder import RunFolder
 from .schema import Config
 from .validation import accumulation_steps, check_drivers
@@ -33,7 +34,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
     parsed = parser.parse_intermixed_args(arguments)
     try:
-        run(load_config(parsed.config, parsed.overrides))
+        with corpus_messages_once():
+            run(load_config(parsed.config, parsed.overrides))
     except DataError as error:
         return report_error(error)
     if torch.distributed.is_initialized():
@@ -47,29 +49,45 @@ def run(config: Config) -> None:
     # Before the ranks meet, so that a wrong config is refused at once.
     micro_batches = accumulation_steps(config, find_launch().world_size)
     check_drivers(config)
-    job = Job(config)
     folder = RunFolder(config.output_dir)
     rank = join_ranks().rank
     try:
         on_rank_zero(folder.claim)
         on_every_rank(lambda: folder.check_usable(rank))
-        on_every_rank(lambda: folder.continue_rows(config))
+        job = on_every_rank(lambda: folder.job_for(config))
         # Hosts with caches of their own finish at different times, and the engine's collectives would time out.
-        corpora = on_every_rank(lambda: {**job.corpora, **job.evaluation_corpora}, "preparing the data")
-        if rank == 0:
-            _warn_of_truncation(corpora, config.data.sequence_length)
+        on_every_rank(lambda: {**job.corpora, **job.evaluation_corpora}, "preparing the data")
+        on_rank_zero(lambda: _log_corpora(job))
         engine = build_engine(job, engine_settings(job, micro_batches))
         train(job, engine, folder)
     finally:
         folder.release()
 
 
-def _warn_of_truncation(corpora: dict[str, Corpus], length: int) -> None:
-    for name, corpus in corpora.items():
-        truncated = corpus.counts["truncated"]
-        if truncated:
-            total = corpus.counts["documents"]
-            log.warning(
-                "%d of the %d examples in %s are cut to data.sequence_length, %d%s",
-                *(truncated, total, name, length, corpus.report.cut.where),
-            )
+def _log_corpora(job: Job) -> None:
+    """What is dropped isn't said here: a corpus says that itself as it is opened, and a stream as it is read."""
+    for name, spec in job.source_specs.items():
+        _log_corpus(job, name, spec, job.corpora.get(name))
+    for name, spec in job.evaluation_specs.items():
+        _log_corpus(job, name, spec, job.evaluation_corpora.get(name))
+
+
+def _log_corpus(job: Job, name: str, spec: CorpusSpec, corpus: Corpus | None) -> None:
+    """`corpus` is None for a stream."""
+    taken_as = f"{name} is taken as {job.record_kind(spec).in_words}, under row version {spec.row_version}"
+    if corpus is None:
+        log.info("%s, and streamed.", taken_as)
+        return
+    counts = corpus.counts
+    report = corpus.report
+    amount = f"{counts['tokens']:,} tokens in {counts['rows']:,} rows"
+    if report.trained_tokens is not None:
+        amount += f", with the loss on {report.trained_tokens:,}"
+    if report.blank.count:
+        amount += f"; {report.blank.count:,} blank records are left out"
+    log.info("%s: %s.", taken_as, amount)
+    if counts["truncated"]:
+        log.warning(
+            "%d of the %d examples in %s are cut to data.sequence_length, %d%s",
+            *(counts["truncated"], counts["documents"], name, job.config.data.sequence_length, report.cut.where),
+        )

@@ -5,24 +5,29 @@ import glob
 import json
 import os
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import ds_pipeline_data as dpd
 
+from ..corpus.template_files import ChatTemplate
 from ..storage.lease import LEASE_FILE, FolderInUseError, Lease
 from ..storage.locations import as_url, check_writable, open_store
 from ..storage.store import StorageError
 from .config import dump_config, load_config
+from .job import Job
 from .metrics import Divergence, StepMetrics, format_line, parse_lines
 from .metrics_writer import MetricsWriter
-from .row_versions import keep_row_versions, row_versions
+from .row_versions import VersionHistory, keep_row_versions, named_specs, versions_in_state
 from .schema import Config
 
 _CONFIG = "config.yaml"
 _METRICS = "metrics.jsonl"
 _DATA_STATE = "data_state.json"
 _ORIGIN = "origin.json"
+# The keys under `data` that decide which id a token has.
+_VOCABULARY_KEYS = ("added_tokens", "added_special_tokens")
 
 # A job that has just been stopped may need a moment to let go of the folder.
 _GRACE_SECONDS = 10
@@ -40,7 +45,8 @@ class RunFolder:
     config.yaml        the settings in force, with all overrides
     metrics.jsonl      one line for each step, none twice
     data_state.json    the data's state when the run last began, for look-ups before the next checkpoint
-    origin.json        the working directory that the config's relative paths start from; each corpus's row version
+    origin.json        the working directory that the config's relative paths start from; each corpus's row versions;
+                       the text of `data.chat_template`; and the tokens that the run teaches to end a turn with
     STOP, SAVE         made by the user to stop the run, or to ask for a checkpoint
     .writer            there while a job writes here
     """
@@ -82,17 +88,61 @@ class RunFolder:
                 )
             time.sleep(_POLL_SECONDS)
 
+    def job_for(self, config: Config) -> Job:
+        """The job that a launch with this config runs here: a new one, or one that goes on with this run's rows."""
+        self.continue_rows(config)
+        is_on_first_version = any(spec.row_version == 1 for spec in config.data.sources.values())
+        return Job(config, cached_weights=self.cached_weights() if is_on_first_version else None)
+
     def continue_rows(self, config: Config) -> None:
-        """If there is a run here to resume, put `config`'s corpora on the row versions that it has been reading."""
-        if self._store.stamp(_CONFIG) and self._store.stamp(_ORIGIN) and dpd.list_checkpoints(self.checkpoints):
-            saved = load_config(f"{self.path}/{_CONFIG}")
-            keep_row_versions(config, saved, json.loads(self._store.read(_ORIGIN)))
+        """If there is a run here to resume, put `config`'s corpora on the row versions that it has been reading.
+
+        Raises:
+            DataError: If `config` adds other tokens than that run did, or has a setting that its rows don't know.
+        """
+        if not dpd.list_checkpoints(self.checkpoints):
+            return
+        if not self._has_begun():
+            # The checkpoints alone have been copied here.
+            copied = dpd.find_checkpoint(self.checkpoints)
+            if copied is not None:
+                keep_row_versions(config, config, versions_in_state(copied.data_state(), config))
+            return
+        saved = self._saved_config()
+        _require_same_vocabulary(config, saved, self.path)
+        history = VersionHistory.from_origin(self._origin(), saved)
+        # Finding the checkpoint reads some of it, and warns of damage, which the resume will do too.
+        resumed = dpd.find_checkpoint(self.checkpoints) if history.earlier else None
+        keep_row_versions(config, saved, history.at(None if resumed is None else resumed.step))
 
     # Writing, on one rank
 
-    def begin(self, config: Config, step: int, data_state: dict[str, Any] | None) -> None:
-        """Record that the run goes on after `step`, and drop the metrics of later steps, which will come again."""
-        origin = {"working_directory": os.getcwd(), "row_versions": row_versions(config)}
+    def begin(
+        self,
+        config: Config,
+        step: int,
+        data_state: dict[str, Any] | None,
+        *,
+        chat_template: ChatTemplate | None = None,
+        stop_tokens: Sequence[int] = (),
+    ) -> None:
+        """Record that the run goes on after `step`, and drop the metrics of later steps, which will come again.
+
+        `chat_template` and `stop_tokens` are kept for `export`, since the files that they came from may not last.
+        """
+        history = VersionHistory({}, [])
+        cached_weights = {name: spec.weight for name, spec in config.data.sources.items() if spec.row_version == 1}
+        if step and self._has_begun():
+            cached_weights.update(self.cached_weights())
+            history = self.row_versions()
+            stop_tokens = list(dict.fromkeys([*(self.stop_tokens() or []), *stop_tokens]))
+        origin = {
+            "working_directory": os.getcwd(),
+            **history.going_on(step, config).for_origin(),
+            "cached_weights": cached_weights,
+            "chat_template": chat_template,
+            "stop_tokens": stop_tokens,
+        }
         # Before the config, whose corpora count as of the first row version while no versions are recorded.
         self._store.replace(_ORIGIN, json.dumps(origin).encode())
         self._store.replace(_CONFIG, dump_config(config).encode())
@@ -150,13 +200,52 @@ class RunFolder:
 
     # Reading
 
-    def config(self) -> Config:
-        """The settings in force, with their paths made to hold from any working directory."""
+    def _has_begun(self) -> bool:
+        return bool(self._store.stamp(_CONFIG) and self._store.stamp(_ORIGIN))
+
+    def _saved_config(self) -> Config:
         if not self._store.stamp(_CONFIG):
             raise dpd.DataError(f"{self.path} has no config.yaml. Give the output_dir of a run that has started.")
-        config = load_config(f"{self.path}/{_CONFIG}")
-        recorded = json.loads(self._store.read(_ORIGIN))
-        keep_row_versions(config, config, recorded)
+        return load_config(f"{self.path}/{_CONFIG}")
+
+    def _origin(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self._store.read(_ORIGIN)))
+        except (FileNotFoundError, ValueError, TypeError) as error:
+            raise dpd.DataError(
+                f"{self.path}/{_ORIGIN} can't be read ({error}). Put it back from a copy; or remove it, and resume the "
+                "run, which writes it again."
+            ) from None
+
+    def row_versions(self) -> VersionHistory:
+        """Those that the run's corpora have had."""
+        return VersionHistory.from_origin(self._origin(), self._saved_config())
+
+    def stop_tokens(self) -> list[int] | None:
+        """The tokens that the run has taught to end a turn with. None if it began before these were recorded."""
+        return self._origin().get("stop_tokens")
+
+    def job(self, step: int | None = None) -> Job:
+        """The run's tokenizer, model and data, with the row versions that it had at `step`, or has now."""
+        template = self._origin().get("chat_template")
+        return Job(self.config(step), chat_template=template, cached_weights=self.cached_weights())
+
+    def cached_weights(self) -> dict[str, float]:
+        """The weight that each source of row version 1 was prepared with, since its key in the cache includes that."""
+        if not self._has_begun():
+            return {}
+        origin = self._origin()
+        if "row_versions" in origin:
+            return origin.get("cached_weights", {})
+        return {name: spec.weight for name, spec in self._saved_config().data.sources.items()}
+
+    def config(self, step: int | None = None) -> Config:
+        """The settings in force, with their paths made to hold from any working directory. `step` is as in `job`."""
+        config = self._saved_config()
+        recorded = self._origin()
+        versions = VersionHistory.from_origin(recorded, config).at(step)
+        for key, spec in named_specs(config):
+            spec.row_version = versions.get(key, spec.row_version)
         origin = Path(recorded["working_directory"])
         for spec in config.corpus_specs:
             spec.path = [_resolve(given, origin) for given in spec.paths]
@@ -189,6 +278,18 @@ class RunFolder:
         # A run that streams begins by recording null.
         states = [state for state in states if state]
         return max(states, key=lambda state: state["step"], default=None)
+
+
+def _require_same_vocabulary(config: Config, saved: Config, folder: Path | str) -> None:
+    """The checkpoint's rows of the embedding would stand for other tokens, which nothing else would notice."""
+    for key in _VOCABULARY_KEYS:
+        tokens = getattr(config.data, key)
+        saved_tokens = getattr(saved.data, key)
+        if tokens != saved_tokens:
+            raise dpd.DataError(
+                f"data.{key} is {tokens!r:.200}, but the run in {folder} was trained with {saved_tokens!r:.200}. Put "
+                "those back; or export the run, and begin another output_dir with the export as model.name."
+            )
 
 
 def _resolve(given: str | None, origin: Path) -> str | None:

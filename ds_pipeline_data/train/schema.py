@@ -41,6 +41,7 @@ class Data:
     sources: dict[str, WeightedCorpusSpec] = field(default_factory=dict)
     # By default `model.name`.
     tokenizer: str | None = None
+    # Jinja text, or the path of a file that holds it.
     chat_template: str | None = None
     sequence_length: int = 1024
     cache_dir: str | None = None
@@ -53,6 +54,11 @@ class Data:
     stall_timeout: float = 900.0
     # Whether batches go to an accelerator from pinned memory, while the engine computes.
     pin_memory: bool = True
+    # Strings that become one token each. The model's embedding and head grow if they have no rows to spare.
+    added_tokens: list[str] = field(default_factory=list)
+    added_special_tokens: list[str] = field(default_factory=list)
+    # What ends a document or a completion; by default the tokenizer's own.
+    end_token: str | None = None
 
     @property
     def has_streams(self) -> bool:
