@@ -1,23 +1,40 @@
-"""From the values in a record to a `Conversation`."""
+"""From the values in a record to a `Conversation`, which is the same however the record was written."""
 
 from typing import Any
 
 from ...errors import DataError
 from ..contents import Conversation, Message
+from .tools import parse_calls, parse_tools
+from .values import from_json, to_json, without_nones
+
+# transformers gives a template the first of these that a message has.
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_WEIGHT_KEYS = ("weight", "loss_mask")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+# Other names for the roles, in lower case. An assistant that went by another would be left out of the loss.
+_ROLES = {
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot", "function_call"), "assistant"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("tool", "observation", "function", "function_response"), "tool"),
+    "system": "system",
+}
+# These are arguments of `apply_chat_template`, or are set by it, and not variables for the template.
+_NO_OPTIONS = frozenset(
+    "self conversation conversations messages tools chat_template add_generation_prompt continue_final_message tokenize "
+    "sanitize_control_tokens padding truncation max_length return_tensors return_dict return_assistant_tokens_mask "
+    "tokenizer_kwargs".split()
+)
 
 
 def parse_messages(value: Any) -> list[Message]:
-    """A column's value as one or more messages. Raises `DataError` if it isn't that."""
-    import json
+    """A column's value as one or more messages. Raises `DataError` if it isn't that.
 
-    if isinstance(value, str):
-        try:
-            value = json.loads(value)
-        except ValueError:
-            pass
-    if not isinstance(value, list) or not value or not all(isinstance(m, dict) and "role" in m for m in value):
-        raise DataError(f'messages must be a list of {{"role": ..., "content": "..."}}, but one is {value!r:.80}.')
-    return value
+    Each has a "role" and a string for "content", and no key whose value is None.
+    """
+    messages = from_json(value)
+    if not isinstance(messages, list) or not messages:
+        raise _not_a_message(messages)
+    return [_message(message) for message in messages]
 
 
 def parse_conversation(context: list[Message], rest: list[Message], tools: Any, template_options: Any) -> Conversation:
@@ -25,5 +42,120 @@ def parse_conversation(context: list[Message], rest: list[Message], tools: Any, 
     roles = [message["role"] for message in rest]
     if "assistant" not in roles:
         raise DataError(f"no message has the role 'assistant', only {roles}, so none is trained on.")
-    is_trained = [False] * len(context) + [role == "assistant" for role in roles]
-    return Conversation(context + rest, is_trained, tools, template_options)
+    is_trained = [False] * len(context) + [_is_trained(message) for message in rest]
+    if not any(is_trained):
+        raise DataError("every answer has a weight of 0, so none is trained on. Give one a weight of 1.")
+    return Conversation(context + rest, is_trained, parse_tools(tools), _template_options(template_options))
+
+
+def _message(value: Any) -> Message:
+    if not isinstance(value, dict):
+        raise _not_a_message(value)
+    message = without_nones(value)
+    if "role" not in message and "from" in message:
+        message["role"] = message.pop("from")
+        if "value" in message:
+            message["content"] = message.pop("value")
+    role = message.get("role")
+    if not isinstance(role, str):
+        raise _not_a_message(value)
+    message["role"] = _ROLES.get(role.lower(), role)
+    if role == "function_call" and "function_call" not in message:
+        # ShareGPT has a turn of its own for calls, whose text is their JSON.
+        message["function_call"] = message.pop("content", "")
+    _gather_calls(message)
+    _check_reasoning(message)
+    if "content" in message:
+        message["content"] = _text(message["content"], message["role"])
+    elif "tool_calls" in message or any(message.get(key) for key in REASONING_KEYS):
+        message["content"] = ""
+    else:
+        raise _not_a_message(value)
+    return message
+
+
+def _gather_calls(message: Message) -> None:
+    """Put a message's calls under "tool_calls". Without any it gets no such key, which some templates test for."""
+    calls = []
+    for key in ("tool_calls", "function_call"):
+        if key in message:
+            calls += parse_calls(message.pop(key))
+    if not calls:
+        return
+    if message["role"] != "assistant":
+        raise DataError(f"a message of the role {message['role']!r} has tool calls. Give them to the assistant.")
+    message["tool_calls"] = calls
+
+
+def _check_reasoning(message: Message) -> None:
+    given = {key: message[key] for key in REASONING_KEYS if key in message}
+    for key, reasoning in given.items():
+        if not isinstance(reasoning, str):
+            raise DataError(f"a message's {key!r} is {reasoning!r:.60}. Make it a string.")
+    if len(set(given.values())) < 2:
+        return
+    if len(set(given.values()) - {""}) > 1:
+        raise DataError(f"a message has different texts in {list(given)}, and a template shows one. Keep one of them.")
+    # An empty one would hide the other from the template.
+    for key in given:
+        if not given[key]:
+            del message[key]
+
+
+def _text(content: Any, role: str) -> str:
+    if isinstance(content, str):
+        return content
+    if isinstance(content, list) and (role != "tool" or _are_parts(content)):
+        return "".join(map(_part_text, content))
+    if role == "tool":
+        return to_json(content)
+    raise DataError(f"a message's content is {content!r:.60}, not text. Make it a string, or remove the record.")
+
+
+def _are_parts(content: list[Any]) -> bool:
+    """A tool may return any list. It is one of content parts if an item has a type, and a key that goes with it."""
+    items = [item for item in content if isinstance(item, dict) and isinstance(item.get("type"), str)]
+    return any(item["type"] in item or item["type"] in (*_TEXT_PARTS, "image", "audio", "video") for item in items)
+
+
+def _part_text(part: Any) -> str:
+    if isinstance(part, str):
+        return part
+    kind = (part.get("type") or "text") if isinstance(part, dict) else "text"
+    if kind not in _TEXT_PARTS:
+        raise DataError(
+            f"a message has a part of the type {kind!r:.40}, and only text can be tokenized. Remove that part, or the "
+            "record."
+        )
+    if not isinstance(part, dict) or not isinstance(part.get("text"), str):
+        raise DataError(f'a part of a message is {part!r:.60}. Make it {{"type": "text", "text": "..."}}.')
+    return str(part["text"])
+
+
+def _is_trained(message: Message) -> bool:
+    if message["role"] != "assistant":
+        return False
+    weights = {key: message[key] for key in _WEIGHT_KEYS if key in message}
+    for key, weight in weights.items():
+        if weight not in (0, 1):
+            raise DataError(
+                f"an answer has a {key} of {weight!r:.40}. Use 1 to train on it, or 0 to keep it as context."
+            )
+    return all(weights.values())
+
+
+def _template_options(value: Any) -> dict[str, Any] | None:
+    options = from_json(value)
+    if options in (None, ""):
+        return None
+    if not isinstance(options, dict):
+        raise DataError(f'chat_template_kwargs is {value!r:.60}. Make it an object, as {{"enable_thinking": false}}.')
+    options = without_nones(options)
+    refused = sorted(_NO_OPTIONS.intersection(options))
+    if refused:
+        raise DataError(f"chat_template_kwargs has {refused[0]!r}, which is no variable of a template. Remove it.")
+    return options or None
+
+
+def _not_a_message(value: Any) -> DataError:
+    return DataError(f'messages must be a list of {{"role": ..., "content": "..."}}, but one is {value!r:.80}.')

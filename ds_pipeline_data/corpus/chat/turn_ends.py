@@ -60,7 +60,9 @@ def _plain_exchange(template: ChatTemplate, exchange: list[Message]) -> str:
     except TemplateRefusal as refusal:
         raise DataError(f"the chat template fails on a plain question and answer ({refusal.cause}). {remedy}") from None
     if not re.search(f"{probes.QUESTION}.*{probes.ANSWER}", text, re.DOTALL):
-        raise DataError(f"the chat template drops the messages: a question and its answer become {text!r:.80}. {remedy}")
+        raise DataError(
+            f"the chat template drops the messages: a question and its answer become {text!r:.80}. {remedy}"
+        )
     return text
 
 

@@ -1,0 +1,203 @@
+"""Where the assistant generates, in a rendered outline.
+
+A turn begins where the generation prompt leaves off, and ends with the token at which generation stops. Many templates
+write a turn differently once another follows it, so the rendering of a conversation's beginning says nothing about
+positions in the whole. Only the stretch between one message's text and the next one's is compared.
+"""
+
+import functools
+import json
+import os
+import re
+from typing import NamedTuple
+
+from ...errors import DataError
+from ..contents import Conversation, Message
+from . import probes
+from .outline import PLACEHOLDER, Outline, placeholder
+from .template import ChatTemplate, any_of
+from .turn_ends import TurnEnds
+
+_RESULT_ROLES = ("tool", "ipython", "environment")
+_REMEDY = "Mend or remove the record, or give another data.chat_template."
+
+
+class Span(NamedTuple):
+    """A range of characters, without `stop` itself."""
+
+    start: int
+    stop: int
+
+
+class Answers(NamedTuple):
+    """What is trained on in a rendering."""
+
+    spans: list[Span]
+    # Whether one of them ends without a stop token, since the template writes that only for the next speaker.
+    lacks_stop: bool
+
+
+class _Speech(NamedTuple):
+    """From the first placeholder of a message to its last, with no other message's in between."""
+
+    turn: int
+    start: int
+    stop: int
+
+
+class _Prompt(NamedTuple):
+    """What a template writes after a message's text, when an answer is asked for."""
+
+    closing: str
+    header: str
+
+
+class AnswerFinder:
+    """Finds the trained turns in one template's renderings."""
+
+    def __init__(self, template: ChatTemplate, ends: TurnEnds) -> None:
+        self._template = template
+        self._ends = ends
+        self._closer = any_of(ends.closers)
+        # A prompt is matched in whole markers and words: `<think>` and `<tool_call>` have no beginning in common.
+        self._word = re.compile(rf"{template.added_token.pattern}|<[^<>\s]+>|\[[^\[\]\s]+\]|\w+|.", re.DOTALL)
+        self._prompt_after = functools.lru_cache(maxsize=256)(self._render_prompt)
+
+    def answers(self, outline: Outline, rendering: str) -> Answers:
+        """Raises `DataError` if the rendering doesn't show where a trained turn begins or ends."""
+        conversation = outline.conversation
+        speeches = _speeches(outline, rendering)
+        shown = {speech.turn for speech in speeches}
+        for turn, is_trained in enumerate(conversation.is_trained):
+            if is_trained and turn not in shown:
+                raise DataError(f"the chat template shows nothing of message {turn + 1}, an answer. {_REMEDY}")
+        spans = []
+        lacks_stop = False
+        for number, speech in enumerate(speeches):
+            if not conversation.is_trained[speech.turn]:
+                continue
+            previous = speeches[number - 1] if number else None
+            following = speeches[number + 1] if number + 1 < len(speeches) else None
+            if previous is not None and _is_prompted_by(conversation, speech.turn, previous.turn, shown):
+                start = self._start_by_prompt(conversation, rendering, previous, speech)
+            else:
+                start = self._start_by_header(conversation, rendering, previous, speech)
+            closer = self._closer.search(rendering, speech.stop, following.start if following else len(rendering))
+            if closer:
+                spans.append(Span(start, closer.end()))
+            else:
+                spans.append(Span(start, self._open_end(conversation, rendering, speech, following)))
+                lacks_stop |= self._ends.by_next_marker
+        return Answers(spans, lacks_stop)
+
+    def _open_end(self, conversation: Conversation, rendering: str, speech: _Speech, following: _Speech | None) -> int:
+        """Where a turn ends that no stop token follows."""
+        if following is None and self._ends.by_next_marker:
+            return len(rendering.rstrip())
+        # Some templates join an assistant's messages into one turn.
+        is_continued = following is not None and conversation.messages[following.turn]["role"] == "assistant"
+        if (is_continued or self._ends.by_next_marker) and "tool_calls" not in conversation.messages[speech.turn]:
+            return speech.stop
+        if is_continued and following is not None and not rendering[speech.stop : following.start].strip():
+            return following.start
+        raise DataError(
+            f"the chat template ends message {speech.turn + 1} with none of its stop tokens, {self._ends.stops}, so a "
+            f"model would not learn to stop there. {_REMEDY}"
+        )
+
+    def _start_by_prompt(self, conversation: Conversation, rendering: str, previous: _Speech, speech: _Speech) -> int:
+        """Where the rendering parts from the generation prompt that would follow the previous message."""
+        prompt = self._prompt(conversation, conversation.messages[previous.turn], previous.turn)
+        # The prompt may go further than this turn does, as when it opens reasoning that the turn doesn't have.
+        shared = self._shared_words(prompt.closing + prompt.header, rendering[previous.stop : speech.start])
+        follows_user = conversation.messages[previous.turn]["role"] == "user"
+        misses_header = follows_user and prompt.header.strip() and len(shared) <= len(prompt.closing)
+        if misses_header or len(shared) < len(prompt.closing.rstrip()):
+            raise DataError(
+                f"the chat template's generation prompt is {prompt.closing + prompt.header!r:.100}, but it begins "
+                f"message {speech.turn + 1} with {rendering[previous.stop : speech.start]!r:.100}, so what the model "
+                f"would generate can't be told. {_REMEDY}"
+            )
+        return previous.stop + len(shared)
+
+    def _start_by_header(
+        self, conversation: Conversation, rendering: str, previous: _Speech | None, speech: _Speech
+    ) -> int:
+        """For a turn that comes first, or after another of the assistant's: after the header that it would be given."""
+        header = self._prompt(conversation, probes.user(placeholder(0)), 0).header
+        earliest = previous.stop if previous else 0
+        words = self._word.findall(header)
+        while "".join(words).strip():
+            found = rendering.rfind("".join(words), earliest, speech.start)
+            if found >= 0:
+                return found + len("".join(words))
+            words.pop()
+        continues = previous is not None and conversation.messages[previous.turn]["role"] == "assistant"
+        if continues and not self._template.added_token.search(rendering, earliest, speech.start):
+            return earliest
+        # Without a header, only plain text shows where it begins: a call or reasoning has markers before it.
+        message = conversation.messages[speech.turn]
+        first_text = rendering[speech.start : speech.stop]
+        if "tool_calls" not in message and first_text == message["content"].strip():
+            return speech.start
+        raise DataError(f"the chat template doesn't show where message {speech.turn + 1} begins. {_REMEDY}")
+
+    def _shared_words(self, prompt: str, text: str) -> str:
+        """The beginning of the prompt that the text begins with too."""
+        shared = ""
+        for word in self._word.findall(prompt):
+            if not text.startswith(word, len(shared)):
+                break
+            shared += word
+        return shared
+
+    def _prompt(self, conversation: Conversation, last: Message, turn: int) -> _Prompt:
+        """The prompt after the message `last`, from the shortest conversation that is like this one.
+
+        Rendering all that comes before each turn would take a time that grows with the square of their number.
+        """
+        first = conversation.messages[0]
+        messages = [first] if first["role"] in ("system", "developer") and turn > 0 else []
+        if last["role"] in _RESULT_ROLES:
+            call = [probes.call(self._ends.arguments_as_text)] if self._ends.writes_calls else [probes.answer()]
+            messages += [probes.user(), *call, probes.result(last["content"], last["role"])]
+        elif last["role"] == "user":
+            messages.append(probes.user(last["content"]))
+        else:
+            messages += [probes.user(), {"role": last["role"], "content": last["content"]}]
+        likeness = json.dumps([messages, bool(conversation.tools), conversation.template_options], default=str)
+        return self._prompt_after(PLACEHOLDER.sub(placeholder(0), likeness))
+
+    def _render_prompt(self, likeness: str) -> _Prompt:
+        messages, has_tools, options = json.loads(likeness)
+        tools = probes.TOOLS if has_tools else None
+        closed = self._template.render(messages, tools, options).rpartition(placeholder(0))[2]
+        prompted = self._template.render(messages, tools, options, prompt=True).rpartition(placeholder(0))[2]
+        closing = self._shared_words(prompted, os.path.commonprefix([closed, prompted]))
+        return _Prompt(closing, prompted[len(closing) :])
+
+
+def _is_prompted_by(conversation: Conversation, turn: int, earlier: int, shown: set[int]) -> bool:
+    """Whether nothing but a generation prompt can stand between the text of the message `earlier` and a turn's."""
+    role = conversation.messages[earlier]["role"]
+    if role == "assistant" or (earlier == 0 and role != "user"):
+        return False
+    # Some templates sort the results of several calls, so the last to be written needn't be the last message.
+    return shown.issuperset(range(earlier + 1, turn))
+
+
+def _speeches(outline: Outline, rendering: str) -> list[_Speech]:
+    """In the order of the rendering. A placeholder counts where it first stands: a result may repeat its call's name."""
+    speeches: list[_Speech] = []
+    seen = set()
+    for match in PLACEHOLDER.finditer(rendering):
+        number = int(match[1])
+        hole = outline.holes[number]
+        if hole.turn is None or number in seen:
+            continue
+        seen.add(number)
+        if speeches and speeches[-1].turn == hole.turn:
+            speeches[-1] = speeches[-1]._replace(stop=match.end())
+        else:
+            speeches.append(_Speech(hole.turn, match.start(), match.end()))
+    return speeches

@@ -1,0 +1,88 @@
+"""A record's tools and calls, in the form that transformers documents for chat templates."""
+
+from typing import Any
+
+from ...errors import DataError
+from .values import from_json, without_nones
+
+# In a JSON schema, only these may be null.
+_MAY_BE_NULL = ("default", "const", "enum", "example", "examples")
+
+
+def parse_tools(value: Any) -> list[dict[str, Any]] | None:
+    """A list of JSON schemas, or None if there are none. Raises `DataError` if the value is anything else."""
+    tools = from_json(value)
+    if tools in (None, "", []):
+        return None
+    if isinstance(tools, dict):
+        tools = [tools]
+    if isinstance(tools, list):
+        tools = [from_json(tool) for tool in tools]
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise DataError(
+            f'the tools are {value!r:.80}. Make them a list of {{"type": "function", "function": {{"name": ...}}}}, '
+            "or that list as JSON."
+        )
+    try:
+        return [_schema(tool) for tool in tools]
+    except RecursionError:
+        raise DataError("the tools are nested too deeply. Mend or remove the record.") from None
+
+
+def _schema(value: Any) -> Any:
+    """Without the nulls that a table has put there."""
+    if isinstance(value, list):
+        return [_schema(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kept = {}
+    for name, item in value.items():
+        if name in _MAY_BE_NULL:
+            kept[name] = item
+        elif item is not None:
+            kept[name] = _schema(item)
+    return kept
+
+
+def parse_calls(value: Any) -> list[dict[str, Any]]:
+    """Each as {"type": "function", "function": {"name": ..., "arguments": {...}}}, with any other keys that it has."""
+    calls = from_json(value)
+    if calls == "":
+        return []
+    if not isinstance(calls, list):
+        calls = [calls]
+    return [_call(from_json(call)) for call in calls]
+
+
+def _call(value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise _not_a_call(value)
+    call = without_nones(value)
+    if "function" not in call:
+        outer = {name: call.pop(name) for name in ("id", "type") if name in call}
+        call = {**outer, "function": call}
+    function = from_json(call["function"])
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"].strip():
+        raise _not_a_call(value)
+    function = without_nones(function)
+    if "arguments" not in function and "parameters" in function:
+        # Llama's word for them.
+        function["arguments"] = function.pop("parameters")
+    function["arguments"] = _arguments(function)
+    return {"type": "function", **call, "function": function}
+
+
+def _arguments(function: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI stores them as JSON text, which most templates would encode a second time."""
+    given = function.get("arguments", "")
+    arguments = {} if given == "" else from_json(given)
+    if not isinstance(arguments, dict):
+        raise DataError(
+            f"the arguments of the call to {function['name']!r:.40} are {given!r:.80}. Make them a JSON object, or "
+            "remove the record."
+        )
+    return arguments
+
+
+def _not_a_call(value: Any) -> DataError:
+    return DataError(f'a tool call is {value!r:.80}. Make it {{"function": {{"name": ..., "arguments": {{...}}}}}}.')
