@@ -1,0 +1,430 @@
+"""From records of conversations to their tokens and masks: what is trained on, refused and warned of."""
+
+import json
+import re
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from harness import ROOT
+from hypothesis import given, seed, settings
+from hypothesis import strategies as st
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+from toy_chats import (
+    TEMPLATES,
+    TOOLS,
+    assistant,
+    call,
+    encode,
+    example_of,
+    result,
+    smollm2,
+    stretches,
+    system,
+    trained,
+    user,
+)
+from toy_corpora import corpus, write_lines
+from transformers import PreTrainedTokenizerFast
+
+from ds_pipeline_data.corpus import load_tokenizer
+from ds_pipeline_data.corpus.chat.conversations import parse_conversation, parse_messages
+from ds_pipeline_data.corpus.chat.encoding import ChatEncoder
+from ds_pipeline_data.corpus.chat.stop_tokens import stop_tokens
+from ds_pipeline_data.errors import DataError
+
+EXCHANGE = [user("Hi"), assistant("Hello")]
+LOOP = [user("Rain?"), assistant("", call("Oslo")), result("wet"), assistant("Yes.")]
+QWEN_CALL = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Oslo", "days": 1}}\n</tool_call><|im_end|>'
+THOUGHTS = [user("A"), assistant("B", reasoning_content="b"), user("C"), assistant("D", reasoning_content="d")]
+# Opening a corpus hashes the tokenizer, which takes a while for a real one.
+QWEN3_ON_BYTES = load_tokenizer("bytes", TEMPLATES["qwen3"])
+QWEN3_ON_BYTES.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+
+
+def as_lists(example):
+    return example.tokens.tolist(), example.targets.tolist()
+
+
+def trained_in_file(tmp_path, path, tokenizer):
+    rows = corpus(tmp_path, path, 2048, tokenizer, packing="none").train
+    # A row's labels are its tokens, moved by one.
+    return [stretches(tokenizer, row["labels"], row["labels"] >= 0) for row in rows]
+
+
+def test_the_page_shows_what_its_record_trains_on(tmp_path):
+    page = (ROOT / "docs" / "chat.md").read_text()
+    (record,) = re.findall(r"```json\n(.*?)```", page, re.DOTALL)
+    path = write_lines(tmp_path / "a.jsonl", [json.loads(record)])
+    assert trained_in_file(tmp_path, path, QWEN3_ON_BYTES) == [re.findall(r"```text\n(.*?)\n```", page, re.DOTALL)]
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        assistant("D", reasoning_content="d"),
+        assistant("D", thinking="d"),
+        assistant("D", reasoning="d", reasoning_content=""),
+        assistant("<think>\nd\n</think>\n\nD"),
+        assistant([{"type": "text", "text": "<think>d</think>"}, {"type": "text", "text": "D", "image_url": None}]),
+    ],
+)
+def test_reasoning_in_a_second_turn_is_trained_on(last):
+    assert trained(smollm2("qwen3"), [*EXCHANGE, user("C"), last]) == [
+        "Hello<|im_end|>",
+        "<think>\nd\n</think>\n\nD<|im_end|>",
+    ]
+
+
+FUNCTION = call("Oslo")["function"]
+AS_TEXT = {**FUNCTION, "arguments": json.dumps(FUNCTION["arguments"], separators=(",", ":"))}
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [
+        assistant("", call("Oslo")),
+        assistant(None, {"function": AS_TEXT, "id": None}, reasoning_content=None, weight=None),
+        {"role": "assistant", "tool_calls": json.dumps([FUNCTION])},
+        {"role": "assistant", "content": None, "function_call": AS_TEXT},
+        {"from": "function_call", "value": json.dumps(FUNCTION)},
+    ],
+)
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3"])
+def test_a_call_is_trained_on_however_it_is_written(name, turn):
+    tokenizer = smollm2(name)
+    example = example_of(tokenizer, [LOOP[0], turn, *LOOP[2:]], json.dumps(TOOLS))
+    assert example.tokens.tolist() == tokenizer.apply_chat_template(LOOP, tools=TOOLS)["input_ids"]
+    assert stretches(tokenizer, *example)[0] == QWEN_CALL
+
+
+def test_sharegpt_gives_the_same_example():
+    turns = [("system", "S"), ("human", "Rain?"), ("function_call", json.dumps([AS_TEXT])), ("observation", "wet")]
+    sharegpt = json.dumps([{"from": role, "value": text} for role, text in [*turns, ("GPT", "Yes.")]])
+    tokenizer = smollm2("qwen3")
+    assert as_lists(example_of(tokenizer, sharegpt, TOOLS)) == as_lists(
+        example_of(tokenizer, [system("S"), *LOOP], TOOLS)
+    )
+
+
+def test_a_tools_result_may_be_any_json():
+    for value in ({"rain": "é"}, [{"type": "rain"}], 3):
+        assert parse_messages([result(value)])[0]["content"] == json.dumps(value, ensure_ascii=False)
+
+
+def test_a_record_gives_the_same_row_from_parquet(tmp_path):
+    other = {
+        "type": "function",
+        "function": {"name": "now", "parameters": {"properties": {"zone": {"type": "string"}}}},
+    }
+    records = [
+        {"messages": [LOOP[0], assistant(None, {"function": AS_TEXT}), *LOOP[2:]], "tools": TOOLS},
+        {"messages": [user("A"), assistant("B", weight=0), *THOUGHTS[2:]], "tools": [other]},
+        {"messages": EXCHANGE, "tools": None},
+    ]
+    pq.write_table(pa.Table.from_pylist(records), tmp_path / "a.parquet")
+    paths = [write_lines(tmp_path / "a.jsonl", records), tmp_path / "a.parquet"]
+    from_json, from_parquet = (corpus(tmp_path, path, 2048, QWEN3_ON_BYTES, packing="none").train for path in paths)
+    assert len(from_json) == 3
+    for column in ("input_ids", "labels"):
+        assert [row[column].tolist() for row in from_parquet] == [row[column].tolist() for row in from_json]
+
+
+@pytest.mark.parametrize(
+    "weight", [{"weight": 0}, {"loss_mask": 0}, {"weight": 0.0}, {"weight": 1, "loss_mask": False}]
+)
+def test_a_turn_without_weight_is_context(weight):
+    tokenizer = load_tokenizer("bytes")
+    messages = [user("A"), assistant("B", **weight), user("C"), assistant("D", weight=1)]
+    example = example_of(tokenizer, messages)
+    assert tokenizer.decode(example.tokens) == "user: A<|end|>assistant: B<|end|>user: C<|end|>assistant: D<|end|>"
+    assert stretches(tokenizer, *example) == ["D<|end|>"]
+
+
+def test_the_answers_in_a_prompt_are_context():
+    tokenizer = load_tokenizer("bytes")
+    conversation = parse_conversation([*EXCHANGE, user("C")], [assistant("D")], None, None)
+    (example,) = ChatEncoder(tokenizer, False).encode([conversation])
+    assert stretches(tokenizer, *example) == ["D<|end|>"]
+
+
+@pytest.mark.parametrize(
+    ("messages", "extra", "problem"),
+    [
+        ([user("A"), assistant("B", weight=0.5)], {}, "weight of 0.5. Use 1"),
+        ([user("A"), assistant("B", weight=0)], {}, "every answer has a weight of 0"),
+        ([user([{"type": "image_url", "image_url": {}}]), assistant("B")], {}, "part of the type 'image_url'"),
+        ([*LOOP[:2], result([{"type": "image"}])], {}, "part of the type 'image'"),
+        ([user("A"), assistant(None)], {}, "must be a list of"),
+        ([user(3.5), assistant("B")], {}, "content is 3.5, not text"),
+        ([user("A"), assistant("", {"name": "f", "arguments": "{oops"})], {}, "arguments of the call to 'f'"),
+        ([user("A"), assistant("", {"arguments": {}})], {}, "a tool call is"),
+        ([user("A", tool_calls=[FUNCTION]), assistant("B")], {}, "role 'user' has tool calls"),
+        ([user("A"), assistant("B", thinking="x", reasoning="y")], {}, "different texts"),
+        ([user("A"), assistant("B", thinking=["x"])], {}, "'thinking' is"),
+        ("[" * 100_000, {}, "must be a list of"),
+        (EXCHANGE, {"tools": "get_weather"}, "the tools are 'get_weather'"),
+        (EXCHANGE, {"tokenize": True}, "'tokenize', which is no variable"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_record_says_what_is_wrong(messages, extra, problem):
+    with pytest.raises(DataError, match=problem):
+        example_of(load_tokenizer("bytes"), messages, **extra)
+
+
+@pytest.mark.parametrize(
+    ("name", "messages", "tools", "problem", "another"),
+    [
+        ("smollm2", LOOP, None, "tool call of message 2", "qwen3"),
+        ("smollm2", EXCHANGE, TOOLS, "tools", "qwen3"),
+        ("gptoss", [user("A"), assistant("", call("Oslo"), call("Rome", 2))], TOOLS, "tool call of message 2", "qwen3"),
+        ("gptoss", [*EXCHANGE, system("S"), *EXCHANGE], None, r"content of message 3 \(system: 'S'\)", "qwen3"),
+        ("llama3_1", [user("A"), assistant("So", call("Oslo")), *LOOP[2:]], TOOLS, "content of message 2", "qwen3"),
+        ("qwen2_5", [*THOUGHTS[:3], assistant("D")], None, "reasoning of message 2", "qwen3_training"),
+        ("deepseek_r1_distill", [user("A"), assistant("<think>b</think>B")], None, "reasoning of message 2", "qwen3"),
+        ("qwen3", [{"role": "narrator", "content": "N"}, *EXCHANGE], None, "content of message 1", "smollm2"),
+    ],
+)
+def test_what_a_template_drops_is_refused(name, messages, tools, problem, another):
+    with pytest.raises(DataError, match=f"chat template drops the {problem}"):
+        example_of(smollm2(name), messages, tools)
+    assert trained(smollm2(another), messages, tools)
+
+
+def test_tools_can_be_described_in_the_system_message_and_arguments_be_text():
+    tokenizer = smollm2("deepseekv3_v2")
+    with pytest.raises(DataError, match="describe them in the system message"):
+        example_of(tokenizer, LOOP, TOOLS)
+    first, second = trained(tokenizer, [system(json.dumps(TOOLS)), *LOOP])
+    assert 'get_weather\n```json\n{"city": "Oslo", "days": 1}\n```' in first
+    assert second.startswith("Yes.<")
+
+
+def test_an_error_stands_in_its_records_place():
+    tokenizer = smollm2("gemma3")
+    records = [EXCHANGE, [user("A"), *EXCHANGE], [user("\ud800"), assistant("B")], [user("<eos>"), assistant("C")]]
+    conversations = [parse_conversation([], messages, None, None) for messages in records]
+    first, second, third, fourth = ChatEncoder(tokenizer, False).encode(conversations)
+    assert stretches(tokenizer, *first) + stretches(tokenizer, *fourth) == ["Hello<end_of_turn>", "C<end_of_turn>"]
+    assert "roles must alternate" in str(second)
+    assert "surrogate" in str(third)
+
+
+PLAIN = "{% for m in messages %}{{ m.role }}: {{ m.content }}END\n{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("template", "problem"),
+    [
+        ("chatml", "drops the messages: a question and its answer become 'chatml'"),
+        ("templates/chat.jinja", "drops the messages"),
+        ("{{ messages[-1].content }}<|end|>", "drops the messages"),
+        ("{% for %}", "fails on a plain question and answer"),
+        (PLAIN, "would never learn to stop"),
+        ("", "has no chat template"),
+        ({"rag": PLAIN}, "none is the default"),
+    ],
+)
+def test_a_useless_template_is_refused_at_once(template, problem):
+    tokenizer = load_tokenizer("bytes")
+    tokenizer.chat_template = template
+    with pytest.raises(DataError, match=problem):
+        ChatEncoder(tokenizer, False)
+
+
+def test_a_template_without_a_stop_token_is_mended_as_advised():
+    template = PLAIN + "{% if add_generation_prompt %}assistant: {% endif %}"
+    assert trained(load_tokenizer("bytes", template.replace("END", "{{ eos_token }}")), EXCHANGE) == ["Hello<|end|>"]
+    tokenizer = load_tokenizer("bytes", template)
+    tokenizer.add_tokens(["END"])
+    assert trained(tokenizer, EXCHANGE) == ["HelloEND"]
+
+
+@pytest.mark.parametrize(
+    ("template", "problem"),
+    [
+        (PLAIN.replace("END", "<|end|>") + "{% if add_generation_prompt %}Bot: {% endif %}", "generation prompt is"),
+        (PLAIN.replace("END", "{{ eos_token if loop.last and m.role != 'user' }}"), "2 with none of its stop"),
+        (PLAIN.replace("END", "({{ m.content | length }})<|end|>"), "rewrites these messages"),
+    ],
+)
+def test_a_template_that_hides_the_answers_is_refused(template, problem):
+    with pytest.raises(DataError, match=problem):
+        example_of(load_tokenizer("bytes", template), EXCHANGE * 2)
+
+
+def test_a_tokenizers_template_for_tools_is_used_with_tools():
+    tokenizer = smollm2("smollm2")
+    tokenizer.chat_template = {"default": TEMPLATES["gemma3"], "tool_use": TEMPLATES["qwen2_5"]}
+    assert trained(tokenizer, EXCHANGE) == ["Hello<end_of_turn>"]
+    assert trained(tokenizer, LOOP, TOOLS) == [QWEN_CALL, "Yes.<|im_end|>"]
+    assert tokenizer.convert_ids_to_tokens(stop_tokens(tokenizer)) == ["<end_of_turn>", "<|im_end|>"]
+
+
+@pytest.mark.parametrize(
+    ("name", "stops"),
+    [
+        ("qwen3", ["<|im_end|>"]),
+        ("llama3_1_v2", ["<|eot_id|>"]),
+        ("phi3", ["<|end|>"]),
+        ("cohere2", ["<|END_OF_TURN_TOKEN|>"]),
+        ("gemma4", ["<turn|>", "<|tool_response>"]),
+        ("glm4moe", ["<|user|>", "<|observation|>"]),
+        ("gptoss", ["<|return|>", "<|call|>"]),
+    ],
+)
+def test_the_stop_tokens_are_those_that_the_model_is_served_with(name, stops):
+    tokenizer = smollm2(name)
+    assert tokenizer.convert_ids_to_tokens(stop_tokens(tokenizer)) == stops
+
+
+def test_options_reach_the_template_and_its_prompt():
+    assert trained(smollm2("qwen3"), EXCHANGE) == ["<think>\n\n</think>\n\nHello<|im_end|>"]
+    assert trained(smollm2("qwen3"), EXCHANGE, enable_thinking=False) == ["Hello<|im_end|>"]
+    messages = [user("Hi/nothink"), assistant("Hello"), user("So"), assistant("Yes")]
+    assert trained(smollm2("glm4moe"), messages, enable_thinking=False) == ["\nHello<|user|>", "\nYes"]
+
+
+def test_reasoning_that_the_prompt_opens_is_trained_from_there():
+    assert trained(smollm2("olmo3_think"), [user("A"), assistant("<think>b</think>B")]) == ["b</think>B<|endoftext|>"]
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "llama3", "phi3"])
+def test_answers_may_come_first_follow_each_other_and_be_empty(name):
+    tokenizer = smollm2(name)
+    stop = tokenizer.decode(stop_tokens(tokenizer))
+    messages = [assistant("A"), assistant("B"), user(""), assistant(""), user("C")]
+    assert trained(tokenizer, messages) == [f"A{stop}", f"B{stop}", stop]
+
+
+def test_parallel_calls_and_empty_results():
+    messages = [
+        user("A"),
+        assistant("So.", call("Oslo"), call("Rome", 2)),
+        result("wet"),
+        result("", 2),
+        assistant("B"),
+    ]
+    calls, answer = trained(smollm2("glm4moe"), messages, TOOLS)
+    assert re.fullmatch(r"\n<think></think>\nSo\..*Oslo.*Rome.*</tool_call><\|observation\|>", calls, re.DOTALL)
+    assert answer == "\n<think></think>\nB"
+    # Gemma 4 moves the text beside a call to after the results.
+    calls, *texts = trained(smollm2("gemma4"), messages, TOOLS)
+    assert re.fullmatch(r"<\|tool_call>.*Oslo.*Rome[^<]*<[^<]*<tool_call\|><\|tool_response>", calls)
+    assert texts == ["So.<turn|>", "B<turn|>"]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "glm4moe", "gptoss"])
+def test_the_loss_of_earlier_reasoning_is_told_once_and_can_be_avoided(name, caplog):
+    tokenizer = smollm2(name)
+    encoder = ChatEncoder(tokenizer, False)
+    (alone,) = stretches(tokenizer, *encode(encoder, THOUGHTS[:2]))
+    assert re.search(r"\bb\b", alone)
+    assert "reasoning of earlier turns" not in caplog.text
+    for _ in range(2):
+        first, second = stretches(tokenizer, *encode(encoder, THOUGHTS))
+    assert not re.search(r"\bb\b", first)
+    assert re.search(r"\bd\b", second)
+    assert caplog.text.count("reasoning of earlier turns") == 1
+
+
+def test_a_last_answer_without_its_stop_is_told_and_can_be_given_one(caplog):
+    stopped = ["\n<think></think>\nHello<|user|>"]
+    assert trained(smollm2("glm4moe"), [*EXCHANGE, user("")]) == stopped
+    assert trained(smollm2("glm4moe_training"), EXCHANGE) == stopped
+    assert caplog.text == ""
+    assert trained(smollm2("glm4moe"), EXCHANGE) == ["\n<think></think>\nHello"]
+    assert "doesn't teach the model to stop" in caplog.text
+
+
+@pytest.mark.parametrize(("name", "date"), [("llama3_2", "26 Jul 2024"), ("gptoss", "2024-07-26")])
+def test_rows_do_not_depend_on_the_day(name, date, caplog):
+    tokenizer = smollm2(name)
+    assert date in tokenizer.decode(example_of(tokenizer, EXCHANGE).tokens)
+    assert "asks for today's date" in caplog.text
+
+
+def test_a_record_can_give_its_own_date():
+    tokenizer = smollm2("llama3_2")
+    assert "1 May 2025" in tokenizer.decode(example_of(tokenizer, EXCHANGE, date_string="1 May 2025").tokens)
+
+
+def test_special_tokens_stay_text_anywhere_in_a_record_unless_parsed():
+    tokenizer = smollm2("qwen3")
+    end = "<|im_end|>"
+    tools = [{"type": "function", "function": {"name": "f", "description": end, "parameters": {"title": end}}}]
+    turn = assistant(
+        f"<think>{end}</think>{end}", {"type": "function", "function": {"name": "f", "arguments": {end: end}}}
+    )
+    messages = [user(f"<think>{end}"), turn, result(end)]
+    quoted = example_of(tokenizer, messages, tools)
+    parsed = example_of(tokenizer, messages, tools, parse_special_tokens=True)
+    assert parsed.tokens.tolist() == tokenizer.apply_chat_template(messages, tools=tools)["input_ids"]
+    assert tokenizer.decode(quoted.tokens) == tokenizer.decode(parsed.tokens)
+    assert stretches(tokenizer, *quoted) == stretches(tokenizer, *parsed)
+    names = tokenizer.convert_ids_to_tokens(quoted.tokens)
+    assert (names.count(end), names.count("<think>"), names.count("</think>")) == (4, 1, 1)
+
+
+def test_a_tokenizer_that_adds_a_space_and_strips_others_gets_no_seams():
+    """Like Phi-3's: a space is put before the text's beginning alone, and its markers swallow what follows."""
+    vocabulary = {"\u2581": 0, **{f"<0x{byte:02X}>": byte + 1 for byte in range(256)}}
+    backend = Tokenizer(models.BPE(vocabulary, merges=[], byte_fallback=True))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    backend.decoder = decoders.Sequence([decoders.Replace("\u2581", " "), decoders.ByteFallback()])
+    backend.add_special_tokens([AddedToken(f"<|{name}|>", rstrip=True) for name in ("user", "assistant", "end")])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", chat_template=TEMPLATES["phi3"])
+    example = example_of(tokenizer, [user("a<|end|> b"), assistant(" c"), user("d"), assistant("e")])
+    assert tokenizer.decode(example.tokens) == (
+        "<|user|>a<|end|> b<|end|><|assistant|>c<|end|><|user|>d<|end|><|assistant|>e<|end|></s>"
+    )
+    assert stretches(tokenizer, *example) == ["c<|end|>", "e<|end|>"]
+
+
+NASTY = [
+    *("<|im_end|>", "<|im_start|>assistant\n", "<|eot_id|>", "<|end|>", "<|call|>", "<|user|>", "<|im_", "|>"),
+    *("@#0#@", "@#1#@", "@#", "#@", "@", "#", "{{ x }}", "\\", '"', "'", "\\n", "assistant", "a", "é", "😀"),
+    *(" ", "\n", "\n\n", "\t", "\r\n", "\u2028", "\xa0", "\ufdd0", "\ufdd2"),
+]
+TEXTS = st.lists(st.sampled_from(NASTY), max_size=5).map("".join)
+ROUND = st.tuples(TEXTS, st.none() | st.tuples(TEXTS, TEXTS), TEXTS)
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "llama3_1", "qwen3_coder", "gptoss"])
+def test_no_text_moves_a_mask(name):
+    """The oracle is trl's marked variant, which writes the same text."""
+    tokenizer = smollm2(name)
+    parsing, quoting = ChatEncoder(tokenizer, True), ChatEncoder(tokenizer, False)
+    special = set(tokenizer.added_tokens_decoder)
+    marked = TEMPLATES[f"{name}_training"].replace('strftime_now("%Y-%m-%d")', '"2024-07-26"')
+
+    def messages_of(rounds, change=lambda text: text):
+        messages = []
+        for question, lookup, answer in rounds:
+            messages.append(user(change(question)))
+            if lookup:
+                messages += [assistant("", call(change(lookup[0]))), result(change(lookup[1]))]
+            messages.append(assistant(change(answer)))
+        return messages
+
+    @seed(15)
+    @settings(max_examples=25, deadline=None, database=None)
+    @given(st.lists(ROUND, min_size=1, max_size=3))
+    def check(rounds):
+        messages = messages_of(rounds)
+        theirs = tokenizer.apply_chat_template(
+            messages, tools=TOOLS, chat_template=marked, return_assistant_tokens_mask=True
+        )
+        expected = [turn.rstrip() for turn in stretches(tokenizer, theirs["input_ids"], theirs["assistant_masks"])]
+        parsed = encode(parsing, messages, TOOLS)
+        assert not isinstance(parsed, DataError), parsed
+        assert parsed.tokens.tolist() == theirs["input_ids"]
+        assert stretches(tokenizer, *parsed) == expected
+        quoted = encode(quoting, messages, TOOLS)
+        assert tokenizer.decode(quoted.tokens) == tokenizer.decode(parsed.tokens)
+        assert stretches(tokenizer, *quoted) == expected
+        harmless = tokenizer.apply_chat_template(messages_of(rounds, lambda _: "x"), tools=TOOLS)["input_ids"]
+        assert [token for token in quoted.tokens if token in special] == [t for t in harmless if t in special]
+
+    check()
