@@ -11,6 +11,7 @@ from typing import Any
 
 import ds_pipeline_data as dpd
 
+from ..corpus import CorpusSpec
 from ..corpus.template_files import ChatTemplate
 from ..storage.lease import LEASE_FILE, FolderInUseError, Lease
 from ..storage.locations import as_url, check_writable, open_store
@@ -246,6 +247,10 @@ class RunFolder:
         versions = VersionHistory.from_origin(recorded, config).at(step)
         for key, spec in named_specs(config):
             spec.row_version = versions.get(key, spec.row_version)
+            if spec.row_version == 1:
+                # The run may have set these when it left that version, which has no such choices.
+                spec.on_bad = CorpusSpec.on_bad
+                spec.on_long = CorpusSpec.on_long
         origin = Path(recorded["working_directory"])
         for spec in config.corpus_specs:
             spec.path = [_resolve(given, origin) for given in spec.paths]

@@ -141,6 +141,11 @@ def test_another_weight_does_not_tokenize_again(tmp_path, capsys):
     assert len(list(tmp_path.glob("cache/tokens-*"))) == 1
 
 
+def test_prepare_warns_and_goes_on_where_it_cannot_reach_the_run(tmp_path, capsys, caplog):
+    assert ask(capsys, "prepare", *settings(tmp_path, [{"text": "Hi"}]), "output_dir=bogus://bucket/run")["sources"]
+    assert "output_dir can't be read from here" in caplog.text
+
+
 def test_a_row_that_cuts_a_character_loses_that_character_alone():
     tokens = list("é and 日本".encode())[1:-1]
     assert RowText(row_of(tokens, [True] * len(tokens)), TOKENIZER).facts()["text"] == "\ufffd and 日\ufffd"

@@ -32,7 +32,7 @@ def resumes(folder):
         "first": run("run.yaml", "train.steps=6"),
         "second": run("run.yaml"),
         "changed": run("prepared.yaml", "output_dir=changed", "train.steps=5", *REMEDY),
-        "after the change": run("prepared.yaml", "output_dir=changed"),
+        "after the change": run("prepared.yaml", "output_dir=changed", "data.sources.answers.on_bad=skip"),
         "new": run("prepared.yaml", "output_dir=new"),
     }
 
