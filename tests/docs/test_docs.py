@@ -37,6 +37,7 @@ def test_only_these_pages_have_examples():
         "evaluation.md",
         "sources.md",
         "randomness.md",
+        "tokenizers.md",
         "tutorial.md",
         "adding-a-source.md",
         "libraries.md",
