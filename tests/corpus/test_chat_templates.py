@@ -1,7 +1,6 @@
 """Every chat template of the trl package, against transformers' tokens and two oracles for the mask."""
 
 import datetime
-import os
 import re
 from unittest import mock
 
@@ -146,7 +145,11 @@ def mask_by_prompts(tokenizer, name, messages, tools):
         prompt = tokenizer.apply_chat_template(messages[:turn], tools=tools, add_generation_prompt=True, tokenize=False)
         word = last_word(messages[turn - 1])
         position = text.index(word, position)
-        start = position + len(os.path.commonprefix([prompt[prompt.rindex(word) :], text[position:]]))
+        start = position
+        for character in prompt[prompt.rindex(word) :]:
+            if text[start] != character:
+                break
+            start += 1
         start = next((m.start() for m in MARKER.finditer(text, position) if m.start() < start < m.end()), start)
         position = text.index(last_word(message), start)
         ends = [text.index(stop, position) + len(stop) for stop in stops if stop in text[position:]]

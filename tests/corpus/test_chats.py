@@ -254,6 +254,14 @@ def test_a_template_that_hides_the_answers_is_refused(template, problem):
         example_of(load_tokenizer("bytes", template), EXCHANGE * 2)
 
 
+def test_a_template_may_respell_the_texts():
+    template = (
+        PLAIN.replace("m.content }}END", "m.content | upper }}<|end|>") + "{{ 'assistant: ' if add_generation_prompt }}"
+    )
+    tokenizer = load_tokenizer("bytes", template)
+    assert trained(tokenizer, [user("ß @#0#@"), assistant("Straße @#1#@")] * 2) == ["STRASSE @#1#@<|end|>"] * 2
+
+
 def test_a_tokenizers_template_for_tools_is_used_with_tools():
     tokenizer = smollm2("smollm2")
     tokenizer.chat_template = {"default": TEMPLATES["gemma3"], "tool_use": TEMPLATES["qwen2_5"]}
@@ -290,7 +298,7 @@ def test_reasoning_that_the_prompt_opens_is_trained_from_there():
     assert trained(smollm2("olmo3_think"), [user("A"), assistant("<think>b</think>B")]) == ["b</think>B<|endoftext|>"]
 
 
-@pytest.mark.parametrize("name", ["qwen2_5", "llama3", "phi3"])
+@pytest.mark.parametrize("name", ["qwen2_5", "llama3", "llama3_1_v2", "phi3"])
 def test_answers_may_come_first_follow_each_other_and_be_empty(name):
     tokenizer = smollm2(name)
     stop = tokenizer.decode(stop_tokens(tokenizer))
@@ -313,6 +321,23 @@ def test_parallel_calls_and_empty_results():
     calls, *texts = trained(smollm2("gemma4"), messages, TOOLS)
     assert re.fullmatch(r"<\|tool_call>.*Oslo.*Rome[^<]*<[^<]*<tool_call\|><\|tool_response>", calls)
     assert texts == ["So.<turn|>", "B<turn|>"]
+
+
+@pytest.mark.parametrize(("name", "end"), [("gemma4", "<turn|>"), ("gemma4_v5", "")])
+@pytest.mark.parametrize("weight", [0, 1])
+def test_a_call_may_go_on_from_the_text_of_the_one_before(name, end, weight):
+    first = assistant("So.", call("Oslo"), weight=weight)
+    found = trained(smollm2(name), [user("A"), first, result("wet"), assistant("", call("Rome", 2))], TOOLS)
+    oslo, rome = (
+        f'<|tool_call>call:get_weather{{city:<|"|>{city}<|"|>,days:{days}}}<tool_call|><|tool_response>'
+        for city, days in (("Oslo", 1), ("Rome", 2))
+    )
+    assert "".join(found) == (f"{oslo}So.{end}" if weight else "") + rome
+
+
+def test_an_empty_answer_is_refused_where_the_template_writes_it_otherwise():
+    with pytest.raises(DataError, match="message 2, an empty answer"):
+        example_of(smollm2("glm4moe"), [user("A"), assistant("")])
 
 
 @pytest.mark.parametrize("name", ["qwen3", "glm4moe", "gptoss"])

@@ -7,14 +7,13 @@ positions in the whole. Only the stretch between one message's text and the next
 
 import functools
 import json
-import os
 import re
 from typing import NamedTuple
 
 from ...errors import DataError
 from ..contents import Conversation, Message
 from . import probes
-from .outline import PLACEHOLDER, Outline, placeholder
+from .outline import CALL, PLACEHOLDER, Outline, placeholder
 from .template import ChatTemplate, any_of
 from .turn_ends import TurnEnds
 
@@ -43,6 +42,8 @@ class _Speech(NamedTuple):
     turn: int
     start: int
     stop: int
+    # Whether the last is a call's name, which its arguments follow.
+    ends_in_call: bool
 
 
 class _Prompt(NamedTuple):
@@ -70,7 +71,7 @@ class AnswerFinder:
         shown = {speech.turn for speech in speeches}
         for turn, is_trained in enumerate(conversation.is_trained):
             if is_trained and turn not in shown:
-                raise DataError(f"the chat template shows nothing of message {turn + 1}, an answer. {_REMEDY}")
+                raise DataError(f"the chat template gives message {turn + 1}, an empty answer, no place. {_REMEDY}")
         spans = []
         lacks_stop = False
         for number, speech in enumerate(speeches):
@@ -78,10 +79,7 @@ class AnswerFinder:
                 continue
             previous = speeches[number - 1] if number else None
             following = speeches[number + 1] if number + 1 < len(speeches) else None
-            if previous is not None and _is_prompted_by(conversation, speech.turn, previous.turn, shown):
-                start = self._start_by_prompt(conversation, rendering, previous, speech)
-            else:
-                start = self._start_by_header(conversation, rendering, previous, speech)
+            start = self._start(conversation, rendering, previous, speech, shown)
             closer = self._closer.search(rendering, speech.stop, following.start if following else len(rendering))
             if closer:
                 spans.append(Span(start, closer.end()))
@@ -96,14 +94,31 @@ class AnswerFinder:
             return len(rendering.rstrip())
         # Some templates join an assistant's messages into one turn.
         is_continued = following is not None and conversation.messages[following.turn]["role"] == "assistant"
-        if (is_continued or self._ends.by_next_marker) and "tool_calls" not in conversation.messages[speech.turn]:
+        if (is_continued or self._ends.by_next_marker) and not speech.ends_in_call:
             return speech.stop
-        if is_continued and following is not None and not rendering[speech.stop : following.start].strip():
-            return following.start
         raise DataError(
             f"the chat template ends message {speech.turn + 1} with none of its stop tokens, {self._ends.stops}, so a "
             f"model would not learn to stop there. {_REMEDY}"
         )
+
+    def _start(
+        self, conversation: Conversation, rendering: str, previous: _Speech | None, speech: _Speech, shown: set[int]
+    ) -> int:
+        # Some templates sort the results of several calls, so the last to be written needn't be the last message.
+        is_adjacent = previous is not None and shown.issuperset(range(previous.turn + 1, speech.turn))
+        role = conversation.messages[previous.turn]["role"] if previous else None
+        # A conversation that has only a system message so far is one that many templates refuse.
+        if previous and is_adjacent and role != "assistant" and (previous.turn > 0 or role == "user"):
+            return self._start_by_prompt(conversation, rendering, previous, speech)
+        start = self._start_by_header(conversation, rendering, previous.stop if previous else 0, speech)
+        if start is None and previous and is_adjacent and role == "assistant":
+            start = self._start_of_continuation(rendering, previous, speech)
+        if start is not None:
+            return start
+        # Without a header, only plain text shows where it begins: a call or reasoning has markers before it.
+        if rendering[speech.start : speech.stop] == conversation.messages[speech.turn]["content"].strip():
+            return speech.start
+        raise DataError(f"the chat template doesn't show where message {speech.turn + 1} begins. {_REMEDY}")
 
     def _start_by_prompt(self, conversation: Conversation, rendering: str, previous: _Speech, speech: _Speech) -> int:
         """Where the rendering parts from the generation prompt that would follow the previous message."""
@@ -121,26 +136,26 @@ class AnswerFinder:
         return previous.stop + len(shared)
 
     def _start_by_header(
-        self, conversation: Conversation, rendering: str, previous: _Speech | None, speech: _Speech
-    ) -> int:
+        self, conversation: Conversation, rendering: str, earliest: int, speech: _Speech
+    ) -> int | None:
         """For a turn that comes first, or after another of the assistant's: after the header that it would be given."""
-        header = self._prompt(conversation, probes.user(placeholder(0)), 0).header
-        earliest = previous.stop if previous else 0
-        words = self._word.findall(header)
+        prompt = self._prompt(conversation, probes.user(placeholder(0)), 0)
+        # A template that writes the header unasked has it in what closes the user's turn.
+        words = self._word.findall(prompt.header or "".join(self._closer.split(prompt.closing, maxsplit=1)[1:]))
         while "".join(words).strip():
-            found = rendering.rfind("".join(words), earliest, speech.start)
+            header = "".join(words)
+            found = rendering.rfind(header, earliest, speech.start)
             if found >= 0:
-                return found + len("".join(words))
+                return found + len(header)
             words.pop()
-        continues = previous is not None and conversation.messages[previous.turn]["role"] == "assistant"
-        if continues and not self._template.added_token.search(rendering, earliest, speech.start):
-            return earliest
-        # Without a header, only plain text shows where it begins: a call or reasoning has markers before it.
-        message = conversation.messages[speech.turn]
-        first_text = rendering[speech.start : speech.stop]
-        if "tool_calls" not in message and first_text == message["content"].strip():
-            return speech.start
-        raise DataError(f"the chat template doesn't show where message {speech.turn + 1} begins. {_REMEDY}")
+        return None
+
+    def _start_of_continuation(self, rendering: str, previous: _Speech, speech: _Speech) -> int | None:
+        """For a turn without a header, which goes on where the assistant's previous message ended."""
+        closer = self._closer.search(rendering, previous.stop, speech.start)
+        if closer:
+            return speech.start - len(rendering[closer.end() : speech.start].lstrip())
+        return None if previous.ends_in_call else previous.stop
 
     def _shared_words(self, prompt: str, text: str) -> str:
         """The beginning of the prompt that the text begins with too."""
@@ -173,21 +188,12 @@ class AnswerFinder:
         tools = probes.TOOLS if has_tools else None
         closed = self._template.render(messages, tools, options).rpartition(placeholder(0))[2]
         prompted = self._template.render(messages, tools, options, prompt=True).rpartition(placeholder(0))[2]
-        closing = self._shared_words(prompted, os.path.commonprefix([closed, prompted]))
+        closing = self._shared_words(prompted, closed)
         return _Prompt(closing, prompted[len(closing) :])
 
 
-def _is_prompted_by(conversation: Conversation, turn: int, earlier: int, shown: set[int]) -> bool:
-    """Whether nothing but a generation prompt can stand between the text of the message `earlier` and a turn's."""
-    role = conversation.messages[earlier]["role"]
-    if role == "assistant" or (earlier == 0 and role != "user"):
-        return False
-    # Some templates sort the results of several calls, so the last to be written needn't be the last message.
-    return shown.issuperset(range(earlier + 1, turn))
-
-
 def _speeches(outline: Outline, rendering: str) -> list[_Speech]:
-    """In the order of the rendering. A placeholder counts where it first stands: a result may repeat its call's name."""
+    """In the order of the rendering. A placeholder counts only once, since a result may repeat its call's name."""
     speeches: list[_Speech] = []
     seen = set()
     for match in PLACEHOLDER.finditer(rendering):
@@ -197,7 +203,7 @@ def _speeches(outline: Outline, rendering: str) -> list[_Speech]:
             continue
         seen.add(number)
         if speeches and speeches[-1].turn == hole.turn:
-            speeches[-1] = speeches[-1]._replace(stop=match.end())
+            speeches[-1] = speeches[-1]._replace(stop=match.end(), ends_in_call=hole.kind == CALL)
         else:
-            speeches.append(_Speech(hole.turn, match.start(), match.end()))
+            speeches.append(_Speech(hole.turn, match.start(), match.end(), hole.kind == CALL))
     return speeches

@@ -20,9 +20,9 @@ _ROLES = {
 }
 # These are arguments of `apply_chat_template`, or are set by it, and not variables for the template.
 _NO_OPTIONS = frozenset(
-    "self conversation conversations messages tools chat_template add_generation_prompt continue_final_message tokenize "
+    "self conversation conversations messages tools chat_template add_generation_prompt continue_final_message "
     "sanitize_control_tokens padding truncation max_length return_tensors return_dict return_assistant_tokens_mask "
-    "tokenizer_kwargs".split()
+    "tokenize tokenizer_kwargs".split()
 )
 
 

@@ -2,7 +2,7 @@
 
 A rendered outline shows where the template puts each text, and which it drops. No text can confuse that, and most
 conversations of a corpus share a few outlines, so each is studied once. What may change a template's course stays in
-the outline as it is: white space at a text's ends, the template's keywords, the tools' schemas and the calls' arguments.
+the outline as it is: white space at a text's ends, the template's keywords, tools' schemas and calls' arguments.
 """
 
 import re
@@ -82,7 +82,7 @@ class Outliner:
         self._spelled_token = re.compile(f"{template.added_token.pattern}|{_OPENING}")
 
     def outline(self, conversation: Conversation, marks_empty: bool) -> Outline:
-        """With `marks_empty`, an empty message gets a placeholder too, though a template may then treat it otherwise."""
+        """With `marks_empty`, an empty message gets a placeholder too, which may change a template's course."""
         holes: list[Hole] = []
         messages = [
             self._message(message, turn, marks_empty, holes) for turn, message in enumerate(conversation.messages)

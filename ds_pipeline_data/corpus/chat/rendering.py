@@ -78,7 +78,7 @@ class ChatRenderer:
 
     def _located(self, text: str, outline: Outline) -> RenderedChat:
         layout = self._layout(outline)
-        fillings = [outline.holes[number].text for number in layout.numbers]
+        fillings = _likely_fillings(layout, outline, text)
         if _filled(layout, fillings) != text:
             fillings = self._as_written(outline)
             if len(fillings) != len(layout.numbers) or _filled(layout, fillings) != text:
@@ -112,7 +112,7 @@ class ChatRenderer:
         return layout
 
     def _as_written(self, outline: Outline) -> list[str]:
-        """The holes' texts as the template spells them, escaped for JSON perhaps, in the order in which they stand."""
+        """The holes' texts however the template spells them, in the order in which they stand."""
 
         def enclosed(match: re.Match[str]) -> str:
             return match[0] + outline.holes[int(match[1])].text + match[0]
@@ -130,6 +130,20 @@ def _with_arguments_as_text(conversation: Conversation) -> Conversation:
         ]
         messages.append({**message, "tool_calls": calls} if calls else message)
     return conversation._replace(messages=messages)
+
+
+def _likely_fillings(layout: _Layout, outline: Outline, text: str) -> list[str]:
+    """The holes' texts in the order in which they stand, each as it is or else escaped for JSON."""
+    fillings = []
+    position = 0
+    for before, number, after in zip(layout.literals, layout.numbers, layout.literals[1:], strict=False):
+        position += len(before)
+        filling = outline.holes[number].text
+        if not text.startswith(filling + after, position):
+            filling = to_json(filling)[1:-1]
+        fillings.append(filling)
+        position += len(filling)
+    return fillings
 
 
 def _filled(layout: _Layout, fillings: list[str]) -> str:

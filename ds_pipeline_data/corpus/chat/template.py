@@ -106,7 +106,7 @@ def _keywords(source: str) -> set[str]:
 
 
 def _fixed_clock() -> str:
-    """A macro that hides transformers' `strftime_now`. It has to be Jinja, since a template can't be given functions."""
+    """A macro that hides transformers' `strftime_now`. It is in Jinja, since a template can't be given functions."""
     fields = {}
     for letter in "CDFGHIMRSTUVWYdegjmuwyzZ":
         for directive in (f"%{letter}", f"%-{letter}"):
