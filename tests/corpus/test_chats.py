@@ -256,10 +256,11 @@ def test_a_template_that_hides_the_answers_is_refused(template, problem):
 
 def test_a_template_may_respell_the_texts():
     template = (
-        PLAIN.replace("m.content }}END", "m.content | upper }}<|end|>") + "{{ 'assistant: ' if add_generation_prompt }}"
+        PLAIN.replace("m.content }}END", "m.content | replace('ß', 'ss') }}<|end|>")
+        + "{{ 'assistant: ' if add_generation_prompt }}"
     )
     tokenizer = load_tokenizer("bytes", template)
-    assert trained(tokenizer, [user("ß @#0#@"), assistant("Straße @#1#@")] * 2) == ["STRASSE @#1#@<|end|>"] * 2
+    assert trained(tokenizer, [user("ß @#0#@"), assistant("Straße @#1#@")] * 2) == ["Strasse @#1#@<|end|>"] * 2
 
 
 def test_a_tokenizers_template_for_tools_is_used_with_tools():

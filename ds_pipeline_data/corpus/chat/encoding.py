@@ -126,13 +126,20 @@ class ChatEncoder:
     def _tokens_of(self, answer: Span, tokens: list[int], encoding: Encoding) -> slice:
         """Those that overlap an answer, since a token may begin with the space that ends the header."""
         positions = range(len(tokens))
-        first = bisect.bisect_right(positions, answer.start, key=lambda token: encoding.token_to_chars(token)[1])
-        stop = bisect.bisect_left(positions, answer.stop, key=lambda token: encoding.token_to_chars(token)[0])
+        first = bisect.bisect_right(positions, answer.start, key=lambda token: _characters(encoding, token).stop)
+        stop = bisect.bisect_left(positions, answer.stop, key=lambda token: _characters(encoding, token).start)
         # A header's marker may swallow the white space after it, as Phi-3's does, and is a header all the same.
         if (
             first < stop
             and tokens[first] in self._stripping_tokens
-            and encoding.token_to_chars(first)[0] < answer.start
+            and _characters(encoding, first).start < answer.start
         ):
             first += 1
         return slice(first, stop)
+
+
+def _characters(encoding: Encoding, position: int) -> Span:
+    """Those that one token stands for. Fetching the offsets of all tokens would take far longer."""
+    offsets = encoding.token_to_chars(position)
+    assert offsets is not None, "only a token that the tokenizer adds has none"
+    return Span(*offsets)

@@ -59,7 +59,7 @@ def _call(value: Any) -> dict[str, Any]:
         raise _not_a_call(value)
     call = without_nones(value)
     if "function" not in call:
-        outer = {name: call.pop(name) for name in ("id", "type") if name in call}
+        outer: dict[str, Any] = {name: call.pop(name) for name in ("id", "type") if name in call}
         call = {**outer, "function": call}
     function = from_json(call["function"])
     if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"].strip():
