@@ -62,14 +62,15 @@ def test_a_chat_is_trained_on_its_answers_alone(tmp_path, template):
         tmp_path, write_lines(tmp_path / "a.jsonl", [{"m": messages}]), 200, tokenizer, messages="m", packing="none"
     ).train
     assert tokenizer.decode(row["input_ids"]) == tokenizer.apply_chat_template(messages, tokenize=False)
-    assert trained_text(row) == f"A tóken.{END}Yes{END}"
+    # The generation prompt doesn't give the "(now)", so the model has to.
+    assert trained_text(row) == f"A tóken.{END}{'(now)' if template else ''}Yes{END}"
     assert row["input_ids"].tolist().count(256) == 5, "the one in the question stays text"
 
 
 @pytest.mark.parametrize(
     ("messages", "problem"),
     [
-        ([{"from": "gpt", "value": "x"}], "must be a list of"),
+        ([{"speaker": "gpt", "value": "x"}], "must be a list of"),
         ([{"role": "user", "content": "x"}], "no message has the role"),
         ("hi", "must be a list"),
     ],
