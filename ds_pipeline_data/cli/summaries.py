@@ -83,11 +83,11 @@ class CorpusSummary:
         report = reading.report
         lines = [_amount_in_words(reading, "Evaluated" if self.share is None else "Trained")]
         if report.cut.count:
-            lost = f", and lose {report.cut_tokens:,} tokens" if report.cut_tokens else ""
-            lines.append(f"{report.cut.count:,} examples are cut{lost}{report.cut.where}")
+            lost = f", by {report.cut_tokens:,} tokens" if report.cut_tokens else ""
+            lines.append(f"{report.cut.are('example')} cut{lost}{report.cut.where}")
         lines += report.what_is_dropped()
         if report.blank.count:
-            lines.append(f"{report.blank.count:,} blank records are left out{report.blank.where}")
+            lines.append(f"{report.blank.are('blank record')} left out{report.blank.where}")
         if len(lines) == 1:
             lines.append("Nothing is cut or dropped." if reading.is_whole else "Nothing of that is cut or dropped.")
         if report.unused_columns:
@@ -174,9 +174,9 @@ def _amount_in_words(reading: _Reading, verb: str) -> str:
 def _nothing_trained_error(name: str, spec: CorpusSpec, report: CorpusReport, length: int) -> DataError:
     causes = report.what_is_dropped()
     if report.cut.count:
-        causes.append(f"{report.cut.count:,} examples are cut{report.cut.where}")
+        causes.append(f"{report.cut.are('example')} cut{report.cut.where}")
     if report.blank.count:
-        causes.append(f"{report.blank.count:,} records are blank{report.blank.where}")
+        causes.append(f"{report.blank.are('record')} blank{report.blank.where}")
     remedy = "Raise data.sequence_length, or mend the records" if causes else "Check the files, and `validation`"
     problem = f"nothing of {name}, {spec.path}, is left to train on, in rows of {length:,} tokens. {remedy}."
     return DataError("\n".join([problem, *causes]))

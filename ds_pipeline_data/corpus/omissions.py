@@ -30,6 +30,10 @@ class Tally:
         self.count += count
         self.places = (self.places + places)[:MOST_PLACES]
 
+    def are(self, noun: str) -> str:
+        """The beginning of a sentence about them, as "1 example is" or "2 examples are"."""
+        return f"1 {noun} is" if self.count == 1 else f"{self.count:,} {noun}s are"
+
     @property
     def where(self) -> str:
         """The end of a sentence about them, with a line for each place."""

@@ -47,11 +47,11 @@ class CorpusReport:
     def what_is_dropped(self) -> list[str]:
         """A sentence for each cause of `dropped`."""
         causes = [
-            (self.bad, "bad records are skipped"),
-            (self.too_long, "examples are skipped for their length"),
-            (self.untrained, "examples are dropped, since nothing in them that fits a row is trained on"),
+            (self.bad, "bad record", "skipped"),
+            (self.too_long, "example", "skipped as too long"),
+            (self.untrained, "example", "dropped, since nothing that fits a row is trained on"),
         ]
-        return [f"{tally.count:,} {cause}{tally.where}" for tally, cause in causes if tally.count]
+        return [f"{tally.are(noun)} {fate}{tally.where}" for tally, noun, fate in causes if tally.count]
 
 
 def nothing_left_error(path: object, report: CorpusReport, length: int) -> DataError:

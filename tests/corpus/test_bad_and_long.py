@@ -63,7 +63,7 @@ def test_a_bad_record_raises_by_default_and_the_remedy_works(tmp_path, caplog):
     with pytest.raises(DataError, match=r"a\.jsonl, line 2: column 'text' is None.*`on_bad: skip`"):
         corpus(tmp_path, path)
     assert corpus(tmp_path, path, on_bad="skip").counts["documents"] == 1
-    assert "1 bad records are skipped" in caplog.text
+    assert "1 bad record is skipped" in caplog.text
     # The cache now has what was prepared while skipping.
     with pytest.raises(DataError, match="line 2"):
         corpus(tmp_path, path)
