@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,11 +15,12 @@ from ..log import log
 from .cache import cache_folder
 from .corrections import needs_no_correction, tell_of_corrected_rows
 from .inputs import Input, find_inputs
+from .notices import is_first_rank
 from .omissions import long_example_error
 from .packing_plan import PlanCounts, PlanSettings, plan_once
 from .report import CorpusReport, nothing_left_error
 from .rows import PackedRows, TokenRow, TokenRows
-from .shapes import is_first_rank, recognised
+from .shapes import recognised
 from .spec import ROW_VERSION, CorpusSpec
 from .token_files import TokenFile
 from .tokenizing import TokenizedPart, is_tokenized, tokenize_once
@@ -287,7 +287,7 @@ def _hold_out_last_documents(inputs: list[Input], spec: CorpusSpec) -> _Split:
     split = _Split(train=[], validation=[])
     for part in inputs:
         file = part.open_tokens(spec.row_version or ROW_VERSION)
-        first_held_out = file.documents - math.ceil(file.documents * spec.validation)
+        first_held_out = file.first_held_out(spec.validation)
         split.train.append(_DocumentRange(file, range(first_held_out)))
         split.validation.append(_DocumentRange(file, range(first_held_out, file.documents)))
     return split

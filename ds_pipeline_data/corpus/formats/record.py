@@ -1,8 +1,12 @@
 """What every format's parser is asked for, and what it yields."""
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...storage.remote_files import RemoteFile
 from .passages import Excerpt
+
+DataFile = Path | RemoteFile
 
 
 class Columns(NamedTuple):
@@ -12,6 +16,8 @@ class Columns(NamedTuple):
     required: tuple[str, ...]
     # Others to give where the file has them. None for all.
     optional: tuple[str, ...] | None = None
+    # Whether their values are to be those of row version 1, faults included.
+    first_version: bool = False
 
 
 class Record(NamedTuple):
