@@ -88,6 +88,9 @@ AS_TEXT = {**FUNCTION, "arguments": json.dumps(FUNCTION["arguments"], separators
         {"role": "assistant", "tool_calls": json.dumps([FUNCTION])},
         {"role": "assistant", "content": None, "function_call": AS_TEXT},
         {"from": "function_call", "value": json.dumps(FUNCTION)},
+        assistant("", {"name": FUNCTION["name"], "args": FUNCTION["arguments"], "id": "1", "type": "tool_call"}),
+        assistant("", {"name": FUNCTION["name"], "input": FUNCTION["arguments"], "type": "tool_use"}),
+        assistant("", {"function": {"name": FUNCTION["name"]}, "arguments": FUNCTION["arguments"]}),
     ],
 )
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3"])
@@ -454,3 +457,10 @@ def test_no_text_moves_a_mask(name):
         assert [token for token in quoted.tokens if token in special] == [t for t in harmless if t in special]
 
     check()
+
+
+def test_arguments_under_an_unknown_key_are_not_taken_for_none():
+    (message,) = parse_messages([assistant("", {"name": "now", "id": "1", "index": 0})])
+    assert message["tool_calls"][0]["function"]["arguments"] == {}
+    with pytest.raises(DataError, match="has no 'arguments', but has 'params'"):
+        parse_messages([assistant("", {"name": "now", "params": {"zone": "UTC"}})])

@@ -7,6 +7,10 @@ from .values import from_json, without_nones
 
 # In a JSON schema, only these may be null.
 _MAY_BE_NULL = ("default", "const", "enum", "example", "examples")
+# OpenAI's word for a call's arguments, Llama's, LangChain's and Gemini's, and Anthropic's.
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+# In a call without arguments, any other key may be what holds them.
+_KEYS_OF_A_BARE_CALL = ("function", "name", "type", "id", "call_id", "tool_call_id", "index")
 
 
 def parse_tools(value: Any) -> list[dict[str, Any]] | None:
@@ -65,11 +69,24 @@ def _call(value: Any) -> dict[str, Any]:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"].strip():
         raise _not_a_call(value)
     function = without_nones(function)
-    if "arguments" not in function and "parameters" in function:
-        # Llama's word for them.
-        function["arguments"] = function.pop("parameters")
+    _gather_arguments(call, function)
     function["arguments"] = _arguments(function)
     return {"type": "function", **call, "function": function}
+
+
+def _gather_arguments(call: dict[str, Any], function: dict[str, Any]) -> None:
+    """Move a call's arguments to the function's "arguments". Anywhere else, the call would be taught without them."""
+    for holder in (function, call):
+        for key in _ARGUMENT_KEYS:
+            if key in holder:
+                function["arguments"] = holder.pop(key)
+                return
+    unknown = [key for key in (*function, *call) if key not in _KEYS_OF_A_BARE_CALL]
+    if unknown:
+        raise DataError(
+            f"the call to {function['name']!r:.40} has no 'arguments', but has {unknown[0]!r:.40}. Put its arguments "
+            "under 'arguments', as {} if there are none."
+        )
 
 
 def _arguments(function: dict[str, Any]) -> dict[str, Any]:
