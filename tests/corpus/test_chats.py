@@ -464,3 +464,25 @@ def test_arguments_under_an_unknown_key_are_not_taken_for_none():
     assert message["tool_calls"][0]["function"]["arguments"] == {}
     with pytest.raises(DataError, match="has no 'arguments', but has 'params'"):
         parse_messages([assistant("", {"name": "now", "params": {"zone": "UTC"}})])
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ({"role": "ai", "content": "B"}, assistant("B")),
+        ({"role": "CHATBOT", "content": "B"}, assistant("B")),
+        ({"role": "Assistant ", "content": "B"}, assistant("B")),
+        ({"role": "tool_call", "content": json.dumps(FUNCTION)}, assistant("", call("Oslo"))),
+        ({"from": "Function_Call", "value": json.dumps(FUNCTION)}, assistant("", call("Oslo"))),
+        ({"role": "tool_response", "content": "wet"}, {"role": "tool", "content": "wet"}),
+        (assistant("", refusal="No."), assistant("No.")),
+        (assistant(None, refusal="No."), assistant("No.")),
+        (assistant("B", train=False), assistant("B", weight=0)),
+        (assistant("B", training=False), assistant("B", weight=0)),
+        (assistant("B", loss=False), assistant("B", weight=0)),
+        (assistant("B", loss=0.0), assistant("B")),
+    ],
+)
+def test_a_turn_in_another_tools_words_gives_the_same_example(written, meant):
+    examples = [example_of(QWEN3_ON_BYTES, [user("A"), turn, *EXCHANGE]) for turn in (written, meant)]
+    assert as_lists(examples[0]) == as_lists(examples[1])

@@ -10,12 +10,17 @@ from .values import from_json, to_json, without_nones
 # transformers gives a template the first of these that a message has.
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _WEIGHT_KEYS = ("weight", "loss_mask")
+# Axolotl's and ms-swift's. Only `false` counts, since a log may have a measured loss under such a key.
+_SWITCH_KEYS = ("train", "training", "loss")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+# ShareGPT and ms-swift have a turn of its own for calls, whose text is their JSON.
+_CALL_ROLES = ("function_call", "tool_call")
 # Other names for the roles, in lower case. An assistant that went by another would be left out of the loss.
 _ROLES = {
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot", "function_call"), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot", "chatbot", "ai"), "assistant"),
+    **dict.fromkeys(_CALL_ROLES, "assistant"),
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("tool", "observation", "function", "function_response"), "tool"),
+    **dict.fromkeys(("tool", "observation", "function", "function_response", "tool_response"), "tool"),
     "system": "system",
 }
 # These are arguments of `apply_chat_template`, or are set by it, and not variables for the template.
@@ -59,10 +64,11 @@ def _message(value: Any) -> Message:
     role = message.get("role")
     if not isinstance(role, str):
         raise _not_a_message(value)
-    message["role"] = _ROLES.get(role.lower(), role)
-    if role == "function_call" and "function_call" not in message:
-        # ShareGPT has a turn of its own for calls, whose text is their JSON.
+    spelling = role.strip().lower()
+    message["role"] = _ROLES.get(spelling, role)
+    if spelling in _CALL_ROLES and "function_call" not in message:
         message["function_call"] = message.pop("content", "")
+    _gather_refusal(message)
     _gather_calls(message)
     _check_reasoning(message)
     if "content" in message:
@@ -72,6 +78,14 @@ def _message(value: Any) -> Message:
     else:
         raise _not_a_message(value)
     return message
+
+
+def _gather_refusal(message: Message) -> None:
+    """OpenAI logs the text of a refusal in place of the content, under a key that no template reads."""
+    if message["role"] != "assistant" or not isinstance(message.get("refusal"), str):
+        return
+    if message["refusal"] and not message.get("content"):
+        message["content"] = message.pop("refusal")
 
 
 def _gather_calls(message: Message) -> None:
@@ -134,6 +148,8 @@ def _part_text(part: Any) -> str:
 
 def _is_trained(message: Message) -> bool:
     if message["role"] != "assistant":
+        return False
+    if any(message.get(key) is False for key in _SWITCH_KEYS):
         return False
     weights = {key: message[key] for key in _WEIGHT_KEYS if key in message}
     for key, weight in weights.items():
