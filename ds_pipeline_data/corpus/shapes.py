@@ -1,34 +1,49 @@
-"""Telling from a corpus's first record which of the common shapes its records have."""
+"""Telling from a corpus's first records which of the common shapes its records have."""
 
 import logging
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
+from typing import NamedTuple
 
 from ..errors import DataError
+from .formats.csv_files import NO_HEADER
 from .formats.record import Columns, Record
 from .inputs import Input, find_inputs
 from .notices import say_once
 from .spec import SHAPES, CorpusSpec
 
+# Every start recognises the shape again, so a corpus that has none mustn't be read to its end for that.
+_INPUTS_SEARCHED = 10
+_RECORDS_SEARCHED = 100
+
+
+class _Sample(NamedTuple):
+    """What one record shows of its corpus."""
+
+    shape: str
+    has_labels: bool
+
 
 def recognised(spec: CorpusSpec, inputs: list[Input] | None = None) -> CorpusSpec:
-    """The spec with its columns named: by the user, by its `shape`, or else by what its first record has.
+    """The spec with its columns named: by the user, by its `shape`, or else by the first record that fits one.
 
     A column called `text` comes before any other shape. If no shape fits, the spec is returned as it is, and reading
     it says which columns there are.
     """
     if spec.names_columns or spec.row_version == 1:
         return spec
-    first = (inputs or find_inputs(spec))[0]
-    if first.is_tokenized:
+    inputs = inputs or find_inputs(spec)
+    if inputs[0].is_tokenized:
         return spec
-    record = _first_record(first)
-    if record is None:
-        return spec
-    shape = spec.shape or next((name for name in SHAPES if _fits(name, record)), None)
+    sample = _first_sample(inputs)
+    shape = spec.shape
+    if shape is None and sample is not None:
+        shape = sample.shape
     if shape is None:
         return spec
     named = replace(spec, shape=shape, **SHAPES[shape].settings)
-    if shape == "input_ids" and "labels" in record.fields:
+    if shape == "input_ids" and sample is not None and sample.has_labels:
         named = replace(named, labels="labels")
     if spec.shape is None and shape != "text":
         say_once(logging.INFO, f"The records of {spec.path} are taken as {SHAPES[shape].in_words}.")
@@ -42,14 +57,38 @@ def unused_columns(spec: CorpusSpec, part: Input) -> list[str]:
     return [] if record is None else [name for name in record.fields if name not in used]
 
 
-def _fits(shape: str, record: Record) -> bool:
-    return set(SHAPES[shape].columns) <= set(record.fields)
+def _first_sample(inputs: list[Input]) -> _Sample | None:
+    """Of the first record that fits a shape. An empty file or a bad record at the start mustn't hide the rest."""
+    for part in inputs[:_INPUTS_SEARCHED]:
+        for record in _first_records(part):
+            for name, shape in SHAPES.items():
+                if set(shape.columns) <= set(record.fields):
+                    has_labels = any(_is_among(column, ["labels"], part) for column in record.fields)
+                    return _Sample(name, has_labels)
+    return None
 
 
-def _first_record(part: Input) -> Record | None:
+def _first_records(part: Input) -> Iterator[Record]:
+    """Up to where it can't be read, which reading it in earnest will explain."""
     # A CSV file's header is found by the columns that it must have, so each shape's are tried.
-    records = (_first_with(part, list(shape.columns)) for shape in SHAPES.values())
-    return next((record for record in records if record is not None), None)
+    for name, shape in SHAPES.items():
+        try:
+            yield from islice(part.read(Columns(shape.columns)), _RECORDS_SEARCHED)
+            return
+        except DataError as error:
+            if NO_HEADER in str(error):
+                continue
+            if part.format == "csv" and name != "text":
+                # Read as plain text, it would be blamed for its header, and not for this.
+                raise
+            return
+
+
+def _is_among(column: str, names: Sequence[str], part: Input) -> bool:
+    """Only a CSV file's columns match in any case."""
+    if part.format == "csv":
+        return column.casefold() in map(str.casefold, names)
+    return column in names
 
 
 def _first_with(part: Input, columns: list[str]) -> Record | None:

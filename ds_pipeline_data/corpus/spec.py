@@ -60,7 +60,7 @@ class CorpusSpec:
         validation: The share to hold out, from 0 to below 1.
         streaming: Whether to tokenize while training, as `TextStream` does, and not beforehand.
         shape: Which common set of columns the records have, if none is named above: "text", "input_ids", "messages",
-            "sharegpt", "alpaca" or "prompt_completion". By default the first of these that the first record fits.
+            "sharegpt", "alpaca" or "prompt_completion". By default the first record that fits any decides.
         template: Text with columns' names in braces. It is the whole text, or with `completion` the prompt.
         tools: The column of the tools that a conversation may call, where the records have it.
         input_ids: A column of tokens, which are taken as they are.

@@ -117,3 +117,23 @@ def test_columns_that_nothing_reads_are_named(tmp_path):
 def test_what_fits_no_shape_is_refused(tmp_path, records, settings, message):
     with pytest.raises(DataError, match=message):
         corpus(tmp_path, write_lines(tmp_path / "a.jsonl", records), **settings)
+
+
+@pytest.mark.parametrize("settings", [{}, {"shape": "prompt_completion"}])
+def test_an_empty_file_or_a_bad_record_at_the_start_does_not_hide_the_shape(tmp_path, settings):
+    write_lines(tmp_path / "a.jsonl", [])
+    write_lines(tmp_path / "b.jsonl", [{"prompt": "lacks its completion"}, {"prompt": "Q", "completion": "A"}])
+    found = corpus(tmp_path, tmp_path / "*.jsonl", on_bad="skip", **settings)
+    assert marked(found.train[0]) == "Q[A<|end|>]"
+    assert "b.jsonl, line 1: there is no column 'completion'" in found.report.bad.places[0]
+
+
+def test_a_stray_quote_in_the_first_row_is_not_blamed_on_the_header(tmp_path):
+    (tmp_path / "a.tsv").write_text('prompt\tcompletion\n"Hi" he said\tA\n')
+    with pytest.raises(DataError, match="line 2: this row isn't valid CSV"):
+        corpus(tmp_path, tmp_path / "a.tsv")
+
+
+def test_labels_are_recognised_in_any_case_in_csv(tmp_path):
+    (tmp_path / "a.csv").write_text('Input_ids,Labels\n"[97,98,99]","[-100,-100,99]"\n')
+    assert marked(corpus(tmp_path, tmp_path / "a.csv").train[0]) == "ab[c]"

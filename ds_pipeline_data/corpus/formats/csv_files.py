@@ -9,6 +9,8 @@ from ...errors import DataError
 from .decoding import MAX_RECORD_CHARACTERS, Line, open_text, read_lines
 from .record import Columns, DataFile, Record
 
+# In the message for a file whose header lacks the required columns, which others may therefore be tried on.
+NO_HEADER = "has no header with the columns"
 _DELIMITERS = ",\t;|"
 _LINES_SEARCHED_FOR_HEADER = 10
 
@@ -128,7 +130,7 @@ def _find_header(lines: Iterator[Line], path: DataFile, columns: Columns) -> _He
         if first_text is None and line.text.strip():
             first_text = f"line {line.number} is {line.text.strip()[:120]!r}"
     raise DataError(
-        f"{path} has no header with the columns {list(columns.required)}: {first_text or 'it is empty'}. "
+        f"{path} {NO_HEADER} {list(columns.required)}: {first_text or 'it is empty'}. "
         "Name the columns that it has with `text`, `prompt` and `completion`, or `messages`."
     )
 
