@@ -39,6 +39,7 @@ def entries(records: Iterable[Record], reader: ContentReader, held_out: float, o
         except DataError as error:
             omissions.found_bad(record.location, str(error))
             continue
+        omissions.found_unread(reader.unread_columns(record, content))
         # White space in the middle of a long document is part of its text.
         is_whole_document = record.begins_document and record.ends_document
         if is_whole_document and not as_bytes.strip(b"\0 \t\r\n"):

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from ..errors import DataError
 
 MOST_PLACES = 10
+# Records may each have keys of their own.
+_MOST_COLUMNS = 50
 
 
 @dataclass
@@ -50,6 +52,14 @@ class Omissions:
     skips_bad: bool
     bad: Tally = field(default_factory=Tally)
     blank: Tally = field(default_factory=Tally)
+    # Columns that had a value in some record, which nothing read.
+    unread_columns: list[str] = field(default_factory=list)
+
+    def found_unread(self, columns: list[str]) -> None:
+        """Note those of one record."""
+        for column in columns:
+            if column not in self.unread_columns and len(self.unread_columns) < _MOST_COLUMNS:
+                self.unread_columns.append(column)
 
     def found_bad(self, location: str, cause: str) -> None:
         """Count a record that can't be made an example, or raise `DataError` for it."""

@@ -32,6 +32,8 @@ class ContentReader:
         self._template = None if spec.template is None else template_parts(spec.template)
         self._has_chat_template = has_chat_template
         self._vocabulary = vocabulary
+        self._read_of_conversations = columns_read(spec, as_conversation=True)
+        self._read_of_others = columns_read(spec, as_conversation=False)
 
     def content_of(self, record: Record) -> Content:
         spec = self._spec
@@ -58,6 +60,11 @@ class ContentReader:
                 "`documents` to line or paragraph."
             )
         return Text(self._filled_template(fields))
+
+    def unread_columns(self, record: Record, content: Content) -> list[str]:
+        """Those that have a value in the record, and no part in the content that was made of it."""
+        read = self._read_of_conversations if isinstance(content, Conversation) else self._read_of_others
+        return [name for name, value in record.fields.items() if name not in read and value is not None]
 
     def _filled_template(self, fields: dict[str, Any]) -> str:
         parts = self._template or []
@@ -117,6 +124,15 @@ class ContentReader:
                 f"{self._vocabulary}. Use the tokenizer that made them."
             )
         return Tokens(tokens, targets)
+
+
+def columns_read(spec: CorpusSpec, as_conversation: bool) -> list[str]:
+    """The columns that count in a record. A prompt and a completion that are text have no place for tools and such."""
+    if as_conversation or not spec.has_answers or spec.input_ids is not None:
+        return [*spec.columns, *spec.optional_columns]
+    if spec.shape == "alpaca":
+        return [*spec.columns, "input", "history", "system"]
+    return spec.columns
 
 
 def _text(fields: dict[str, Any], column: str) -> str:

@@ -19,7 +19,7 @@ class CorpusReport:
         untrained: Those that are dropped because nothing in them is trained on, or nothing that fits a row.
         bad: The records that are dropped under `on_bad="skip"`, of both parts. A place says why.
         blank: The records that have no text.
-        unused_columns: Those of the first record that nothing reads.
+        unused_columns: Those that nothing reads. Of a stream or a table, those that its first record shows.
 
     Example:
         >>> _ = Path("notes.jsonl").write_text('{"text": "Fine."}\\n{"text": null}\\n')

@@ -11,6 +11,7 @@ from .formats.csv_files import NO_HEADER
 from .formats.record import Columns, Record
 from .inputs import Input, find_inputs
 from .notices import say_once
+from .record_contents import columns_read
 from .spec import SHAPES, CorpusSpec
 
 # Every start recognises the shape again, so a corpus that has none mustn't be read to its end for that.
@@ -53,8 +54,13 @@ def recognised(spec: CorpusSpec, inputs: list[Input] | None = None) -> CorpusSpe
 def unused_columns(spec: CorpusSpec, part: Input) -> list[str]:
     """Those of an input's first record that the spec makes no use of."""
     record = _first_with(part, spec.columns)
-    used = (*spec.columns, *spec.optional_columns)
-    return [] if record is None else [name for name in record.fields if name not in used]
+    if record is None:
+        return []
+    is_text_pair = spec.completion is not None and not any(
+        isinstance(record.fields.get(name), list) for name in spec.columns
+    )
+    used = columns_read(spec, as_conversation=not is_text_pair)
+    return [name for name in record.fields if not _is_among(name, used, part)]
 
 
 def _first_sample(inputs: list[Input]) -> _Sample | None:

@@ -128,7 +128,8 @@ def _write_token_files(
     log.info("Tokenized %s: %s tokens.", spec.path, f"{train.tokens + validation.tokens:,}")
     if spec.row_version == 1:
         return None
-    unused = unused_columns(spec, inputs[0])
+    # Of a table, only the wanted columns are read while tokenizing, so its first record is looked at too.
+    unused = list(dict.fromkeys([*unused_columns(spec, inputs[0]), *omissions.unread_columns]))
     if unused:
         log.info("Of the columns of %s, these aren't used: %s.", spec.path, ", ".join(map(str, unused)))
     return {

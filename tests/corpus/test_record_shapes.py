@@ -137,3 +137,21 @@ def test_a_stray_quote_in_the_first_row_is_not_blamed_on_the_header(tmp_path):
 def test_labels_are_recognised_in_any_case_in_csv(tmp_path):
     (tmp_path / "a.csv").write_text('Input_ids,Labels\n"[97,98,99]","[-100,-100,99]"\n')
     assert marked(corpus(tmp_path, tmp_path / "a.csv").train[0]) == "ab[c]"
+
+
+@pytest.mark.parametrize(
+    ("records", "unused"),
+    [
+        ([{"prompt": "Q", "completion": "A", "system": "S"}], ["system"]),
+        ([{"prompt": "Q", "completion": "A"}, {"prompt": "Q", "completion": "A", "tools": "[]"}], ["tools"]),
+        ([{"prompt": [USER], "completion": [ANSWER], "system": "S"}], []),
+        ([{"instruction": "Q", "output": "A"}, {"instruction": "Q", "context": "C", "output": "A"}], ["context"]),
+    ],
+)
+def test_a_column_is_named_if_any_record_loses_it(tmp_path, records, unused):
+    assert corpus(tmp_path, write_lines(tmp_path / "a.jsonl", records), 80).report.unused_columns == unused
+
+
+def test_a_csv_column_that_is_read_in_another_case_is_not_called_unused(tmp_path):
+    (tmp_path / "a.csv").write_text("Instruction,Input,Output,Id\nQ,I,A,1\n")
+    assert corpus(tmp_path, tmp_path / "a.csv", 80).report.unused_columns == ["Id"]
