@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
 _WINDOW_BYTES = 2**20
+# What follows a file's name in a place.
+_POSITION = re.compile(r", (line|row) \d")
 _KIND = "tokens"
 _TRAIN = "train"
 _VALIDATION = "validation"
@@ -68,14 +71,15 @@ def tokenize_once(
     identity = _identity(inputs, spec, tokenizer, cache)
     folder = build_once(cache, _KIND, identity, partial(_write_token_files, inputs, spec, tokenizer))
     result = folder.result or {}
-    bad = Tally(**result.get("bad", {}))
+    new_names = dict(zip(result.get("names", []), (part.name for part in inputs), strict=False))
+    bad = _tally(result.get("bad", {}), new_names)
     if bad.count and spec.on_bad == "raise":
         raise bad_record_error(bad.places[0])
     return TokenizedCorpus(
-        _open(folder, _TRAIN),
-        _open(folder, _VALIDATION),
+        _open(folder, _TRAIN, new_names),
+        _open(folder, _VALIDATION, new_names),
         bad,
-        Tally(**result.get("blank", {})),
+        _tally(result.get("blank", {}), new_names),
         result.get("unused_columns", []),
     )
 
@@ -97,11 +101,26 @@ def _identity(inputs: list[Input], spec: CorpusSpec, tokenizer: PreTrainedTokeni
     return [content, fingerprint(tokenizer), settings, spec.shape == "alpaca", ROW_VERSION]
 
 
-def _open(folder: CachedFolder[Any], name: str) -> TokenizedPart:
+def _open(folder: CachedFolder[Any], name: str, new_names: dict[str, str]) -> TokenizedPart:
     prefix = folder.path / name
     file = TokenFile(prefix) if folder.sums is None else CachedTokenFile(prefix, folder.sums)
     facts = (folder.result or {}).get(name, {})
-    return TokenizedPart(file, facts.get("places", {}), facts.get("gaps", 0))
+    places = {number: _renamed(place, new_names) for number, place in facts.get("places", {}).items()}
+    return TokenizedPart(file, places, facts.get("gaps", 0))
+
+
+def _tally(stored: dict[str, Any], new_names: dict[str, str]) -> Tally:
+    places = [_renamed(place, new_names) for place in stored.get("places", [])]
+    return Tally(stored.get("count", 0), places)
+
+
+def _renamed(place: str, new_names: dict[str, str]) -> str:
+    """A stored place under its file's present name. The cache serves a file that has moved, and its copies."""
+    for position in _POSITION.finditer(place):
+        name = place[: position.start()]
+        if name in new_names:
+            return new_names[name] + place[position.start() :]
+    return place
 
 
 def _write_token_files(
@@ -137,6 +156,7 @@ def _write_token_files(
         "bad": dataclasses.asdict(omissions.bad),
         "blank": dataclasses.asdict(omissions.blank),
         "unused_columns": unused,
+        "names": [part.name for part in inputs],
     }
 
 

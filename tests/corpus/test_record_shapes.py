@@ -155,3 +155,13 @@ def test_a_column_is_named_if_any_record_loses_it(tmp_path, records, unused):
 def test_a_csv_column_that_is_read_in_another_case_is_not_called_unused(tmp_path):
     (tmp_path / "a.csv").write_text("Instruction,Input,Output,Id\nQ,I,A,1\n")
     assert corpus(tmp_path, tmp_path / "a.csv", 80).report.unused_columns == ["Id"]
+
+
+def test_places_name_a_moved_file_where_it_is_now(tmp_path):
+    path = write_lines(tmp_path / "old.jsonl", [{"text": None}, {"text": " "}, {"text": "too long for a row"}])
+    corpus(tmp_path, path, 8, on_bad="skip", packing="none")
+    moved = path.rename(tmp_path / "new.jsonl")
+    report = corpus(tmp_path, moved, 8, on_bad="skip", packing="none").report
+    assert report.bad.places[0].startswith(f"{moved}, line 1: ")
+    assert report.blank.places == [f"{moved}, line 2"]
+    assert report.cut.places == [f"{moved}, line 3"]
