@@ -27,11 +27,10 @@ def test_the_cache_is_keyed_by_content_tokenizer_and_settings(tmp_path, caplog):
     assert made(path) == made(path, length=16) == made(write_lines(tmp_path / "copy.jsonl", numbered(5))) == 1
     before = path.stat()
     os.utime(write_lines(path, numbered(5, 1)), ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert (made(path), made(path, parse_special_tokens=True), made(path, tokenizer=load_tokenizer("bytes", "x"))) == (
-        2,
-        3,
-        4,
-    )
+    assert made(path) == 2
+    assert made(path, parse_special_tokens=True) == 3
+    other_template = "{% for message in messages %}{{ message.content }}{{ eos_token }}{% endfor %}"
+    assert made(path, tokenizer=load_tokenizer("bytes", other_template)) == 4
     rows = [row["input_ids"].tolist() for row in corpus(tmp_path, path).train]
     for file in tmp_path.glob("cache/tokens-*/train.bin"):
         os.truncate(file, 4)
