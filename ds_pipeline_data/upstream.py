@@ -251,25 +251,6 @@ def node_split(dataset: object) -> tuple[int, int] | None:
     return split.rank, split.world_size
 
 
-def weight_renamer(model: Any) -> Callable[[str], tuple[str, bool]]:
-    """Maps a name in a weights file to the model's name for it, and whether the tensor needs converting too."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
-
-    rules = get_model_conversion_mapping(model)
-    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-    expected = model.state_dict()
-
-    def rename(stored: str) -> tuple[str, bool]:
-        name, converter = rename_source_key(stored, renamings, converters, model.base_model_prefix, expected)
-        if name not in expected and stored in expected:
-            return stored, False
-        return name, converter is not None
-
-    return rename
-
-
 def initialise_module(model: Any, module: torch.nn.Module) -> None:
     """Give one module of a transformers model the first values that its family gives it."""
     model._init_weights(module)
@@ -340,6 +321,56 @@ def skip_shared_memory_op() -> None:
 
     # Not by attribute, which in recent releases would first probe every op, for 1.5 s.
     vars(deepspeed.ops).setdefault("__compatible_ops__", {})["deepspeed_shm_comm"] = False
+
+
+@contextmanager
+def before_pipeline_collectives(meet: Callable[[], None]) -> Iterator[None]:
+    """Have each PipelineModule that is built call `meet` before it makes its groups, and before it ties layers."""
+    from deepspeed.pipe import PipelineModule
+
+    def after_meeting(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            meet()
+            return method(*arguments, **keywords)
+
+        return call
+
+    originals = {name: vars(PipelineModule)[name] for name in ("__init__", "_index_tied_modules")}
+    for name, method in originals.items():
+        setattr(PipelineModule, name, after_meeting(method))
+    try:
+        yield
+    finally:
+        for name, method in originals.items():
+            setattr(PipelineModule, name, method)
+
+
+@contextmanager
+def layers_built_under(seed_layer: Callable[[int], object]) -> Iterator[None]:
+    """Have each PipelineModule that doesn't seed its own layers call `seed_layer(index)` before it builds one."""
+    from deepspeed.pipe import PipelineModule
+
+    original = vars(PipelineModule)["_build"]
+
+    def build(module: Any) -> None:
+        if module.seed_layers:
+            original(module)
+            return
+        # Only for now, since with `seed_layers` DeepSpeed also seeds each layer's forward pass.
+        own_function = module.seed_fn
+        module.seed_layers = True
+        module.seed_fn = lambda seed: seed_layer(seed - module.base_seed)
+        try:
+            original(module)
+        finally:
+            module.seed_layers = False
+            module.seed_fn = own_function
+
+    PipelineModule._build = build
+    try:
+        yield
+    finally:
+        PipelineModule._build = original
 
 
 def pipeline_module_with_costs(

@@ -15,6 +15,7 @@ from ..ranks.team import Team
 from . import forward_only, upstream
 from .accelerator import capture_generators, restore_generators
 from .failed_step import discard_failed_step
+from .gauges import Gauges
 from .mending import mend
 from .model import DeepSpeedModel
 from .optimizer import DeepSpeedOptimizer
@@ -143,6 +144,9 @@ class DeepSpeedAdapter:
 
     def discard_failed_step(self) -> None:
         discard_failed_step(self._engine)
+
+    def gauges(self) -> Gauges:
+        return Gauges(self._engine, self._layout)
 
     # Evaluation
 

@@ -12,6 +12,7 @@ from ..log import log
 from ..ranks.layout import Layout
 from . import upstream
 from .fp16 import mend_fp16
+from .frozen_inputs import recompute_after_frozen_layers
 from .optimizer_attributes import note_first_values
 from .ties import keep_copies_equal, unequal_copies
 
@@ -34,6 +35,7 @@ def mend(deepspeed_engine: Any, layout: Layout) -> None:
     _clip_by_whole_norm(deepspeed_engine, layout)
     if layout.is_first:
         _spare_embedding(deepspeed_engine.module)
+        recompute_after_frozen_layers(deepspeed_engine.module)
     if layout.speaks and deepspeed_engine.zero_cpu_offload() and not deepspeed_engine.zero_optimization():
         log.warning("offload_optimizer does nothing without ZeRO. Set zero_optimization.stage to 1, or leave it out.")
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from . import upstream
-from .records import TIED, Location, Weight
+from .records import TIED, Location, Weight, is_placeholder
 from .ties import unequal_copies
 
 # By module, the names of the parameters that are meant to hold infinities.
@@ -28,6 +28,10 @@ class DeepSpeedModel:
     @property
     def total_layers(self) -> int:
         return int(self._module.parts[-1])
+
+    @property
+    def excludes_frozen(self) -> bool:
+        return bool(getattr(self._module, "exclude_frozen_parameters", False))
 
     def layers_holding(self, name: str) -> list[int]:
         head = name.partition(".")[0]
@@ -69,6 +73,7 @@ class DeepSpeedModel:
         return [
             Weight(name, value, self._location(name), is_tied_copy=name in tied_copies)
             for name, value in self._module.state_dict(keep_vars=True).items()
+            if not is_placeholder(name)
         ]
 
     def tied_names(self) -> set[str]:

@@ -7,7 +7,7 @@ import torch
 
 from . import upstream
 from .optimizer_attributes import load_attributes, state_attributes
-from .records import Fragment, OptimizerLayout
+from .records import Fragment, OptimizerLayout, is_placeholder
 
 # The attributes of a loss scaler that change in training. A static scaler has only the first.
 _LOSS_SCALE_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
@@ -62,7 +62,7 @@ class DeepSpeedOptimizer:
         for slot, group in enumerate(groups):
             for parameter in group:
                 stretch = upstream.master_stretch(parameter)
-                if stretch is None:
+                if stretch is None or is_placeholder(names[parameter]):
                     continue
                 fragment = Fragment(
                     names[parameter],
@@ -88,9 +88,8 @@ class DeepSpeedOptimizer:
         if group_names is None or not {"state", "param_groups"} <= self._outer.state_dict().keys():
             return None
         fragments: list[Fragment] = []
-        for group in groups:
-            for parameter in group:
-                slot = len(fragments)
+        for slot, parameter in enumerate(parameter for group in groups for parameter in group):
+            if not is_placeholder(names[parameter]):
                 fragments.append(
                     Fragment(names[parameter], slot, start_in_parameter=0, start_in_slot=0, size=parameter.numel())
                 )
@@ -124,5 +123,5 @@ def _named(groups: _Groups, names: _Names) -> list[list[str]] | None:
     for group in groups:
         if any(parameter not in names for parameter in group):
             return None
-        group_names.append([names[parameter] for parameter in group])
+        group_names.append([names[parameter] for parameter in group if not is_placeholder(names[parameter])])
     return group_names

@@ -9,6 +9,7 @@ import torch
 
 from ..ranks.layout import Layout
 from ..ranks.team import Team
+from .gauges import Gauges
 from .records import Counters, LoadOptions, OptimizerLayout, Weight
 
 # Is given the last layer's outputs for a micro-batch, and its labels as the engine holds them.
@@ -36,6 +37,10 @@ class StageModel(Protocol):
     @property
     def total_layers(self) -> int:
         """The number of layers in the whole model."""
+
+    @property
+    def excludes_frozen(self) -> bool:
+        """Whether the module asks, by its attribute `exclude_frozen_parameters`, to be saved without those."""
 
     def layers_holding(self, name: str) -> list[int]:
         """Which of this rank's layers hold a tensor: several if it is tied, none if it is the loss function's, say."""
@@ -180,6 +185,9 @@ class Engine(Protocol):
 
     def discard_failed_step(self) -> None:
         """If the last step raised, clear its gradients, timers and buffers. All ranks must have come out of it."""
+
+    def gauges(self) -> Gauges:
+        """This rank's readings of each step from now on."""
 
     # Evaluation
 

@@ -11,6 +11,13 @@ import torch
 
 # The tensors of a module that several layers share are named "tied_modules.<key>.<attribute>".
 TIED = "tied_modules"
+# A stage that has too little to train has unused parameters for its optimizer, named "<this>.<number>".
+PLACEHOLDERS = "optimizer_placeholders"
+
+
+def is_placeholder(name: str) -> bool:
+    """Whether a parameter is one of those. Checkpoints ignore them, since each layout has its own."""
+    return name.startswith(f"{PLACEHOLDERS}.")
 
 
 @dataclass(frozen=True)
@@ -72,7 +79,8 @@ class OptimizerLayout:
     Attributes:
         torch_optimizer: The optimizer inside any wrapper of the engine's.
         flat: Whether each slot is this replica's part of a group's flat masters.
-        groups: The names of the parameters in each group. A placeholder, on a stage with nothing to train, has none.
+        groups: The names of the parameters in each group. An optimizer that is a placeholder has no groups, and a
+            group of placeholders has no names.
         fragments: The stretches of parameters that lie in this rank's slots.
         file: The file of a checkpoint to which the engine saves this optimizer.
     """

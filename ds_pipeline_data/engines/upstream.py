@@ -57,6 +57,11 @@ def is_stock_instruction(engine: Any, name: str) -> bool:
     return str(getattr(function, "__module__", "")).startswith("deepspeed.")
 
 
+def instruction_function(engine: Any, name: str) -> Callable[..., None]:
+    """What this one engine now carries out an instruction with."""
+    return engine._INSTRUCTION_MAP[_instruction(name)]
+
+
 def replace_instruction(engine: Any, name: str, work: Callable[..., None]) -> None:
     """Have this one engine carry out an instruction by calling `work(engine, **arguments)`."""
     engine._INSTRUCTION_MAP = {**engine._INSTRUCTION_MAP, _instruction(name): work}
@@ -198,6 +203,12 @@ def is_fp16_wrapper(optimizer: Any) -> bool:
 def fp16_loss_scale(optimizer: Any) -> float:
     """What such a wrapper will divide the gradients by."""
     return float(optimizer.loss_scale_config.cur_scale)
+
+
+def scale_left_in_norm(optimizer: Any) -> float:
+    """The loss scale, for the one wrapper that doesn't divide its gradient norm by it. For the others, 1."""
+    is_unfused = is_fp16_wrapper(optimizer) and hasattr(optimizer, "fp32_groups")
+    return fp16_loss_scale(optimizer) if is_unfused else 1.0
 
 
 def fp16_has_stepped(optimizer: Any) -> bool:

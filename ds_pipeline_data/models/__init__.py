@@ -8,8 +8,17 @@ split as whole (`splitting`).
 
 from .configs import model_config
 from .export import export_model
+from .frozen_stages import freeze_parameters, trainable_groups
 from .layer_plans import SplitModel
 from .pipeline import pipeline_module
 from .splitting import split_model
 
-__all__ = ["SplitModel", "export_model", "model_config", "pipeline_module", "split_model"]
+__all__ = [
+    "SplitModel",
+    "export_model",
+    "freeze_parameters",
+    "model_config",
+    "pipeline_module",
+    "split_model",
+    "trainable_groups",
+]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import difflib
+import typing
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -30,10 +32,21 @@ _SHRUNKEN_SETTINGS = {
     "ffn_dim": 32,
     "ffn_hidden_size": 32,
     "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
     # Special tokens must stay inside the vocabulary.
     "pad_token_id": 0,
     "bos_token_id": 0,
     "eos_token_id": 0,
+}
+# For multi-head latent attention, as in DeepSeek's models. It has as many heads for keys as for queries.
+_SHRUNKEN_LATENT_SETTINGS = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 8,
+    "q_lora_rank": 8,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 8,
+    "qk_head_dim": 16,
+    "v_head_dim": 8,
 }
 
 
@@ -57,6 +70,9 @@ def model_config(name: str | None, settings: Mapping[str, Any] | None = None) ->
     family = changes.pop("model_type", None)
     base = _base_config(name, family)
     changes = {base.attribute_map.get(key, key): value for key, value in changes.items()}
+    for field in dataclasses.fields(base):
+        if field.name in changes:
+            changes[field.name] = _with_floats(changes[field.name], field.type)
     # A new model starts from nothing, so that sizes which follow from others are worked out from the changed ones.
     stored = {} if name is None else base.to_dict()
     try:
@@ -70,6 +86,18 @@ def model_config(name: str | None, settings: Mapping[str, Any] | None = None) ->
             nearest = difflib.get_close_matches(key, known, 1, cutoff=0)
             raise DataError(f"model.config.{key} isn't a setting of {base.model_type}. The nearest is {nearest[0]}.")
     return config
+
+
+def _with_floats(value: Any, annotation: Any) -> Any:
+    """`value` with its whole numbers as floats, where transformers would refuse `0` for `0.0`."""
+    choices = [annotation, *typing.get_args(annotation)]
+    if type(value) is int and float in choices and int not in choices:
+        return float(value)
+    if isinstance(value, list):
+        for choice in choices:
+            if typing.get_origin(choice) is list:
+                return [_with_floats(item, typing.get_args(choice)[0]) for item in value]
+    return value
 
 
 def _base_config(name: str | None, family: str | None) -> PreTrainedConfig:
@@ -92,7 +120,10 @@ def _base_config(name: str | None, family: str | None) -> PreTrainedConfig:
 def shrunken(config: PreTrainedConfig) -> PreTrainedConfig:
     """A copy with every layer and every switch of `config`, at a size that is built in an instant."""
     small = copy.deepcopy(config)
-    for name, value in _SHRUNKEN_SETTINGS.items():
+    settings = dict(_SHRUNKEN_SETTINGS)
+    if getattr(config, "kv_lora_rank", None):
+        settings.update(_SHRUNKEN_LATENT_SETTINGS)
+    for name, value in settings.items():
         is_derived = isinstance(getattr(type(small), name, None), property)
         if getattr(small, name, None) is not None and not is_derived:
             setattr(small, name, value)

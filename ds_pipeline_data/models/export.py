@@ -1,4 +1,4 @@
-"""From a checkpoint of any layout to a folder that `from_pretrained` loads."""
+"""From a checkpoint of any layout to a folder that `from_pretrained` loads: a model, or an adapter."""
 
 from __future__ import annotations
 
@@ -6,28 +6,29 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..checkpoint.folder import Checkpoint
-from ..checkpoint.reshard.weights import read_weights
-from ..engines.records import TIED
 from ..errors import DataError
 from ..storage.locations import open_store
 from ..storage.store import Sink, StorageError, Store
+from .adapter_files import CONFIG_FILE, write_adapter
 from .attention import with_attention
 from .generation import base_generation_settings, write_generation_settings
-from .layer_plans import TIED_LAYER_KEY
-from .layers import name_in_model
-from .skeleton import weightless
+from .lora import LoraPlan
 from .splitting import split_model
+from .whole_model import TrainedModel, converted
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+    from peft import LoraConfig
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 def export_model(
@@ -37,12 +38,22 @@ def export_model(
     tokenizer: PreTrainedTokenizerBase | None = None,
     *,
     stop_tokens: Sequence[int] = (),
+    dtype: torch.dtype | None = None,
+    lora: Mapping[str, Any] | LoraConfig | None = None,
+    adapter: str | None = None,
+    merge: bool = False,
+    weights: str | None = None,
+    seed: int = 0,
 ) -> None:
-    """Write a checkpoint of a `pipeline_module` as a folder that transformers' `from_pretrained` loads.
+    """Write a checkpoint of a `pipeline_module` as a folder that `from_pretrained` of transformers or of peft loads.
 
-    It runs in one process, with no engine, whatever layout the checkpoint was saved on. The weights keep their dtype,
-    and stay memory-mapped until they are written. The folder appears whole or not at all; where folders can't be
-    renamed, its config.json comes last, so that a part of it never loads.
+    It runs in one process, with no engine, whatever layout the checkpoint was saved on. Saved weights that keep
+    their dtype stay memory-mapped until they are written. The folder appears whole or not at all; where folders can't
+    be renamed, its config comes last, so that a part of it never loads.
+
+    A model with adapters is written as the adapter alone, unless `merge` is set. For a whole model, frozen weights are
+    read from the base and checked against their fingerprints. Those that were quantized get the rounded values that
+    the adapters were trained against.
 
     Its generation_config.json is that of the model which `config` was loaded from, if any. Generation stops where
     that did, at the tokenizer's end token, and at `stop_tokens`.
@@ -53,10 +64,16 @@ def export_model(
         folder: Where to write: a path or an fsspec URL. It must be new or empty.
         tokenizer: One to save beside the model, with its added tokens and its chat template.
         stop_tokens: The ids of further tokens at which training taught the model to stop, such as a turn's end.
+        dtype: That of the exported weights, by default the run's.
+        lora: As given to `pipeline_module`. A checkpoint doesn't record `lora_alpha`, so it must be the same.
+        adapter: Likewise. Only its settings are used.
+        merge: Whether to write the whole model, with the adapters added to its weights.
+        weights: The base's hub name or folder; by default the one that `config` was loaded from.
+        seed: As given to `pipeline_module`, if frozen weights were drawn afresh.
 
     Raises:
         DataError: If the folder isn't empty or can't be written; or if the checkpoint is damaged, has weights that
-            aren't finite, or lacks some that the config calls for.
+            aren't finite, or lacks some that the config calls for; or if the base isn't the one that it was trained on.
 
     Example:
         After a run that saved to `checkpoints`:
@@ -69,17 +86,27 @@ def export_model(
     target = store.location
     if _is_taken(store):
         raise DataError(f"{target} exists and isn't empty. Export to a new folder.")
+    if dtype is not None and dtype not in DTYPES.values():
+        raise DataError(f"dtype is {dtype!r}. Use one of {list(DTYPES.values())}.")
+    base = weights or config.name_or_path
     with torch.device("cpu"):
-        model = _whole_model(checkpoint, config)
-    _require_finite(model, checkpoint)
-    base_settings = base_generation_settings(config.name_or_path)
+        # The attention that it was trained with may need an accelerator, and leaves no trace in the files.
+        model = split_model(with_attention(config, None))
+        plan = None if lora is None and adapter is None else LoraPlan(model.skeleton, lora, adapter)
+        trained = TrainedModel(checkpoint, model, plan)
+        write: Callable[[Path], None]
+        if plan is None or merge:
+            write = partial(trained.whole(base, seed, dtype).save_pretrained, max_shard_size="5GB")
+        else:
+            write = _adapter_writer(trained, plan, base, dtype)
+    base_settings = base_generation_settings(base)
     if tokenizer is not None and tokenizer.eos_token_id is not None:
         stop_tokens = [tokenizer.eos_token_id, *stop_tokens]
     try:
         with _scratch_folder(target) as scratch:
             # Only its owner may read `scratch` itself. A folder inside it gets the usual permissions.
             staging = Path(scratch, "model")
-            model.save_pretrained(staging, max_shard_size="5GB")
+            write(staging)
             write_generation_settings(staging, base_settings, stop_tokens)
             if tokenizer is not None:
                 tokenizer.save_pretrained(staging)
@@ -87,6 +114,18 @@ def export_model(
                 _copy_files(staging, store)
     except OSError as error:
         raise DataError(f"{target} could not be written ({error}). Free some space, or use another folder.") from None
+
+
+def _adapter_writer(
+    trained: TrainedModel, plan: LoraPlan, base: str, dtype: torch.dtype | None
+) -> Callable[[Path], None]:
+    """The base isn't read, so an adapter of any model can be exported on a small host."""
+    if not base:
+        raise DataError("the base was drawn afresh, so nobody could load an adapter for it. Export it with --merge.")
+    plan.config.base_model_name_or_path = base
+    plan.config.inference_mode = True
+    tensors = {key: converted(name, trained.tensors[name], dtype) for key, name in plan.file_keys.items()}
+    return partial(write_adapter, lora_config=plan.config, tensors=tensors)
 
 
 def _is_taken(store: Store) -> bool:
@@ -117,8 +156,8 @@ def _renamed(staging: Path, target: Path | str) -> bool:
 
 
 def _copy_files(staging: Path, store: Store) -> None:
-    """Copy a model's files, with config.json last. After a failure they are deleted again, if they can be."""
-    names = sorted(open_store(staging).sizes(), key=lambda name: name == "config.json")
+    """Copy a model's files, with its config last. After a failure they are deleted again, if they can be."""
+    names = sorted(open_store(staging).sizes(), key=lambda name: name in ("config.json", CONFIG_FILE))
     try:
         for name in names:
             store.write(name, partial(_copy_content, staging / name))
@@ -131,39 +170,3 @@ def _copy_files(staging: Path, store: Store) -> None:
 def _copy_content(source: Path, sink: Sink) -> None:
     with source.open("rb") as file:
         shutil.copyfileobj(file, sink)
-
-
-def _require_finite(model: PreTrainedModel, checkpoint: Checkpoint) -> None:
-    """By the weights themselves, since an older checkpoint's manifest doesn't say."""
-    for name, parameter in model.named_parameters():
-        if not torch.isfinite(parameter).all():
-            raise DataError(
-                f"{checkpoint.path} has weights that aren't finite, in {name}. Export a checkpoint from before the run "
-                "diverged."
-            )
-
-
-def _whole_model(checkpoint: Checkpoint, config: PreTrainedConfig) -> PreTrainedModel:
-    """The unsplit model, with the checkpoint's own tensors as its weights."""
-    # What it was trained with may need an accelerator, and leaves no trace in the files.
-    config = with_attention(config, None)
-    plans = split_model(config).plans
-    weights = {}
-    for stored_name, tensor in read_weights(checkpoint):
-        # A name begins with its layer's index; or with a key if the layer is tied, which only the first can be.
-        indexed_name = stored_name.replace(f"{TIED}.{TIED_LAYER_KEY}.", "0.")
-        layer_index, name_in_layer = indexed_name.split(".", 1)
-        weights[name_in_model(plans[int(layer_index)].names, name_in_layer)] = tensor
-    model = weightless(config)
-    for name, expected in model.state_dict().items():
-        if name in weights and weights[name].shape != expected.shape:
-            raise DataError(
-                f"{checkpoint.path} has {name} as {list(weights[name].shape)}, and the config asks for "
-                f"{list(expected.shape)}. Export it with the config of the model that it holds, added tokens included."
-            )
-    model.load_state_dict(weights, strict=False, assign=True)
-    model.tie_weights()
-    missing = [name for name, parameter in model.named_parameters() if parameter.is_meta]
-    if missing:
-        raise DataError(f"{checkpoint.path} lacks {missing[:4]}. Export it with the config of the model that it holds.")
-    return model

@@ -5,6 +5,7 @@ each stage, because the engine expects a gradient for every float tensor that it
 """
 
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import nn
@@ -14,8 +15,9 @@ from .skeleton import Skeleton
 
 # The hidden states and the positions. The engine takes only a plain tuple.
 Activations = tuple[torch.Tensor, torch.Tensor]
-# Gives weights to a module that has none. It takes the module's name in the whole model, and the module.
-FillWeights = Callable[[str, nn.Module], None]
+# Gives weights to a module that has none. It takes the module's name in the whole model, and the module. It
+# may return another module to take that one's place, such as an adapter around it.
+FillWeights = Callable[[str, nn.Module], nn.Module | None]
 
 
 class Layer(nn.Module):
@@ -35,8 +37,10 @@ class Layer(nn.Module):
         self.index = index
         # Checkpoints store weights as `held.<position>.<name>`, so this attribute's name can't change.
         self.held = nn.ModuleList(skeleton.copy_module(name) for name in names)
-        for name, module in zip(names, self.held, strict=True):
-            fill(name, module)
+        for position, name in enumerate(names):
+            replacement = fill(name, self.held[position])
+            if replacement is not None:
+                self.held[position] = replacement
 
     def weights(self) -> dict[str, torch.Tensor]:
         """This layer's parameters, by their names in the whole model."""
@@ -106,5 +110,7 @@ class Head(Layer):
 def tied_head(embedding: Embedding, inputs: Activations) -> torch.Tensor:
     """From hidden states to logits with the embedding's weight: what an `Embedding` does as the last layer."""
     hidden, positions = inputs
-    logits = nn.functional.linear(hidden, embedding.held[0].get_parameter("weight"))
+    # Not always a parameter: where only some tokens' rows are trained, it is put together from two.
+    weight = cast(torch.Tensor, embedding.held[0].weight)
+    logits = nn.functional.linear(hidden, weight)
     return embedding.skeleton.after_head(logits, positions)

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from .. import upstream
 from ..batches.loss import causal_lm_loss
+from ..engines.frozen_inputs import recompute_after_frozen_layers
 from ..errors import DataError
 from ..launch import from_every_rank, on_every_rank
 from .layer_plans import TIED_LAYER_KEY, SplitModel
 from .layers import DecoderLayer, FillWeights, tied_head
+from .tuning import Tuning
 from .weight_files import WeightFiles
 from .weights import fresh_weights, pretrained_weights
 
 if TYPE_CHECKING:
     from deepspeed.pipe import LayerSpec, PipelineModule
+    from peft import LoraConfig
 
 
 # With gradients on, DeepSpeed's broadcast of the tied weights would join the autograd graph.
@@ -34,6 +37,10 @@ def pipeline_module(
     partition: str = "parameters",
     activation_checkpointing: bool = False,
     resize_embeddings: bool = False,
+    lora: Mapping[str, Any] | LoraConfig | None = None,
+    adapter: str | None = None,
+    quantize: str | None = None,
+    freeze: Sequence[str] = (),
 ) -> PipelineModule:
     """Build this rank's part of a split model, as the `PipelineModule` to give to `deepspeed.initialize`.
 
@@ -41,20 +48,27 @@ def pipeline_module(
     layers, for as long as that takes. The module's inputs are `input_ids`, or `(input_ids, position_ids)`, and its
     loss is `causal_lm_loss`.
 
+    With `lora`, `adapter` or `freeze`, build the optimizer from `trainable_groups(module)`. Checkpoints then hold only
+    what is trained, and a fingerprint of the rest.
+
     Args:
         model: From `split_model`.
         stages: The number of pipeline stages, at most that of the decoder layers. Further ranks become replicas.
         weights: A hub name or a folder with safetensors files. Without one, the weights are drawn afresh.
-        seed: For fresh weights, which are the same on any layout.
+        seed: For fresh weights and new adapters, which are the same on any layout.
         dtype: That of the parameters.
         partition: What to even out among the stages: "parameters", or decoder "layers".
         activation_checkpointing: Whether to recompute each decoder layer in the backward pass, to save memory.
         resize_embeddings: Whether the config's `vocab_size` may be above that of `weights`, as after adding tokens.
             Each new row of the embedding and the head starts as the mean of the old ones, on any layout.
+        lora: peft's `LoraConfig`, or its settings. By default adapters go on all linear layers of the decoder.
+        adapter: A hub name or a folder with a LoRA adapter to start from, whose settings are then the defaults.
+        quantize: "nf4" or "int8", for the decoder's frozen linear layers. Each is quantized as it is loaded.
+        freeze: Patterns of the names of parameters that aren't trained, such as "embed_tokens" or "layers.[0-7]".
 
     Raises:
         DataError: On every rank, if there are too many stages; or if any rank's weights can't be downloaded, are
-            missing or damaged, or don't fit the model.
+            missing or damaged, or don't fit the model; or if a setting for adapters or freezing can't be used.
 
     Example:
         On each of two ranks:
@@ -64,11 +78,13 @@ def pipeline_module(
         >>> config = model_config(None, {"model_type": "gpt2", "n_layer": 2, "n_embd": 48})
         >>> module = pipeline_module(split_model(config), stages=2, seed=1)
     """
-    builder = _StageBuilder(model, weights, seed, dtype, resize_embeddings)
+    plan_tuning = partial(Tuning, model.skeleton, lora=lora, adapter=adapter, quantize=quantize, freeze=freeze)
+    tuning = on_every_rank(plan_tuning, "planning what is trained")
+    builder = _StageBuilder(model, tuning, weights, seed, dtype, resize_embeddings)
     module = upstream.pipeline_module_with_costs(
         layer_costs(model, stages, partition),
         builder.run,
-        layers=_layer_specs(model, builder.fill),
+        layers=_layer_specs(model, tuning, builder.fill),
         num_stages=stages,
         loss_fn=causal_lm_loss,
         activation_checkpoint_interval=int(activation_checkpointing),
@@ -77,6 +93,9 @@ def pipeline_module(
     for parameter in module.parameters():
         # Without this mark, DeepSpeed clips by the norm of the first stage's gradients alone.
         parameter.model_parallel = not parameter.ds_pipe_replicated
+    if tuning.has_base:
+        module.exclude_frozen_parameters = True
+        recompute_after_frozen_layers(module)
     return module
 
 
@@ -88,17 +107,29 @@ class _StageBuilder:
     """
 
     def __init__(
-        self, model: SplitModel, weights: str | None, seed: int, dtype: torch.dtype, resize_embeddings: bool
+        self,
+        model: SplitModel,
+        tuning: Tuning,
+        weights: str | None,
+        seed: int,
+        dtype: torch.dtype,
+        resize_embeddings: bool,
     ) -> None:
         self._model = model
+        self._tuning = tuning
         self._weights = weights
+        self._seed = seed
         self._dtype = dtype
         self._resize_embeddings = resize_embeddings
         # With `weights`, `run` replaces it.
         self._fill = fresh_weights(model.skeleton, seed, dtype)
 
-    def fill(self, name: str, module: nn.Module) -> None:
+    def fill(self, name: str, module: nn.Module) -> nn.Module:
+        """Quantizes a layer before the next is read, so that the stage is never held at full size."""
+        from deepspeed.accelerator import get_accelerator
+
         self._fill(name, module)
+        return self._tuning.apply(name, module, self._seed, get_accelerator().current_device_name())
 
     def run(self, own_layers: range, build: Callable[[], None]) -> None:
         if self._weights is not None:
@@ -129,7 +160,7 @@ def _require_one_revision(weights: str, revisions: list[str | None]) -> None:
             )
 
 
-def _layer_specs(model: SplitModel, fill: FillWeights) -> list[LayerSpec]:
+def _layer_specs(model: SplitModel, tuning: Tuning, fill: FillWeights) -> list[LayerSpec]:
     """The plans in DeepSpeed's form, which it builds only on the rank that needs them."""
     from deepspeed.pipe import LayerSpec, TiedLayerSpec
 
@@ -143,7 +174,7 @@ def _layer_specs(model: SplitModel, fill: FillWeights) -> list[LayerSpec]:
             model.skeleton,
             embedding.names,
             fill,
-            tied_weight_attr="held.0.weight",
+            tied_weight_attr=[f"held.0.{name}" for name in tuning.parameter_names(model.skeleton.embedding_name)],
         )
         specs[0] = tied_spec(forward_fn=None)
         specs[-1] = tied_spec(forward_fn=tied_head)

@@ -70,11 +70,7 @@ def split_model(
         >>> split_model(config, packed=True, attention="sdpa").plans[2].names
         ['model.layers.0']
     """
-    for setting in _AUXILIARY_LOSS_SETTINGS:
-        if getattr(config, setting, 0):
-            raise UnsplittableError(
-                config, f"its auxiliary loss would be dropped. To train without it, set model.config.{setting} to 0"
-            )
+    _refuse_auxiliary_loss(config)
     documents_per_row = optional_whole_number("documents_per_row", documents_per_row, 1)
     if documents_per_row is not None and documents_per_row > 1:
         packed = True
@@ -89,6 +85,18 @@ def split_model(
         raise
     except Exception as error:
         raise UnsplittableError(config, f"a trial failed with {type(error).__name__}: {str(error)[:300]}") from error
+
+
+def _refuse_auxiliary_loss(config: PreTrainedConfig) -> None:
+    changes = []
+    for setting in _AUXILIARY_LOSS_SETTINGS:
+        value = getattr(config, setting, 0)
+        if value:
+            changes.append(f"model.config.{setting}={'false' if value is True else 0}")
+    if changes:
+        raise UnsplittableError(
+            config, f"its auxiliary loss would be dropped. To train without it, set {' and '.join(changes)}"
+        )
 
 
 def _split_after_trial(config: PreTrainedConfig, rows: RowContents, attention: str | None) -> SplitModel:

@@ -1,15 +1,21 @@
-"""A pretrained model's safetensors files, in a folder or on the hub, from which each is downloaded only if needed."""
+"""A pretrained model's weight files, in a folder or on the hub, from which each is downloaded only if needed."""
 
 import errno
 import json
+from functools import partial
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-
 from ..errors import DataError
+from .hub_headers import HubTensorFile
+from .tensor_files import TensorFile, open_tensor_file
 
-_SINGLE_FILE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+# A model has one of these: its only file, or the index of its shards. transformers prefers them in this order too.
+_FIRST_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 
 
 class _UnreachableError(DataError):
@@ -18,6 +24,11 @@ class _UnreachableError(DataError):
 
 class WeightFiles:
     """The files of a folder or a hub name. Making one fetches the index of the shards, or else the only file.
+
+    Args:
+        name: The folder or the hub name.
+        headers_only: Whether the tensors' values won't be needed. A file that the cache lacks then stays on the hub,
+            unless its header can't be read there.
 
     Attributes:
         name: The folder or the hub name.
@@ -28,48 +39,89 @@ class WeightFiles:
         DataError: If there are no such weights or they can't be fetched, with the cause.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, headers_only: bool = False) -> None:
         self.name = name
         self.revision: str | None = None
         self._is_folder = Path(name).is_dir()
-        first = self._single_file_or_index()
-        if not self._is_folder:
-            # The cache keeps each commit's files in a folder of its name.
-            self.revision = first.parent.name
-        if first.name == _SINGLE_FILE:
-            self.file_of = dict.fromkeys(stored_shapes(first), _SINGLE_FILE)
-        else:
-            self.file_of = _read_index(first)
+        self._stays_on_hub = headers_only and not self._is_folder
+        self._opened: dict[str, TensorFile] = {}
+        self.file_of = self._list_tensors()
 
     def path(self, file_name: str) -> Path:
         """One of the files in `file_of`, downloaded if need be."""
         path = self._fetch(file_name)
         if path is None:
             raise DataError(
-                f"{self.name} has no complete set of safetensors weights: its index lists {file_name}, which isn't "
-                "there. Copy or save the model again."
+                f"{self.name} has no complete set of weights: its index lists {file_name}, which isn't there. Copy or "
+                "save the model again."
             )
         return path
 
-    def _single_file_or_index(self) -> Path:
+    def open(self, file_name: str) -> TensorFile:
+        """One of the files in `file_of`, with its header read."""
+        if file_name not in self._opened:
+            self._opened[file_name] = self._open_on_hub(file_name) or self._open_whole(file_name)
+        return self._opened[file_name]
+
+    def _list_tensors(self) -> dict[str, str]:
         unreachable = None
-        for file_name in (_SINGLE_FILE, _INDEX):
+        for file_name in _FIRST_FILES:
             try:
-                path = self._fetch(file_name)
+                file_of = self._listed_by(file_name)
             except _UnreachableError as error:
-                # The cache may still hold the other.
-                unreachable = error
+                # The cache may still hold another.
+                unreachable = unreachable or error
                 continue
-            if path is not None:
-                return path
+            if file_of is not None:
+                return file_of
         raise unreachable or DataError(
-            f"{self.name} has no complete set of safetensors weights, which is what lets each rank read only its own "
-            "layers. Load it with transformers once, and save_pretrained it to a folder."
+            f"{self.name} has no weights: none of {', '.join(_FIRST_FILES)}. Name a whole model, as save_pretrained "
+            "writes it."
         )
+
+    def _listed_by(self, file_name: str) -> dict[str, str] | None:
+        """`file_of` by an index or by the only file. None if the model has no such file."""
+        if file_name.endswith(".json"):
+            index = self._fetch(file_name)
+            return None if index is None else _read_index(index)
+        file = self._open_on_hub(file_name)
+        if file is None:
+            path = self._fetch(file_name)
+            if path is None:
+                return None
+            file = open_tensor_file(path)
+        self._opened[file_name] = file
+        return dict.fromkeys(file.contents, file_name)
+
+    def _open_whole(self, file_name: str) -> TensorFile:
+        return open_tensor_file(self.path(file_name))
+
+    def _open_on_hub(self, file_name: str) -> TensorFile | None:
+        """None if the file is to be fetched instead."""
+        if not self._stays_on_hub:
+            return None
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+
+        try:
+            facts = get_hf_file_metadata(hf_hub_url(self.name, file_name, revision=self.revision))
+            is_cached = isinstance(try_to_load_from_cache(self.name, file_name, revision=facts.commit_hash), str)
+            if is_cached or facts.size is None:
+                return None
+            url = hf_hub_url(self.name, file_name, revision=facts.commit_hash)
+            file = HubTensorFile(url, facts.size, partial(self._open_whole, file_name))
+        except Exception:
+            # Fetching it either works, or fails with the cause that a launch would give.
+            return None
+        self.revision = facts.commit_hash
+        return file
 
     def _fetch(self, file_name: str) -> Path | None:
         """None if the model has no such file."""
-        return fetch_file(self.name, file_name, self.revision)
+        path = fetch_file(self.name, file_name, self.revision)
+        if path is not None and self.revision is None and not self._is_folder:
+            # The cache keeps each commit's files in a folder of its name.
+            self.revision = path.parent.name
+        return path
 
 
 def fetch_file(name: str, file_name: str, revision: str | None = None) -> Path | None:
@@ -134,12 +186,3 @@ def _read_index(path: Path) -> dict[str, str]:
         return dict(json.loads(path.read_text())["weight_map"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise DataError(f"{path} can't be read ({_in_one_line(error)}). Download or save it again.") from None
-
-
-def stored_shapes(path: Path) -> dict[str, list[int]]:
-    """The shape of each tensor in a safetensors file. Only its header is read."""
-    try:
-        with safe_open(path, "pt") as file:
-            return {name: file.get_slice(name).get_shape() for name in file.keys()}
-    except SafetensorError as error:
-        raise DataError(f"{path} can't be read ({error}). If it was cut short, download it again.") from None

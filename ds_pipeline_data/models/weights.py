@@ -1,22 +1,22 @@
 """Giving a module its weights, from a pretrained model's files or freshly drawn, without touching any other's."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from functools import partial
-from pathlib import Path
-from typing import NamedTuple
 
 import torch
-from safetensors import safe_open
 from torch import nn
 
 from .. import upstream
 from ..errors import DataError
+from ..log import log
 from ..order.keys import key
 from .layers import FillWeights
-from .resizing import with_mean_rows
+from .resizing import with_rows
 from .skeleton import Skeleton
-from .weight_files import WeightFiles, stored_shapes
+from .upstream import Conversion
+from .weight_files import WeightFiles
+from .weight_plan import WeightPlan, vocabulary_tensors
 
 
 def assign_weights(name: str, module: nn.Module, tensor_for: Callable[[str], torch.Tensor]) -> None:
@@ -48,14 +48,6 @@ def fresh_weights(skeleton: Skeleton, seed: int, dtype: torch.dtype) -> FillWeig
     return fill
 
 
-class _StoredTensor(NamedTuple):
-    """A tensor in a safetensors file, whose name there may not be the model's name for it."""
-
-    file_name: str
-    name: str
-    needs_converting: bool
-
-
 def pretrained_weights(
     skeleton: Skeleton,
     files: WeightFiles | str,
@@ -64,101 +56,77 @@ def pretrained_weights(
     *,
     resize_embeddings: bool = False,
 ) -> FillWeights:
-    """The weights of a hub name or a folder, each read only when its module is filled.
+    """The weights of a hub name or a folder as `from_pretrained` gives them, each read when its module is filled.
 
-    All are checked here to be listed. Those of `modules`, by default of all, are downloaded and their shapes checked.
-    With `resize_embeddings`, the embedding and the head may be stored with too few rows, and get the rest as new ones.
+    The names of all are checked here. Those of `modules`, by default of all, are downloaded, and their shapes and
+    dtypes checked. With `resize_embeddings`, the embedding and the head may be stored with another number of rows.
+
+    Raises:
+        DataError: If the weights can't be fetched, are quantised, or aren't exactly those of the model.
     """
-    if isinstance(files, str):
-        files = WeightFiles(files)
-    expected = skeleton.model.state_dict()
-    stored = _locate_tensors(skeleton, files)
-    wanted = [name for name in expected if modules is None or any(name.startswith(f"{own}.") for own in modules)]
-    second_copy = _share_tied_weight(skeleton, stored) if skeleton.tied else None
-    missing = [name for name in expected if name not in stored]
-    if missing:
-        raise DataError(
-            f"{files.name} lacks the weights {missing[:4]}. Use a causal language model, with its own config."
-        )
-    head_name = f"{skeleton.head_name}.weight"
-    may_grow = []
-    if resize_embeddings:
-        may_grow = [f"{skeleton.embedding_name}.weight", head_name, f"{skeleton.head_name}.bias"]
-    paths = _fetch_checked(files, {name: stored[name] for name in wanted}, expected, may_grow)
-    # Only the head's stage compares, so that no other needs the second copy's file.
-    if second_copy is not None and head_name in wanted:
-        paths |= _fetch_checked(files, {head_name: second_copy}, expected, may_grow)
-        # One row is enough to tell weights that were trained apart.
-        if not torch.equal(_first_row(paths, stored[head_name]), _first_row(paths, second_copy)):
-            raise DataError(
-                f"{files.name} ties its embedding and head, but stores two. Set model.config.tie_word_embeddings: "
-                "false."
-            )
+    plan = WeightPlan(skeleton, files)
+    names = skeleton.model.state_dict()
+    wanted = [name for name in names if modules is None or any(name.startswith(f"{own}.") for own in modules)]
+    plan.check_tensors(wanted, resize_embeddings)
+    # So that only one stage says it.
+    if f"{skeleton.head_name}.weight" in wanted:
+        for warning in plan.warnings:
+            log.warning("%s", warning)
 
-    def read(tensor_name: str) -> torch.Tensor:
-        # In the skeleton only parameters are on the meta device. A buffer keeps its own dtype.
-        is_parameter = expected[tensor_name].is_meta
-        wanted_dtype = dtype if is_parameter else expected[tensor_name].dtype
-        location = stored[tensor_name]
-        with torch.device("cpu"), safe_open(paths[location.file_name], "pt") as file:
-            tensor = file.get_tensor(location.name)
-            if tensor.shape != expected[tensor_name].shape:
-                return with_mean_rows(tensor, len(expected[tensor_name]), wanted_dtype)
-            return tensor.to(wanted_dtype, copy=True)
+    def fill(name: str, module: nn.Module) -> None:
+        with torch.device("cpu"):
+            assign_weights(name, module, _ModuleReader(skeleton, plan, module, name, dtype).tensor)
 
-    return partial(assign_weights, tensor_for=read)
+    return fill
 
 
-def _locate_tensors(skeleton: Skeleton, files: WeightFiles) -> dict[str, _StoredTensor]:
-    """Where each tensor is stored, by the model's name for it."""
-    rename = upstream.weight_renamer(skeleton.model)
-    stored = {}
-    for stored_name, file_name in files.file_of.items():
-        tensor_name, needs_converting = rename(stored_name)
-        stored[tensor_name] = _StoredTensor(file_name, stored_name, needs_converting)
-    return stored
+def check_weights(skeleton: Skeleton, name: str) -> None:
+    """Raise the `DataError` that any stage of a YAML run would get from these weights, going by the files' headers."""
+    pretrained_weights(skeleton, WeightFiles(name, headers_only=True), torch.float32, resize_embeddings=True)
 
 
-def _share_tied_weight(skeleton: Skeleton, stored: dict[str, _StoredTensor]) -> _StoredTensor | None:
-    """Point the embedding and the head at one tensor in `stored`. If both names are stored, returns the other."""
-    tied_names = [f"{skeleton.embedding_name}.weight", f"{skeleton.head_name}.weight"]
-    copies = [stored[tensor_name] for tensor_name in tied_names if tensor_name in stored]
-    if copies:
-        stored.update(dict.fromkeys(tied_names, copies[0]))
-    return copies[1] if len(copies) == 2 else None
+class _ModuleReader:
+    """Reads the tensors of one module. The files stay mapped for as long as it lives."""
 
+    def __init__(self, skeleton: Skeleton, plan: WeightPlan, module: nn.Module, name: str, dtype: torch.dtype) -> None:
+        self._skeleton = skeleton
+        self._plan = plan
+        self._expected = module.state_dict(prefix=f"{name}.")
+        self._parameters = dict(module.named_parameters(prefix=name, remove_duplicate=False))
+        self._dtype = dtype
+        self._readers: dict[str, Callable[[str], torch.Tensor]] = {}
+        # One conversion may give several tensors, which wait here.
+        self._converted: dict[str, torch.Tensor] = {}
 
-def _fetch_checked(
-    files: WeightFiles,
-    wanted: Mapping[str, _StoredTensor],
-    expected: Mapping[str, torch.Tensor],
-    may_grow: Collection[str],
-) -> dict[str, Path]:
-    """The paths of the files that hold the `wanted` tensors, each of which is checked to fit the model."""
-    paths = {}
-    shapes = {}
-    for tensor_name, (file_name, stored_name, needs_converting) in wanted.items():
-        if file_name not in paths:
-            paths[file_name] = files.path(file_name)
-            shapes[file_name] = stored_shapes(paths[file_name])
-        shape = shapes[file_name].get(stored_name)
-        if shape is None:
-            raise DataError(f"{paths[file_name]} lacks {stored_name}, though the index lists it. Save the model again.")
-        expected_shape = list(expected[tensor_name].shape)
-        lacks_rows = shape[1:] == expected_shape[1:] and shape[:1] < expected_shape[:1]
-        fits = shape == expected_shape or (lacks_rows and tensor_name in may_grow)
-        if needs_converting or not fits:
-            resizing = (
-                "pass resize_embeddings=True for a larger vocabulary; or, " if lacks_rows and not may_grow else ""
-            )
-            raise DataError(
-                f"{files.name} stores {stored_name} as {shape}, which can't be read straight into {tensor_name}, of "
-                f"{expected_shape}. Leave the sizes in model.config as they are; or, {resizing}if transformers "
-                "converts this family's weights, save them once with save_pretrained(save_original_format=False)."
-            )
-    return paths
+    def tensor(self, name: str) -> torch.Tensor:
+        """The tensor that the model has under `name`, in memory of its own."""
+        conversion = self._plan.conversion_of.get(name)
+        if conversion is None:
+            return self._initial_value(name)
+        if name not in self._converted:
+            self._converted.update(self._convert(conversion))
+        tensor = self._converted.pop(name)
+        expected = self._expected[name]
+        # A buffer keeps its own dtype.
+        dtype = self._dtype if name in self._parameters else expected.dtype
+        if tensor.shape != expected.shape and name in vocabulary_tensors(self._skeleton):
+            return with_rows(tensor, len(expected), dtype)
+        return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
 
+    def _convert(self, conversion: Conversion) -> dict[str, torch.Tensor]:
+        stored = {}
+        for source in conversion.sources:
+            file_name = self._plan.files.file_of[source]
+            if file_name not in self._readers:
+                self._readers[file_name] = self._plan.files.open(file_name).reader()
+            stored[source] = self._readers[file_name](source)
+        return conversion.apply(self._skeleton.model, stored)
 
-def _first_row(paths: Mapping[str, Path], tensor: _StoredTensor) -> torch.Tensor:
-    with torch.device("cpu"), safe_open(paths[tensor.file_name], "pt") as file:
-        return file.get_slice(tensor.name)[:1].float()
+    def _initial_value(self, name: str) -> torch.Tensor:
+        """For a tensor that isn't stored, and that the family says needn't be."""
+        if name not in self._parameters:
+            return self._expected[name]
+        owner_name, _, local_name = name.rpartition(".")
+        owner = self._skeleton.copy_module(owner_name)
+        fresh_weights(self._skeleton, 0, self._dtype)(owner_name, owner)
+        return owner.get_parameter(local_name).detach()

@@ -1,0 +1,97 @@
+"""Reading a step's gradient norm, its micro-batches' losses and the peak memory off an engine, changing nothing."""
+
+import math
+import resource
+import sys
+import weakref
+from typing import Any
+
+import torch
+
+from ..ranks.layout import Layout
+from . import upstream
+from .ties import ties_of
+
+# By engine, this rank's part of the last step's squared norm. It stays on the device until it is asked for.
+_squared_norms: weakref.WeakKeyDictionary[Any, torch.Tensor | float | None] = weakref.WeakKeyDictionary()
+
+
+class Gauges:
+    """One rank's readings of the last step. Make it before that step."""
+
+    def __init__(self, deepspeed_engine: Any, layout: Layout) -> None:
+        self._engine = deepspeed_engine
+        self._layout = layout
+        if deepspeed_engine not in _squared_norms:
+            _squared_norms[deepspeed_engine] = None
+            if upstream.has_instructions(deepspeed_engine, "OptimizerStep"):
+                _follow_norm(deepspeed_engine, layout)
+
+    def squared_gradient_norm(self) -> float | None:
+        """This rank's part: all ranks' add up to the square of the norm before clipping. None if it isn't known."""
+        part = _squared_norms[self._engine]
+        return None if part is None else float(part)
+
+    def micro_batch_losses(self) -> list[float]:
+        """On one rank of each replica, what the loss function returned for each micro-batch. Empty on the others."""
+        if not self._layout.is_last or self._layout.tensor_rank:
+            return []
+        losses = getattr(self._engine, "fwd_outputs", [])
+        if not losses or not all(isinstance(loss, torch.Tensor) and loss.numel() == 1 for loss in losses):
+            return []
+        return torch.stack([loss.reshape(()) for loss in losses]).tolist()
+
+    def peak_memory(self) -> int:
+        """The most bytes that this process has held: in tensors on an accelerator, or resident on a CPU."""
+        from deepspeed.accelerator import get_accelerator
+
+        accelerator = get_accelerator()
+        if accelerator.device_name() != "cpu":
+            return int(accelerator.max_memory_allocated())
+        # The CPU accelerator knows only the most that it has seen when it was asked.
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return peak if sys.platform == "darwin" else 1024 * peak
+
+
+def _follow_norm(engine: Any, layout: Layout) -> None:
+    """DeepSpeed's wrappers for ZeRO and half precision take the whole model's norm. Without one, nothing keeps it."""
+    take_step = upstream.instruction_function(engine, "OptimizerStep")
+
+    def measure_and_step(running_engine: Any, **arguments: Any) -> None:
+        optimizer = running_engine.optimizer
+        if optimizer is running_engine.basic_optimizer:
+            _squared_norms[running_engine] = _own_squared_norm(running_engine, layout)
+            take_step(running_engine, **arguments)
+            return
+        # Beforehand, because the step may change the loss scale.
+        scale = upstream.scale_left_in_norm(optimizer)
+        take_step(running_engine, **arguments)
+        norm = running_engine.get_global_grad_norm()
+        if getattr(optimizer, "overflow", False):
+            norm = math.inf
+        if not layout.speaks:
+            _squared_norms[running_engine] = 0.0
+        else:
+            _squared_norms[running_engine] = None if norm is None else (norm / scale) * (norm / scale)
+
+    upstream.replace_instruction(engine, "OptimizerStep", measure_and_step)
+
+
+@torch.no_grad()
+def _own_squared_norm(engine: Any, layout: Layout) -> torch.Tensor | float:
+    """Of the gradients that this rank is the first to hold. By now they are averaged over the replicas."""
+    if layout.replica:
+        return 0.0
+    copies = {id(tie.weight) for tie in ties_of(engine.module) if tie.original_rank != layout.rank}
+    norms = []
+    for parameter in engine.module.parameters():
+        is_split = getattr(parameter, "model_parallel", False) or getattr(parameter, "tensor_model_parallel", False)
+        if parameter.grad is None or id(parameter) in copies or (layout.tensor_rank and not is_split):
+            continue
+        values = parameter.grad.coalesce().values() if parameter.grad.is_sparse else parameter.grad
+        norms.append(torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32)))
+    if not norms:
+        return 0.0
+    scaler = getattr(engine, "torch_autocast_z0_gradscaler", None)
+    scale = 1.0 if scaler is None else scaler.get_scale()
+    return (torch.stack(norms) / scale).square().sum()

@@ -1,0 +1,285 @@
+"""LoRA for a model that no rank holds whole.
+
+peft adapts a copy of the whole model that has no weights, and so decides by its own rules which modules get adapters,
+what is trained and how it is saved. A rank then has peft adapt just those modules, one by one, as it builds them.
+
+Tensors have peft's names, but for `modules_to_save`: these are trained in place, with no frozen copy beside them.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import DataError
+from ..order.keys import key
+from .adapter_files import AdapterFiles
+from .extras import import_extra
+from .lora_settings import lora_config
+from .quantization import is_linear, is_transposed
+from .skeleton import Skeleton, weightless
+
+_ADAPTER = "default"
+# What peft's model and its files put before the names of the base model.
+_PEFT_PREFIX = "base_model.model."
+_TRAINED_ROWS = "trainable_tokens_delta"
+
+
+def base_name(name: str) -> str:
+    """The base model's name for one of its tensors, without the wrappers that LoRA has put around its module."""
+    return re.sub(r"\.(base_layer|token_adapter)(?=\.)", "", name)
+
+
+class LoraPlan:
+    """Where a model's adapters go. It holds no weights, and is the same on every rank.
+
+    Args:
+        skeleton: The model.
+        lora: Settings of peft's `LoraConfig`, or one.
+        adapter: The folder or hub name of an adapter to start from.
+
+    Attributes:
+        config: The `LoraConfig`, as it is to be saved.
+        shapes: Of all the adapted model's tensors, by name. A tied weight is there under both its names.
+        parameter_names: Those of them that are parameters.
+        trained: The names of those that peft trains.
+        file_keys: For each key of the adapter's file, the name of its tensor. A tied one goes by the embedding's.
+
+    Raises:
+        DataError: If a setting can't be used on this model, or the adapter doesn't fit it.
+    """
+
+    def __init__(self, skeleton: Skeleton, lora: Any, adapter: str | None) -> None:
+        self._skeleton = skeleton
+        self._start = None if adapter is None else AdapterFiles(adapter)
+        self.config = lora_config(lora, self._start)
+        self._peft = import_extra("peft", "model.lora")
+        # By module: the rank and alpha of its adapter; and the rows of its weight that are trained.
+        self._targets: dict[str, tuple[int, float]] = {}
+        self._rows: dict[str, list[int]] = {}
+        self.shapes: dict[str, list[int]] = {}
+        self.parameter_names: list[str] = []
+        self.trained: set[str] = set()
+        self.file_keys: dict[str, str] = {}
+
+        whole = self._adapt_whole_model()
+        self._find_modules(whole.get_base_model())
+        self._find_tensors(whole)
+        self._check_places()
+        if self._start is not None:
+            self._check_start(self._start)
+
+    # Planning
+
+    def _adapt_whole_model(self) -> Any:
+        config = self.config
+        with torch.device("cpu"), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+            model = weightless(copy.deepcopy(self._skeleton.model.config))
+            layers = model.get_submodule(self._skeleton.layers_name).named_modules(prefix=self._skeleton.layers_name)
+            linear = {name: module for name, module in layers if is_linear(module)}
+            if config.target_modules is None:
+                config.target_modules = _shortest_targets(model, set(linear))
+            config.fan_in_fan_out = any(map(is_transposed, linear.values()))
+            config.base_model_name_or_path = model.config.name_or_path or None
+            warnings.simplefilter("ignore")
+            # peft only warns of a pattern that it ignores.
+            warnings.filterwarnings("error", ".*(did not match any|no modules were excluded)")
+            try:
+                return self._peft.get_peft_model(model, copy.deepcopy(config), low_cpu_mem_usage=True)
+            except Exception as error:
+                leaves = sorted({name.rpartition(".")[2] for name in linear})
+                raise DataError(
+                    f"model.lora: peft can't apply these settings to {model.config.model_type}, whose linear layers "
+                    f"are {leaves}. {str(error)[:400]}"
+                ) from None
+
+    def _find_modules(self, model: nn.Module) -> None:
+        saved_whole = []
+        for name, module in model.named_modules(remove_duplicate=False):
+            if isinstance(module, self._peft.tuners.lora.LoraLayer):
+                if getattr(module, "parameter_name", None):
+                    raise DataError(
+                        f"model.lora.target_modules reaches {name}.{module.parameter_name}, which is no linear layer "
+                        "but a bare parameter, as experts' weights are. Name linear layers, or leave it out."
+                    )
+                self._targets[name] = (module.r[_ADAPTER], module.lora_alpha[_ADAPTER])
+            elif isinstance(module, self._peft.utils.TrainableTokensWrapper):
+                self._rows[name] = list(module.token_adapter.token_indices[_ADAPTER])
+            elif isinstance(module, self._peft.utils.ModulesToSaveWrapper):
+                saved_whole.append(name)
+        for wanted in self.config.modules_to_save or []:
+            if not any(name.endswith(wanted) for name in saved_whole):
+                raise DataError(f"model.lora.modules_to_save has {wanted!r}, and no module's name ends so. Remove it.")
+
+    def _find_tensors(self, whole: Any) -> None:
+        state = whole.state_dict(keep_vars=True)
+        # By a tensor's id, its first name.
+        names: dict[int, str] = {}
+        for peft_name, tensor in state.items():
+            if ".original_module." in peft_name or ".tied_adapter." in peft_name:
+                continue
+            name = peft_name.removeprefix(_PEFT_PREFIX).replace(f".modules_to_save.{_ADAPTER}.", ".")
+            names.setdefault(id(tensor), name)
+            self.shapes[name] = list(tensor.shape)
+            if isinstance(tensor, nn.Parameter):
+                self.parameter_names.append(name)
+            if tensor.requires_grad:
+                self.trained.add(name)
+        saved = self._peft.get_peft_model_state_dict(whole, state, save_embedding_layers=False)
+        self.file_keys = {file_key: names[id(tensor)] for file_key, tensor in saved.items() if id(tensor) in names}
+        unsaved = sorted(self.trained.intersection(names.values()) - set(self.file_keys.values()))
+        if unsaved:
+            raise DataError(
+                f"model.lora.bias is {self.config.bias!r}, with which peft trains {unsaved[0]} but doesn't save it. "
+                "Use another."
+            )
+
+    def _check_places(self) -> None:
+        skeleton = self._skeleton
+        ends = (skeleton.embedding_name, skeleton.head_name)
+        for name in self._targets:
+            if name in ends and (skeleton.tied or name in self._rows):
+                raise DataError(
+                    f"model.lora.target_modules reaches {name}, whose weight is tied or has trained rows, so that its "
+                    "adapter couldn't be merged. Take it out, and to train it use modules_to_save."
+                )
+            if name not in ends and not name.startswith(f"{skeleton.layers_name}."):
+                raise DataError(
+                    f"model.lora.target_modules reaches {name}, which lies outside the decoder layers. Leave out "
+                    "target_modules, or add it to exclude_modules; to train it, use modules_to_save."
+                )
+        for name, rows in self._rows.items():
+            if name not in ends:
+                raise DataError(f"model.lora.trainable_token_indices names {name}. Name only {' or '.join(ends)}.")
+            count = len(skeleton.model.get_parameter(f"{name}.weight"))
+            if not all(0 <= row < count for row in rows):
+                raise DataError(f"model.lora.trainable_token_indices has {rows}. Use ids from 0 to {count - 1}.")
+        if skeleton.tied:
+            self._check_still_tied()
+
+    def _check_still_tied(self) -> None:
+        """One layer serves as the embedding and as the head, so peft must have left them one."""
+        embedding = self._skeleton.embedding_name
+        head = self._skeleton.head_name
+        if self._rows.get(embedding) != self._rows.get(head):
+            raise DataError(
+                f"model.lora.trainable_token_indices differs for {embedding} and {head}, which are tied. Give one list."
+            )
+        trained_ends = {f"{embedding}.weight", f"{head}.weight"} & self.trained
+        if trained_ends and (len(trained_ends) == 1 or f"{head}.weight" in self.file_keys.values()):
+            raise DataError(
+                f"model.lora.modules_to_save would untie {embedding} and {head}, which share a weight. Name "
+                f"{embedding.rpartition('.')[2]} there, and set model.lora.ensure_weight_tying=true."
+            )
+
+    def _check_start(self, start: AdapterFiles) -> None:
+        remedy = "Use it with the base, the added tokens and the model.lora that it was trained with."
+        for file_key, shape in start.shapes.items():
+            if file_key not in self.file_keys:
+                # peft adds the base's embedding and head to the file if they were resized or adapted.
+                name = file_key.removeprefix(_PEFT_PREFIX).replace(".original_module.", ".")
+                if name not in self.shapes:
+                    raise DataError(f"model.adapter {start.name} has {file_key}, and this model doesn't. {remedy}")
+                if ".original_module." in file_key or ".modules_to_save." in file_key:
+                    continue
+                self.file_keys[file_key] = self._first_name(name)
+            expected = self.shapes[self.file_keys[file_key]]
+            if shape != expected:
+                raise DataError(f"model.adapter {start.name} has {file_key} as {shape}, not {expected}. {remedy}")
+        found = {name for file_key, name in self.file_keys.items() if file_key in start.shapes}
+        for file_key, name in self.file_keys.items():
+            # Rows that the adapter didn't train start as the base has them.
+            if name not in found and _TRAINED_ROWS not in name:
+                raise DataError(f"model.adapter {start.name} lacks {file_key}. {remedy}")
+
+    def _first_name(self, name: str) -> str:
+        head = self._skeleton.head_name
+        if self._skeleton.tied and name.startswith(f"{head}."):
+            return self._skeleton.embedding_name + name.removeprefix(head)
+        return name
+
+    # One module at a time
+
+    def adapt(self, name: str, module: nn.Module, seed: int) -> nn.Module:
+        """Add new adapters to the model's module `name`, which has its weights. Returns it, or what wraps it.
+
+        Each adapter is seeded by its own name, so it starts the same on any layout.
+        """
+        for inner_name, inner in list(module.named_modules(prefix=name)):
+            if inner_name in self._targets:
+                with _seeded(key(seed, "adapter", inner_name)):
+                    adapted = self._with_adapter(inner, *self._targets[inner_name])
+            elif inner_name in self._rows:
+                adapted = self._peft.utils.TrainableTokensWrapper(inner, _ADAPTER, token_indices=self._rows[inner_name])
+            else:
+                continue
+            if inner is module:
+                return adapted
+            module.set_submodule(inner_name.removeprefix(f"{name}."), adapted)
+        return module
+
+    def _with_adapter(self, target: Any, rank: int, alpha: float) -> nn.Module:
+        config = dataclasses.replace(
+            self.config,
+            target_modules=["target"],
+            r=rank,
+            lora_alpha=alpha,
+            fan_in_fan_out=is_transposed(target),
+            # The plan has settled all that these choose.
+            exclude_modules=None,
+            layers_to_transform=None,
+            layers_pattern=None,
+            rank_pattern={},
+            alpha_pattern={},
+            modules_to_save=None,
+            trainable_token_indices=None,
+            ensure_weight_tying=False,
+        )
+        holder: Any = nn.ModuleDict({"target": target})
+        # peft asks the model, and not the layer, whether to use its layers for bitsandbytes.
+        holder.is_loaded_in_4bit = target.weight.dtype == torch.uint8
+        holder.is_loaded_in_8bit = target.weight.dtype == torch.int8
+        return self._peft.inject_adapter_in_model(config, holder, _ADAPTER)["target"]
+
+    def starting_tensors(self, name: str) -> dict[str, torch.Tensor]:
+        """What the adapter to start from has for the module `name`, by the names within that module."""
+        if self._start is None:
+            return {}
+        return {
+            tensor_name.removeprefix(f"{name}."): self._start.read(file_key)
+            for file_key, tensor_name in self.file_keys.items()
+            if tensor_name.startswith(f"{name}.") and file_key in self._start.shapes
+        }
+
+    def merge(self, name: str, module: Any) -> nn.Module:
+        """Undo `adapt`, with the adapters added to the weights."""
+        if name in self._rows:
+            module = module.token_adapter
+        if name in self._rows or name in self._targets:
+            module.merge()
+            return module.get_base_layer()
+        for child_name, child in list(module.named_children()):
+            setattr(module, child_name, self.merge(f"{name}.{child_name}", child))
+        return module
+
+
+def _shortest_targets(model: nn.Module, targets: set[str]) -> set[str]:
+    """The targets by their last names, such as "q_proj", which servers expect; in full where that would be wrong."""
+    others = {name.rpartition(".")[2] for name, _ in model.named_modules() if name not in targets}
+    return {name if name.rpartition(".")[2] in others else name.rpartition(".")[2] for name in targets}
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """peft draws an adapter on the default device before it moves it, so this gives one on any accelerator."""
+    with torch.device("cpu"), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield

@@ -1,0 +1,78 @@
+"""A frozen linear layer in 4 or 8 bits, through bitsandbytes."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..engines.fingerprints import fingerprint, note_source
+from ..errors import DataError
+from .extras import import_extra
+
+KINDS = ("nf4", "int8")
+# transformers' default: columns with a larger activation than this are multiplied in half precision.
+_INT8_OUTLIER_THRESHOLD = 6.0
+
+
+def check_kind(kind: str) -> None:
+    """Raise `DataError` if there is no such quantization, or bitsandbytes is missing."""
+    if kind not in KINDS:
+        raise DataError(f"model.quantize is {kind!r}. Use {' or '.join(KINDS)}, or leave it out.")
+    import_extra("bitsandbytes", "model.quantize")
+
+
+def is_transposed(module: nn.Module) -> bool:
+    """Whether it is GPT-2's linear layer, whose weight has a row for each input."""
+    from transformers.pytorch_utils import Conv1D
+
+    return isinstance(module, Conv1D)
+
+
+def is_linear(module: nn.Module) -> bool:
+    """Whether it only multiplies and adds. Some routers of experts derive from `nn.Linear`, and do more."""
+    return is_transposed(module) or (isinstance(module, nn.Linear) and type(module).__name__.endswith("Linear"))
+
+
+def quantized(linear: Any, kind: str, device: torch.device | str) -> Any:
+    """What takes the place of a linear layer, on `device`. Checkpoints know its weight by the original's values."""
+    bitsandbytes = import_extra("bitsandbytes", "model.quantize")
+    weight = linear.weight.detach()
+    source = dataclasses.replace(fingerprint(weight), quantized=kind)
+    if is_transposed(linear):
+        weight = weight.T.contiguous()
+    outputs, inputs = weight.shape
+    if kind == "nf4":
+        layer = bitsandbytes.nn.Linear4bit(inputs, outputs, False, weight.dtype, quant_type="nf4", device="meta")
+        layer.weight = bitsandbytes.nn.Params4bit(weight, quant_type="nf4", compress_statistics=True, module=layer)
+        # On such a processor an evaluation would repack the weight for a kernel that has no backward pass.
+        layer.support_avx512bf16_for_cpu = False
+    else:
+        layer = bitsandbytes.nn.Linear8bitLt(
+            inputs, outputs, False, has_fp16_weights=False, threshold=_INT8_OUTLIER_THRESHOLD, device="meta"
+        )
+        layer.weight = bitsandbytes.nn.Int8Params(weight, requires_grad=False)
+    layer.bias = linear.bias
+    # The move is what quantizes.
+    layer.to(device)
+    note_source(layer.weight, source)
+    layer.register_state_dict_post_hook(_drop_scales)
+    return layer
+
+
+def _drop_scales(_layer: nn.Module, state: dict[str, Any], prefix: str, _metadata: object) -> None:
+    """They are made again with the weight, but being no parameters they would be saved in every checkpoint."""
+    for name in list(state):
+        if name.startswith(prefix) and name.removeprefix(prefix) not in ("weight", "bias"):
+            del state[name]
+
+
+def rounded_weight(linear: Any, kind: str) -> torch.Tensor:
+    """The values that a linear layer's weight has once it is quantized, in its own shape."""
+    functional = import_extra("bitsandbytes", "model.quantize").functional
+    packed = quantized(linear, kind, "cpu").weight
+    if kind == "nf4":
+        values = functional.dequantize_4bit(packed.data, packed.quant_state)
+    else:
+        values = functional.int8_vectorwise_dequant(packed.data, packed.SCB)
+    return values.T.contiguous() if is_transposed(linear) else values

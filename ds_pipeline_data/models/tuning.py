@@ -1,0 +1,122 @@
+"""Training only a part of a model: what is frozen, what of that is quantized, and where adapters go."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..engines.fingerprints import keep_in_checkpoints
+from ..errors import DataError
+from .lora import LoraPlan, base_name
+from .name_patterns import matching_names
+from .quantization import check_kind, is_linear, quantized
+from .skeleton import Skeleton
+
+
+class Tuning:
+    """What is done to each of a model's modules once it has its weights. It holds none, and needs no ranks.
+
+    The arguments are those of `pipeline_module`.
+
+    Attributes:
+        lora: Where the adapters go, if there are any.
+        shapes: Of each parameter, adapters included, by its name in the whole model.
+        trained: The names of those that are trained.
+        quantized: The names of the linear layers that are quantized.
+
+    Raises:
+        DataError: If a setting is wrong or a library is missing, or if nothing is left to train.
+    """
+
+    def __init__(
+        self,
+        skeleton: Skeleton,
+        *,
+        lora: Any = None,
+        adapter: str | None = None,
+        quantize: str | None = None,
+        freeze: Sequence[str] = (),
+    ) -> None:
+        self._skeleton = skeleton
+        self._quantize = quantize
+        if quantize is not None:
+            check_kind(quantize)
+        self.lora = None if lora is None and adapter is None else LoraPlan(skeleton, lora, adapter)
+        if self.lora is None:
+            parameters = dict(skeleton.model.named_parameters(remove_duplicate=False))
+            self.shapes = {name: list(parameter.shape) for name, parameter in parameters.items()}
+            self.trained = {name for name, parameter in parameters.items() if parameter.requires_grad}
+        else:
+            self.shapes = {name: self.lora.shapes[name] for name in self.lora.parameter_names}
+            self.trained = set(self.lora.trained)
+        self._freeze(freeze)
+        self.quantized = set() if quantize is None else self._frozen_linear_layers()
+        # Whether building the model again brings back weights that a checkpoint may so leave out.
+        self.has_base = self.lora is not None or bool(freeze)
+
+    def _freeze(self, patterns: Sequence[str]) -> None:
+        frozen = matching_names(patterns, list(self.shapes))
+        skeleton = self._skeleton
+        if skeleton.tied:
+            ends = (f"{skeleton.embedding_name}.", f"{skeleton.head_name}.")
+            for name in list(frozen):
+                for end in ends:
+                    if name.startswith(end):
+                        frozen |= {other + name.removeprefix(end) for other in ends}
+        self.trained -= frozen
+        if not self.trained:
+            raise DataError(f"model.freeze is {list(patterns)}, which leaves nothing to train. Freeze less.")
+
+    def _frozen_linear_layers(self) -> set[str]:
+        layers_name = self._skeleton.layers_name
+        # What an adapter's file holds must stay whole, even if it is frozen.
+        whole = {base_name(name) for name in self.trained | self._adapter_tensors()}
+        modules = self._skeleton.model.get_submodule(layers_name).named_modules(prefix=layers_name)
+        names = {name for name, module in modules if is_linear(module) and f"{name}.weight" not in whole}
+        if not names:
+            raise DataError(
+                f"model.quantize is {self._quantize!r}, but only frozen linear layers of the decoder can be quantized, "
+                "and there are none. Set model.lora or model.freeze too."
+            )
+        return names
+
+    def _adapter_tensors(self) -> set[str]:
+        return set() if self.lora is None else set(self.lora.file_keys.values())
+
+    def parameter_names(self, name: str) -> list[str]:
+        """Those that the model's module `name` will have, within it."""
+        return [full.removeprefix(f"{name}.") for full in self.shapes if full.startswith(f"{name}.")]
+
+    def apply(self, name: str, module: nn.Module, seed: int, device: torch.device | str) -> nn.Module:
+        """Quantize, adapt and freeze the model's module `name`. Returns it, or what takes its place.
+
+        Args:
+            name: Its name in the whole model.
+            module: A copy of it that has its weights.
+            seed: For new adapters.
+            device: Where to quantize.
+        """
+        dtype = next(module.parameters()).dtype
+        for inner_name, inner in list(module.named_modules(prefix=name)):
+            if self._quantize is not None and inner_name in self.quantized:
+                module.set_submodule(inner_name.removeprefix(f"{name}."), quantized(inner, self._quantize, device))
+        if self.lora is not None:
+            module = self.lora.adapt(name, module, seed)
+            _copy_into(module, self.lora.starting_tensors(name))
+        adapter_tensors = self._adapter_tensors()
+        for full_name, parameter in module.named_parameters(prefix=name):
+            parameter.requires_grad_(full_name in self.trained)
+            if parameter.is_floating_point():
+                # Beside a quantized weight, peft leaves adapters in float32.
+                parameter.data = parameter.data.to(dtype)
+            if full_name in adapter_tensors:
+                keep_in_checkpoints(parameter)
+        return module
+
+
+@torch.no_grad()
+def _copy_into(module: nn.Module, tensors: dict[str, torch.Tensor]) -> None:
+    state = module.state_dict()
+    for name, tensor in tensors.items():
+        state[name].copy_(tensor)

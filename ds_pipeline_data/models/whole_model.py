@@ -1,0 +1,175 @@
+"""A checkpoint of a `pipeline_module` in the unsplit model's names, joined with the base that it leaves out."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+
+from ..checkpoint.folder import Checkpoint
+from ..checkpoint.reshard.weights import read_excluded, read_weights
+from ..engines.fingerprints import Fingerprint, fingerprint
+from ..engines.records import TIED
+from ..errors import DataError
+from .layer_plans import TIED_LAYER_KEY, SplitModel
+from .layers import FillWeights, name_in_model
+from .lora import LoraPlan, base_name
+from .quantization import rounded_weight
+from .skeleton import weightless
+from .weights import fresh_weights, pretrained_weights
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
+class TrainedModel:
+    """What a checkpoint holds, checked against the model that it is said to be of.
+
+    Args:
+        checkpoint: One of a `pipeline_module`.
+        model: The split model.
+        lora: Where its adapters are, if it has any.
+
+    Attributes:
+        tensors: Those that were saved, memory-mapped, by their names in the whole model.
+
+    Raises:
+        DataError: If it is of another model, or has weights that aren't finite.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, model: SplitModel, lora: LoraPlan | None) -> None:
+        self._checkpoint = checkpoint
+        self._model = model
+        self._lora = lora
+        self.tensors = {self._name_in_model(name): tensor for name, tensor in read_weights(checkpoint)}
+        # The frozen weights that it leaves out. The first release took no fingerprints.
+        self._excluded = {self._name_in_model(name): found for name, found in read_excluded(checkpoint).items()}
+        self._check_tensors()
+
+    def _name_in_model(self, stored_name: str) -> str:
+        # A name begins with its layer's index; or with a key if the layer is tied, which only the first can be.
+        indexed_name = stored_name.replace(f"{TIED}.{TIED_LAYER_KEY}.", "0.")
+        layer_index, name_in_layer = indexed_name.split(".", 1)
+        try:
+            return name_in_model(self._model.plans[int(layer_index)].names, name_in_layer)
+        except (IndexError, ValueError):
+            raise self._of_another_model(f"has {stored_name}, and this model has no such layer") from None
+
+    def _check_tensors(self) -> None:
+        skeleton = self._model.skeleton
+        if self._lora is None:
+            shapes = {name: list(tensor.shape) for name, tensor in skeleton.model.state_dict().items()}
+        else:
+            shapes = self._lora.shapes
+        for name, tensor in self.tensors.items():
+            if name not in shapes:
+                raise self._of_another_model(f"has {name}, and this model doesn't")
+            if list(tensor.shape) != shapes[name]:
+                raise self._of_another_model(
+                    f"has {name} as {list(tensor.shape)}, and the config asks for {shapes[name]}"
+                )
+        held = self.tensors.keys() | self._excluded.keys()
+        missing = [name for name in shapes if name not in held and not self._is_tied_head(name)]
+        if self._lora is not None:
+            missing += [name for name in self._lora.file_keys.values() if name in self._excluded]
+        if missing:
+            raise self._of_another_model(f"lacks {missing[:4]}")
+        buffers = {name for name, _ in skeleton.model.named_buffers()}
+        for name, tensor in self.tensors.items():
+            # By the weights themselves, since an older checkpoint's manifest doesn't say.
+            if name not in buffers and not tensor.isfinite().all():
+                raise DataError(
+                    f"{self._checkpoint.path} has weights that aren't finite, in {name}. Export a checkpoint from "
+                    "before the run diverged."
+                )
+
+    def _is_tied_head(self, name: str) -> bool:
+        skeleton = self._model.skeleton
+        return skeleton.tied and f"{name}.".startswith(f"{skeleton.head_name}.")
+
+    def _of_another_model(self, finding: str) -> DataError:
+        return DataError(
+            f"{self._checkpoint.path} {finding}. Export it with the config of the model that it holds, added tokens "
+            "included, and with the lora= and adapter= that it was trained with."
+        )
+
+    @torch.no_grad()
+    def whole(self, base: str | None, seed: int, dtype: torch.dtype | None) -> PreTrainedModel:
+        """The unsplit model, with its adapters merged. Only one layer at a time is held in float32.
+
+        Args:
+            base: The hub name or folder with the weights that the checkpoint leaves out. None if they were drawn.
+            seed: What they were drawn from.
+            dtype: That of the parameters, by default the run's.
+        """
+        skeleton = self._model.skeleton
+        run_dtype = self._run_dtype()
+        fill = fresh_weights(skeleton, seed, run_dtype)
+        if base and self._excluded:
+            fill = pretrained_weights(skeleton, base, run_dtype, resize_embeddings=True)
+        model = weightless(skeleton.model.config)
+        names = [name for plan in self._model.plans for name in plan.names if not self._is_tied_head(name)]
+        for name in names:
+            module = self._module(name, fill, base)
+            for parameter_name, parameter in module.named_parameters(prefix=name):
+                parameter.data = converted(parameter_name, parameter.data, dtype or run_dtype)
+            model.get_submodule(name).load_state_dict(module.state_dict(), assign=True)
+        model.tie_weights()
+        return model
+
+    def _run_dtype(self) -> torch.dtype:
+        recorded = [getattr(torch, found.dtype) for found in self._excluded.values() if found is not None]
+        dtypes = [*recorded, *(tensor.dtype for tensor in self.tensors.values())]
+        return next(dtype for dtype in dtypes if dtype.is_floating_point)
+
+    def _module(self, name: str, fill: FillWeights, base: str | None) -> nn.Module:
+        """One of the model's modules as it was trained."""
+        module = self._model.skeleton.copy_module(name)
+        saved = _within(name, self.tensors)
+        excluded = {base_name(full): found for full, found in self._excluded.items() if full.startswith(f"{name}.")}
+        if excluded:
+            fill(name, module)
+            for full_name, found in excluded.items():
+                self._check_and_round(module, full_name, full_name.removeprefix(f"{name}."), found, base)
+        of_base = {base_name(f".{local_name}")[1:]: tensor for local_name, tensor in saved.items()}
+        module.load_state_dict(of_base, strict=False, assign=True)
+        if self._lora is None:
+            return module
+        # In half precision, a small update would be rounded twice.
+        module = self._lora.adapt(name, module.float(), seed=0)
+        module.load_state_dict({key: tensor.clone() for key, tensor in saved.items()}, strict=False)
+        return self._lora.merge(name, module)
+
+    def _check_and_round(
+        self, module: nn.Module, name: str, local_name: str, saved: Fingerprint | None, base: str | None
+    ) -> None:
+        """Refuse a weight of another base; and give one that was quantized the values which the run trained against."""
+        if saved is None:
+            return
+        weight = module.get_parameter(local_name)
+        difference = saved.difference(dataclasses.replace(fingerprint(weight), quantized=saved.quantized))
+        if difference is not None:
+            raise DataError(
+                f"{self._checkpoint.path} was trained on another frozen base than {base or 'this seed gives'}: {name} "
+                f"{difference}. Put back the weights that it was trained on, or give export_model their place as "
+                "weights=."
+            )
+        if saved.quantized is not None:
+            weight.data = rounded_weight(module.get_submodule(local_name.rpartition(".")[0]), saved.quantized)
+
+
+def converted(name: str, tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+    """A weight in the dtype of the export. Raises `DataError` if that can't hold it."""
+    if dtype is None or dtype == tensor.dtype or not tensor.is_floating_point():
+        return tensor
+    result = tensor.to(dtype)
+    if not result.isfinite().all():
+        raise DataError(f"{name} has values beyond the range of {dtype}. Export in bfloat16 or float32.")
+    return result
+
+
+def _within(name: str, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {full.removeprefix(f"{name}."): tensor for full, tensor in tensors.items() if full.startswith(f"{name}.")}

@@ -1,0 +1,52 @@
+"""peft and transformers in one plain process, with none of our code."""
+
+import warnings
+
+import torch
+from transformers import AutoModelForCausalLM
+
+TOKENS = torch.randint(0, 257, (40, 12), generator=torch.Generator().manual_seed(0))
+LR = 3e-3
+
+
+def base_model(folder, quantize=None, **options):
+    if quantize is not None:
+        from transformers import BitsAndBytesConfig
+
+        nf4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+        settings = nf4 if quantize == "nf4" else {"load_in_8bit": True}
+        options.update(quantization_config=BitsAndBytesConfig(**settings), device_map="cpu")
+    model = AutoModelForCausalLM.from_pretrained(folder, **options)
+    for module in model.modules():
+        # bitsandbytes' kernel for inference on such processors computes in bfloat16, and takes only some shapes.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+    return model
+
+
+def with_adapter(base, adapter, **options):
+    """Fails if peft misses a key."""
+    from peft import PeftModel
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*missing adapter keys")
+        return PeftModel.from_pretrained(base, adapter, **options)
+
+
+def train_plainly(model, steps, rows=4):
+    """The losses of AdamW on consecutive rows of `TOKENS`. Dropout is off."""
+    optimizer = torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad], lr=LR)
+    model.eval()
+    losses = []
+    for batch in TOKENS.split(rows)[:steps]:
+        loss = model(input_ids=batch, labels=batch).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+@torch.no_grad()
+def logits(model, tokens=TOKENS[:2]):
+    return model.eval()(input_ids=tokens).logits
