@@ -5,6 +5,7 @@ from .checkpoint.folder import Checkpoint, find_checkpoint, list_checkpoints
 from .errors import DataError, ResumeError, SaveError
 from .feed.conformance import check_resume
 from .feed.evaluation import Evaluation, evaluate
+from .feed.meter import Measurement, Meter
 from .feed.pipeline_data import PipelineData
 from .feed.rehearsal import Rehearsal
 from .feed.votes import Step
@@ -21,6 +22,8 @@ __all__ = [
     "Checkpoint",
     "DataError",
     "Evaluation",
+    "Measurement",
+    "Meter",
     "PipelineData",
     "Rehearsal",
     "ResumeError",

@@ -62,6 +62,11 @@ class Checkpoint:
         return self.manifest.get("id", f"{self.sequence}-{self.step}")
 
     @property
+    def metadata(self) -> dict[str, Any]:
+        """What was given to `save_checkpoint` under that name."""
+        return dict(self.manifest.get("metadata", {}))
+
+    @property
     def has_checksums(self) -> bool:
         """Whether it was saved with them. If not, only the sizes of its files can be checked."""
         return "checksums" in self.manifest

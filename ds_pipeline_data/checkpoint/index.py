@@ -3,9 +3,10 @@
 It has a `SavedStage` for each stage and tensor rank, under the key "<stage>.<tensor rank>".
 """
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
+from ..engines.fingerprints import Fingerprint
 from ..engines.records import Fragment, Location
 from .files import CheckpointFiles
 from .names import INDEX
@@ -19,16 +20,20 @@ class SavedWeight:
         shape: None if it isn't a tensor.
         location: None if this stage didn't save it, as with a tied weight that an earlier stage did.
         excluded: Whether it was left out as frozen, at the user's wish.
+        fingerprint: Of a weight that was left out. The first release took none.
     """
 
     shape: list[int] | None
     location: Location | None = None
     excluded: bool = False
+    fingerprint: Fingerprint | None = None
 
     def to_json(self) -> dict[str, Any]:
         stored: dict[str, Any] = {"shape": self.shape}
         if self.excluded:
             stored["excluded"] = True
+        if self.fingerprint is not None:
+            stored["fingerprint"] = asdict(self.fingerprint)
         if self.location is not None:
             stored["file"] = self.location.file
             stored["key"] = self.location.key
@@ -37,7 +42,8 @@ class SavedWeight:
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "SavedWeight":
         location = Location(stored["file"], stored["key"]) if "file" in stored else None
-        return SavedWeight(stored["shape"], location, stored.get("excluded", False))
+        fingerprint = Fingerprint(**stored["fingerprint"]) if "fingerprint" in stored else None
+        return SavedWeight(stored["shape"], location, stored.get("excluded", False), fingerprint)
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,8 @@ class Lineage:
             if has_our_name(checkpoint) and self.owns(checkpoint, folder) and checkpoint.incompleteness() is None
         ]
         candidates.sort(key=lambda found: (found.is_finite, found.id in self.ancestors, found.sequence))
-        return candidates[:-keep]
+        spared_steps = {kept.manifest.get("also_keep_step") for kept in candidates[-keep:]}
+        return [checkpoint for checkpoint in candidates[:-keep] if checkpoint.step not in spared_steps]
 
 
 def _could_precede(other: Checkpoint, checkpoint: Checkpoint) -> bool:

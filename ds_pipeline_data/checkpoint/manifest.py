@@ -2,9 +2,11 @@
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..errors import DataError
 from ..storage.checksums import FileSum, checksum
 from .files import compact_json
 from .names import FORMAT
@@ -12,6 +14,23 @@ from .names import FORMAT
 # The last entry is the checksum of the text that the manifest would be without it.
 _SEALED = re.compile(rb'(.*),"checksum":"([0-9a-f]{16})"}', re.DOTALL)
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+
+
+@dataclass(frozen=True)
+class Labels:
+    """The arguments of `save_checkpoint` that go into the manifest, if they are given."""
+
+    metadata: dict[str, Any] | None = None
+    also_keep_step: int | None = None
+
+    @staticmethod
+    def of(metadata: Mapping[str, Any] | None, also_keep_step: int | None) -> "Labels":
+        """With a copy of `metadata`, which may change during a background save. Raises `DataError` unless JSON."""
+        try:
+            copied = None if metadata is None else json.loads(json.dumps(dict(metadata)))
+        except (TypeError, ValueError) as error:
+            raise DataError(f"metadata= must be JSON ({error}). Pass anything else as client_state=.") from None
+        return Labels(copied, also_keep_step)
 
 
 @dataclass(frozen=True)
@@ -30,6 +49,7 @@ class Manifest:
         run: The same for all of a folder's checkpoints that go back to one start.
         ancestors: The ids of the checkpoints that it descends from, oldest first.
         files: Every other file, by its name.
+        labels: What the user has added.
     """
 
     sequence: int
@@ -43,9 +63,12 @@ class Manifest:
     run: str
     ancestors: list[str]
     files: dict[str, FileSum]
+    labels: Labels = Labels()
 
     def to_bytes(self) -> bytes:
         stored = {"format": FORMAT, **vars(self)}
+        del stored["labels"]
+        stored.update({name: value for name, value in vars(self.labels).items() if value is not None})
         stored["files"] = {name: file.size for name, file in self.files.items()}
         stored["checksums"] = {name: file.checksum for name, file in self.files.items()}
         body = compact_json(stored)

@@ -25,7 +25,7 @@ from .files import compact_json
 from .folder import missing_file
 from .index import OptimizerShare, SavedStage, index_to_json
 from .lineage import Lineage, new_id
-from .manifest import Manifest
+from .manifest import Labels, Manifest
 from .snapshot import HostBuffers, Snapshot
 from .writing import DataFiles, FileWriter, RankReport, StoreWriter, write_rank_files
 
@@ -44,6 +44,7 @@ class SaveOptions:
     keep: int | None
     wait: bool
     engine_options: Mapping[str, Any]
+    labels: Labels
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class _Save:
     # Known only to readers.
     step: int | None
     global_batch_size: int
+    labels: Labels
 
     @property
     def doing(self) -> str:
@@ -118,6 +120,7 @@ class Saver:
             move_latest=engine_options.pop("save_latest", True),
             step=None if data is None else data.step,
             global_batch_size=engine.global_batch_size,
+            labels=options.labels,
         )
         if engine.uses_node_local_storage:
             raise DataError(
@@ -263,6 +266,7 @@ class Saver:
             run=self.lineage.run_in(identity(save.root)),
             ancestors=self.lineage.ancestors,
             files=_check_and_index(save.root.child(place.folder_name), written),
+            labels=save.labels,
         )
         if not manifest.finite:
             _refuse_to_replace(save, place)

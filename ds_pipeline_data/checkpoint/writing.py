@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 
 from ..engines.accelerator import capture_generators
+from ..engines.fingerprints import fingerprint, is_kept_in_checkpoints, source_of
 from ..engines.protocol import Engine, StateWriter
 from ..engines.records import Location, OptimizerLayout
 from ..log import log
@@ -96,6 +97,9 @@ def write_rank_files(
     # First, since it needs the other stages, which a failed write would leave waiting.
     unequal_copies = _check_tied_copies(engine) if layout.replica == 0 else []
 
+    exclude_frozen = engine_options.get("exclude_frozen_parameters", engine.model.excludes_frozen)
+    if exclude_frozen:
+        engine_options = {**engine_options, "exclude_frozen_parameters": True}
     # Once key by key, for those who load with DeepSpeed alone; and once whole, because the engine reserves some keys.
     user_state = dict(client_state or {})
     scripts = engine.save(writer, {**user_state, names.CLIENT_STATE_KEY: user_state}, engine_options)
@@ -103,7 +107,6 @@ def write_rank_files(
     optimizer = None if engine.optimizer is None else engine.optimizer.layout()
     stage = None
     if layout.replica == 0:
-        exclude_frozen = engine_options.get("exclude_frozen_parameters", False)
         weights = _complete_weights(engine, writer, exclude_frozen, unequal_copies)
         stage = _describe_stage(engine, weights, optimizer)
     share = None
@@ -148,9 +151,12 @@ def _complete_weights(
     saved = {}
     for weight in engine.model.weights():
         is_saved_by_another = weight.is_tied_copy and weight.name not in unequal_copies
-        if exclude_frozen and weight.is_frozen:
-            saved[weight.name] = SavedWeight(weight.shape, excluded=True)
-        elif weight.location is not None:
+        engine_left_it_out = exclude_frozen and weight.is_frozen
+        # Without its scales a quantized weight is of no use, so it is always made again from the base.
+        is_quantized = source_of(weight.value) is not None
+        if is_quantized or (engine_left_it_out and not is_kept_in_checkpoints(weight.value)):
+            saved[weight.name] = SavedWeight(weight.shape, excluded=True, fingerprint=fingerprint(weight.value))
+        elif weight.location is not None and not engine_left_it_out:
             saved[weight.name] = SavedWeight(weight.shape, weight.location)
         elif isinstance(weight.value, torch.Tensor) and not is_saved_by_another:
             saved[weight.name] = SavedWeight(weight.shape, Location(extra_file, weight.name))

@@ -9,9 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tqdm.auto import tqdm
-
 from ..log import log
+from ..progress_bar import ProgressBar
 from .block_sums import FolderWriter
 from .cache import CachedFolder, build_once, content_digest, is_built
 from .cached_token_file import CachedTokenFile, CachedTokenFileWriter
@@ -134,7 +133,7 @@ def _write_token_files(
     with (
         CachedTokenFileWriter(folder, _TRAIN, len(tokenizer), with_targets=spec.has_answers) as train,
         CachedTokenFileWriter(folder, _VALIDATION, len(tokenizer), with_targets=spec.has_answers) as validation,
-        tqdm(desc=f"tokenizing {spec.paths[0][-40:]}", unit="B", unit_scale=True, leave=False) as progress,
+        ProgressBar("tokenizing: {n_fmt}B in {elapsed}{postfix}", unit_scale=True) as progress,
     ):
         writers = {_TRAIN: train, _VALIDATION: validation}
         for window in windows(_all_entries(inputs, spec, rules, omissions), _WINDOW_BYTES):
@@ -143,7 +142,7 @@ def _write_token_files(
                 places[name].note(writers[name].documents, example, entry.location)
                 gaps[name] += not len(example.tokens)
                 writers[name].add(example.tokens, example.targets)
-            progress.update(sum(entry.size for entry in window))
+            progress.update(sum(entry.size for entry in window), note=spec.paths[0][-40:])
     log.info("Tokenized %s: %s tokens.", spec.path, f"{train.tokens + validation.tokens:,}")
     if spec.row_version == 1:
         return None

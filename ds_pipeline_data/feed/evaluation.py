@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from tqdm.auto import tqdm
 
 from ..batches.selectors import Selector
 from ..engines.accelerator import accelerator_with_streams
@@ -14,6 +13,7 @@ from ..engines.adapter import adapt
 from ..engines.protocol import Engine
 from ..engines.refusals import last_layer_computes_loss
 from ..errors import DataError
+from ..progress_bar import ProgressBar
 from ..ranks.delivery import Courier, Delivery
 from ..ranks.faults import Fault, first_fault
 from .device import SideStream
@@ -152,7 +152,8 @@ def _run(
         side_stream = SideStream(accelerator, engine.device, engine.layout)
     totals = _Totals()
     expected_rows = _expected_rows(opening, limit)
-    with tqdm(total=expected_rows, desc="evaluating", unit="rows", leave=False, disable=not show_progress) as bar:
+    layout = "evaluating: {n}/{total} rows |{bar:16}| {remaining} left" if expected_rows else "evaluating: {n} rows"
+    with ProgressBar(layout, total=expected_rows, visible=show_progress) as bar:
         for number, (step, pairs) in enumerate(_delivered_steps(engine, planner)):
             # Not at the end of the step before, so that the reader builds this one while the last stage finishes.
             if number and engine.team().agree(totals.fault, first_fault) is not None:

@@ -33,6 +33,7 @@ class Options:
     pin_memory: bool | None = None
     optional: Collection[Field] = ()
     group_rows: int = 1
+    digest: bool = False
 
     @staticmethod
     def of(given: Mapping[str, Any]) -> "Options":

@@ -11,7 +11,9 @@ from types import FrameType
 from typing import Any, NamedTuple, Self
 
 from ..checkpoint.loading import open_checkpoint
+from ..checkpoint.manifest import Labels
 from ..checkpoint.saving import SaveOptions, Saver
+from ..checkpoint.starting import start_from
 from ..engines.accelerator import accelerator_with_streams
 from ..engines.adapter import adapt
 from ..engines.refusals import check_takes_loss_scale
@@ -25,6 +27,7 @@ from ..state.run import DataState
 from ..storage.locations import Location
 from .adopting import OldPosition, adopt
 from .device import PairQueue, PairsOnDevice, SideStream, pinned_copy
+from .meter import Meter
 from .opening import open_on_all_ranks
 from .options import Options, check_seconds, optional_whole_number, whole_number
 from .planner import Limits, StepPlanner
@@ -288,6 +291,10 @@ class PipelineData:
         """
         self._stop_triggers.watch(signals, file, after_seconds)
 
+    def meter(self) -> Meter:
+        """Something to read each step's gradient norm, its parts' losses and the peak memory from."""
+        return Meter(self._engine, self._planner, is_mixture=self._description.kind == "mixture")
+
     def peek(self) -> Any:
         """On a rank that reads, a copy of its next micro-batch, which stays unconsumed; None on the others.
 
@@ -305,6 +312,11 @@ class PipelineData:
     def steps_per_epoch(self) -> int | None:
         """At the engine's present batch size. None for a mixture, and for a source that has no length."""
         return self._description.steps_per_epoch(self._engine.micro_batches, self._layout.replicas)
+
+    @property
+    def epoch_steps(self) -> Fraction | None:
+        """`steps_per_epoch` before it is rounded up. Several epochs take this many times as many, rounded up."""
+        return self._description.epoch_steps(self._engine.micro_batches, self._layout.replicas)
 
     # Position
 
@@ -404,6 +416,12 @@ class PipelineData:
             self._team.together(plan_skip)
             self._drop_step()
 
+    def cancel_skips(self) -> None:
+        """Take back the calls of `skip_steps` whose steps are yet to come, those of a loaded state too."""
+        self._drop_step()
+        if self._planner is not None:
+            self._planner.progress.cancel_skips(self._engine.global_steps)
+
     def save_checkpoint(
         self,
         dir: Location,
@@ -412,6 +430,8 @@ class PipelineData:
         client_state: Mapping[str, Any] | None = None,
         keep: int | None = None,
         wait: bool = True,
+        metadata: Mapping[str, Any] | None = None,
+        also_keep_step: int | None = None,
         **engine_options: Any,
     ) -> None:
         """Save the engine, the data position and the random generators, all or nothing.
@@ -423,6 +443,8 @@ class PipelineData:
             keep: Afterwards, delete all but this many of this run's checkpoints that have default tags.
             wait: If false, return once the state is copied to host memory, and write it while training goes on.
                 A save that is in flight is finished first.
+            metadata: A little JSON of your own, which `Checkpoint.metadata` gives without an engine.
+            also_keep_step: For as long as this checkpoint is kept, `keep` spares the one of that step too.
             **engine_options: `save_latest` and `exclude_frozen_parameters`, as in DeepSpeed.
 
         Raises:
@@ -430,9 +452,11 @@ class PipelineData:
                 unharmed. The failure of the last background save is raised too, after this save is made or begun.
         """
         keep = optional_whole_number("keep", keep, 1)
+        labels = Labels.of(metadata, optional_whole_number("also_keep_step", also_keep_step, 0))
         with self._team.call("save_checkpoint()" if wait else "save_checkpoint(wait=False)"):
             files = checkpoint_files(self._team, self._team.together(self._own_state))
-            self._saver.save(self._engine, files, SaveOptions(dir, tag, client_state, keep, wait, engine_options))
+            options = SaveOptions(dir, tag, client_state, keep, wait, engine_options, labels)
+            self._saver.save(self._engine, files, options)
 
     def wait_for_save(self) -> None:
         """Return when no save is in flight.
@@ -483,6 +507,20 @@ class PipelineData:
                 # The data first, since it can still refuse, and can then be put back.
                 self._resume(checkpoint.data_state, checkpoint.shard_states, on_mismatch)
                 return checkpoint.load_into_engine()
+
+    def start_from(self, dir: Location, *, tag: str | None = None, with_optimizer: bool = False) -> None:
+        """Load another run's weights, on any layout. The step, the scheduler, the data and the generators stay new.
+
+        Args:
+            dir: As for `load_checkpoint`.
+            tag: As for `load_checkpoint`.
+            with_optimizer: Whether to take the optimizer's state too, and with it its groups' settings.
+
+        Raises:
+            ResumeError: The engine has trained already, or the checkpoint doesn't fit it.
+        """
+        with self._team.call("start_from()"):
+            start_from(self._engine, dir, tag, with_optimizer)
 
     def close(self) -> None:
         """Finish a save in flight, end the workers, and give back the signal handlers and the checkpoints' folder.

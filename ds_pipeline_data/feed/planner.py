@@ -70,6 +70,10 @@ class StepPlanner:
         self.progress = Progress(
             source.look_ahead, seed, reader.item_size.rows, engine.micro_batches, team.layout.replicas
         )
+        # For a `Meter`: the mixture's parts; and the source and loss terms of each micro-batch of the planned step.
+        self.parts = {leaf.part for leaf in source.leaves}
+        self.planned_sources: list[str] = []
+        self.planned_terms: list[float] = []
         self._look_ahead = source.look_ahead
         self._leaves = source.leaves
         self._micro_batch_size = reader.micro_batch_size
@@ -198,6 +202,7 @@ class StepPlanner:
             rounds = self._read(is_stopping=vote.stop_reason is not None)
             draft = Draft.of(rounds)
             self._warn_if_uneven(number, draft)
+            self.planned_sources = [item.source for item in draft.items for _ in item.batches]
             vote.epoch = rounds[0].epoch
             vote.next_epoch = rounds[-1].next_epoch
         except Exception as error:
@@ -251,6 +256,7 @@ class StepPlanner:
 
     def _accept(self, number: int, built: BuiltStep, limits: Limits) -> Plan:
         vote = built.vote
+        self.planned_terms = built.loss_terms
         self._note_skipped_samples(number, vote)
         is_at_limit = number == limits.max_steps or (limits.epochs is not None and vote.next_epoch >= limits.epochs)
         counts_terms = self._options.loss_terms is not None
@@ -263,6 +269,7 @@ class StepPlanner:
             stop_reason=vote.stop_reason,
             loss_terms=vote.loss_terms if counts_terms else None,
             skipped_samples=len(self.progress.run.skipped_samples) + len(self._skipped_samples),
+            digest=f"{vote.content_sum % 2**64:016x}" if self._options.digest else None,
         )
         scale = None
         if counts_terms:

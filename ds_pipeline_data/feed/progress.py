@@ -169,6 +169,13 @@ class Progress:
         self._known_skips -= corrected
         self._carried_skips -= corrected
 
+    def cancel_skips(self, engine_steps: int) -> None:
+        """Forget the skips whose data hasn't been passed over yet."""
+        self.settle(engine_steps)
+        self.run = replace(self.run, skipped_steps=tuple(skip for skip in self.run.skipped_steps if skip.done))
+        self._known_skips.clear()
+        self._carried_skips.clear()
+
     def _move_source_to(self, source: SourceState | None) -> None:
         self._in_flight = None
         self._is_offered = False

@@ -36,6 +36,7 @@ class Rehearsal:
 
     Attributes:
         description: What the source was found to be, in words.
+        epoch_steps: As in `PipelineData`.
 
     Raises:
         DataError: As `wrap` does.
@@ -66,6 +67,7 @@ class Rehearsal:
         seed = self._reader.stated_seed or 0
         self._planner = StepPlanner(self._reader, opened, chosen, self._team, self._counters, seed, logs=False)
         self.description = opened.look_ahead.description.text
+        self.epoch_steps = opened.look_ahead.description.epoch_steps(sizes.micro_batches, self._team.layout.replicas)
 
     def steps(self, *, max_steps: int | None = None, epochs: int | None = None) -> Iterator[tuple[Step, list[Any]]]:
         """Each step with its `(inputs, labels)` pairs, which count as trained on once they are yielded.

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..batches.content_hash import content_hash
 from ..batches.loss import count_terms
 from ..batches.micro_batch import MicroBatch
 from ..batches.padding import Lengths, Padding, longer, longest
@@ -63,6 +64,7 @@ class StepBuilder:
         self._pads = bool(options.pad)
         self._padding = Padding(options.pad_side == "left", options.pad_multiple)
         self._count_terms = options.loss_terms
+        self._hashes = options.digest
 
     def build(
         self, draft: Draft, vote: Vote, occasion: str, check: Callable[[list[MicroBatch]], None] | None = None
@@ -81,6 +83,8 @@ class StepBuilder:
         if fault is None and error is not None:
             fault = Fault(layout.rank, f"{layout.who}, {occasion}: {error}")
         batches = [batch for item in draft.items for batch in item.batches]
+        if self._hashes:
+            vote.content_sum = sum(map(content_hash, batches))
 
         lengths: Lengths = {}
         if self._pads:

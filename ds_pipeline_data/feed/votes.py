@@ -20,6 +20,7 @@ class Step:
         stop_reason: Why the run ends early, on the last step of one that does.
         loss_terms: All replicas' together, with `loss_terms=`.
         skipped_samples: Those replaced so far in the run, with `on_error="skip"`.
+        digest: With `digest=True`: a hash of all replicas' micro-batches before padding, the same on any layout.
     """
 
     number: int
@@ -30,6 +31,7 @@ class Step:
     stop_reason: str | None = None
     loss_terms: float | None = None
     skipped_samples: int = 0
+    digest: str | None = None
 
 
 @dataclass(slots=True)
@@ -41,6 +43,8 @@ class Vote:
     save_due: bool = False
     save_has_failed: bool = False
     loss_terms: float = 0.0
+    # The sum of the micro-batches' hashes, with `digest=True`.
+    content_sum: int = 0
     # The epochs at the step's start and at its end: the least of any replica.
     epoch: float = math.inf
     next_epoch: float = math.inf
@@ -61,6 +65,7 @@ def merge_votes(one: Vote, other: Vote) -> Vote:
         save_due=one.save_due or other.save_due,
         save_has_failed=one.save_has_failed or other.save_has_failed,
         loss_terms=one.loss_terms + other.loss_terms,
+        content_sum=one.content_sum + other.content_sum,
         epoch=min(one.epoch, other.epoch),
         next_epoch=min(one.next_epoch, other.next_epoch),
         step_digests=step_digests,

@@ -33,6 +33,7 @@ def wrap(
     stall_warning: float | None = Options.stall_warning,
     stall_timeout: float | None = Options.stall_timeout,
     pin_memory: bool | None = None,
+    digest: bool = False,
 ) -> PipelineData:
     """Make `source` the iterator for `engine.train_batch(data_iter=...)`. Call it on every rank.
 
@@ -69,6 +70,7 @@ def wrap(
         stall_timeout: Likewise, before it fails.
         pin_memory: Whether to pin batches, and copy the next one to the accelerator while the engine computes. By
             default, whether a DataLoader in the source has `pin_memory`. Without an accelerator it does nothing.
+        digest: Whether to hash all that the engine is given, for `step.digest`.
 
     Raises:
         DataError: On every rank, if an option is wrong or any reader can't open the source.
@@ -100,5 +102,6 @@ def wrap(
         stall_warning=stall_warning,
         stall_timeout=stall_timeout,
         pin_memory=pin_memory,
+        digest=digest,
     )
     return PipelineData(source, engine, options)

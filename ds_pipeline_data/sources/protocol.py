@@ -55,9 +55,14 @@ class Description:
 
     def steps_per_epoch(self, micro_batches: int, replicas: int) -> int | None:
         """Counting the step that straddles the epoch's end. None if an epoch's length isn't known."""
+        steps = self.epoch_steps(micro_batches, replicas)
+        return None if steps is None else math.ceil(steps)
+
+    def epoch_steps(self, micro_batches: int, replicas: int) -> Fraction | None:
+        """The same, not rounded."""
         if self.epoch_items is None:
             return None
-        return math.ceil(self.epoch_items / (self.items_per_step(micro_batches) * replicas))
+        return Fraction(self.epoch_items) / (self.items_per_step(micro_batches) * replicas)
 
 
 class Tolerance(enum.Enum):

@@ -1,5 +1,6 @@
 """Loading the whole of one rank's engine: weights, optimizer, scheduler and counters."""
 
+import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -147,7 +148,9 @@ class EnginePlan:
             by_engine: Whether any rank `needs_engine_loader`. If so, this is collective.
         """
         if by_engine:
-            self._engine.load(self._files.folder(), self._options)
+            # The engine's loader would miss the frozen weights. The plan has checked all names already.
+            is_strict = self._options.load_module_strict and not self._weights.lacks_frozen
+            self._engine.load(self._files.folder(), dataclasses.replace(self._options, load_module_strict=is_strict))
         # After the engine's loader too, which knows nothing of the tensors that it left out.
         self._weights.apply()
         if not by_engine:

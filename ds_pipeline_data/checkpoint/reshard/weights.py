@@ -5,9 +5,11 @@ from collections.abc import Iterator
 
 import torch
 
+from ...engines.fingerprints import Fingerprint, fingerprint, keep_in_checkpoints
 from ...engines.protocol import StageModel
 from ...engines.records import Location, Weight
 from ...errors import ResumeError
+from ...log import log
 from ..files import CheckpointFiles, DamageError
 from ..folder import Checkpoint
 from ..index import SavedStage, SavedWeight, read_index
@@ -23,23 +25,35 @@ class WeightsPlan:
         model: This rank's part of the model.
         saved: The checkpoint's stages.
         files: Its files.
-        strict: Whether the model must have the same layers and tensors as the saved one.
+        strict: Whether the model must have the same layers and tensors as the saved one, and the same frozen base.
+
+    Attributes:
+        lacks_frozen: Whether the checkpoint leaves out frozen weights, of any stage.
 
     Raises:
-        ResumeError: If the checkpoint is of another model.
+        ResumeError: If the checkpoint is of another model, or was trained on another base.
     """
 
     def __init__(self, model: StageModel, saved: SavedStages, files: CheckpointFiles, strict: bool) -> None:
         self._model = model
         self._files = files
         self._locations: dict[str, Location] = {}
+        self.lacks_frozen = any(weight.excluded for stage in saved.all for weight in stage.weights.values())
+        # The frozen parameters to which the checkpoint gives other values than the model was built with.
+        self._changed_frozen: list[torch.Tensor] = []
 
         weights = model.weights()
+        self._frozen = {weight.name: weight.value for weight in weights if weight.is_frozen}
         missing = []
+        other_base = []
         for weight in weights:
             copies = _saved_copies(weight.name, saved)
             if not copies:
                 missing.append(weight.name)
+                continue
+            difference = _base_difference(weight, copies[0])
+            if difference is not None:
+                other_base.append(f"{weight.name} {difference}")
                 continue
             _check_shape(weight, copies[0])
             locations = [copy.location for copy in copies if copy.location is not None]
@@ -53,16 +67,50 @@ class WeightsPlan:
                 f"{model.total_layers}; it lacks {missing[:6]} and has {unused[:6]} besides. Build the model as it "
                 "was, or pass load_module_strict=False."
             )
+        if other_base:
+            _refuse_or_warn(other_base, strict)
 
     def check_readable(self) -> None:
         """Raise if a file is damaged, which must show before any weight has changed."""
         for file, keys in _keys_by_file(self._locations).items():
-            read_tensors(self._files.path(file), keys)
+            for name, tensor in read_tensors(self._files.path(file), keys).items():
+                live = self._frozen.get(name)
+                if live is not None and not torch.equal(live.detach().cpu(), tensor.to(live.dtype)):
+                    self._changed_frozen.append(live)
 
     def apply(self) -> None:
         """Load the weights, a file at a time."""
         for file, keys in _keys_by_file(self._locations).items():
             self._model.load_weights(read_tensors(self._files.path(file), keys))
+        for parameter in self._changed_frozen:
+            keep_in_checkpoints(parameter)
+
+
+def _base_difference(live: Weight, saved: SavedWeight) -> str | None:
+    """For a weight that the checkpoint leaves out, how the model's differs from it, if it does."""
+    if saved.fingerprint is not None:
+        return saved.fingerprint.difference(fingerprint(live.value))
+    return None
+
+
+def _refuse_or_warn(differences: list[str], strict: bool) -> None:
+    finding = (
+        f"the checkpoint holds only what was trained, and was trained on another frozen base: {differences[0]} "
+        f"({len(differences)} of this stage's weights differ)."
+    )
+    if strict:
+        raise ResumeError(
+            f"{finding} Build the model from the same weights, in the same precision; or, to go on with this base, "
+            "pass load_module_strict=False."
+        )
+    log.warning("With load_module_strict=False it is loaded, though %s", finding)
+
+
+def read_excluded(checkpoint: Checkpoint) -> dict[str, Fingerprint | None]:
+    """The frozen weights that a checkpoint leaves out, by their names in the `PipelineModule`."""
+    with checkpoint.files() as files:
+        stages = read_index(files)
+    return {name: weight.fingerprint for stage in stages for name, weight in stage.weights.items() if weight.excluded}
 
 
 def read_weights(checkpoint: Checkpoint) -> Iterator[tuple[str, torch.Tensor]]:

@@ -255,7 +255,7 @@ def _resolved(source: Any) -> Any:
     """The source behind a RepeatingLoader or a `fn()`. A `fn(shard)` stays as it is."""
     source = without_repeating(source)
     if is_function(source) and not takes_shard(source):
-        return made_by(source)
+        return _resolved(made_by(source))
     return source
 
 

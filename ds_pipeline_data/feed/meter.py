@@ -1,0 +1,126 @@
+"""Measuring each training step over all ranks: its gradient norm, each part's loss, and the peak memory."""
+
+import math
+import re
+from dataclasses import dataclass, field
+
+from ..engines.protocol import Engine
+from .planner import StepPlanner
+
+
+@dataclass(frozen=True)
+class PartLoss:
+    """What one part of a mixture gave to a step.
+
+    Attributes:
+        loss: The mean over its loss terms; without `loss_terms=`, over its micro-batches.
+        loss_terms: All replicas' together, with `loss_terms=`.
+    """
+
+    loss: float
+    loss_terms: float | None
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One step, as `Meter.read` gives it. It is the same on every rank.
+
+    Attributes:
+        grad_norm: The whole model's, before clipping, with tied weights once. Infinite if the gradients overflowed.
+            None if ZeRO has been told not to compute it.
+        parts: For a mixture, by name, the parts that the step trained on.
+        peak_memory: The most bytes that any one rank has held so far: on its accelerator, or resident on a CPU.
+    """
+
+    grad_norm: float | None
+    parts: dict[str, PartLoss]
+    peak_memory: int
+
+
+@dataclass
+class _Readings:
+    """Those of one or more ranks."""
+
+    squared_norm: float | None
+    peak_memory: int
+    # Of one replica's micro-batches, on their way from its last stage to its reader.
+    losses: list[float]
+    # By part: the sum of its micro-batches' losses, and of their weights.
+    sums: dict[str, tuple[float, float]] = field(default_factory=dict)
+
+
+class Meter:
+    """What `data.meter()` returns. It changes no result, and waits for the accelerator only when it is read.
+
+    Example:
+        >>> meter = data.meter()
+        >>> for step in data.steps(max_steps=1000):
+        ...     loss = engine.train_batch(data_iter=data)
+        ...     print(meter.read().grad_norm)
+    """
+
+    def __init__(self, engine: Engine, planner: StepPlanner | None, is_mixture: bool) -> None:
+        self._engine = engine
+        self._gauges = engine.gauges()
+        self._planner = planner
+        self._is_mixture = is_mixture
+
+    def read(self) -> Measurement:
+        """Measure the step that has just been trained on. Call it on every rank, before any evaluation."""
+        team = self._engine.team()
+        gauges = self._gauges
+        losses = gauges.micro_batch_losses() if self._is_mixture else []
+        readings = _Readings(gauges.squared_gradient_norm(), gauges.peak_memory(), losses)
+        with team.call("Meter.read()"):
+            readings = team.collect(readings, _merged)
+            measurement = None
+            if self._planner is not None:
+                readings.sums = _sums_by_part(self._planner, readings.losses)
+                readings.losses = []
+                measurement = self._measurement(team.among_readers(readings, _merged), self._planner)
+            measurement = team.spread(measurement)
+        assert measurement is not None
+        return measurement
+
+    def _measurement(self, readings: _Readings, planner: StepPlanner) -> Measurement:
+        counts_terms = bool(planner.planned_terms)
+        # Each loss has been multiplied by the step's micro-batches over its terms.
+        unscale = 1.0
+        if counts_terms:
+            micro_batches = self._engine.micro_batches * self._engine.layout.replicas
+            unscale = sum(weight for _, weight in readings.sums.values()) / micro_batches
+        parts = {
+            name: PartLoss(total * unscale / weight, weight if counts_terms else None)
+            for name, (total, weight) in sorted(readings.sums.items())
+            if weight
+        }
+        norm = None if readings.squared_norm is None else math.sqrt(readings.squared_norm)
+        return Measurement(norm, parts, readings.peak_memory)
+
+
+def _sums_by_part(planner: StepPlanner, losses: list[float]) -> dict[str, tuple[float, float]]:
+    """Empty unless the engine has given one loss for each micro-batch."""
+    sums: dict[str, tuple[float, float]] = {}
+    if len(losses) != len(planner.planned_sources):
+        return sums
+    weights = planner.planned_terms or [1.0] * len(losses)
+    for source, loss, weight in zip(planner.planned_sources, losses, weights, strict=True):
+        # A shard's name is its part's, with its number.
+        part = source if source in planner.parts else re.sub(r" shard \d+$", "", source)
+        _add(sums, part, loss, weight)
+    return sums
+
+
+def _add(sums: dict[str, tuple[float, float]], part: str, loss: float, weight: float) -> None:
+    total, total_weight = sums.get(part, (0.0, 0.0))
+    sums[part] = (total + loss, total_weight + weight)
+
+
+def _merged(one: _Readings, other: _Readings) -> _Readings:
+    squared_norm = None
+    if one.squared_norm is not None and other.squared_norm is not None:
+        squared_norm = one.squared_norm + other.squared_norm
+    sums = dict(one.sums)
+    for part, (loss, weight) in other.sums.items():
+        _add(sums, part, loss, weight)
+    return _Readings(squared_norm, max(one.peak_memory, other.peak_memory), one.losses or other.losses, sums)
