@@ -87,9 +87,8 @@ def test_a_hugging_face_stream_shows_its_split():
     assert upstream.node_split(split_dataset_by_node(hub_stream(4, 2), 1, 2)) == (1, 2)
 
 
-def test_transformers_renames_and_initialises():
+def test_transformers_initialises():
     model = weightless(config_of("gpt2"))
-    assert upstream.weight_renamer(model)("h.0.ln_1.weight") == ("transformer.h.0.ln_1.weight", False)
     upstream.initialise_module(model, linear := torch.nn.Linear(4, 4))
     assert not linear.bias.any()
 

@@ -33,11 +33,20 @@ class Outcome:
     def steps(self):
         return [line["step"] for line in self.metrics]
 
+    @property
+    def losses(self):
+        return [line["loss"] for line in self.metrics]
+
 
 def run_here(output_dir, *overrides):
     """On every rank of a launch: a small run, with one micro-batch a step."""
+    return run_config(QUICKSTART, output_dir, *SMALL, *overrides)
+
+
+def run_config(config, output_dir, *overrides):
+    """On every rank of a launch: the run of any config."""
     with contextlib.redirect_stderr(io.StringIO()) as log:
-        code = main([str(QUICKSTART), f"output_dir={output_dir}", *SMALL, *overrides])
+        code = main([str(config), f"output_dir={output_dir}", *overrides])
     dist.barrier()
     folder = RunFolder(output_dir)
     saved_steps = [checkpoint.step for checkpoint in dpd.list_checkpoints(folder.checkpoints)]

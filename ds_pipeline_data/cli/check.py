@@ -6,9 +6,9 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from typing import Any
 
+import torch
 import yaml
 from rich.console import RenderableType
 
@@ -16,24 +16,21 @@ import ds_pipeline_data as dpd
 
 from ..models.attention import AttentionNeedsDeviceError
 from ..models.pipeline import layer_costs
+from ..models.weights import check_weights
 from ..storage.locations import as_url
-from ..structure import kind_of, leaves
+from ..structure import kind_of
 from ..train.config import ConfigError, load_config
+from ..train.data_options import complete_python_path
 from ..train.engine import engine_settings
+from ..train.host_checks import check_host
 from ..train.job import Job
+from ..train.starting_point import find_starting_point
+from ..train.tuning import check_tuning
 from ..train.validation import check_drivers
+from .micro_batches import describe_micro_batch
+from .model_trial import try_step, whole_module
 from .output import Report, plain, table
 from .prepare import job_to_launch, summarise_corpora
-
-
-@dataclass
-class _BatchPart:
-    """One tensor of a micro-batch. The fields' names are keys of the JSON output."""
-
-    # What selected it from the loader's batch: a key or a position, or None if nothing did.
-    field: object
-    # Its dtype and shape.
-    value: str
 
 
 def check(target: str, overrides: Sequence[str], steps: int, read_all: bool = False) -> Report:
@@ -44,15 +41,49 @@ def check(target: str, overrides: Sequence[str], steps: int, read_all: bool = Fa
     if ":" in target and as_url(target) is None and not os.path.exists(target):
         return _check_loader(target, overrides, steps)
     config = load_config(target, overrides)
+    complete_python_path(config, target)
     check_drivers(config)
+    find_starting_point(config)
     return _check_config(job_to_launch(config), steps, read_all)
 
 
 def _check_config(job: Job, steps: int, read_all: bool) -> Report:
-    """Try all of a run that needs no engine: DeepSpeed's settings, the split into stages, the data and a resume."""
+    """Try all of a run that one process can: DeepSpeed's settings, the model, the data and a resume."""
     config = job.config
     # This is called only for the errors that it raises.
     engine_settings(job, micro_batches=1)
+    notes = [plain(f"{note}\n") for note in check_host(config)]
+    job.import_code()
+    module = None
+    if config.model.factory is None:
+        model = _check_language_model(job)
+    else:
+        module = whole_module(job)
+        model = _describe_own_model(job, module)
+
+    corpora = summarise_corpora(job, read_all, with_examples=True)
+    options = {
+        "micro_batch_size": config.train.micro_batch_size,
+        "dynamic_shape": module is not None and module.dynamic_shape,
+        **job.training_options(),
+    }
+    options["micro_batches"] = _try_first_step(job, options)
+    rehearsal = _rehearse(job.source, options, steps, job.steps_per_epoch())
+    if module is None:
+        _try_own_evaluation_sets(job)
+    else:
+        loss = try_step(job, module, options["micro_batches"])
+        model.facts["model"]["trial_loss"] = loss
+        outcome = "wasn't run, since this host has no fp16" if loss is None else f"ran, with a loss of {loss:.4f}"
+        model.display.append(plain(f"As one stage, on the run's first data, the model {outcome}.\n"))
+
+    facts = {**model.facts, **corpora.facts, **rehearsal.facts}
+    return Report(facts, [*model.display, *notes, *corpora.display, *rehearsal.display])
+
+
+def _check_language_model(job: Job) -> Report:
+    """That it splits into the config's stages."""
+    config = job.config
     notes = []
     try:
         model = job.model
@@ -63,14 +94,11 @@ def _check_config(job: Job, steps: int, read_all: bool) -> Report:
         attention_is_loaded = False
         notes.append(plain(f"{config.model.attention} wasn't loaded, since this host has no accelerator.\n"))
     layer_costs(model, config.model.stages, config.model.partition)
-
-    corpora = summarise_corpora(job, read_all, with_examples=True)
-    options = {
-        "micro_batch_size": config.train.micro_batch_size,
-        "micro_batches": config.train.global_batch_size // config.train.micro_batch_size,
-        **job.training_options(),
-    }
-    rehearsal = _rehearse(job.source, options, steps, job.steps_per_epoch())
+    if config.model.name:
+        check_weights(model.skeleton, config.model.name)
+    what_is_trained = check_tuning(job, model)
+    if what_is_trained is not None:
+        notes.append(plain(f"{what_is_trained}.\n"))
 
     family = job.model_config.model_type
     parameters = sum(parameter.numel() for parameter in model.skeleton.model.parameters())
@@ -78,11 +106,84 @@ def _check_config(job: Job, steps: int, read_all: bool) -> Report:
     facts = {
         "model": {"family": family, "parameters": parameters, "stages": stages},
         "attention": {"name": config.model.attention or model.attention, "loaded": attention_is_loaded},
-        **corpora.facts,
-        **rehearsal.facts,
     }
     verdict = plain(f"The config is valid: {family}, {parameters:,} parameters, splits into {stages} stages.\n")
-    return Report(facts, [verdict, *notes, *corpora.display, *rehearsal.display])
+    return Report(facts, [verdict, *notes])
+
+
+def _describe_own_model(job: Job, module: torch.nn.Module) -> Report:
+    model = job.config.model
+    parameters = sum(parameter.numel() for parameter in module.parameters())
+    trained = sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
+    facts = {"factory": model.factory, "parameters": parameters, "trained_parameters": trained, "stages": model.stages}
+    verdict = plain(
+        f"The config is valid: {model.factory}, {parameters:,} parameters, of which {trained:,} are trained."
+    )
+    return Report({"model": facts}, [verdict])
+
+
+def _try_first_step(job: Job, options: dict[str, Any]) -> int:
+    """Read it, and tell the job the source's length. Returns the micro-batches that one replica takes in a step.
+
+    A loader of whole steps decides that number, since its items may each be the step of one replica among several.
+    """
+    train = job.config.train
+    of_all = train.global_batch_size // train.micro_batch_size
+    counts = [of_all]
+    if job.config.data.item == "step":
+        counts = [count for count in range(of_all, 0, -1) if of_all % count == 0]
+    errors = []
+    for count in counts:
+        try:
+            with closing(dpd.Rehearsal(job.source(), micro_batches=count, **options)) as rehearsal:
+                _step, pairs = next(rehearsal.steps(max_steps=1))
+        except dpd.DataError as error:
+            errors.append(error)
+            continue
+        epoch_steps = rehearsal.epoch_steps
+        job.learn_length(None if epoch_steps is None else epoch_steps * count / of_all)
+        _require_tokens(job, pairs, "the training data")
+        return count
+    raise errors[0]
+
+
+def _try_own_evaluation_sets(job: Job) -> None:
+    """Read the beginning of each set that a factory makes, for the language model."""
+    sets = job.evaluation_sets()
+    for name, spec in job.config.eval.sets.items():
+        if spec.factory is None:
+            continue
+        options = job.evaluation_options(name)
+        del options["metrics"], options["max_samples"]
+        # Evaluation takes batches of any size, as training does only where they are whole steps.
+        options["item"] = "step"
+        try:
+            with closing(dpd.Rehearsal(sets[name], 1, dynamic_shape=True, **options)) as rehearsal:
+                _step, pairs = next(rehearsal.steps(max_steps=1))
+        except dpd.DataError as error:
+            raise dpd.DataError(f"the evaluation set {name}: {error}") from None
+        _require_tokens(job, pairs, f"the evaluation set {name}")
+
+
+def _require_tokens(job: Job, micro_batches: list[Any], what: str) -> None:
+    """The language model isn't built here, so see that the user's batches are what it takes."""
+    if job.config.model.factory is not None or not job.config.python_path:
+        return
+    vocabulary = job.model_config.get_text_config().vocab_size
+    for inputs, (labels, *_) in micro_batches:
+        tokens = inputs[0] if isinstance(inputs, tuple) else inputs
+        if tokens.dtype not in (torch.int32, torch.int64) or tokens.ndim != 2 or labels.shape != tokens.shape:
+            raise dpd.DataError(
+                f"{what} has the inputs {kind_of(tokens)} and the labels {kind_of(labels)}. The language model takes "
+                "integer tokens of the shape [rows, length], and labels of the same. Check data.inputs and data.labels."
+            )
+        used = torch.cat([tokens.flatten(), labels[labels != -100]])
+        outside = used[(used < 0) | (used >= vocabulary)]
+        if len(outside):
+            raise dpd.DataError(
+                f"{what} has the token {int(outside[0])}, and the model only {vocabulary:,}. Tokenize with the model's "
+                "own tokenizer, or raise model.config.vocab_size."
+            )
 
 
 def _check_loader(target: str, overrides: Sequence[str], steps: int) -> Report:
@@ -142,7 +243,7 @@ def _rehearse(
     """Show a source's first micro-batch, and prove that it resumes. `options` are those of `check_resume`."""
     with closing(dpd.Rehearsal(make_source(), **options)) as rehearsal:
         _step, micro_batches = next(rehearsal.steps(max_steps=1))
-    parts = _describe_micro_batch(micro_batches[0], options)
+    parts = describe_micro_batch(micro_batches[0], options)
     proof = dpd.check_resume(make_source, max_steps=steps, **options)
 
     facts = {
@@ -159,20 +260,3 @@ def _rehearse(
         plain(f"A resume is exact: {proof.resumes} resumes within {proof.steps} steps gave the uninterrupted batches."),
     ]
     return Report(facts, display)
-
-
-def _describe_micro_batch(micro_batch: tuple[object, object], options: dict[str, Any]) -> dict[str, _BatchPart]:
-    """The tensors of an `(inputs, labels)` pair by their place in it, such as "inputs.0"."""
-    parts = {}
-    for role, half in zip(("inputs", "labels"), micro_batch, strict=True):
-        selectors = options.get(role)
-        if not isinstance(selectors, list | tuple):
-            selectors = [selectors]
-        remaining_selectors = iter(selectors)
-        for path, leaf in leaves(half, role):
-            parts[path] = _BatchPart(field=next(remaining_selectors, None), value=kind_of(leaf))
-    # `wrap` puts it after the labels.
-    if options.get("loss_terms"):
-        last_part = list(parts.values())[-1]
-        last_part.field = "the loss scale"
-    return parts

@@ -10,13 +10,18 @@ from rich.console import Console
 
 from .. import __version__
 from ..errors import DataError
+from ..models.export import DTYPES
 from ..train.config import report_error
 from ..train.credentials import without_credentials
+from ..train.progress import keep_output_plain
 from ..train.repeated_messages import corpus_messages_once
 from .check import check
+from .export import export
+from .init import init
 from .output import Report
 from .prepare import prepare
-from .runs import export, show, status
+from .runs import status
+from .show import show
 
 # Away from a terminal rich would take 80 columns, which folds the tables.
 _WIDTH_WITHOUT_TERMINAL = 110
@@ -29,6 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command line exits with 2 by itself.
     """
     parsed = _parse(arguments)
+    keep_output_plain()
     try:
         # Other libraries print too, and the standard output is the report's alone.
         with contextlib.redirect_stdout(sys.stderr), corpus_messages_once():
@@ -44,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         width = None if sys.stdout.isatty() else _WIDTH_WITHOUT_TERMINAL
         console = Console(highlight=False, width=width)
         for part in report.display:
-            console.print(part)
+            console.print(part, crop=False)
     return report.exit_code
 
 
@@ -76,6 +82,11 @@ def _build_parser() -> argparse.ArgumentParser:
         command.add_argument("--json", action="store_true", help="print JSON instead of tables")
         return command
 
+    command = add_command("init", "write one of the shipped configs, or list them")
+    command.add_argument("name", nargs="?", metavar="NAME", help="without it, the names are listed")
+    command.add_argument("folder", nargs="?", default=".", metavar="FOLDER", help="by default the working directory")
+    command.set_defaults(run=lambda parsed: init(parsed.name, parsed.folder))
+
     command = add_command("check", "validate a config, show a batch, and prove a resume")
     _add_config_arguments(command, "a YAML file, or module:function")
     command.add_argument("--steps", type=_positive_int, default=4, help="steps to resume within (default 4)")
@@ -99,8 +110,12 @@ def _build_parser() -> argparse.ArgumentParser:
     command = add_command("export", "write a folder that from_pretrained loads")
     _add_run_argument(command)
     command.add_argument("destination", metavar="FOLDER", help="a path or a URL")
-    command.add_argument("--tag", help="a checkpoint other than the latest")
-    command.set_defaults(run=lambda parsed: export(parsed.run_folder, parsed.destination, parsed.tag))
+    command.add_argument("--tag", help="a checkpoint other than the latest, or best")
+    command.add_argument("--merge", action="store_true", help="write the whole model, with its adapters merged in")
+    command.add_argument("--dtype", choices=DTYPES, help="of the weights (default: the run's)")
+    command.set_defaults(
+        run=lambda parsed: export(parsed.run_folder, parsed.destination, parsed.tag, parsed.merge, parsed.dtype)
+    )
     return parser
 
 

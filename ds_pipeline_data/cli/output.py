@@ -43,7 +43,7 @@ def table(title: str, headings: Sequence[str], rows: Iterable[Sequence[object]])
     """A table in which whole numbers get thousands separators, None is a dash, and long cells wrap."""
     result = Table(title=plain(title, "bold"), title_justify="left", box=box.SIMPLE_HEAD, min_width=len(title))
     for heading in headings:
-        result.add_column(heading, overflow="fold")
+        result.add_column(plain(heading), overflow="fold")
     for row in rows:
         result.add_row(*map(_cell, row))
     return result

@@ -20,7 +20,11 @@ from .summaries import HEADINGS, summarise
 
 def prepare(path: str, overrides: Sequence[str], read_all: bool = False) -> Report:
     """Tokenize and pack the data of the config at `path`, so that a job can start at once."""
-    return summarise_corpora(job_to_launch(load_config(path, overrides)), read_all, with_examples=False)
+    config = load_config(path, overrides)
+    if not config.corpus_specs:
+        nothing = plain("There is nothing to prepare: all of the config's data comes from factories.")
+        return Report({"sources": {}, "evaluation_sets": {}}, [nothing])
+    return summarise_corpora(job_to_launch(config), read_all, with_examples=False)
 
 
 def job_to_launch(config: Config) -> Job:
@@ -44,7 +48,9 @@ def summarise_corpora(job: Job, read_all: bool, with_examples: bool) -> Report:
     summaries = summarise(job, read_all)
     facts: dict[str, Any] = {"sources": {}, "evaluation_sets": {}}
     title = f"Rows of {job.config.data.sequence_length} tokens"
-    display: list[RenderableType] = [table(title, HEADINGS, [summary.cells() for summary in summaries])]
+    display: list[RenderableType] = []
+    if summaries:
+        display.append(table(title, HEADINGS, [summary.cells() for summary in summaries]))
     if with_examples:
         facts["examples"] = {"sources": {}, "evaluation_sets": {}}
     for summary in summaries:

@@ -1,4 +1,4 @@
-"""`show`, `status` and `export`: the commands that read a run's folder."""
+"""`status`: the state of a run, from its folder. It imports none of the run's code."""
 
 from __future__ import annotations
 
@@ -10,74 +10,14 @@ from rich.console import RenderableType
 
 import ds_pipeline_data as dpd
 
-from ..models import export_model
 from ..state.codec import decode_state
-from ..state.lookup import dataset_lengths, original_part, position_in_words
-from ..train.job import Job
+from ..state.lookup import position_in_words
+from ..train.evaluating import named_metrics
 from ..train.metrics import StepMetrics
 from ..train.run_folder import RunFolder
-from ..train.stop_tokens import ends_of_turn
 from .output import Report, curve, plain, table
-from .passages import LEGEND, RowText
 
 _SHOWN_EVALUATIONS = 8
-
-
-# show
-
-
-def show(run: str, step: int, full: bool) -> Report:
-    """The rows of any step, past or future, as text. Unless `full`, long rows are shortened in the display."""
-    folder = RunFolder(run)
-    job = folder.job(step)
-    state = folder.data_state()
-    if state is None or len(job.corpora) < len(job.config.data.sources):
-        raise dpd.DataError(f"{run} streams its data, so a step's rows can't be computed. That needs streaming: false.")
-    # Without a mixture, the state doesn't name its one source.
-    default_name = next(iter(job.corpora))
-    _require_same_data(job, state, step, default_name)
-
-    rows = []
-    display: list[RenderableType] = []
-    for sample in dpd.rows_of_step(state, step):
-        name = sample.source or default_name
-        if name not in job.corpora:
-            raise dpd.DataError(f"step {step} drew from the source {name!r}, which the run's config no longer has.")
-        text = RowText(job.corpora[name].train[sample.row], job.tokenizer)
-        rows.append({"source": name, "row": sample.row, "position": sample.position, **text.facts()})
-        display.append(plain(f"\n{name}, row {sample.row}", "bold"))
-        display.append(text.marked(full))
-
-    loss = _recorded_loss(folder, step)
-    outcome = "no loss recorded" if loss is None else f"loss {loss:.4f}"
-    heading = plain(f"Step {step}: {len(rows)} rows, {outcome}. {LEGEND}")
-    return Report({"step": step, "loss": loss, "rows": rows}, [heading, *display])
-
-
-def _require_same_data(job: Job, state: dict[str, Any], step: int, default_name: str) -> None:
-    """Raise if a corpus has another number of rows than at `step`, since row numbers would then mean other text."""
-    decoded = decode_state(state)
-    earlier = [entry.source for entry in decoded.run.history if entry.step < step]
-    for part, length in dataset_lengths(earlier[-1] if earlier else decoded.source).items():
-        name = part or original_part(decoded.source) or default_name
-        if name not in job.corpora:
-            continue
-        rows = job.corpora[name].counts["rows"]
-        if rows != length:
-            raise dpd.DataError(
-                f"the run had {length:,} rows of {name}, and its files now give {rows:,}. Put back the files "
-                "that it trained on."
-            )
-
-
-def _recorded_loss(folder: RunFolder, step: int) -> float | None:
-    for metrics in folder.metrics():
-        if metrics["step"] == step:
-            return metrics["loss"]
-    return None
-
-
-# status
 
 
 @dataclass(frozen=True)
@@ -122,12 +62,16 @@ def status(run: str, verify: bool = False) -> Report:
         )
     checkpoints = [_checkpoint_status(checkpoint, verify) for checkpoint in found]
     divergence = steps[-1].get("diverged") if steps else None
+    best = folder.best()
     facts = {
+        "best": None if best is None else {"tag": best[0].tag, **dataclasses.asdict(best[1])},
         "checkpoints": [dataclasses.asdict(checkpoint) for checkpoint in checkpoints],
         "losses": [[metrics["step"], metrics.get("loss")] for metrics in steps],
         "diverged": divergence,
     }
     display = _checkpoint_tables(checkpoints)
+    if best is not None:
+        display.append(plain(f"The best is {best[0].tag}, with {best[1].figure} {best[1].value:.4f}."))
     if verify:
         display += _verification_notes(checkpoints)
     display += [*_loss_curve(steps), *_evaluation_table(steps)]
@@ -206,13 +150,17 @@ def _loss_curve(steps: list[StepMetrics]) -> list[RenderableType]:
 
 def _evaluation_table(steps: list[StepMetrics]) -> list[RenderableType]:
     """The latest evaluations, or nothing if there were none."""
-    rows = []
-    for metrics in steps:
-        for name, result in metrics.get("eval", {}).items():
-            rows.append([metrics["step"], name, _rounded(result["loss"]), _rounded(result["perplexity"])])
-    if not rows:
+    results = [(metrics["step"], name, result) for metrics in steps for name, result in metrics.get("eval", {}).items()]
+    results = results[-_SHOWN_EVALUATIONS:]
+    if not results:
         return []
-    return [table("\nEvaluations", ["step", "set", "loss", "perplexity"], rows[-_SHOWN_EVALUATIONS:])]
+    own_names = [metric for _, _, result in results for metric in named_metrics(result)]
+    figures = ["loss", "perplexity", *dict.fromkeys(own_names)]
+    rows = []
+    for step, name, result in results:
+        values: dict[str, Any] = dict(result)
+        rows.append([step, name, *(_rounded(values.get(figure)) for figure in figures)])
+    return [table("\nEvaluations", ["step", "set", *figures], rows)]
 
 
 def _rounded(value: float | None) -> str | float | None:
@@ -220,29 +168,3 @@ def _rounded(value: float | None) -> str | float | None:
     if not value:
         return value
     return f"{value:.4f}"
-
-
-# export
-
-
-def export(run: str, destination: str, tag: str | None) -> Report:
-    """Write the run's model and tokenizer for `from_pretrained`, from the checkpoint `tag` or else the latest."""
-    folder = RunFolder(run)
-    job = folder.job()
-    checkpoint = dpd.find_checkpoint(folder.checkpoints, tag)
-    if checkpoint is None:
-        raise dpd.DataError(f"{run} has no checkpoint yet. Export once it has saved one.")
-    divergence = folder.divergence() if tag is None else None
-    if divergence is not None and (checkpoint.step or 0) >= divergence["last_sound_step"]:
-        raise dpd.DataError(
-            f"{run} diverged, and no sound step followed {checkpoint.tag}, its latest checkpoint. To export that all "
-            f"the same, pass --tag {checkpoint.tag}."
-        )
-    stop_tokens = folder.stop_tokens()
-    if stop_tokens is None:
-        # The first release recorded none, and had conversations only where the config names their column.
-        has_conversations = any(spec.messages is not None for spec in job.config.data.sources.values())
-        stop_tokens = ends_of_turn(job.tokenizer) if has_conversations else []
-    export_model(checkpoint, job.model_config, destination, job.tokenizer, stop_tokens=stop_tokens)
-    facts = {"checkpoint": checkpoint.tag, "step": checkpoint.step, "folder": destination}
-    return Report(facts, [plain(f"Exported {checkpoint.tag} to {destination}.")])

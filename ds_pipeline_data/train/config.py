@@ -74,7 +74,7 @@ def _read_file(path: str | os.PathLike[str]) -> dict[Any, Any]:
         where = f"line {mark.line + 1}" if mark else "it"
         raise DataError(f"{where} isn't valid YAML: {getattr(error, 'problem', error)}. Indent with spaces.") from None
     if not isinstance(loaded, dict):
-        raise DataError("it must hold keys and values, as configs/quickstart.yaml does, not a list.")
+        raise DataError("it must hold keys and values, not a list. `ds-pipeline-data init` writes an example.")
     return loaded
 
 

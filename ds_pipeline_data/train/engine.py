@@ -9,11 +9,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..errors import DataError
-from ..launch import join_ranks
-from ..models import pipeline_module
+from ..launch import join_ranks, on_every_rank
+from ..models import pipeline_module, trainable_groups
 from .credentials import settings_without_credentials
+from .engine_trial import check_engine
+from .host_checks import check_precision
 from .job import Job
 from .optimizer import build_optimizer, build_scheduler, parameter_groups
+from .own_model import own_module
+from .tuning import tuning_options
 
 if TYPE_CHECKING:
     from deepspeed.runtime.pipe.engine import PipelineEngine
@@ -29,18 +33,12 @@ _DROPOUT_SEED_STRIDE = 1_000_003
 
 def engine_settings(job: Job, micro_batches: int) -> dict[str, Any]:
     """The `deepspeed` section with the batch sizes added. Raises `DataError` if DeepSpeed doesn't accept it."""
-    from deepspeed.runtime.config import DeepSpeedConfig
-
     settings = {
         **copy.deepcopy(job.config.deepspeed),
         "train_micro_batch_size_per_gpu": job.config.train.micro_batch_size,
         "gradient_accumulation_steps": micro_batches,
     }
-    try:
-        # On a copy, because DeepSpeed may change what it is given.
-        parsed = DeepSpeedConfig(copy.deepcopy(settings))
-    except Exception as error:
-        raise DataError(f"deepspeed: DeepSpeed refuses this section. {type(error).__name__}: {error}") from None
+    parsed = check_engine(settings)
     _check_accumulation(settings, parsed.zero_optimization_stage)
     if _offloads(settings) and "optimizer" not in settings:
         _allow_own_optimizer(settings)
@@ -89,19 +87,24 @@ def build_engine(job: Job, settings: dict[str, Any]) -> PipelineEngine:
     from deepspeed.accelerator import get_accelerator
 
     config = job.config
+    check_precision(config)
     if config.model.attention == "flex_attention" and get_accelerator().device_name() == "cpu":
         raise DataError("model.attention is 'flex_attention', which torch can't train with on a CPU. Use sdpa here.")
-    module = pipeline_module(
-        job.model,
-        config.model.stages,
-        weights=config.model.name,
-        seed=config.seed,
-        dtype=_parameter_dtype(settings),
-        partition=config.model.partition,
-        activation_checkpointing=config.model.activation_checkpointing,
-        resize_embeddings=True,
-    )
-    groups = parameter_groups(module)
+    if config.model.factory is not None:
+        module = own_module(config)
+    else:
+        module = pipeline_module(
+            job.model,
+            config.model.stages,
+            weights=config.model.name,
+            seed=config.seed,
+            dtype=_parameter_dtype(settings),
+            partition=config.model.partition,
+            activation_checkpointing=config.model.activation_checkpointing,
+            resize_embeddings=True,
+            **on_every_rank(lambda: tuning_options(job, job.model)),
+        )
+    groups = trainable_groups(module, parameter_groups(module))
     # Given None, DeepSpeed builds the optimizer or the scheduler that its own settings name.
     optimizer = None
     if "optimizer" not in settings:

@@ -2,35 +2,41 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
-from dataclasses import replace
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
-
-from torch.utils.data import Dataset
+from dataclasses import fields, replace
+from fractions import Fraction
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import ds_pipeline_data as dpd
 
 from ..corpus import Corpus, CorpusSpec, TextStream, load_tokenizer, open_corpus
-from ..corpus.rows import PADDING, TokenRow, documents_per_row
+from ..corpus.rows import documents_per_row
 from ..corpus.shapes import recognised
 from ..corpus.spec import ROW_VERSION
 from ..corpus.template_files import ChatTemplate
 from ..models import SplitModel, model_config, split_model
 from ..models.attention import is_flash
+from . import data_options
+from .own_model import model_factory
 from .record_kinds import RecordKind, record_kind
-from .schema import Config
+from .schema import Config, EvaluationSet, Source, WeightedCorpusSpec
 from .stop_tokens import ends_of_turn
+from .user_code import Factory
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerFast
+
+SpecType = TypeVar("SpecType", bound=CorpusSpec)
 
 
 class Job:
     """A config's tokenizer, model and data, so that the training run and the commands see the very same ones.
 
     It needs no ranks. Each property is derived from the arguments when first asked for, and then kept, so a command
-    pays only for what it uses. Any of them may raise `DataError`.
+    pays only for what it uses. Any of them may raise `DataError`. With `model.factory` there is no `model_config` and
+    no `model`.
 
     Args:
         config: The settings.
@@ -48,14 +54,47 @@ class Job:
         self.config = config
         self._cached_weights = cached_weights or {}
         self._chat_template = config.data.chat_template if chat_template is None else chat_template
+        # With a factory among the sources: what `learn_length` has found.
+        self._learnt_epoch_steps: Fraction | None = None
+
+    def import_code(self) -> None:
+        """Import all of the user's code that the config names, and call none, so that what is missing shows early."""
+        if self.config.model.factory is not None:
+            model_factory(self.config)
+        for name, source in self.config.data.sources.items():
+            if source.factory is not None:
+                self._factory_source(f"data.sources.{name}", source)
+        self.training_options()
+        for name, spec in self.config.eval.sets.items():
+            if spec.factory is not None:
+                self._factory_source(f"eval.sets.{name}", spec)
+        held_out = [name for name, source in self.config.data.sources.items() if source.validation]
+        for name in [*held_out, *self.config.eval.sets]:
+            self.evaluation_options(name)
 
     # The model
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerFast:
+        """Where nothing needs one, it is the pretrained model's, for `export` to pass on; or None if that has none."""
+        if self._needs_tokenizer:
+            return self._load_tokenizer()
+        try:
+            return self._load_tokenizer()
+        except dpd.DataError:
+            return None
+
+    @property
+    def _needs_tokenizer(self) -> bool:
+        data = self.config.data
+        settings = (data.tokenizer, data.chat_template, data.added_tokens, data.added_special_tokens, data.end_token)
+        return bool(self.config.corpus_specs) or any(settings)
+
+    def _load_tokenizer(self) -> PreTrainedTokenizerFast:
         data = self.config.data
         name = data.tokenizer or self.config.model.name
-        assert name is not None, "a config with neither is refused when it is loaded"
+        if name is None:
+            raise dpd.DataError("data.tokenizer is None. Give a hub name, a folder, or bytes.")
         return load_tokenizer(
             name,
             self._chat_template,
@@ -68,6 +107,9 @@ class Job:
     def model_config(self) -> PreTrainedConfig:
         """The transformers config, with room for the tokenizer's tokens, and checked to have a row's positions."""
         model = self.config.model
+        assert model.factory is None, "the user's model has no transformers config"
+        if not self._needs_tokenizer:
+            return model_config(model.name, model.config)
         tokenizer = self.tokenizer
         settings = {}
         # A new model is fitted to the tokenizer, unless the user's settings say otherwise.
@@ -82,7 +124,7 @@ class Job:
         text_config.vocab_size = self._vocabulary_size(text_config.vocab_size)
         length = self.config.data.sequence_length
         positions = getattr(text_config, "max_position_embeddings", None)
-        if positions and length > positions:
+        if self.config.corpus_specs and positions and length > positions:
             raise dpd.DataError(
                 f"data.sequence_length is {length}, and the model has {positions} positions. Use at most that."
             )
@@ -113,17 +155,32 @@ class Job:
 
     def split_with(self, attention: str | None) -> SplitModel:
         """The model with this attention implementation, told what the run's rows hold."""
-        if not self._uses_packing("best_fit"):
+        gets_own_positions = self._may_get_own_positions()
+        if not gets_own_positions and not self._uses_packing("best_fit"):
             return split_model(self.model_config, documents_per_row=1, attention=attention)
         if is_flash(attention):
-            most = self._documents_per_row()
+            most = None if gets_own_positions else self._documents_per_row()
             return split_model(self.model_config, packed=True, documents_per_row=most, attention=attention)
         packed = split_model(self.model_config, packed=True, attention=attention)
-        if all(spec.how_packed == "best_fit" for spec in self.source_specs.values()):
+        all_are_packed = all(spec.how_packed == "best_fit" for spec in self.source_specs.values())
+        if all_are_packed and not self.config.data.has_factories:
             return packed
         # The trial above has shown that packed rows are safe. But many micro-batches won't be packed, and a mask for
         # each of them would cost more than reading the positions does.
         return split_model(self.model_config, attention=attention)
+
+    def _may_get_own_positions(self) -> bool:
+        """Whether the user's code may give the model positions, and so rows with any number of documents."""
+        if not self.config.python_path and not self.config.data.has_factories:
+            return False
+        all_options = [self.training_options(), *map(self.evaluation_options, self.config.eval.sets)]
+        specs = [self.config.data.sources.values(), *([spec] for spec in self.config.eval.sets.values())]
+        for options, own_specs in zip(all_options, specs, strict=True):
+            inputs = data_options.as_list(options["inputs"])
+            is_own = options["prepare"] is not None or any(spec.factory is not None for spec in own_specs)
+            if any(map(callable, inputs)) or (is_own and len(inputs) > 1):
+                return True
+        return False
 
     def _documents_per_row(self) -> int | None:
         """The most in any row of the run. None if a stream is packed, whose rows aren't known beforehand."""
@@ -137,17 +194,20 @@ class Job:
 
     @cached_property
     def source_specs(self) -> dict[str, CorpusSpec]:
-        """`data.sources`, with their row versions chosen and the columns of their records recognised."""
+        """The corpora among `data.sources`, with their row versions chosen and their columns recognised."""
         specs = {}
         for name, spec in self.config.data.sources.items():
-            # The cache's key is all that this copy's weight decides. The mixture takes the config's.
-            specs[name] = _settled(replace(spec, weight=self._cached_weights.get(name, spec.weight)))
+            if spec.factory is None:
+                # The cache's key is all that this copy's weight decides. The mixture takes the config's.
+                weight = self._cached_weights.get(name, spec.weight)
+                specs[name] = _settled(replace(_as_corpus(spec, WeightedCorpusSpec), weight=weight))
         return specs
 
     @cached_property
     def evaluation_specs(self) -> dict[str, CorpusSpec]:
         """The same for `eval.sets`."""
-        return {name: _settled(spec) for name, spec in self.config.eval.sets.items()}
+        sets = self.config.eval.sets
+        return {name: _settled(_as_corpus(spec, CorpusSpec)) for name, spec in sets.items() if spec.factory is None}
 
     def record_kind(self, spec: CorpusSpec) -> RecordKind:
         """What the records of one of those specs are taken as."""
@@ -176,17 +236,20 @@ class Job:
         return self._open_corpora(self.evaluation_specs)
 
     def source(self) -> Any:
-        """The training data, in a form that `wrap` takes: one source, or a mixture of them by weight."""
+        """The training data, in a form that `wrap` takes: one source, or a mixture of them by weight.
+
+        A factory isn't called here, but by `wrap`, on the ranks that read.
+        """
         specs = self.config.data.sources
         sources = {name: self._named_source(name) for name in specs}
         if len(sources) == 1:
             return next(iter(sources.values()))
         weights = {name: spec.weight for name, spec in specs.items()}
-        return dpd.mix(sources, weights)
+        return dpd.mix(sources, weights, per=self.config.data.mix_per)  # type: ignore[arg-type]  # OmegaConf has no Literal.
 
-    def evaluation_sets(self) -> dict[str, Dataset[TokenRow]]:
+    def evaluation_sets(self) -> dict[str, Any]:
         """The held-out part of each source under the source's name, and then the sets of `eval.sets`."""
-        sets: dict[str, Dataset[TokenRow]] = {}
+        sets: dict[str, Any] = {}
         for name, spec in self.source_specs.items():
             if not spec.validation:
                 continue
@@ -196,38 +259,40 @@ class Job:
                 held_out = self.corpora[name].validation
                 assert held_out is not None, "open_corpus refuses an empty validation part"
                 sets[name] = held_out
-        for name, set_spec in self.evaluation_specs.items():
-            if set_spec.streaming:
-                sets[name] = self.stream(set_spec)
+        for name, set_spec in self.config.eval.sets.items():
+            if set_spec.factory is not None:
+                sets[name] = self._factory_source(f"eval.sets.{name}", set_spec)
+            elif set_spec.streaming:
+                sets[name] = self.stream(self.evaluation_specs[name])
             else:
                 # An evaluation set holds nothing out, so its training part is all of it.
                 sets[name] = self.evaluation_corpora[name].train
         return sets
 
-    def batch_options(self) -> dict[str, Any]:
-        """The keyword arguments that `wrap` and `evaluate` share."""
-        options: dict[str, Any] = {
-            "inputs": ("input_ids", "position_ids"),
-            "labels": "labels",
-            "loss_terms": dpd.causal_lm_terms,
-            "seed": self.config.seed,
-            "stall_warning": self.config.data.stall_warning,
-            "stall_timeout": self.config.data.stall_timeout,
-            "pin_memory": self.config.data.pin_memory,
-        }
-        # Any other packing gives rows that are padded already.
-        if self._uses_packing("none"):
-            options["pad"] = PADDING
-        return options
-
     def training_options(self) -> dict[str, Any]:
         """The keyword arguments for `wrap`."""
-        options = self.batch_options()
-        if self.config.data.shards is None:
-            options["sharded"] = False
-        else:
-            options["shards"] = self.config.data.shards
+        options = data_options.training_options(self.config, self.source_specs)
+        self._require_positions("data.inputs", options, self.source_specs)
         return options
+
+    def evaluation_options(self, name: str) -> dict[str, Any]:
+        """The keyword arguments for `evaluate`, on one of `evaluation_sets`."""
+        options = data_options.evaluation_options(self.config, name)
+        if name in self.evaluation_specs:
+            self._require_positions(f"eval.sets.{name}.options.inputs", options, {name: self.evaluation_specs[name]})
+        return options
+
+    def _require_positions(self, key: str, options: Mapping[str, Any], specs: Mapping[str, CorpusSpec]) -> None:
+        """Only its positions keep the documents of a packed row apart."""
+        inputs = data_options.as_list(options["inputs"])
+        if self.config.model.factory is not None or len(inputs) > 1 or callable(inputs[0]):
+            return
+        for name, spec in specs.items():
+            if spec.how_packed == "best_fit":
+                raise dpd.DataError(
+                    f"the inputs are {inputs}, so the examples that {name} packs into a row would attend to each "
+                    f"other. Set {key}=[input_ids,position_ids], or give {name} packing: none."
+                )
 
     def _uses_packing(self, packing: str) -> bool:
         return any(spec.how_packed == packing for spec in self._all_specs)
@@ -235,7 +300,9 @@ class Job:
     def _open_corpora(self, specs: Mapping[str, CorpusSpec]) -> dict[str, Corpus]:
         """Open those that aren't streamed, with their tokens checked against the model's vocabulary."""
         data = self.config.data
-        vocabulary = self.model_config.get_text_config().vocab_size
+        vocabulary = None
+        if specs and self.config.model.factory is None:
+            vocabulary = self.model_config.get_text_config().vocab_size
         corpora = {}
         for name, spec in specs.items():
             if not spec.streaming:
@@ -245,7 +312,10 @@ class Job:
         return corpora
 
     def _named_source(self, name: str) -> Any:
-        """One of `data.sources`: a dataset, or for a stream a function that `wrap` calls on the ranks that read."""
+        """One of `data.sources`: a dataset, or else a function that `wrap` calls on the ranks that read."""
+        source = self.config.data.sources[name]
+        if source.factory is not None:
+            return self._factory_source(f"data.sources.{name}", source)
         spec = self.source_specs[name]
         if not spec.streaming:
             return self.corpora[name].train
@@ -253,29 +323,71 @@ class Job:
             return lambda: self.stream(spec)
         return lambda shard: self.stream(spec, shard=shard)
 
+    def _factory_source(self, section: str, spec: Source | EvaluationSet) -> Any:
+        assert spec.factory is not None
+        factory = Factory.find(section, spec.factory, spec.arguments, self.config.python_path)
+        return partial(factory.call, self.config.seed)
+
     def stream(self, spec: CorpusSpec, **options: Any) -> TextStream:
         """A new stream of a source's or an evaluation set's rows. `options` are those of `TextStream`."""
         return TextStream(spec, self.tokenizer, self.config.data.sequence_length, seed=self.config.seed, **options)
 
     # The run's length
 
-    def steps_per_epoch(self) -> int | None:
-        """None for a mixture, which has no epochs, and for a stream, whose length isn't known."""
-        if len(self.config.data.sources) > 1 or self.config.data.has_streams:
+    def learn_length(self, epoch_steps: Fraction | None) -> None:
+        """Take the steps in an epoch, as the opened source has them. That of a factory's is known no earlier.
+
+        Raises:
+            DataError: If it has none, and the run's end or its schedule needs one.
+        """
+        if not self.config.data.has_factories:
+            return
+        self._learnt_epoch_steps = epoch_steps
+        train = self.config.train
+        if epoch_steps is not None or not train.epochs:
+            return
+        needs = {
+            "train.epochs": train.epochs % 1 != 0,
+            "train.decay": train.decay != "none" and not (train.steps or train.decay_steps),
+            "train.warmup_ratio": train.warmup_ratio and not train.steps,
+        }
+        for key, is_needed in needs.items():
+            if is_needed:
+                raise dpd.DataError(
+                    f"{key} is {getattr(train, key.removeprefix('train.'))!r}, which needs the length of an epoch, and "
+                    "the factory's source has none. Give it a __len__, or set train.steps in place of train.epochs."
+                )
+
+    def epoch_steps(self) -> Fraction | None:
+        """The steps in an epoch, not rounded. None for a mixture, which has no epochs, and if the length is unknown."""
+        data = self.config.data
+        if data.has_factories:
+            return self._learnt_epoch_steps
+        if len(data.sources) > 1 or data.has_streams:
             return None
-        return dpd.steps_per_epoch(self.source(), self.config.train.global_batch_size)
+        return Fraction(len(self.source()), self.config.train.global_batch_size)
+
+    def steps_per_epoch(self) -> int | None:
+        """`epoch_steps`, counting the step that straddles the epoch's end."""
+        steps = self.epoch_steps()
+        return None if steps is None else math.ceil(steps)
 
     def total_steps(self) -> int | None:
-        """The step at which the run ends, or None if only the epochs of a stream limit it."""
+        """The step at which the run ends, or None if only epochs of an unknown length limit it."""
         train = self.config.train
         limits = []
         if train.steps:
             limits.append(train.steps)
-        if train.epochs and self.steps_per_epoch():
-            # A step may straddle two epochs, so only the last one is rounded up.
-            rows = len(self.source()) * train.epochs
-            limits.append((rows + train.global_batch_size - 1) // train.global_batch_size)
+        epoch_steps = self.epoch_steps() if train.epochs else None
+        if epoch_steps is not None:
+            # A step may straddle two epochs, so only the last one is rounded up. Through its text, 0.1 is a tenth.
+            limits.append(math.ceil(epoch_steps * Fraction(str(train.epochs))))
         return min(limits, default=None)
+
+
+def _as_corpus(spec: CorpusSpec, kind: type[SpecType]) -> SpecType:
+    """Without the keys that are for factories. Under row version 1 they would be part of the cache's key."""
+    return kind(**{key.name: getattr(spec, key.name) for key in fields(kind)})
 
 
 def _settled(spec: CorpusSpec) -> CorpusSpec:

@@ -10,6 +10,7 @@ import typing
 from typing import Any
 
 from ..errors import DataError
+from .other_trainers import advice_for
 from .schema import Config, is_section, key_paths, key_types
 
 
@@ -34,7 +35,7 @@ def check_keys(value: object, annotation: Any = Config, path: str = "") -> None:
     if not _holds_keys(annotation):
         return
     if not isinstance(value, dict):
-        raise DataError(f"{path} must hold keys and values, not {value!r}. See docs/yaml.md for its keys.")
+        raise DataError(f"{path} must hold keys and values, not {value!r}. {_how_to_fill(path)}")
     prefix = f"{path}." if path else ""
     for name, child in list(value.items()):
         if not isinstance(name, str):
@@ -42,14 +43,23 @@ def check_keys(value: object, annotation: Any = Config, path: str = "") -> None:
                 f"the key {prefix}{name} must be text, but YAML reads it as {name!r}. Put quotes around it."
             )
         if is_section(annotation) and name not in key_types(annotation):
-            nearest = _nearest_key(name, annotation, prefix)
-            raise DataError(f"{prefix}{name} isn't a key. The nearest valid key is {nearest}.")
+            advice = advice_for(name) or f"The nearest valid key is {_nearest_key(name, annotation, prefix)}."
+            raise DataError(f"{prefix}{name} isn't a key. {advice}")
         child_annotation = _annotation_of(name, annotation)
         is_collection = _holds_keys(child_annotation) or typing.get_origin(child_annotation) is list
         if child is None and is_collection:
             del value[name]
         else:
             check_keys(child, child_annotation, prefix + name)
+
+
+def _how_to_fill(section: str) -> str:
+    """Other trainers take a name or a path under some of our sections' names."""
+    if section == "deepspeed":
+        return "Write DeepSpeed's settings below it, not the path of a file that has them."
+    if section == "model":
+        return "A hub name or a folder goes in model.name."
+    return "See docs/yaml.md for its keys."
 
 
 def _check_list_of_text(value: object, path: str) -> None:
@@ -85,11 +95,12 @@ def _is_text(annotation: Any) -> bool:
 
 def _nearest_key(name: str, section: type, prefix: str) -> str:
     """What an unknown key was likely meant to be: a misspelt one of its section, or else one in the wrong section."""
-    misspelt = difflib.get_close_matches(name, key_types(section), 1, cutoff=0.7)
+    elsewhere = [path for path in key_paths(Config) if path == name or path.endswith(f".{name}")]
+    # A key that another section has is more likely misplaced than misspelt.
+    misspelt = difflib.get_close_matches(name, key_types(section), 1, cutoff=0.85 if elsewhere else 0.7)
     if misspelt:
         return prefix + misspelt[0]
-    for path in key_paths(Config):
-        if path == name or path.endswith(f".{name}"):
-            return path
+    if elsewhere:
+        return elsewhere[0]
     least_unlike = difflib.get_close_matches(name, key_types(section), 1, cutoff=0)
     return prefix + least_unlike[0]

@@ -8,26 +8,24 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import TYPE_CHECKING
 
-from tqdm import tqdm
-
 import ds_pipeline_data as dpd
 
 from ..launch import on_rank_zero
 from ..log import log
+from ..progress_bar import ProgressBar
 from ..storage.locations import as_url, open_file_store
-from .divergence import DivergenceCheck, DivergenceError, Health, advice
+from .best import Best, improvement
+from .divergence import DivergenceCheck, DivergenceError, advice
+from .evaluating import evaluate_set, in_words, monitor_events, try_evaluation_sets
 from .job import Job
-from .metrics import Divergence, EvaluationMetrics, StepMetrics
+from .metrics import Divergence, EvaluationMetrics, SourceMetrics, StepMetrics, monitor_figures
 from .progress import open_progress_bar, show_step
+from .resuming import Beginning, begin
 from .run_folder import RunFolder
 from .saving import Saver
-from .schema import Config
 
 if TYPE_CHECKING:
     from deepspeed.runtime.pipe.engine import PipelineEngine
-
-# A little above this, `math.exp` overflows.
-_MAX_LOSS_WITH_PERPLEXITY = 700
 
 
 def train(job: Job, engine: PipelineEngine, folder: RunFolder) -> None:
@@ -41,9 +39,14 @@ def train(job: Job, engine: PipelineEngine, folder: RunFolder) -> None:
     with dpd.wrap(job.source(), engine, **job.training_options()) as data:
         # Before the resume, which may start the loader's workers: they must outlive a signal too.
         data.stop_on(signals=stop.signals, file=stop_file, after_seconds=_seconds(stop.after_minutes))
-        health = _resume(job, engine, data, folder)
-        with closing(Saver(job.config, engine, data, folder, health)) as saver:
-            trainer = _Trainer(job, engine, data, folder, saver, health)
+        job.learn_length(data.epoch_steps)
+        try_evaluation_sets(job, engine)
+        beginning = begin(job, engine, data, folder)
+        with closing(Saver(job.config, engine, data, folder, beginning)) as saver:
+            if beginning.has_borrowed_weights:
+                # From here on the run needs nothing of the other, which may move on or be deleted.
+                saver.save_and_wait()
+            trainer = _Trainer(job, engine, data, folder, saver, beginning)
             last_step = trainer.run()
     if stop_file is not None and last_step is not None and last_step.stop_reason is not None:
         _remove_stop_file(stop_file)
@@ -62,49 +65,17 @@ def _remove_stop_file(location: str) -> None:
         log.warning("Remove %s, or it will stop the next run too: %s", location, error)
 
 
-def _resume(job: Job, engine: PipelineEngine, data: dpd.PipelineData, folder: RunFolder) -> Health:
-    """Load the latest checkpoint, if any. The folder is written only afterwards, so a refusal leaves it as it was."""
-    config = job.config
-    saved = data.load_checkpoint(
-        folder.checkpoints,
-        missing_ok=True,
-        on_mismatch=config.checkpoint.on_mismatch,  # type: ignore[arg-type]  # OmegaConf has no Literal.
-    )
-    if saved is not None:
-        _resume_learning_rate(config, engine, saved.get("lr_scale", 1.0))
-    for first, last in config.data.skip_steps:
-        data.skip_steps(first, last)
-    # The state is kept for looking up a step's rows, which can't be done for a stream. All ranks must ask for it.
-    state = None if config.data.has_streams else data.state_dict()
-    template = None if config.data.chat_template is None else job.tokenizer.chat_template
-    on_rank_zero(
-        lambda: folder.begin(config, engine.global_steps, state, chat_template=template, stop_tokens=job.stop_tokens())
-    )
-    if saved is not None and "health" in saved:
-        return Health(**saved["health"])
-    return Health(last_sound_step=engine.global_steps)
-
-
-def _resume_learning_rate(config: Config, engine: PipelineEngine, saved_scale: float) -> None:
-    """Bring `train.lr_scale` to the next step, whose rate came with the checkpoint. The schedule does the rest."""
-    if "scheduler" in config.deepspeed:
-        return
-    for group in engine.optimizer.param_groups:
-        group["lr"] *= config.train.lr_scale / saved_scale
-    saved_rate = engine.lr_scheduler.base_lrs[0]
-    if engine.global_rank == 0 and "optimizer" not in config.deepspeed and saved_rate != config.train.lr:
-        log.warning(
-            "train.lr is %g, but a resume keeps the saved %g. To change it, set train.lr_scale.",
-            config.train.lr,
-            saved_rate,
-        )
-
-
 class _Trainer:
     """Takes a resumed run through its steps. Every rank makes the same calls, and rank 0 alone records and reports."""
 
     def __init__(
-        self, job: Job, engine: PipelineEngine, data: dpd.PipelineData, folder: RunFolder, saver: Saver, health: Health
+        self,
+        job: Job,
+        engine: PipelineEngine,
+        data: dpd.PipelineData,
+        folder: RunFolder,
+        saver: Saver,
+        beginning: Beginning,
     ) -> None:
         self._job = job
         self._config = job.config
@@ -112,16 +83,18 @@ class _Trainer:
         self._data = data
         self._folder = folder
         self._saver = saver
-        self._health = health
-        self._divergence_check = DivergenceCheck(engine, data, health)
+        self._health = beginning.health
+        self._record = beginning.record
+        self._evaluates_at_start = beginning.evaluates
+        self._divergence_check = DivergenceCheck(engine, data, beginning.health)
+        self._meter = data.meter()
         self._is_rank_zero = engine.global_rank == 0
-        self._total_steps = job.total_steps()
+        self._total_steps = beginning.last_step
 
     def run(self) -> dpd.Step | None:
         """Train, and return the last step; or None if none was left. After an error in the data it saves first."""
-        config = self._config
         results_at_start = {}
-        if config.eval.at_start and self._engine.global_steps == 0:
+        if self._evaluates_at_start:
             results_at_start = self._evaluate()
         step = None
         with open_progress_bar(self._engine.global_steps, self._total_steps, visible=self._is_rank_zero) as bar:
@@ -129,8 +102,9 @@ class _Trainer:
                 timer = _StepTimer(self._data)
                 for step in self._steps():
                     metrics = self._train_step(step, timer)
-                    if results_at_start and step.number == 1:
+                    if results_at_start:
                         metrics["eval_at_start"] = results_at_start
+                        results_at_start = {}
                     self._finish_step(step, metrics, bar)
                     timer = _StepTimer(self._data)
             except (DivergenceError, dpd.SaveError):
@@ -143,12 +117,19 @@ class _Trainer:
     def _steps(self) -> Iterator[dpd.Step]:
         """The data's steps, which go on after a background save has failed."""
         config = self._config
+        max_steps = config.train.steps
+        epochs = None
+        if config.train.epochs is not None:
+            epochs = math.ceil(config.train.epochs)
+            if epochs != config.train.epochs:
+                # The data ends only at whole epochs.
+                max_steps = self._total_steps
         self._saver.pass_on_request()
         while True:
             try:
                 for step in self._data.steps(
-                    max_steps=config.train.steps,
-                    epochs=config.train.epochs,
+                    max_steps=max_steps,
+                    epochs=epochs,
                     save_every_seconds=_seconds(config.checkpoint.every_minutes),
                 ):
                     yield step
@@ -166,46 +147,84 @@ class _Trainer:
         # Beforehand, because the step moves the schedule on.
         learning_rate = self._engine.get_lr()[0]
         loss = self._engine.train_batch(data_iter=self._data).item()
+        measurement = self._meter.read()
         seconds = timer.seconds()
-        tokens = int(step.loss_terms or 0)
-        return StepMetrics(
+        metrics = StepMetrics(
             step=step.number,
             loss=loss,
             epoch=step.epoch,
             lr=learning_rate,
-            tokens=tokens,
-            tokens_per_second=round(tokens / seconds, 1),
             data_wait_share=round(timer.seconds_waited_for_data() / seconds, 4),
+            peak_memory=measurement.peak_memory,
+            data_digest=step.digest,
         )
+        if measurement.grad_norm is not None:
+            metrics["grad_norm"] = measurement.grad_norm
+        self._count_tokens(step, metrics, seconds)
+        for name, part in measurement.parts.items():
+            source = SourceMetrics(loss=part.loss)
+            if part.loss_terms is not None:
+                source["tokens"] = int(part.loss_terms)
+            metrics.setdefault("sources", {})[name] = source
+        return metrics
 
-    def _finish_step(self, step: dpd.Step, metrics: StepMetrics, bar: tqdm) -> None:
+    def _count_tokens(self, step: dpd.Step, metrics: StepMetrics, seconds: float) -> None:
+        """A step's tokens are its loss terms. Once a step has gone uncounted, so has the run."""
+        record = self._record
+        if step.loss_terms is None:
+            record.total_tokens = None
+            return
+        tokens = int(step.loss_terms)
+        metrics["tokens"] = tokens
+        metrics["tokens_per_second"] = round(tokens / seconds, 1)
+        if record.total_tokens is not None:
+            record.total_tokens += tokens
+            metrics["total_tokens"] = record.total_tokens
+
+    def _finish_step(self, step: dpd.Step, metrics: StepMetrics, bar: ProgressBar) -> None:
         """Evaluate if that is due, judge and record the step, and save if that is due."""
         will_save = step.is_last or step.save_due or _is_due(step, self._config.checkpoint.every)
         evaluation_error = None
+        new_best = None
         if self.completes_run(step) or _is_due(step, self._config.eval.every):
             try:
                 results = self._evaluate()
+                if results:
+                    metrics["eval"] = results
+                new_best = self._improvement(step, results)
             except dpd.DataError as error:
                 # A save follows, so this step won't come again. It is judged and recorded first.
                 evaluation_error = error
                 will_save = True
-            else:
-                if results:
-                    metrics["eval"] = results
+        will_save = will_save or new_best is not None
         cause = self._divergence_check.judge(metrics, will_save)
         if cause is not None:
             metrics["diverged"] = Divergence(cause=cause, last_sound_step=self._health.last_sound_step)
         if self._is_rank_zero:
             self._folder.record(metrics)
             show_step(bar, metrics)
+            self._send_to_monitors(metrics)
         if cause is not None:
             raise self._go_back(step, cause)
         if evaluation_error is not None:
             raise evaluation_error
         if step.is_last:
-            self._saver.save_at_end()
+            self._saver.save_and_wait(new_best)
         elif will_save:
-            self._saver.save_and_go_on()
+            self._saver.save_and_go_on(new_best)
+
+    def _improvement(self, step: dpd.Step, results: dict[str, EvaluationMetrics]) -> Best | None:
+        """This step's figure, if `checkpoint.best` names one and it is the best so far."""
+        best = improvement(self._config.checkpoint, self._saver.best_saved(), step.number, results)
+        if best is not None and self._is_rank_zero:
+            log.info("Step %d has the best %s so far, %.4f.", best.step, best.figure, best.value)
+        return best
+
+    def _send_to_monitors(self, metrics: StepMetrics) -> None:
+        engine = self._engine
+        if engine.monitor.enabled:
+            figures = monitor_figures(metrics)
+            engine.monitor.write_events([(name, value, engine.global_samples) for name, value in figures.items()])
 
     def _go_back(self, step: dpd.Step, cause: str) -> DivergenceError:
         """Make a checkpoint from before the divergence the latest, and return the error that says how to go on."""
@@ -240,17 +259,11 @@ class _Trainer:
         engine = self._engine
         results = {}
         for name, dataset in self._job.evaluation_sets().items():
-            result = dpd.evaluate(
-                engine, dataset, max_samples=self._config.eval.max_samples, sharded=False, **self._job.batch_options()
-            )
-            perplexity = math.exp(result.loss) if result.loss < _MAX_LOSS_WITH_PERPLEXITY else math.inf
-            results[name] = EvaluationMetrics(loss=result.loss, perplexity=perplexity, samples=result.samples)
+            results[name] = evaluate_set(self._job, engine, name, dataset)
             if self._is_rank_zero:
-                log.info(
-                    "After step %d, %s: loss %.4f, perplexity %.2f.", engine.global_steps, name, result.loss, perplexity
-                )
+                log.info("After step %d, %s: %s.", engine.global_steps, name, in_words(results[name]))
                 if engine.monitor.enabled:
-                    engine.monitor.write_events([(f"Eval/{name}/loss", result.loss, engine.global_samples)])
+                    engine.monitor.write_events(monitor_events(name, results[name], engine.global_samples))
         return results
 
 

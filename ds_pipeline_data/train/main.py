@@ -10,12 +10,16 @@ from ..errors import DataError
 from ..launch import find_launch, join_ranks, on_every_rank, on_rank_zero
 from ..log import log
 from .config import load_config, report_error
+from .data_options import complete_python_path
 from .engine import build_engine, engine_settings
 from .job import Job
 from .loop import train
+from .progress import keep_output_plain
 from .repeated_messages import corpus_messages_once
 from .run_folder import RunFolder
 from .schema import Config
+from .starting_point import find_starting_point
+from .user_code import without_traceback
 from .validation import accumulation_steps, check_drivers
 
 
@@ -26,18 +30,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for a wrong config.
     """
     parser = argparse.ArgumentParser(
-        "ds_pipeline_data.train", description="Train a language model on a pipeline, and resume it from its output_dir."
+        "ds_pipeline_data.train", description="Train a model on a pipeline, and resume it from its output_dir."
     )
     parser.add_argument("config", help="a YAML file")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     # DeepSpeed's launcher passes this. The environment has it too.
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
     parsed = parser.parse_intermixed_args(arguments)
+    keep_output_plain()
     try:
         with corpus_messages_once():
-            run(load_config(parsed.config, parsed.overrides))
+            config = load_config(parsed.config, parsed.overrides)
+            complete_python_path(config, parsed.config)
+            run(config)
     except DataError as error:
-        return report_error(error)
+        is_later_rank = torch.distributed.is_initialized() and torch.distributed.get_rank() > 0
+        return report_error(without_traceback(error) if is_later_rank else error)
     if torch.distributed.is_initialized():
         # Rank 0 holds the others' rendezvous, and writes last.
         torch.distributed.barrier()
@@ -55,6 +63,9 @@ def run(config: Config) -> None:
         on_rank_zero(folder.claim)
         on_every_rank(lambda: folder.check_usable(rank))
         job = on_every_rank(lambda: folder.job_for(config))
+        # Only for its errors, which would otherwise wait until the data is prepared and the model built.
+        on_rank_zero(lambda: find_starting_point(config))
+        on_every_rank(job.import_code)
         # Hosts with caches of their own finish at different times, and the engine's collectives would time out.
         on_every_rank(lambda: {**job.corpora, **job.evaluation_corpora}, "preparing the data")
         on_rank_zero(lambda: _log_corpora(job))

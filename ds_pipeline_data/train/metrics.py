@@ -21,6 +21,13 @@ class Divergence(TypedDict):
     last_sound_step: int
 
 
+class SourceMetrics(TypedDict):
+    """What one source of a mixture gave to a step."""
+
+    loss: float | None
+    tokens: NotRequired[int]
+
+
 class StepMetrics(TypedDict):
     """One line of the file."""
 
@@ -28,16 +35,38 @@ class StepMetrics(TypedDict):
     loss: float | None
     epoch: int
     lr: float
-    # Those that were trained on, over all replicas.
-    tokens: int
-    tokens_per_second: float
     data_wait_share: float
-    # By the set's name. Only step 1 can have the first.
+    # `Step.digest`, by which `show` knows the step's data again. Runs of the first release have none.
+    data_digest: NotRequired[str | None]
+    # Those that were trained on, over all replicas: in this step, and in the run so far. Only with loss terms.
+    tokens: NotRequired[int]
+    tokens_per_second: NotRequired[float]
+    total_tokens: NotRequired[int]
+    # Before clipping.
+    grad_norm: NotRequired[float | None]
+    # In bytes, of the rank that has held the most since the launch.
+    peak_memory: NotRequired[int]
+    # For a mixture, those that the step drew on.
+    sources: NotRequired[dict[str, SourceMetrics]]
+    # By the set's name. Only a launch's first step can have the first.
     eval_at_start: NotRequired[dict[str, EvaluationMetrics]]
     eval: NotRequired[dict[str, EvaluationMetrics]]
     # Only if the gradients overflowed, so that the step changed no weight.
     overflow: NotRequired[bool]
     diverged: NotRequired[Divergence]
+
+
+def monitor_figures(metrics: StepMetrics) -> dict[str, float]:
+    """A step's finite figures by their names in DeepSpeed's monitors, which get the loss and the rate from it."""
+    figures = {
+        "Train/Samples/grad_norm": metrics.get("grad_norm"),
+        "Train/Samples/total_tokens": metrics.get("total_tokens"),
+        "Train/Samples/peak_memory": metrics.get("peak_memory"),
+    }
+    for name, source in metrics.get("sources", {}).items():
+        # The CSV monitor names a file by the last part alone.
+        figures[f"Train/Sources/{name}_source_loss"] = source["loss"]
+    return {name: value for name, value in figures.items() if value is not None and math.isfinite(value)}
 
 
 def format_line(metrics: StepMetrics) -> str:

@@ -1,28 +1,50 @@
-"""The progress bar of a training run."""
+"""What a training run shows of its progress, and what other libraries may show beside it."""
 
+import os
 import sys
 
-from tqdm import tqdm
-
+from ..progress_bar import ProgressBar, can_redraw
 from .metrics import StepMetrics
 
-_SECONDS_BETWEEN_TERMINAL_UPDATES = 0.2
-# A log file gets a line now and then, not five a second.
-_SECONDS_BETWEEN_LOG_UPDATES = 10
+# By the metric that each shows. A run that counts no tokens lacks some.
+_FIGURES = {
+    "epoch": "epoch {}",
+    "loss": "loss {:.4f}",
+    "tokens_per_second": "{:,.0f} tokens/s",
+    "data_wait_share": "data wait {:.0%}",
+}
 
 
-def open_progress_bar(done: int, total: int | None, *, visible: bool) -> tqdm:
+def open_progress_bar(done: int, total: int | None, *, visible: bool) -> ProgressBar:
     """A bar that starts at `done` steps; only a count if the total isn't known, and nothing if no step is left."""
     is_finished = total is not None and done >= total
-    interval = _SECONDS_BETWEEN_TERMINAL_UPDATES if sys.stderr.isatty() else _SECONDS_BETWEEN_LOG_UPDATES
-    bar_format = "step {n}/{total} |{bar:16}| {remaining} left{postfix}" if total else "step {n}{postfix}"
-    return tqdm(
-        initial=done, total=total, disable=not visible or is_finished, mininterval=interval, bar_format=bar_format
-    )
+    layout = "step {n}/{total} |{bar:16}| {remaining} left{postfix}" if total else "step {n}{postfix}"
+    return ProgressBar(layout, total=total, done=done, visible=visible and not is_finished, is_record=True)
 
 
-def show_step(bar: tqdm, metrics: StepMetrics) -> None:
+def show_step(bar: ProgressBar, metrics: StepMetrics) -> None:
     """Advance the bar by one step, with that step's figures beside it."""
-    figures = "epoch {epoch}, loss {loss:.4f}, {tokens_per_second:,.0f} tokens/s, data wait {data_wait_share:.0%}"
-    bar.set_postfix_str(figures.format(**metrics), refresh=False)
-    bar.update()
+    figures = [layout.format(metrics.get(name)) for name, layout in _FIGURES.items() if metrics.get(name) is not None]
+    bar.update(note=", ".join(figures))
+
+
+def keep_output_plain() -> None:
+    """Turn off the bars of Hugging Face's libraries, if the standard error is a file or a pipe.
+
+    That holds for the whole process, so only a program's entry point calls it.
+    """
+    if can_redraw():
+        return
+    # Each library reads its variable as it is imported, which takes seconds and may not be needed at all.
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    if "huggingface_hub" in sys.modules:
+        from huggingface_hub.utils import disable_progress_bars
+
+        disable_progress_bars()
+    if "datasets" in sys.modules:
+        sys.modules["datasets"].disable_progress_bars()
+    if "transformers" in sys.modules:
+        from transformers.utils.logging import disable_progress_bar
+
+        disable_progress_bar()

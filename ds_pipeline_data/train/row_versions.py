@@ -18,9 +18,11 @@ Versions = dict[str, int]
 def named_specs(config: Config) -> Iterator[tuple[str, CorpusSpec]]:
     """Each corpus of a config, with its key there."""
     for name, source in config.data.sources.items():
-        yield f"data.sources.{name}", source
+        if source.factory is None:
+            yield f"data.sources.{name}", source
     for name, evaluation_set in config.eval.sets.items():
-        yield f"eval.sets.{name}", evaluation_set
+        if evaluation_set.factory is None:
+            yield f"eval.sets.{name}", evaluation_set
 
 
 @dataclass(frozen=True)

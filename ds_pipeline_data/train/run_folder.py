@@ -16,19 +16,20 @@ from ..corpus.template_files import ChatTemplate
 from ..storage.lease import LEASE_FILE, FolderInUseError, Lease
 from ..storage.locations import as_url, check_writable, open_store
 from ..storage.store import StorageError
+from .best import BEST_TAG, Best
 from .config import dump_config, load_config
 from .job import Job
 from .metrics import Divergence, StepMetrics, format_line, parse_lines
 from .metrics_writer import MetricsWriter
+from .resume_rules import Settings, settings_of
 from .row_versions import VersionHistory, keep_row_versions, named_specs, versions_in_state
+from .run_record import RunRecord
 from .schema import Config
 
 _CONFIG = "config.yaml"
 _METRICS = "metrics.jsonl"
 _DATA_STATE = "data_state.json"
 _ORIGIN = "origin.json"
-# The keys under `data` that decide which id a token has.
-_VOCABULARY_KEYS = ("added_tokens", "added_special_tokens")
 
 # A job that has just been stopped may need a moment to let go of the folder.
 _GRACE_SECONDS = 10
@@ -47,7 +48,9 @@ class RunFolder:
     metrics.jsonl      one line for each step, none twice
     data_state.json    the data's state when the run last began, for look-ups before the next checkpoint
     origin.json        the working directory that the config's relative paths start from; each corpus's row versions;
-                       the text of `data.chat_template`; and the tokens that the run teaches to end a turn with
+                       the text of `data.chat_template`; the tokens that the run teaches to end a turn with; and
+                       the settings of any checkpoints that don't record their own
+    starts/            the settings and the data's state at each launch, for `show`
     STOP, SAVE         made by the user to stop the run, or to ask for a checkpoint
     .writer            there while a job writes here
     """
@@ -90,8 +93,15 @@ class RunFolder:
             time.sleep(_POLL_SECONDS)
 
     def job_for(self, config: Config) -> Job:
-        """The job that a launch with this config runs here: a new one, or one that goes on with this run's rows."""
+        """The job that a launch with this config runs here: a new one, or one that goes on with this run's rows.
+
+        Raises:
+            DataError: If the run can't go on with this config.
+        """
         self.continue_rows(config)
+        latest = self.latest_checkpoint()
+        if latest is not None:
+            self.record_of(latest, config).check(config, str(latest.path))
         is_on_first_version = any(spec.row_version == 1 for spec in config.data.sources.values())
         return Job(config, cached_weights=self.cached_weights() if is_on_first_version else None)
 
@@ -99,7 +109,7 @@ class RunFolder:
         """If there is a run here to resume, put `config`'s corpora on the row versions that it has been reading.
 
         Raises:
-            DataError: If `config` adds other tokens than that run did, or has a setting that its rows don't know.
+            DataError: If `config` has a setting that the run's rows don't know.
         """
         if not dpd.list_checkpoints(self.checkpoints):
             return
@@ -110,7 +120,6 @@ class RunFolder:
                 keep_row_versions(config, config, versions_in_state(copied.data_state(), config))
             return
         saved = self._saved_config()
-        _require_same_vocabulary(config, saved, self.path)
         history = VersionHistory.from_origin(self._origin(), saved)
         # Finding the checkpoint reads some of it, and warns of damage, which the resume will do too.
         resumed = dpd.find_checkpoint(self.checkpoints) if history.earlier else None
@@ -144,6 +153,8 @@ class RunFolder:
             "chat_template": chat_template,
             "stop_tokens": stop_tokens,
         }
+        if any(RunRecord.of(found) is None for found in dpd.list_checkpoints(self.checkpoints)):
+            origin["unrecorded_settings"] = self._unrecorded_settings()
         # Before the config, whose corpora count as of the first row version while no versions are recorded.
         self._store.replace(_ORIGIN, json.dumps(origin).encode())
         self._store.replace(_CONFIG, dump_config(config).encode())
@@ -218,6 +229,58 @@ class RunFolder:
                 "run, which writes it again."
             ) from None
 
+    def latest_checkpoint(self) -> dpd.Checkpoint | None:
+        """The one that `latest` names, if it looks sound. Choosing another, with a warning, is left to the resume."""
+        try:
+            tag = self._checkpoint_store.read("latest").decode("utf-8-sig", errors="replace").strip()
+        except (OSError, StorageError):
+            return None
+        found = next((found for found in dpd.list_checkpoints(self.checkpoints) if found.tag == tag), None)
+        return None if found is None or found.problem() else found
+
+    def record_of(self, checkpoint: dpd.Checkpoint, config: Config) -> RunRecord:
+        """A checkpoint's record of the run. Where nothing tells of a setting, `config`'s is taken to have held."""
+        record = RunRecord.of(checkpoint)
+        if record is not None:
+            return record
+        tokens = {metrics["step"]: metrics["tokens"] for metrics in self.metrics() if "tokens" in metrics}
+        return RunRecord.inferred(checkpoint, self._unrecorded_settings() or settings_of(config), tokens)
+
+    def _unrecorded_settings(self) -> Settings | None:
+        """Those of the checkpoints without a record: of config.yaml, as it was before this release first wrote it."""
+        if not self._has_begun():
+            return None
+        origin = self._origin()
+        if "unrecorded_settings" in origin:
+            return origin["unrecorded_settings"]
+        saved = self._saved_config()
+        versions = VersionHistory.from_origin(origin, saved).present
+        for key, spec in named_specs(saved):
+            spec.row_version = versions.get(key, spec.row_version)
+        return settings_of(saved)
+
+    def best(self) -> tuple[dpd.Checkpoint, Best] | None:
+        """The best checkpoint up to the latest, and its figure. None if there is none, or it has been deleted."""
+        checkpoints = [found for found in dpd.list_checkpoints(self.checkpoints) if RunRecord.of(found)]
+        latest = self.latest_checkpoint() or next(reversed(checkpoints), None)
+        best = None if latest is None else _best_of(latest)
+        for checkpoint in reversed(checkpoints):
+            if best is not None and checkpoint.step == best.step and _best_of(checkpoint) == best:
+                return checkpoint, best
+        return None
+
+    def resolve_tag(self, tag: str | None) -> str | None:
+        """The tag that "best" stands for, unless a checkpoint has that very name. Any other is returned as it is."""
+        if tag != BEST_TAG or any(found.tag == tag for found in dpd.list_checkpoints(self.checkpoints)):
+            return tag
+        best = self.best()
+        if best is None:
+            raise dpd.DataError(
+                f"{self.path} has no best checkpoint. Name one by its tag; or set checkpoint.best, and train on until "
+                "the next evaluation."
+            )
+        return best[0].tag
+
     def row_versions(self) -> VersionHistory:
         """Those that the run's corpora have had."""
         return VersionHistory.from_origin(self._origin(), self._saved_config())
@@ -255,6 +318,7 @@ class RunFolder:
         for spec in config.corpus_specs:
             spec.path = [_resolve(given, origin) for given in spec.paths]
         config.model.name = _resolve(config.model.name, origin)
+        config.model.adapter = _resolve(config.model.adapter, origin)
         config.data.tokenizer = _resolve(config.data.tokenizer, origin)
         config.data.cache_dir = _resolve(config.data.cache_dir, origin)
         return config
@@ -285,16 +349,9 @@ class RunFolder:
         return max(states, key=lambda state: state["step"], default=None)
 
 
-def _require_same_vocabulary(config: Config, saved: Config, folder: Path | str) -> None:
-    """The checkpoint's rows of the embedding would stand for other tokens, which nothing else would notice."""
-    for key in _VOCABULARY_KEYS:
-        tokens = getattr(config.data, key)
-        saved_tokens = getattr(saved.data, key)
-        if tokens != saved_tokens:
-            raise dpd.DataError(
-                f"data.{key} is {tokens!r:.200}, but the run in {folder} was trained with {saved_tokens!r:.200}. Put "
-                "those back; or export the run, and begin another output_dir with the export as model.name."
-            )
+def _best_of(checkpoint: dpd.Checkpoint) -> Best | None:
+    record = RunRecord.of(checkpoint)
+    return None if record is None else record.best
 
 
 def _resolve(given: str | None, origin: Path) -> str | None:

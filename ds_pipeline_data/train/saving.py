@@ -11,8 +11,10 @@ import ds_pipeline_data as dpd
 from ..launch import on_rank_zero
 from ..log import log
 from ..storage.watching import FileWatcher
-from .divergence import Health
+from .best import Best
+from .resuming import Beginning
 from .run_folder import RunFolder
+from .run_record import RECORD_KEY
 from .schema import Config
 
 if TYPE_CHECKING:
@@ -28,16 +30,19 @@ class Saver:
     """Saves a run to its folder, never ahead of its metrics. Every rank makes the same calls."""
 
     def __init__(
-        self, config: Config, engine: PipelineEngine, data: dpd.PipelineData, folder: RunFolder, health: Health
+        self, config: Config, engine: PipelineEngine, data: dpd.PipelineData, folder: RunFolder, beginning: Beginning
     ) -> None:
         self._config = config
         self._engine = engine
         self._data = data
         self._folder = folder
-        self._health = health
+        self._health = beginning.health
+        # Its best is one whose save has succeeded.
+        self._record = beginning.record
         self._is_rank_zero = engine.global_rank == 0
         self._saved_step = engine.global_steps
         self._step_in_flight: int | None = None
+        self._best_in_flight: Best | None = None
         self._failures = 0
         # These three are used on rank 0 alone.
         self._request_file: FileWatcher | None = None
@@ -54,18 +59,24 @@ class Saver:
             self._is_requested = True
             self._data.request_save()
 
-    def save_and_go_on(self) -> None:
+    def best_saved(self) -> Best | None:
+        """The best figure that has a checkpoint. If that depends on the save in flight, this waits for it."""
+        if self._step_in_flight is not None and self._best_in_flight is not None:
+            self._finish_or_count_failure()
+        return self._record.best
+
+    def save_and_go_on(self, new_best: Best | None = None) -> None:
         """Save in the middle of the run. Raises `SaveError` only if too many saves in a row have failed."""
         self._finish_or_count_failure()
         try:
-            self._save(wait=not self._config.checkpoint.background)
+            self._save(wait=not self._config.checkpoint.background, new_best=new_best)
         except dpd.SaveError as error:
             self.count_failure(error)
 
-    def save_at_end(self) -> None:
+    def save_and_wait(self, new_best: Best | None = None) -> None:
         """Save, and wait for it. Raises `SaveError` if this save fails, whatever became of the one before."""
         self.finish()
-        self._save(wait=True)
+        self._save(wait=True, new_best=new_best)
 
     def save_unless_saved(self) -> None:
         """The same for a run that is failing: only if some step would be lost, and without deleting anything."""
@@ -110,9 +121,10 @@ class Saver:
 
     def _note_success(self, step: int) -> None:
         self._saved_step = step
+        self._record.best = self._best_in_flight or self._record.best
         self._failures = 0
 
-    def _save(self, wait: bool, may_delete: bool = True) -> None:
+    def _save(self, wait: bool, may_delete: bool = True, new_best: Best | None = None) -> None:
         try:
             is_requested = on_rank_zero(self._prepare)
         except dpd.DataError as error:
@@ -125,8 +137,17 @@ class Saver:
             keep = max(keep, _LEAST_KEPT)
         # So that the file's disappearance tells the user that the checkpoint is there.
         wait = wait or is_requested
-        client_state = {"health": dataclasses.asdict(self._health), "lr_scale": self._config.train.lr_scale}
-        self._data.save_checkpoint(self._folder.checkpoints, client_state=client_state, keep=keep, wait=wait)
+        record = dataclasses.replace(self._record, best=new_best or self._record.best)
+        self._best_in_flight = new_best
+        self._data.save_checkpoint(
+            self._folder.checkpoints,
+            # The record is in both: the manifest's can be read early, and this one is surely that of what was loaded.
+            client_state={"health": dataclasses.asdict(self._health), RECORD_KEY: record.to_json()},
+            metadata={RECORD_KEY: record.to_json()},
+            keep=keep,
+            also_keep_step=None if record.best is None else record.best.step,
+            wait=wait,
+        )
         if wait:
             self._note_success(self._engine.global_steps)
         else:

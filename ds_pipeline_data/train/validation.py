@@ -7,6 +7,8 @@ from collections.abc import Callable
 from ..errors import DataError
 from ..models.attention import is_flash
 from ..storage.locations import as_url, open_store
+from .best import split_figure
+from .factory_keys import check_factory_keys
 from .schema import Config
 
 # Each of these may also be unset.
@@ -34,6 +36,7 @@ _CHOICES = {
     "model.partition": ("parameters", "layers"),
     "train.decay": ("none", "linear", "cosine"),
     "checkpoint.on_mismatch": ("raise", "continue", "restart"),
+    "checkpoint.best_mode": ("min", "max"),
 }
 # DeepSpeed's keys that we fill in, and the key of ours that each follows from.
 _DERIVED_DEEPSPEED_KEYS = {
@@ -43,7 +46,7 @@ _DERIVED_DEEPSPEED_KEYS = {
 }
 _HALF_PRECISION_SECTIONS = ("bf16", "bfloat16", "fp16", "torch_autocast")
 # Each of these is a path or a URL, or unset.
-_LOCATIONS = ("output_dir", "stop.file", "checkpoint.request_file")
+_LOCATIONS = ("output_dir", "stop.file", "checkpoint.request_file", "checkpoint.start_from")
 _SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2")
 
 
@@ -54,8 +57,11 @@ def _invalid(key: str, value: object, remedy: str) -> DataError:
 def check_values(config: Config) -> None:
     """Raise `DataError` for the first wrong value, with its key and the remedy. No file is opened."""
     _check_single_values(config)
+    check_factory_keys(config)
     _check_data(config)
     _check_training(config)
+    _check_schedule(config)
+    _check_checkpointing(config)
     _check_deepspeed(config)
     _check_attention(config)
     _try_locations(config, as_url)
@@ -107,24 +113,28 @@ def _check_data(config: Config) -> None:
     # A row's first token is never a target, so a row of one would train on nothing.
     if data.sequence_length < 2:
         raise _invalid("data.sequence_length", data.sequence_length, "It must be 2 or more")
-    if not data.tokenizer and not config.model.name:
+    if config.corpus_specs and not data.tokenizer and not config.model.name:
         raise _invalid("data.tokenizer", None, "Give a hub name, a folder, or bytes")
     for name, spec in data.sources.items():
-        spec.check(f"data.sources.{name}.")
+        if spec.factory is None:
+            spec.check(f"data.sources.{name}.")
         if not 0 <= spec.weight < math.inf:
             raise _invalid(f"data.sources.{name}.weight", spec.weight, "It must be 0 or more")
         if spec.validation and name in config.eval.sets:
             raise _invalid(f"eval.sets.{name}", "taken", "That source's validation part has this name: use another")
     weights = {name: spec.weight for name, spec in data.sources.items()}
     if not any(weights.values()):
-        raise _invalid("data.sources", weights, "Name at least one source, with a path and a weight above 0")
+        raise _invalid(
+            "data.sources", weights, "Name at least one source, with a path or a factory, and a weight above 0"
+        )
     for name, set_spec in config.eval.sets.items():
-        set_spec.check(f"eval.sets.{name}.")
+        if set_spec.factory is None:
+            set_spec.check(f"eval.sets.{name}.")
         if set_spec.validation:
             raise _invalid(
                 f"eval.sets.{name}.validation", set_spec.validation, "All of a set is evaluated: leave it out"
             )
-    if data.shards is not None and not data.has_streams:
+    if data.shards is not None and not data.has_streams and not data.has_factories:
         raise _invalid("data.shards", data.shards, "It is for streaming sources: leave it out")
     for steps in data.skip_steps:
         if len(steps) != 2 or not 1 <= steps[0] <= steps[1]:
@@ -132,14 +142,14 @@ def _check_data(config: Config) -> None:
 
 
 def _check_training(config: Config) -> None:
-    """The `train` section: that the run and its schedule have a known end, and that the batch sizes fit each other."""
+    """The `train` section: that the run has an end, and that the batch sizes fit each other."""
     train = config.train
     if not train.steps and not train.epochs:
         raise _invalid("train.steps", None, "Set it, or train.epochs")
     if train.epochs and len(config.data.sources) > 1:
         raise _invalid("train.epochs", train.epochs, "A mixture has none: set train.steps")
-    if train.decay != "none" and config.data.has_streams and not (train.steps or train.decay_steps):
-        raise _invalid("train.decay", train.decay, "A stream's length is unknown, so set train.decay_steps")
+    if train.epochs and train.epochs % 1 and config.data.has_streams:
+        raise _invalid("train.epochs", train.epochs, "A stream's length is unknown: give whole epochs, or train.steps")
     if len(train.betas) != 2 or not all(0 <= beta < 1 for beta in train.betas):
         raise _invalid("train.betas", train.betas, "Give two, below 1")
     if train.global_batch_size % train.micro_batch_size:
@@ -150,6 +160,53 @@ def _check_training(config: Config) -> None:
         )
 
 
+def _check_schedule(config: Config) -> None:
+    """That its parts fit into the run, and that the run's length is known where they need it."""
+    train = config.train
+    if train.warmup_ratio is not None:
+        if not 0 <= train.warmup_ratio <= 1:
+            raise _invalid("train.warmup_ratio", train.warmup_ratio, "Give a share of the run, from 0 to 1")
+        if train.warmup_steps:
+            raise _invalid("train.warmup_ratio", train.warmup_ratio, "There are two warm-ups: set train.warmup_steps=0")
+    if train.decay_ratio is not None:
+        if not 0 < train.decay_ratio <= 1:
+            raise _invalid("train.decay_ratio", train.decay_ratio, "Give a share of the run, above 0 and up to 1")
+        if train.decay == "none":
+            raise _invalid("train.decay_ratio", train.decay_ratio, "Set train.decay to linear or cosine too")
+        if train.decay_ratio + (train.warmup_ratio or 0) > 1:
+            raise _invalid("train.decay_ratio", train.decay_ratio, "With train.warmup_ratio it must be 1 at most")
+    if config.data.has_streams and not (train.steps or train.decay_steps):
+        if train.decay != "none":
+            raise _invalid("train.decay", train.decay, "A stream's length is unknown, so set train.decay_steps")
+        if train.warmup_ratio:
+            raise _invalid("train.warmup_ratio", train.warmup_ratio, "A stream's length is unknown, so set train.steps")
+
+
+def _check_checkpointing(config: Config) -> None:
+    """What the best checkpoint goes by, and where a new run starts."""
+    checkpoint = config.checkpoint
+    if checkpoint.start_with_optimizer and checkpoint.start_from is None:
+        raise _invalid("checkpoint.start_with_optimizer", True, "Set checkpoint.start_from too, or leave it out")
+    if checkpoint.start_from == "":
+        raise _invalid("checkpoint.start_from", "", "Give another run's output_dir, or null")
+    if checkpoint.best is None:
+        return
+    sets = [*(name for name, spec in config.data.sources.items() if spec.validation), *config.eval.sets]
+    if not sets:
+        raise _invalid(
+            "checkpoint.best", checkpoint.best, "Nothing is evaluated: add eval.sets, or a source's validation"
+        )
+    parts = split_figure(checkpoint.best, sets)
+    examples = ", ".join(f"{name}.loss" for name in sets)
+    if parts is None:
+        raise _invalid("checkpoint.best", checkpoint.best, f"Give a set and one of its figures, such as {examples}")
+    name, metric = parts
+    # Which names a function of the user's gives shows only at the first evaluation.
+    has_own_metrics = config.eval.metrics or (name in config.eval.sets and config.eval.sets[name].metrics)
+    if metric not in ("loss", "perplexity") and not has_own_metrics:
+        raise _invalid("checkpoint.best", checkpoint.best, f"That set has only {name}.loss and {name}.perplexity")
+
+
 def _check_deepspeed(config: Config) -> None:
     """Where the `deepspeed` section conflicts with our keys or with a pipeline. DeepSpeed itself checks the rest."""
     for key, our_key in _DERIVED_DEEPSPEED_KEYS.items():
@@ -158,9 +215,9 @@ def _check_deepspeed(config: Config) -> None:
     zero = config.deepspeed.get("zero_optimization")
     if isinstance(zero, dict) and zero.get("stage", 0) not in (0, 1):
         raise _invalid("deepspeed.zero_optimization.stage", zero["stage"], "A pipeline takes only 0 or 1")
-    has_our_schedule = config.train.warmup_steps or config.train.decay != "none"
+    has_our_schedule = config.train.warmup_steps or config.train.warmup_ratio or config.train.decay != "none"
     if has_our_schedule and "scheduler" in config.deepspeed:
-        raise _invalid("deepspeed.scheduler", "set", "So is train.warmup_steps or train.decay: keep one schedule")
+        raise _invalid("deepspeed.scheduler", "set", "So is a warm-up or a decay under train: keep one schedule")
     if config.train.lr_scale != 1 and "scheduler" in config.deepspeed:
         raise _invalid("train.lr_scale", config.train.lr_scale, "It doesn't reach deepspeed.scheduler: leave it out")
 

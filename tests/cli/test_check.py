@@ -15,8 +15,8 @@ def cache(tmp_path_factory):
     return f"data.cache_dir={tmp_path_factory.mktemp('cache')}"
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "configs").glob("*.yaml")))
-def test_check_passes_every_config(name, cache, tmp_path, capsys):
+@pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("configs/*.yaml") if "vision" not in path.name))
+def test_check_passes_every_config_of_text(name, cache, tmp_path, capsys):
     text = (ROOT / "configs" / name).read_text()
     messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
     records = [

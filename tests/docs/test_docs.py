@@ -12,12 +12,16 @@ import torch
 import webdataset as wds
 from harness import ROOT, launch
 from torch.utils.data import DataLoader
+from toy_models import saved_model
 from toy_text import language_model, ragged_rows
 from toys import Rows, StatefulRowStream, make_engine, sample
+from user_factories import token_rows
 
 import ds_pipeline_data as dpd
 from ds_pipeline_data import corpus, models
 from ds_pipeline_data.train import schema
+from ds_pipeline_data.train.main import main
+from ds_pipeline_data.train.run_folder import RunFolder
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -43,6 +47,9 @@ def test_only_these_pages_have_examples():
         "libraries.md",
         "adopting.md",
         "text.md",
+        "adapters.md",
+        "factories.md",
+        "models.md",
     }
 
 
@@ -106,12 +113,24 @@ def loops(folder):
     rows = [{"input_ids": row["ids"], "labels": row["labels"]} for row in ragged_rows(12)]
     given = {"layers": language_model(), "uneven_rows": rows[:9], "held_out_rows": rows[9:]}
     exec(examples("api.md")[0], scope := {**shared, **given, "config": {"train_micro_batch_size_per_gpu": 2}})
+
+    given = {"base": str(folder / "base"), "rows": token_rows()}
+    exec(examples("adapters.md")[0], {**shared, **given})
+
+    if torch.distributed.get_rank() == 0:
+        (folder / "my_code.py").write_text(examples("factories.md")[0])
+        (folder / "run.yaml").write_text(re.search(r"```yaml\n(.*?)```", page("factories.md"), re.DOTALL)[1])
+    torch.distributed.barrier()
+    assert main(["run.yaml"]) == 0
     return readme["engine"].global_steps, scope["result"].samples, [found.row for found in scope["rows"]]
 
 
-def test_the_loops_in_the_readme_and_the_api_run(tmp_path):
+def test_the_loops_in_the_readme_and_the_api_and_the_examples_of_adapters_and_factories_run(tmp_path):
+    saved_model("llama", tmp_path / "base")
     assert launch(2, loops, tmp_path).results == [(12, 3, [4, 5])] * 2
     assert [dpd.find_checkpoint(tmp_path / "runs" / name).step for name in ("a", "text")] == [12, 9]
+    assert (tmp_path / "adapter/adapter_model.safetensors").exists()
+    assert RunFolder(tmp_path / "runs/points").best()[1].value > 0.9
 
 
 @pytest.mark.parametrize("number", range(len(examples("adding-a-source.md"))))
@@ -180,7 +199,7 @@ def test_every_signature_in_the_api_is_the_codes():
 def test_every_yaml_key_and_config_is_documented():
     keys = [
         *schema.key_paths(schema.Config),
-        *schema.key_paths(schema.WeightedCorpusSpec),
+        *schema.key_paths(schema.Source),
         *(path.name for path in ROOT.glob("configs/*")),
     ]
     assert [key for key in keys if f"`{key}`" not in page("yaml.md") and f"`{key}." not in page("yaml.md")] == []

@@ -24,7 +24,8 @@ def test_the_benchmark_runs(environment):
 
 def test_the_wheel_runs_outside_the_checkout_and_the_import_is_light(tmp_path, environment):
     source = tmp_path / "source"
-    shutil.copytree(ROOT / "ds_pipeline_data", source / "ds_pipeline_data")
+    for folder in ("ds_pipeline_data", "configs"):
+        shutil.copytree(ROOT / folder, source / folder, symlinks=True)
     for name in ("pyproject.toml", "setup.py", "README.md"):
         shutil.copy(ROOT / name, source)
     finished([sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source], environment)
@@ -35,7 +36,9 @@ def test_the_wheel_runs_outside_the_checkout_and_the_import_is_light(tmp_path, e
         "import sys, ds_pipeline_data as dpd\n"
         "print(dpd.__file__, [name for name in ('transformers', 'datasets', 'deepspeed') if name in sys.modules])\n"
         "from ds_pipeline_data.train.main import main\n"
-        f"sys.exit(main([{str(ROOT / 'configs/quickstart.yaml')!r}, 'model.stages=1', 'train.steps=2']))"
+        "from ds_pipeline_data.cli.main import main as command\n"
+        "command(['init', 'quickstart'])\n"
+        "sys.exit(main(['quickstart.yaml', 'model.stages=1', 'train.steps=2']))"
     )
     output = finished([sys.executable, "-c", program], {**environment, "PYTHONPATH": str(tmp_path / "site")}, tmp_path)
     assert output.startswith(f"{tmp_path}/site/ds_pipeline_data/__init__.py []")

@@ -22,7 +22,8 @@ from ds_pipeline_data.corpus import TokenFileWriter, load_tokenizer
 from ds_pipeline_data.train.main import main
 from ds_pipeline_data.train.run_folder import RunFolder
 
-CONFIGS = sorted((ROOT / "configs").glob("*.yaml"))
+# The other has no text, and test_vision_language.py trains it.
+CONFIGS = sorted(path for path in (ROOT / "configs").glob("*.yaml") if path.stem != "vision_language")
 STEPS = 4
 SIZES = {"hidden_size": 16, "num_attention_heads": 2}
 # Stand-ins for pretrained models, by a word in their names. A config that names another needs one here.

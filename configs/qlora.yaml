@@ -1,0 +1,38 @@
+# LoRA on SmolLM2 in 4 bits, on question and answer pairs such as GSM8K's, with the loss on the answers alone.
+# One JSON object a line: {"question": "...", "answer": "..."}. It needs peft and bitsandbytes: the extra qlora.
+#   deepspeed --num_gpus 2 --module ds_pipeline_data.train configs/qlora.yaml data.sources.pairs.path=my.jsonl
+output_dir: runs/qlora
+
+model:
+  name: HuggingFaceTB/SmolLM2-135M
+  stages: 2
+  quantize: nf4
+  # Settings of peft's LoraConfig. Without target_modules, every linear layer of the decoder gets an adapter.
+  lora:
+    r: 8
+    lora_alpha: 16
+
+data:
+  sequence_length: 512
+  sources:
+    pairs:
+      path: ???
+      prompt: question
+      completion: answer
+      separator: "\n"
+      validation: 0.03
+
+train:
+  steps: 12
+  global_batch_size: 4
+  micro_batch_size: 1
+  lr: 5e-4
+  warmup_steps: 2
+  decay: linear
+
+eval:
+  at_start: true
+
+checkpoint:
+  every: 4
+  keep: 2

@@ -1,0 +1,62 @@
+"""`export`: a run's model, or its adapter, as a folder that transformers or peft loads."""
+
+import ds_pipeline_data as dpd
+
+from ..models import export_model
+from ..models.export import DTYPES
+from ..train.job import Job
+from ..train.run_folder import RunFolder
+from ..train.stop_tokens import ends_of_turn
+from ..train.tuning import lora_settings
+from .named_weights import export_named_weights
+from .output import Report, plain
+
+
+def export(run: str, destination: str, tag: str | None, merge: bool = False, dtype: str | None = None) -> Report:
+    """Write the run's model and tokenizer for `from_pretrained`, from the checkpoint `tag` or else the latest.
+
+    Of a run with adapters it writes those alone, unless `merge` is set. `dtype` is a key of `DTYPES`.
+    """
+    folder = RunFolder(run)
+    job = folder.job()
+    checkpoint = dpd.find_checkpoint(folder.checkpoints, folder.resolve_tag(tag))
+    if checkpoint is None:
+        raise dpd.DataError(f"{run} has no checkpoint yet. Export once it has saved one.")
+    divergence = folder.divergence() if tag is None else None
+    if divergence is not None and (checkpoint.step or 0) >= divergence["last_sound_step"]:
+        raise dpd.DataError(
+            f"{run} diverged, and no sound step followed {checkpoint.tag}, its latest checkpoint. To export that all "
+            f"the same, pass --tag {checkpoint.tag}."
+        )
+    model = job.config.model
+    has_adapters = model.lora is not None or model.adapter is not None
+    if merge and not has_adapters:
+        raise dpd.DataError(f"{run} has no adapters to merge. Leave out --merge.")
+    export_dtype = None if dtype is None else DTYPES[dtype]
+    if model.factory is not None:
+        return export_named_weights(checkpoint, destination, export_dtype)
+    export_model(
+        checkpoint,
+        job.model_config,
+        destination,
+        job.tokenizer,
+        stop_tokens=_stop_tokens(folder, job),
+        dtype=export_dtype,
+        lora=lora_settings(job, job.split_with("eager")) if has_adapters else None,
+        adapter=model.adapter,
+        merge=merge,
+        weights=model.name,
+        seed=job.config.seed,
+    )
+    kind = "adapter" if has_adapters and not merge else "model"
+    facts = {"checkpoint": checkpoint.tag, "step": checkpoint.step, "folder": destination}
+    return Report(facts, [plain(f"Exported the {kind} of {checkpoint.tag} to {destination}.")])
+
+
+def _stop_tokens(folder: RunFolder, job: Job) -> list[int]:
+    recorded = folder.stop_tokens()
+    if recorded is not None:
+        return recorded
+    # The first release recorded none, and had conversations only where the config names their column.
+    has_conversations = any(spec.messages is not None for spec in job.config.data.sources.values())
+    return ends_of_turn(job.tokenizer) if has_conversations else []

@@ -1,0 +1,57 @@
+"""`export` for a run whose model is the user's own."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+import ds_pipeline_data as dpd
+
+from ..models.whole_model import converted, read_excluded, read_weights
+from ..storage.locations import open_store
+from ..storage.store import Sink
+from .output import Report, plain
+
+_FILE = "model.safetensors"
+
+
+def export_named_weights(checkpoint: dpd.Checkpoint, destination: str, dtype: torch.dtype | None) -> Report:
+    """Write a checkpoint's weights to one safetensors file, under their names in a `PipelineModule` of one stage.
+
+    It imports none of the run's code. `dtype` is by default the run's.
+    """
+    store = open_store(destination)
+    if (isinstance(store.location, Path) and store.location.is_file()) or store.sizes():
+        raise dpd.DataError(f"{store.location} exists and isn't empty. Export to a new folder.")
+    weights = {}
+    storages = set()
+    for name, tensor in read_weights(checkpoint):
+        if not torch.isfinite(tensor).all() and not checkpoint.is_finite:
+            raise dpd.DataError(
+                f"{checkpoint.path} has weights that aren't finite, in {name}. Export a checkpoint from before the run "
+                "diverged."
+            )
+        tensor = converted(name, tensor, dtype)
+        # safetensors refuses tensors that share memory.
+        storage = tensor.untyped_storage().data_ptr()
+        weights[name] = tensor.clone().contiguous() if storage in storages else tensor.contiguous()
+        storages.add(storage)
+
+    def write(sink: Sink) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            save_file(weights, Path(scratch, _FILE), metadata={"format": "pt"})
+            with Path(scratch, _FILE).open("rb") as file:
+                shutil.copyfileobj(file, sink)
+
+    store.write(_FILE, write)
+    facts = {"checkpoint": checkpoint.tag, "step": checkpoint.step, "folder": destination, "tensors": len(weights)}
+    message = (
+        f"Exported the {len(weights):,} tensors of {checkpoint.tag} to {store.location}/{_FILE}. The model is your "
+        "own, so build it with stages=1, and give it safetensors.torch.load_file(...) by load_state_dict."
+    )
+    frozen = len(read_excluded(checkpoint))
+    if frozen:
+        message += f" Pass strict=False: the {frozen:,} that are frozen are left as your factory makes them."
+    return Report(facts, [plain(message)])

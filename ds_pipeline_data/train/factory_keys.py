@@ -1,0 +1,163 @@
+"""Refusing factories and options of `wrap` that are malformed, and keys that would do nothing beside them."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from ..corpus import CorpusSpec
+from ..errors import DataError
+from .data_options import BATCH_OPTIONS, FUNCTION_OPTIONS, NO_FUNCTION, SELECTOR_OPTIONS, SET_OPTIONS, as_list
+from .schema import Config, Data, EvaluationSet, Model, Source
+from .user_code import is_reference
+
+_BESIDE_MODEL_FACTORY = ("factory", "arguments", "stages", "freeze")
+_TOKENIZER_KEYS = ("tokenizer", "chat_template", "added_tokens", "added_special_tokens", "end_token")
+_CHOICES = {
+    "item": ("micro_batch", "step", "global_step"),
+    "pad_side": ("right", "left"),
+    "on_error": ("raise", "skip"),
+    "mix_per": ("micro_batch", "step"),
+}
+_LEAST = {"group_rows": 1, "pad_multiple": 1, "max_skips": 0, "shards": 1}
+
+
+def check_factory_keys(config: Config) -> None:
+    """Raise `DataError` for the first such key. No code is imported."""
+    _check_model(config.model)
+    for name, source in config.data.sources.items():
+        _check_source(f"data.sources.{name}", source)
+    for name, spec in config.eval.sets.items():
+        _check_source(f"eval.sets.{name}", spec)
+        _check_set_options(f"eval.sets.{name}", spec, config)
+    _check_options("data", vars(config.data), config)
+    _check_options("eval", {"metrics": config.eval.metrics}, config)
+    _check_sharing(config.data)
+    if config.eval.metrics and not config.eval.sets and not any(spec.validation for spec in config.corpus_specs):
+        raise DataError(f"eval.metrics is {config.eval.metrics!r}, but nothing is evaluated. Name a set in eval.sets.")
+    if not config.corpus_specs:
+        _refuse_changed(
+            "data", config.data, Data(), ["sequence_length"], "it shapes only a corpus's rows, and the run has none"
+        )
+    if not config.corpus_specs and config.model.factory is not None:
+        _refuse_changed("data", config.data, Data(), _TOKENIZER_KEYS, "the run has no corpus to tokenize")
+
+
+def _check_model(model: Model) -> None:
+    _check_factory("model", model.factory, model.arguments)
+    if model.factory is None:
+        return
+    if "stages" in model.arguments:
+        raise DataError(
+            "model.arguments.stages is set, but the factory gets model.stages as that. Set only the latter."
+        )
+    others = [key.name for key in dataclasses.fields(Model) if key.name not in _BESIDE_MODEL_FACTORY]
+    _refuse_changed("model", model, Model(), others, "model.factory builds the model")
+
+
+def _check_source(section: str, spec: Source | EvaluationSet) -> None:
+    _check_factory(section, spec.factory, spec.arguments)
+    if spec.factory is not None:
+        of_corpus = [key.name for key in dataclasses.fields(CorpusSpec)]
+        _refuse_changed(section, spec, CorpusSpec(), of_corpus, f"it is for a corpus, and {section} has a factory")
+
+
+def _check_factory(section: str, factory: str | None, arguments: dict[str, Any]) -> None:
+    if factory is None and arguments:
+        raise DataError(f"{section}.arguments is set without {section}.factory. Name the function, or leave them out.")
+    if factory is not None and not is_reference(factory):
+        raise DataError(f"{section}.factory is {factory!r}. Write it as module:function, such as my_code:build.")
+
+
+def _refuse_changed(section: str, values: object, defaults: object, keys: Iterable[str], reason: str) -> None:
+    for key in keys:
+        value = getattr(values, key)
+        if value != getattr(defaults, key):
+            raise DataError(
+                f"{section}.{key} is {value!r:.200}, which would do nothing: {reason}. Leave it out, or give it to a "
+                "factory among its arguments."
+            )
+
+
+def _check_set_options(section: str, spec: EvaluationSet, config: Config) -> None:
+    for key in spec.options:
+        if key not in SET_OPTIONS:
+            raise DataError(f"{section}.options.{key} isn't an option of a set. Use any of {', '.join(SET_OPTIONS)}.")
+    _check_options(section, {"metrics": spec.metrics}, config)
+    _check_options(f"{section}.options", spec.options, config)
+
+
+def _check_options(section: str, options: dict[str, Any], config: Config) -> None:
+    """What can be told of each by itself. `wrap` checks how they go together, but only once the model is built."""
+    for key, value in options.items():
+        remedy = _remedy(key, value)
+        if remedy is None and config.model.factory is None and key in BATCH_OPTIONS:
+            remedy = _remedy_for_language_model(key, value)
+        if remedy is not None:
+            raise DataError(f"{section}.{key} is {value!r}. {remedy}.")
+
+
+def _remedy(key: str, value: Any) -> str | None:
+    """None if the value is right."""
+    if key in _CHOICES and value not in _CHOICES[key]:
+        return f"Use one of {', '.join(_CHOICES[key])}"
+    if value is None:
+        return None
+    if key in _LEAST and not (type(value) is int and value >= _LEAST[key]):
+        return f"It must be a whole number, {_LEAST[key]} or more"
+    if key in FUNCTION_OPTIONS and value != NO_FUNCTION and not is_reference(value):
+        return "Write it as module:function"
+    if key in SELECTOR_OPTIONS and (value == [] or not _are_fields(value)):
+        return "Give a key, a position or a module:function, or a list of them"
+    if key in ("varying", "optional") and not _are_fields(value):
+        return "Give a list of selected fields"
+    if key == "pad" and not (isinstance(value, dict) and all(map(_is_number, value.values()))):
+        return "Map fields to numbers, as in {input_ids: 0, labels: -100}"
+    answers = value.values() if isinstance(value, dict) else [value]
+    if key == "sharded" and not all(isinstance(answer, bool) for answer in answers):
+        return "Give true or false, or one of those for each source by its name"
+    return None
+
+
+def _are_fields(value: Any) -> bool:
+    return all(type(single) in (str, int) for single in as_list(value))
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not math.isnan(value)
+
+
+def _remedy_for_language_model(key: str, value: Any) -> str | None:
+    fields = as_list(value)
+    # A mask would pass for positions, and the model would train on without a word.
+    if key == "inputs" and (len(fields) > 2 or any("mask" in str(field).split(":")[0] for field in fields[1:])):
+        return (
+            "The language model takes the tokens, or the tokens and their positions, and no mask. Pad on the right, "
+            "with labels of -100"
+        )
+    if key == "labels" and len(fields) > 1:
+        return "The language model takes one field of labels"
+    if key == "pad_side" and value == "left":
+        return "The language model takes no mask, so it would attend to the padding. Use right"
+    if key == "loss_terms" and value == NO_FUNCTION:
+        return "The language model's loss needs the count of its terms. Leave it out"
+    return None
+
+
+def _check_sharing(data: Data) -> None:
+    if data.mix_per != Data.mix_per and len(data.sources) == 1:
+        raise DataError(f"data.mix_per is {data.mix_per!r}, but one source is no mixture. Leave it out.")
+    if data.sharded is None or data.sharded is False:
+        return
+    corpora = [name for name, spec in data.sources.items() if spec.factory is None]
+    if isinstance(data.sharded, dict):
+        concerned = [name for name in corpora if name in data.sharded]
+    elif len(corpora) == len(data.sources):
+        concerned = corpora
+    else:
+        concerned = [name for name in corpora if data.sources[name].streaming]
+    if concerned:
+        raise DataError(
+            f"data.sharded is {data.sharded!r}, which would hold for the corpus {concerned[0]}, and the run shares "
+            "that out itself. Name only sources that have a factory, as in {NAME: true}, or leave it out."
+        )

@@ -1,0 +1,90 @@
+"""Keys that other trainers have, and keys and values that DeepSpeed would pass over or fail on later."""
+
+import dataclasses
+import re
+
+import pytest
+from commands import QUICKSTART, ask
+from transformers import TrainingArguments
+
+from ds_pipeline_data import DataError
+from ds_pipeline_data.train import schema
+from ds_pipeline_data.train.config import load_config
+from ds_pipeline_data.train.engine import engine_settings
+from ds_pipeline_data.train.job import Job
+from ds_pipeline_data.train.other_trainers import advice_for
+
+
+def settings_with(override):
+    return engine_settings(Job(load_config(QUICKSTART, ["train.warmup_steps=0", override])), micro_batches=1)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("train.learning_rate", "train.lr"),
+        ("gradient_accumulation_steps", "train.global_batch_size"),
+        ("train.num_train_epochs", "train.epochs"),
+        ("model.load_in_4bit", "model.quantize"),
+        ("max_grad_norm", "deepspeed.gradient_clipping"),
+    ],
+)
+def test_another_trainers_name_leads_to_ours(theirs, ours):
+    with pytest.raises(DataError, match=re.escape(f"Here it is {ours}")):
+        load_config(QUICKSTART, [f"{theirs}=1"])
+
+
+def test_the_advice_for_transformers_arguments_names_keys_that_exist():
+    advice = [advice_for(field.name) or "" for field in dataclasses.fields(TrainingArguments)]
+    named = [found[1] for text in advice if (found := re.match(r"Here it is ([\w.]*\w)", text))]
+    keys = [*schema.key_paths(schema.Config), *schema.key_paths(schema.Source, "data.sources.NAME.")]
+    assert len(named) > 25
+    assert [key for key in named if key not in keys and not key.startswith("deepspeed.")] == []
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("deepspeed.gradient_cliping=1", "The nearest valid key is deepspeed.gradient_clipping"),
+        ("deepspeed.bf16.enable=true", "deepspeed.bf16.enabled"),
+        ("deepspeed.zero_optimization={stage: 1, offload_optimizer: {devise: cpu}}", "offload_optimizer.device"),
+        ("deepspeed.tensorboard.outputpath=x", "deepspeed.tensorboard.output_path"),
+        ("deepspeed.pipeline.use_rentrant=false", "deepspeed.pipeline.use_reentrant"),
+        ("deepspeed.gradient_clipping=auto", "Only transformers' Trainer fills in"),
+        ("deepspeed.optimizer={type: AdamX}", "The nearest is Adam"),
+        ("deepspeed.optimizer={type: SGD, params: {learning_rate: 1}}", "The nearest is lr"),
+        ("deepspeed.optimizer={type: SGD, params: {lr: -1}}", "Invalid learning rate"),
+        ("deepspeed.optimizer={type: SGD, parms: {lr: 1}}", "deepspeed.optimizer.params"),
+        ("deepspeed={optimizer: {type: SGD}, zero_optimization: {stage: 1}}", "zero_allow_untested_optimizer"),
+        ("deepspeed.scheduler={type: WarmupDecayLR}", "total_num_steps"),
+        ("deepspeed.wandb.enabled=true", "pip install wandb"),
+    ],
+)
+def test_what_deepspeed_would_ignore_or_fail_on_is_refused(override, words):
+    with pytest.raises(DataError, match=re.escape(words)):
+        settings_with(override)
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "deepspeed={steps_per_print: 10, wall_clock_breakdown: true, prescale_gradients: false, dump_state: false}",
+        "deepspeed.fp16={enabled: false, loss_scale: 0, initial_scale_power: 12, hysteresis: 2, min_loss_scale: 1}",
+        "deepspeed.zero_optimization={stage: 1, reduce_bucket_size: 5e7, overlap_comm: true}",
+        "deepspeed.activation_checkpointing={partition_activations: false, cpu_checkpointing: false}",
+        "deepspeed={flops_profiler: {enabled: false, profile_step: 1}, comms_logger: {enabled: false, verbose: true}}",
+        "deepspeed={pipeline: {pipe_partitioned: false}, communication_data_type: fp32}",
+        "deepspeed.optimizer={type: Adam, params: {lr: 0.001, betas: [0.8, 0.999], eps: 1e-8, weight_decay: 3e-7}}",
+    ],
+)
+def test_settings_that_deepspeed_documents_pass(override):
+    assert settings_with(override)["gradient_accumulation_steps"] == 1
+
+
+def test_check_refuses_a_misspelt_key_and_a_folder_that_cant_be_made(cache, capsys, tmp_path):
+    assert (
+        "gradient_clipping" in ask(capsys, "check", QUICKSTART, cache, "deepspeed.gradient_cliping=1", code=2)["error"]
+    )
+    (tmp_path / "file").touch()
+    error = ask(capsys, "check", QUICKSTART, cache, f"output_dir={tmp_path}/file/run", code=1)["error"]
+    assert "isn't a folder" in error
