@@ -12,7 +12,7 @@ from .formats.record import Columns, Record
 from .inputs import Input, find_inputs
 from .notices import say_once
 from .record_contents import columns_read
-from .spec import SHAPES, CorpusSpec
+from .spec import LOSS_MASKS, SHAPES, CorpusSpec
 
 # Every start recognises the shape again, so a corpus that has none mustn't be read to its end for that.
 _INPUTS_SEARCHED = 10
@@ -23,7 +23,8 @@ class _Sample(NamedTuple):
     """What one record shows of its corpus."""
 
     shape: str
-    has_labels: bool
+    # The column that says which tokens are trained on, if it has one.
+    labels: str | None
 
 
 def recognised(spec: CorpusSpec, inputs: list[Input] | None = None) -> CorpusSpec:
@@ -44,8 +45,8 @@ def recognised(spec: CorpusSpec, inputs: list[Input] | None = None) -> CorpusSpe
     if shape is None:
         return spec
     named = replace(spec, shape=shape, **SHAPES[shape].settings)
-    if shape == "input_ids" and sample is not None and sample.has_labels:
-        named = replace(named, labels="labels")
+    if shape == "input_ids" and sample is not None and sample.labels is not None:
+        named = replace(named, labels=sample.labels)
     if spec.shape is None and shape != "text":
         say_once(logging.INFO, f"The records of {spec.path} are taken as {SHAPES[shape].in_words}.")
     return named
@@ -69,8 +70,10 @@ def _first_sample(inputs: list[Input]) -> _Sample | None:
         for record in _first_records(part):
             for name, shape in SHAPES.items():
                 if set(shape.columns) <= set(record.fields):
-                    has_labels = any(_is_among(column, ["labels"], part) for column in record.fields)
-                    return _Sample(name, has_labels)
+                    present = [
+                        found for found in ("labels", *LOSS_MASKS) if _is_among(found, list(record.fields), part)
+                    ]
+                    return _Sample(name, present[0] if present else None)
     return None
 
 

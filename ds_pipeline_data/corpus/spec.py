@@ -9,6 +9,8 @@ from ..errors import DataError
 
 ROW_VERSION = 2
 FORMATS = ("text", "jsonl", "json", "csv", "parquet", "arrow", "tokens", "hub")
+# The columns in which TRL and transformers mark the tokens that are trained on.
+LOSS_MASKS = ("completion_mask", "assistant_masks")
 _DOCUMENTS = ("file", "paragraph", "line")
 _PACKINGS = ("concatenate", "best_fit", "none")
 
@@ -64,7 +66,8 @@ class CorpusSpec:
         template: Text with columns' names in braces. It is the whole text, or with `completion` the prompt.
         tools: The column of the tools that a conversation may call, where the records have it.
         input_ids: A column of tokens, which are taken as they are.
-        labels: With `input_ids`: a column of the same tokens, with -100 at those that aren't trained on.
+        labels: With `input_ids`: a column of the same tokens, with -100 at those that aren't trained on; or
+            "completion_mask" or "assistant_masks", which have 0 there.
         on_bad: What to do about a record that can't be made an example: "raise" or "skip".
         on_long: What to do about an example that doesn't fit a row: "cut", "skip" or "raise".
         revision: A hub dataset's branch, tag or commit.
@@ -141,7 +144,7 @@ class CorpusSpec:
     def optional_columns(self) -> list[str]:
         """The columns that are used where a record has them."""
         if self.input_ids is not None:
-            return ["labels", "attention_mask"]
+            return ["labels", "attention_mask", *LOSS_MASKS]
         if not self.has_answers:
             return []
         of_conversations = [self.tools, "system", "chat_template_kwargs"]

@@ -51,6 +51,12 @@ CASES = {
         "ab[c]",
         "tokens",
     ),
+    "TRL's masks": (
+        {"input_ids": [97, 98, 99, 100], "completion_mask": [0, 0, 1, 1], "assistant_masks": [True, True, True, False]},
+        {},
+        "ab[c]",
+        "tokens",
+    ),
 }
 
 

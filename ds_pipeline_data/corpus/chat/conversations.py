@@ -59,6 +59,8 @@ def _message(value: Any) -> Message:
     message = without_nones(value)
     if "role" not in message and "from" in message:
         message["role"] = message.pop("from")
+        if "value" in message and message.get("content", message["value"]) != message["value"]:
+            raise DataError("a message has different texts in 'value' and 'content'. Keep one of them.")
         if "value" in message:
             message["content"] = message.pop("value")
     role = message.get("role")
