@@ -5,14 +5,20 @@ fixed number of slots in a row.
 """
 
 import math
-from bisect import bisect_right
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 from typing import NamedTuple
 
 from .keys import draw, key
+
+
+class Pick(NamedTuple):
+    """A name, and how often it has been picked before."""
+
+    name: str
+    number: int
 
 
 class _Level(NamedTuple):
@@ -24,14 +30,23 @@ class _Level(NamedTuple):
     total_weight: int
     key: int
 
+    def place_of(self, number: int) -> int:
+        """The position of the name's pick of this number, which lies in the stretch of that number."""
+        start = number * self.total_weight // self.weight
+        stop = (number + 1) * self.total_weight // self.weight
+        return start + draw(self.key, number) % (stop - start)
 
-class _Tally(NamedTuple):
-    """How one name stands at a position."""
+    def picks_before(self, position: int) -> int:
+        stretch = ((position + 1) * self.weight - 1) // self.total_weight
+        return stretch + (self.place_of(stretch) < position)
 
-    name: str
-    earlier_picks: int
-    # The first name for which this holds is the one picked at the position.
-    wants_position: bool
+    def place_of_leftover(self, number: int) -> int:
+        """The position that is the next level's position `number`."""
+        # It can't be earlier than this, and each round adds the picks that lie in the way.
+        position = max(number, (number - 1) * self.total_weight // (self.total_weight - self.weight))
+        while position < number + self.picks_before(position + 1):
+            position = number + self.picks_before(position + 1)
+        return position
 
 
 class Interleave:
@@ -40,42 +55,65 @@ class Interleave:
     The rarest name gets one pick in each stretch of `total / weight` positions; the next rarest does the same among
     the positions left over. The place within a stretch is random, so that the pattern can't fall into step with the
     replicas' turns and keep a name from some replica.
+
+    Each method goes through the names once. So with many names, read many positions at a time.
     """
 
     def __init__(self, weights: Mapping[str, Fraction], seed: int) -> None:
         scale = math.lcm(*(weight.denominator for weight in weights.values()))
         rarest_first = sorted((int(weight * scale), name) for name, weight in weights.items() if weight)
-        # Those with a weight above 0.
-        self.names = frozenset(name for _, name in rarest_first)
+        total_weight = sum(weight for weight, _ in rarest_first)
+        # Of the names with a weight above 0.
+        self.shares = {name: weight / total_weight for weight, name in rarest_first}
         self._commonest = rarest_first[-1][1]
         self._levels: list[_Level] = []
-        total_weight = sum(weight for weight, _ in rarest_first)
         for level, (weight, name) in enumerate(rarest_first[:-1]):
             self._levels.append(_Level(name, weight, total_weight, key(seed, "mix", level)))
             total_weight -= weight
+        self._depths = {name: depth for depth, (_, name) in enumerate(rarest_first)}
 
     def at(self, position: int) -> str:
         """The name that is picked at a position."""
-        return next(tally.name for tally in self._tallies(position) if tally.wants_position)
+        return self.between(position, position + 1)[0].name
+
+    def between(self, start: int, stop: int) -> list[Pick]:
+        """The picks at the positions from `start` to before `stop`."""
+        picks = {}
+        # What rarer names leave over of a range of positions is again a range, at the next level.
+        left_over = list(range(stop - start))
+        for level in self._levels:
+            if not left_over:
+                break
+            first = level.picks_before(start)
+            for number in reversed(range(first, level.picks_before(start + len(left_over)))):
+                picks[left_over.pop(level.place_of(number) - start)] = Pick(level.name, number)
+            start -= first
+        for number, offset in enumerate(left_over, start):
+            picks[offset] = Pick(self._commonest, number)
+        return [picks[offset] for offset in range(len(picks))]
+
+    def position_of(self, pick: Pick) -> int:
+        """Where a name is picked for the time after `pick.number` others."""
+        depth = self._depths[pick.name]
+        position = pick.number
+        if pick.name != self._commonest:
+            position = self._levels[depth].place_of(pick.number)
+        for level in reversed(self._levels[:depth]):
+            position = level.place_of_leftover(position)
+        return position
 
     def count(self, name: str, position: int) -> int:
         """How many of the first `position` picks are `name`."""
-        return next((tally.earlier_picks for tally in self._tallies(position) if tally.name == name), 0)
-
-    def _tallies(self, position: int) -> Iterator[_Tally]:
-        for level in self._levels:
-            stretch = ((position + 1) * level.weight - 1) // level.total_weight
-            start = stretch * level.total_weight // level.weight
-            stop = (stretch + 1) * level.total_weight // level.weight
-            pick = start + draw(level.key, stretch) % (stop - start)
-            earlier_picks = stretch + (pick < position)
-            yield _Tally(level.name, earlier_picks, pick == position)
-            position -= earlier_picks
-        yield _Tally(self._commonest, position, True)
+        return self.counts(position).get(name, 0)
 
     def counts(self, position: int) -> dict[str, int]:
         """`count` for all names at once."""
-        return {tally.name: tally.earlier_picks for tally in self._tallies(position)}
+        counts = {}
+        for level in self._levels:
+            counts[level.name] = level.picks_before(position)
+            position -= counts[level.name]
+        counts[self._commonest] = position
+        return counts
 
 
 @dataclass(frozen=True)
@@ -92,7 +130,8 @@ class MixPlan:
     open_slots: int = 0
 
     @cached_property
-    def _earlier_picks(self) -> dict[str, int]:
+    def earlier_picks(self) -> dict[str, int]:
+        """By part, those that were made before the plan starts."""
         return self.interleave.counts(self.picks)
 
     def part_at(self, slot: int) -> str:
@@ -105,7 +144,7 @@ class MixPlan:
         """By part, how many of the first `slots` slots it fills. A part that can fill none is left out."""
         in_open_pick = min(slots, self.open_slots)
         whole_picks, in_last_pick = divmod(slots - in_open_pick, self.width)
-        before = self._earlier_picks
+        before = self.earlier_picks
         after = self.interleave.counts(self.picks + whole_picks)
         counts = {name: (after[name] - before[name]) * self.width for name in after}
         if in_last_pick:
@@ -127,28 +166,6 @@ class MixPlan:
         open_slots = self.open_slots + picks_begun * self.width - slots
         open_part = self.part_at(slots) if open_slots else None
         return MixPlan(self.interleave, self.width, self.picks + picks_begun, open_part, open_slots)
-
-    def turns(self, part: str, replica: int, replicas: int) -> Iterator[int]:
-        """The numbers, within `part`, of the micro-batches that fall to one replica."""
-        # Replica 0 gets the first slot of each pick, so that a shard's slots reach the replica that holds the shard.
-        slot = (replica + self.open_slots) % replicas
-        is_picked = part in self.interleave.names
-        while is_picked or slot < self.open_slots:
-            if self.part_at(slot) == part:
-                yield self.count(part, slot)
-                slot += replicas
-            elif is_picked:
-                slot += _divided_up(self._distance_to(part, slot), replicas) * replicas
-            else:
-                return
-
-    def _distance_to(self, part: str, slot: int) -> int:
-        """The slots from `slot` to the part's next. Found by bisection, because a part may be very rare."""
-        before = self.count(part, slot)
-        span = 2
-        while self.count(part, slot + span) == before:
-            span *= 2
-        return bisect_right(range(span), before, key=lambda distance: self.count(part, slot + distance + 1))
 
 
 def _divided_up(number: int, divisor: int) -> int:

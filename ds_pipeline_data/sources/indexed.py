@@ -23,8 +23,8 @@ from .workers.bulk_read import can_read_in_bulk, read_in_bulk
 from .workers.fetcher import Fetcher
 from .workers.samples import LoaderSettings, Request, uses_getitems
 
-# Rows are computed a block at a time, which spreads numpy's cost for each call. Blocks start small and grow,
-# because finding the turns of a mixture's rare part is slow, and it may never need many.
+# Rows are computed a block at a time, which spreads numpy's cost for each call. Blocks start small and grow, so that
+# the first comes soon. A mixture's parts share the largest size, so that none looks further ahead than the others.
 _FIRST_BLOCK_ROWS = 8
 _BLOCK_GROWTH = 4
 _LARGEST_BLOCK_ROWS = 8192
@@ -68,6 +68,7 @@ class IndexedSource:
         )
         # The rest is what `reset` sets. The run's seed is common to all shards, unlike that of the order.
         self._run_seed = 0
+        self._largest_block_rows = _LARGEST_BLOCK_ROWS
         self._order = Order(length, 0, shuffle)
         self._origin = IndexedState(length, shuffle, settings.batched, position=0)
         self._items_passed = 0
@@ -78,6 +79,7 @@ class IndexedSource:
     def reset(self, start: Start) -> None:
         self.close()
         self._run_seed = start.seed
+        self._largest_block_rows = max(_FIRST_BLOCK_ROWS, int(_LARGEST_BLOCK_ROWS * start.share))
         self._order = Order(self._length, shard_seed(start.seed, self._context.shard_index), self._shuffle)
         self._origin = self._origin_of(start)
         self._items_passed = 0
@@ -132,7 +134,7 @@ class IndexedSource:
                 return
             first_positions = self._origin.position + np.array(numbers) * self._item_rows
             yield self._block_at(first_positions, self._item_rows)
-            block_rows = min(block_rows * _BLOCK_GROWTH, _LARGEST_BLOCK_ROWS)
+            block_rows = min(block_rows * _BLOCK_GROWTH, self._largest_block_rows)
 
     def _block_at(self, first_positions: NDArray[np.int64], rows: int) -> _Block:
         positions = first_positions[:, None] + np.arange(rows)

@@ -2,12 +2,13 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from fractions import Fraction
 
 from ..errors import MismatchError
 from ..log import log
+from ..order.mix_reading import SlotCursor, Turns
 from ..order.mixing import Interleave, MixPlan
 from ..state import lookup
 from ..state.records import MixtureState, SourceState, expect_kind
@@ -21,6 +22,7 @@ class MixtureSource:
         self, parts: dict[str, Source], weights: dict[str, Fraction], *, per_step: bool, reader: int, readers: int
     ) -> None:
         self._parts = parts
+        self._places = {name: place for place, name in enumerate(parts)}
         self._weights = weights
         self._per_step = per_step
         self._reader = reader
@@ -31,12 +33,14 @@ class MixtureSource:
         # The rest is what `reset` sets.
         self._plan = MixPlan(Interleave(weights, 0), width=1)
         self._original_part: str | None = None
-        self._slots_passed = 0
-        self._counts_passed: Mapping[str, int] = {}
+        self._slots = SlotCursor(self._plan)
+        # Each part's state at the present slot, but for the parts in `_moved`, which have to be asked again.
+        self._states: dict[str, Callable[[], SourceState]] = {}
+        self._moved: Iterable[str] = ()
 
     def reset(self, start: Start) -> None:
-        self._slots_passed = 0
-        self._counts_passed = {}
+        self._states = {}
+        self._moved = self._parts
         saved = self._empty_state()
         if start.state is not None and lookup.is_mixture(start.state):
             saved = expect_kind(start.state, MixtureState, "")
@@ -45,33 +49,35 @@ class MixtureSource:
             self._continue_single_source(start, start.state)
             return
         self._adopt_plan(start, saved)
-        for name in self._parts:
-            self._reset_part(name, start, saved)
+        self._reset_parts(list(self._parts), start, saved)
 
     def next(self, count: int) -> Span:
-        counts = self._plan.counts(self._slots_passed + count)
-        spans = {}
-        for name, part in self._parts.items():
-            spans[name] = part.next(counts.get(name, 0) - self._counts_passed.get(name, 0))
-        states = {name: span.state for name, span in spans.items()}
-        state = functools.partial(self._state_of, self._plan, self._slots_passed, states)
-        self._slots_passed += count
-        self._counts_passed = counts
+        slots_passed = self._slots.slots_passed
+        counts = self._slots.advance(count)
+        # Only these are called, so that a round takes no longer with a thousand parts.
+        spans = []
+        for name in sorted({*self._moved, *counts}, key=self._places.__getitem__):
+            span = self._parts[name].next(counts.get(name, 0))
+            self._states[name] = span.state
+            if name in counts:
+                spans.append(span)
+        self._moved = counts
         return Span(
-            state,
-            item=next((span.item for span in spans.values() if span.item is not None), None),
-            digests={source: digests for span in spans.values() for source, digests in span.digests.items()},
-            failure=next((span.failure for span in spans.values() if span.failure is not None), None),
+            functools.partial(self._state_of, self._plan, slots_passed, self._states.copy()),
+            item=next((span.item for span in spans if span.item is not None), None),
+            digests={source: digests for span in spans for source, digests in span.digests.items()},
+            failure=next((span.failure for span in spans if span.failure is not None), None),
         )
 
     def state(self) -> MixtureState:
-        return self._state_of(self._plan, self._slots_passed, {name: part.state for name, part in self._parts.items()})
+        states = {name: part.state for name, part in self._parts.items()}
+        return self._state_of(self._plan, self._slots.slots_passed, states)
 
     def close(self) -> None:
         for part in self._parts.values():
             part.close()
 
-    def _state_of(self, plan: MixPlan, slots: int, parts: dict[str, Callable[[], SourceState]]) -> MixtureState:
+    def _state_of(self, plan: MixPlan, slots: int, parts: Mapping[str, Callable[[], SourceState]]) -> MixtureState:
         rest = plan.after(slots)
         return MixtureState(
             per_step=self._per_step,
@@ -100,13 +106,17 @@ class MixtureSource:
         self._plan = MixPlan(Interleave(self._weights, start.seed), self._width(start), saved.picks)
         if saved.open_part in self._parts:
             self._plan = replace(self._plan, open_part=saved.open_part, open_slots=saved.open_slots)
+        self._slots = SlotCursor(self._plan)
         self._original_part = saved.original_part if saved.original_part in self._parts else None
         self._require_shards_in_turn(saved)
 
-    def _reset_part(self, name: str, start: Start, saved: MixtureState) -> None:
-        seed = lookup.seed_of_part(start.seed, name, self._original_part)
-        turns = self._plan.turns(name, self._reader, self._readers)
-        self._parts[name].reset(replace(start, seed=seed, state=saved.parts.get(name), turns=turns))
+    def _reset_parts(self, names: list[str], start: Start, saved: MixtureState) -> None:
+        turns = Turns(self._plan, names, self._reader, self._readers)
+        for name in names:
+            seed = lookup.seed_of_part(start.seed, name, self._original_part)
+            share = self._plan.interleave.shares.get(name, 0.0)
+            state = saved.parts.get(name)
+            self._parts[name].reset(replace(start, seed=seed, state=state, turns=turns.of(name), share=share))
 
     def _check_parts(self, saved: MixtureState, tolerance: Tolerance) -> None:
         missing = sorted(set(saved.parts) - set(self._parts))
@@ -152,9 +162,7 @@ class MixtureSource:
         (original,) = names
         saved = self._state_with_original_part(start, original, state)
         self._adopt_plan(start, saved)
-        for name in self._parts:
-            if name != original:
-                self._reset_part(name, start, saved)
+        self._reset_parts([name for name in self._parts if name != original], start, saved)
         if self._reader == 0:
             log.info("The run's source has become the part %s of a mixture, and keeps its place.", original)
 
@@ -167,7 +175,7 @@ class MixtureSource:
             saved = self._state_with_original_part(start, name, state)
             try:
                 self._adopt_plan(start, saved)
-                self._reset_part(name, start, saved)
+                self._reset_parts([name], start, saved)
             except MismatchError:
                 continue
             names.append(name)

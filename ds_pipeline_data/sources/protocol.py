@@ -88,6 +88,8 @@ class Start:
     # The items in a step, all readers' together.
     step_items: int
     tolerance: Tolerance = Tolerance.SAME_ORDER
+    # For a mixture's part, its share of the job's items. Each of its turns takes longer to find, the smaller that is.
+    share: float = 1.0
 
 
 class Replacement(NamedTuple):

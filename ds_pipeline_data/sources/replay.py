@@ -24,6 +24,7 @@ from ..state.records import Mark, ReplayState, Snapshot, expect_kind
 from .context import ReadContext
 from .epochs import Batch, EpochCursor
 from .protocol import Description, Item, Span, Start, Tolerance, place_in_words
+from .snapshot_pace import SnapshotPace
 
 _LEAST_BATCHES_CHECKED = 4
 _PROGRESS_SECONDS = 10
@@ -112,6 +113,7 @@ class ReplayableSource:
         self._items_passed = 0
         self._snapshot: Snapshot | None = None
         self._snapshot_is_due = False
+        self._snapshot_pace = SnapshotPace()
         self._failure: Item | None = None
         self._has_ended = False
 
@@ -191,6 +193,7 @@ class ReplayableSource:
         self._items_passed = 0
         self._snapshot = None
         self._snapshot_is_due = False
+        self._snapshot_pace = SnapshotPace()
         self._failure = None
         self._has_ended = False
 
@@ -210,7 +213,7 @@ class ReplayableSource:
 
     def _read(self) -> Batch | None:
         """Read and record one batch."""
-        if self._items_read % self._snapshot_interval == 0:
+        if self._items_read % self._snapshot_interval == 0 and not self._snapshot_pace.is_paused:
             self._snapshot_is_due = True
         if self._snapshot_is_due:
             self._take_snapshot()
@@ -224,8 +227,10 @@ class ReplayableSource:
 
     def _take_snapshot(self) -> None:
         """If the source has none to give just now, the last one stays, and we ask again before the next batch."""
+        began = time.monotonic()
         snapshot = self._cursor.state()
         if snapshot is not None:
+            self._snapshot_pace.note(snapshot, time.monotonic() - began)
             self._snapshot = snapshot
             self._snapshot_is_due = False
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from ds_pipeline_data.order.keys import draw, draws, key
+from ds_pipeline_data.order.mix_reading import Turns
 from ds_pipeline_data.order.mixing import Interleave, MixPlan
 from ds_pipeline_data.order.shuffle import Order, permute
 
@@ -108,10 +109,10 @@ def test_a_plan_continues_from_any_slot_and_deals_each_item_once(drawn, width, r
     assert [later.part_at(slot) for slot in range(30)] == [plan.part_at(stop + slot) for slot in range(30)]
     for name in drawn:
         count = later.count(name, 20 * replicas)
-        turns = [itertools.takewhile(count.__gt__, later.turns(name, r, replicas)) for r in range(replicas)]
+        turns = [itertools.takewhile(count.__gt__, Turns(later, [name], r, replicas).of(name)) for r in range(replicas)]
         assert sorted(itertools.chain(*turns)) == list(range(count))
 
 
 def test_a_very_rare_part_is_found_at_once():
     plan = MixPlan(Interleave({"rare": Fraction(1), "common": Fraction(10**12)}, 0), 1)
-    assert len(list(itertools.islice(plan.turns("rare", 1, 4), 3))) == 3
+    assert len(list(itertools.islice(Turns(plan, ["rare"], 1, 4).of("rare"), 3))) == 3
