@@ -1,4 +1,4 @@
-"""Padding the last dimension of the fields that `pad=` names, to one length for the whole step."""
+"""Padding the last dimension of the fields that `pad=` names, to the longest row of the step or of a micro-batch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,6 +21,18 @@ def longest(batches: Sequence[MicroBatch]) -> Lengths:
         own = {index: _length(batch.tensors[index], batch.form.names[index]) for index in _fills(batch)}
         lengths = longer(lengths, own)
     return lengths
+
+
+def count_positions(batches: Sequence[MicroBatch]) -> int:
+    """The lengths of all rows together, in each micro-batch's first padded field."""
+    count = 0
+    for batch in batches:
+        fields = [batch.tensors[index] for index in sorted(_fills(batch))]
+        if fields and isinstance(fields[0], Ragged):
+            count += sum(row.shape[-1] for row in fields[0])
+        elif fields:
+            count += len(fields[0]) * fields[0].shape[-1]
+    return count
 
 
 def _fills(batch: MicroBatch) -> dict[int, Any]:
@@ -55,9 +67,17 @@ class Padding:
         """The batch with its padded fields at these lengths, rounded up. The given one stays as it is."""
         tensors = list(batch.tensors)
         for index, fill in _fills(batch).items():
-            length = lengths[index] + -lengths[index] % self.multiple
-            tensors[index] = self._padded(tensors[index], length, fill, batch.form.names[index])
+            tensors[index] = self._padded(tensors[index], self.rounded(lengths[index]), fill, batch.form.names[index])
         return batch.with_tensors(tensors)
+
+    def rounded(self, length: int) -> int:
+        """The length that a row of this one is padded to, if it is the longest."""
+        return length + -length % self.multiple
+
+    def unpadded(self, padded: torch.Tensor, length: int) -> torch.Tensor:
+        """A view of the part that holds values of this length."""
+        start = padded.shape[-1] - length if self.on_left else 0
+        return padded.narrow(-1, start, length)
 
     def _padded(self, field: Any, length: int, fill: Any, name: str) -> Any:
         is_ragged = isinstance(field, Ragged)
@@ -72,15 +92,10 @@ class Padding:
         padded = torch.full(shape, fill, dtype=first_row.dtype, device="cpu", pin_memory=first_row.is_pinned())
         if is_ragged:
             for target, row in zip(padded, field, strict=True):
-                self._copy_into(target, row)
+                self.unpadded(target, row.shape[-1]).copy_(row)
         else:
-            self._copy_into(padded, field)
+            self.unpadded(padded, field.shape[-1]).copy_(field)
         return padded
-
-    def _copy_into(self, target: torch.Tensor, values: torch.Tensor) -> None:
-        size = values.shape[-1]
-        start = target.shape[-1] - size if self.on_left else 0
-        target.narrow(-1, start, size).copy_(values)
 
 
 def _can_hold(dtype: torch.dtype, fill: Any) -> bool:

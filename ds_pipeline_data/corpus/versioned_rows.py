@@ -52,6 +52,9 @@ class RowVersions:
 class CorpusRows(Dataset[TokenRow]):
     """One part of a prepared corpus. `wrap` records its `row_version`, and calls `keep_to_row_version` to resume."""
 
+    # See `regroup=` of `wrap`.
+    rows_are_stored = True
+
     def __init__(self, versions: RowVersions, held_out: bool) -> None:
         self._versions = versions
         self._held_out = held_out
@@ -81,6 +84,8 @@ class CorpusRows(Dataset[TokenRow]):
 
 class GatheredCorpusRows(CorpusRows):
     """For rows that `wrap` can read a whole step at a time."""
+
+    rows_are_stored = True
 
     def gather_rows(self, rows: NDArray[np.int64], field: str) -> NDArray[np.int64] | None:
         """As `TokenRows.gather_rows`."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..batches.chunked_loss import DeferredLogits
 from ..batches.selectors import Selector
 from ..engines.accelerator import accelerator_with_streams
 from ..engines.adapter import adapt
@@ -213,6 +214,8 @@ class _MetricsMeter:
         if self._metrics is None:
             return
         try:
+            if isinstance(outputs, DeferredLogits):
+                outputs = outputs.logits()
             returned = self._metrics(outputs, self._without_scale(labels))
             self.ratios = add_ratios(self.ratios, ratios_of(returned))
         except Exception as error:

@@ -99,6 +99,7 @@ class EvaluationPlanner:
         self._rows_left = limit
         self._counts_terms = options.loss_terms is not None
         self._adds_scale = adds_scale
+        self._regroups = options.regroup
         self._builder = StepBuilder(options, self._team)
         self._micro_batches = max(engine.micro_batches, _LEAST_MICRO_BATCHES)
         # The most micro-batches in one call, if the engine has such a limit.
@@ -121,12 +122,13 @@ class EvaluationPlanner:
         rounds = source.look_ahead.peek(rounds_per_step)
         source.look_ahead.drop(len(rounds))
         draft = self._draft_within_limit(rounds)
-        built = self._builder.build(draft, Vote(), "while evaluating")
+        built = self._builder.build(draft, Vote(), "while evaluating", lambda _: self._check_regrouping(draft))
         if built.vote.fault is not None:
             return EvaluationStep(fault=built.vote.fault), []
 
         rows = [count for item in draft.items for count in _rows_of(item)]
         self.rows += sum(rows)
+        batch_rows = [batch.row_count() for batch in built.batches] if self._regroups else rows
         self.loss_terms += sum(built.loss_terms)
 
         calls = self._calls_for(built.batches)
@@ -140,9 +142,21 @@ class EvaluationPlanner:
             self._source_is_started = False
         is_last = not self._sources or self._rows_left == 0
         lone_labels = [not batch.form.labels_as_tuple for batch in built.batches]
-        step = EvaluationStep(calls, self._weights(rows, built.loss_terms), lone_labels, outlook.rows, is_last)
+        step = EvaluationStep(calls, self._weights(batch_rows, built.loss_terms), lone_labels, outlook.rows, is_last)
         scale = torch.tensor(1.0, device="cpu") if self._adds_scale else None
         return step, [batch.for_engine(scale) for batch in built.batches + fillers]
+
+    def _check_regrouping(self, draft: Draft) -> None:
+        """Without loss terms a micro-batch is weighted by its samples, which must then be its rows."""
+        if not self._regroups or self._counts_terms:
+            return
+        for item in draft.items:
+            rows = sum(batch.row_count() for batch in item.batches)
+            if sum(_rows_of(item)) != rows:
+                raise DataError(
+                    f"{item.samples} samples were made into {rows} rows, so after regroup=True a micro-batch's samples "
+                    "can't be counted. Pass loss_terms=, or leave out regroup=."
+                )
 
     def _weights(self, rows: list[int], loss_terms: list[float]) -> list[float]:
         """What turns each micro-batch's loss into a sum."""

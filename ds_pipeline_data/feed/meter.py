@@ -1,7 +1,6 @@
 """Measuring each training step over all ranks: its gradient norm, each part's loss, and the peak memory."""
 
 import math
-import re
 from dataclasses import dataclass, field
 
 from ..engines.protocol import Engine
@@ -101,12 +100,10 @@ class Meter:
 def _sums_by_part(planner: StepPlanner, losses: list[float]) -> dict[str, tuple[float, float]]:
     """Empty unless the engine has given one loss for each micro-batch."""
     sums: dict[str, tuple[float, float]] = {}
-    if len(losses) != len(planner.planned_sources):
+    if len(losses) != len(planner.planned_parts):
         return sums
     weights = planner.planned_terms or [1.0] * len(losses)
-    for source, loss, weight in zip(planner.planned_sources, losses, weights, strict=True):
-        # A shard's name is its part's, with its number.
-        part = source if source in planner.parts else re.sub(r" shard \d+$", "", source)
+    for part, loss, weight in zip(planner.planned_parts, losses, weights, strict=True):
         _add(sums, part, loss, weight)
     return sums
 

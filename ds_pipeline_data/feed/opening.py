@@ -41,6 +41,11 @@ def open_on_all_ranks(
 ) -> Opening:
     """Every rank calls this, and if it fails on one reader it raises on all ranks. Only readers look at `source`."""
     team = engine.team()
+    if options.regroup and engine.fixed_shapes:
+        raise DataError(
+            "regroup=True gives each micro-batch a shape of its own, but the engine sizes its buffers once a step. "
+            "Build the PipelineModule with dynamic_shape=True."
+        )
     if options.stall_timeout is not None:
         # The other ranks must outwait a reader that stalls, to hear why.
         team.allow_silence(2 * options.stall_timeout)

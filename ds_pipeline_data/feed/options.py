@@ -34,6 +34,7 @@ class Options:
     optional: Collection[Field] = ()
     group_rows: int = 1
     digest: bool = False
+    regroup: bool = False
 
     @staticmethod
     def of(given: Mapping[str, Any]) -> "Options":
@@ -78,6 +79,7 @@ class Options:
         _require_one_of("on_error", self.on_error, ("raise", "skip"))
         _require_one_of("shuffle", self.shuffle, (None, True, False))
         _require_one_of("pin_memory", self.pin_memory, (None, True, False))
+        _require_one_of("regroup", self.regroup, (True, False))
         if not isinstance(self.sharded, Mapping):
             _require_one_of("sharded", self.sharded, (None, True, False))
 
@@ -101,6 +103,11 @@ class Options:
             raise DataError(f'pad={pad!r} must map fields to numbers, as in pad={{"input_ids": 0, "labels": -100}}.')
         if not pad and (self.pad_side != "right" or self.pad_multiple != 1):
             raise DataError("pad_side= and pad_multiple= do nothing without pad=. Name the fields to pad there.")
+        if not pad and self.regroup:
+            raise DataError(
+                "regroup=True goes by the lengths of the fields that pad= names, and there are none. Name them, as in "
+                'pad={"input_ids": 0, "labels": -100}.'
+            )
 
 
 def _require_one_of(name: str, value: Any, allowed: tuple[object, ...]) -> None:

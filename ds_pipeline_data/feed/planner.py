@@ -2,6 +2,7 @@
 
 import functools
 import math
+import textwrap
 from typing import Any, NamedTuple, Protocol
 
 from ..batches.loss import loss_scale
@@ -21,6 +22,9 @@ from .reader import OpenSource, Reader
 from .sharding_check import check_sharding
 from .step_builder import BuiltStep, Draft, StepBuilder
 from .votes import Notice, Step, Vote
+
+# In the log. That of a mixture names every part.
+_LONGEST_DESCRIPTION = 4000
 
 
 class EngineView(Protocol):
@@ -70,9 +74,8 @@ class StepPlanner:
         self.progress = Progress(
             source.look_ahead, seed, reader.item_size.rows, engine.micro_batches, team.layout.replicas
         )
-        # For a `Meter`: the mixture's parts; and the source and loss terms of each micro-batch of the planned step.
-        self.parts = {leaf.part for leaf in source.leaves}
-        self.planned_sources: list[str] = []
+        # For a `Meter`: the mixture's part and the loss terms of each micro-batch of the planned step.
+        self.planned_parts: list[str] = []
         self.planned_terms: list[float] = []
         self._look_ahead = source.look_ahead
         self._leaves = source.leaves
@@ -82,7 +85,7 @@ class StepPlanner:
         self._team = team
         self._engine = engine
         self._logs = logs
-        self._builder = StepBuilder(options, team)
+        self._builder = StepBuilder(options, team, source.leaves)
         # Those that the engine's buffers are sized for.
         self._shapes: Shapes | None = None
         # Of the step that was planned last.
@@ -128,7 +131,7 @@ class StepPlanner:
         self.progress.hand_over(micro_batches, self._skipped_samples, read_ahead)
 
     def peek(self) -> Any:
-        """A copy of the next micro-batch, as the engine would take it. It needs no other rank."""
+        """A copy of the next micro-batch, as the engine would take it without `regroup=`. It needs no other rank."""
         self.progress.settle(self._engine.global_steps)
         self.progress.resize(self._engine.micro_batches)
         draft = Draft.of([self.progress.first_round()])
@@ -176,7 +179,7 @@ class StepPlanner:
         layout = self._team.layout
         run = self.progress.run
         samples = self._micro_batch_size * self._engine.micro_batches * layout.replicas
-        facts = [self.description.text, str(layout)]
+        facts = [textwrap.shorten(self.description.text, _LONGEST_DESCRIPTION), str(layout)]
         if not self._takes_any_rows:
             facts.append(f"{samples} samples a step")
         steps_per_epoch = self.description.steps_per_epoch(self._engine.micro_batches, layout.replicas)
@@ -202,7 +205,6 @@ class StepPlanner:
             rounds = self._read(is_stopping=vote.stop_reason is not None)
             draft = Draft.of(rounds)
             self._warn_if_uneven(number, draft)
-            self.planned_sources = [item.source for item in draft.items for _ in item.batches]
             vote.epoch = rounds[0].epoch
             vote.next_epoch = rounds[-1].next_epoch
         except Exception as error:
@@ -256,6 +258,7 @@ class StepPlanner:
 
     def _accept(self, number: int, built: BuiltStep, limits: Limits) -> Plan:
         vote = built.vote
+        self.planned_parts = built.parts
         self.planned_terms = built.loss_terms
         self._note_skipped_samples(number, vote)
         is_at_limit = number == limits.max_steps or (limits.epochs is not None and vote.next_epoch >= limits.epochs)
@@ -270,6 +273,7 @@ class StepPlanner:
             loss_terms=vote.loss_terms if counts_terms else None,
             skipped_samples=len(self.progress.run.skipped_samples) + len(self._skipped_samples),
             digest=f"{vote.content_sum % 2**64:016x}" if self._options.digest else None,
+            padding_share=vote.padding / vote.positions if vote.positions else None,
         )
         scale = None
         if counts_terms:

@@ -1,5 +1,6 @@
 """Making a step of a reader's next items, and agreeing on it with the other readers."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -8,17 +9,21 @@ from typing import NamedTuple
 from ..batches.content_hash import content_hash
 from ..batches.loss import count_terms
 from ..batches.micro_batch import MicroBatch
-from ..batches.padding import Lengths, Padding, longer, longest
-from ..errors import explain
-from ..ranks.faults import Fault
+from ..batches.padding import Lengths, Padding, count_positions, longer, longest
+from ..batches.regrouping import Regrouping
+from ..errors import Interrupted, explain
+from ..ranks.faults import Fault, LostContactError
 from ..ranks.team import Team
+from ..sources.assembly import Leaf
 from ..sources.digest import combine
 from ..sources.fingerprints import different_data
 from ..sources.protocol import Item, Span
 from .options import Options
+from .regrouper import PartBatch, Regrouper
 from .votes import Vote, merge_votes
 
 _PLACES_SHOWN = 8
+_SHARD_NUMBER = re.compile(r" ?shard \d+$")
 
 
 @dataclass
@@ -51,20 +56,34 @@ class BuiltStep(NamedTuple):
     """A reader's micro-batches, and all readers' vote. If that has a fault, the rest means nothing."""
 
     batches: list[MicroBatch]
-    # Of each micro-batch; empty without `loss_terms=`.
+    # Of each micro-batch: its part of the mixture; and its loss terms, of which there are none without `loss_terms=`.
+    parts: list[str]
     loss_terms: list[float]
     vote: Vote
 
 
 class StepBuilder:
-    """Pads a step, checks it, counts its loss terms, and holds the readers' vote on it."""
+    """Regroups and pads a step, checks it, counts its loss terms, and holds the readers' vote on it.
 
-    def __init__(self, options: Options, team: Team) -> None:
+    Args:
+        options: The user's.
+        team: The reader's.
+        leaves: Those of the source that is trained on. An evaluation gives none.
+    """
+
+    def __init__(self, options: Options, team: Team, leaves: Sequence[Leaf] | None = None) -> None:
         self._team = team
         self._pads = bool(options.pad)
         self._padding = Padding(options.pad_side == "left", options.pad_multiple)
         self._count_terms = options.loss_terms
         self._hashes = options.digest
+        self._parts = {leaf.part for leaf in leaves or ()}
+        self._regrouper = None
+        if options.regroup:
+            # An evaluation weights each micro-batch by its rows, and training only by its loss terms.
+            any_rows = leaves is None or options.loss_terms is not None
+            stored = {leaf.part: leaf.read_rows for leaf in leaves or () if leaf.read_rows is not None}
+            self._regrouper = Regrouper(Regrouping(self._padding, options.group_rows, any_rows), team, stored)
 
     def build(
         self, draft: Draft, vote: Vote, occasion: str, check: Callable[[list[MicroBatch]], None] | None = None
@@ -83,11 +102,24 @@ class StepBuilder:
         if fault is None and error is not None:
             fault = Fault(layout.rank, f"{layout.who}, {occasion}: {error}")
         batches = [batch for item in draft.items for batch in item.batches]
+        parts = [self._part_of(item) for item in draft.items for _ in item.batches]
         if self._hashes:
             vote.content_sum = sum(map(content_hash, batches))
 
-        lengths: Lengths = {}
-        if self._pads:
+        lengths: Lengths | None = None
+        if self._regrouper is not None and fault is not None:
+            self._regrouper.sit_out()
+        elif self._regrouper is not None:
+            try:
+                regrouped = self._regrouper.regroup(draft.items, list(map(PartBatch, parts, batches)))
+                parts = [part for part, _ in regrouped]
+                batches = [batch for _, batch in regrouped]
+            except LostContactError:
+                raise
+            except (Exception, Interrupted) as problem:
+                fault = self._fault_in(draft, problem, occasion)
+        elif self._pads:
+            lengths = {}
             try:
                 lengths = longest(batches)
             except Exception as problem:
@@ -98,7 +130,7 @@ class StepBuilder:
         if fault is None:
             try:
                 if self._pads:
-                    batches = [self._padding.apply(batch, lengths) for batch in batches]
+                    batches = self._padded(batches, lengths, vote)
                 if check is not None:
                     check(batches)
                 if self._count_terms is not None:
@@ -114,13 +146,29 @@ class StepBuilder:
         for source, digest in agreed.step_digests.items():
             if digest is None and agreed.fault is None:
                 agreed.fault = Fault(0, f"{occasion}: {different_data(source)}{_ABOUT_UNUSED_FIELDS}")
-        return BuiltStep(batches, loss_terms, agreed)
+        return BuiltStep(batches, parts, loss_terms, agreed)
 
     def padded_alone(self, batch: MicroBatch) -> MicroBatch:
         """One micro-batch, padded to its own longest rows."""
         return self._padding.apply(batch, longest([batch]))
 
-    def _fault_in(self, draft: Draft, error: Exception, occasion: str) -> Fault:
+    def _padded(self, batches: list[MicroBatch], lengths: Lengths | None, vote: Vote) -> list[MicroBatch]:
+        """To `lengths`, or without them each to its own longest rows. The vote is told how much that has added."""
+        if lengths is None:
+            padded = list(map(self.padded_alone, batches))
+        else:
+            padded = [self._padding.apply(batch, lengths) for batch in batches]
+        vote.positions = count_positions(padded)
+        vote.padding = vote.positions - count_positions(batches)
+        return padded
+
+    def _part_of(self, item: Item) -> str:
+        """A shard's name is its part's, with its number."""
+        if item.source in self._parts:
+            return item.source
+        return _SHARD_NUMBER.sub("", item.source)
+
+    def _fault_in(self, draft: Draft, error: BaseException, occasion: str) -> Fault:
         """The fault for an error that can't be laid on one item."""
         places = [item.place for item in draft.items[:_PLACES_SHOWN]]
         if len(draft.items) > len(places):

@@ -21,6 +21,7 @@ class Step:
         loss_terms: All replicas' together, with `loss_terms=`.
         skipped_samples: Those replaced so far in the run, with `on_error="skip"`.
         digest: With `digest=True`: a hash of all replicas' micro-batches before padding, the same on any layout.
+        padding_share: With `pad=`: the share of all replicas' positions that it has filled, in the first padded field.
     """
 
     number: int
@@ -32,6 +33,7 @@ class Step:
     loss_terms: float | None = None
     skipped_samples: int = 0
     digest: str | None = None
+    padding_share: float | None = None
 
 
 @dataclass(slots=True)
@@ -45,6 +47,9 @@ class Vote:
     loss_terms: float = 0.0
     # The sum of the micro-batches' hashes, with `digest=True`.
     content_sum: int = 0
+    # With `pad=`: the positions in the first padded field, and how many of them are padding.
+    positions: int = 0
+    padding: int = 0
     # The epochs at the step's start and at its end: the least of any replica.
     epoch: float = math.inf
     next_epoch: float = math.inf
@@ -66,6 +71,8 @@ def merge_votes(one: Vote, other: Vote) -> Vote:
         save_has_failed=one.save_has_failed or other.save_has_failed,
         loss_terms=one.loss_terms + other.loss_terms,
         content_sum=one.content_sum + other.content_sum,
+        positions=one.positions + other.positions,
+        padding=one.padding + other.padding,
         epoch=min(one.epoch, other.epoch),
         next_epoch=min(one.next_epoch, other.next_epoch),
         step_digests=step_digests,

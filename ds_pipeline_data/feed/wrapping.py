@@ -34,6 +34,7 @@ def wrap(
     stall_timeout: float | None = Options.stall_timeout,
     pin_memory: bool | None = None,
     digest: bool = False,
+    regroup: bool = False,
 ) -> PipelineData:
     """Make `source` the iterator for `engine.train_batch(data_iter=...)`. Call it on every rank.
 
@@ -71,6 +72,9 @@ def wrap(
         pin_memory: Whether to pin batches, and copy the next one to the accelerator while the engine computes. By
             default, whether a DataLoader in the source has `pin_memory`. Without an accelerator it does nothing.
         digest: Whether to hash all that the engine is given, for `step.digest`.
+        regroup: Whether to cut each step's rows into micro-batches of similar length, each padded only to its own
+            longest. It needs `pad`, and `dynamic_shape=True` or one stage. Without `loss_terms` they keep their number
+            of rows, and the loss must be a mean over rows.
 
     Raises:
         DataError: On every rank, if an option is wrong or any reader can't open the source.
@@ -103,5 +107,6 @@ def wrap(
         stall_timeout=stall_timeout,
         pin_memory=pin_memory,
         digest=digest,
+        regroup=regroup,
     )
     return PipelineData(source, engine, options)

@@ -21,6 +21,7 @@ from .sampler import SamplerSource
 from .sampler_passes import SamplerPasses
 from .sharded import ShardedSource
 from .stateful_functions import DataSource, with_function_states
+from .stored_rows import ReadRows, stored_rows_reader
 from .stream import StreamSource
 from .stream_passes import StreamPasses
 from .workers.function_guard import FunctionGuard
@@ -32,6 +33,8 @@ class Leaf(NamedTuple):
 
     part: str
     source: Fingerprinted
+    # Only if any reader can read any of its rows.
+    read_rows: ReadRows | None = None
 
 
 class Assembled(NamedTuple):
@@ -88,7 +91,7 @@ def _assemble(
         context = replace(context, guard=FunctionGuard(functions, " or ".join(functions)))
     if not isinstance(spec, ShardedSpec):
         built = build(spec, replace(context, name=spec.name))
-        return Assembled(spec.name, built.source, [Leaf(spec.name, built.leaf)])
+        return Assembled(spec.name, built.source, [Leaf(spec.name, built.leaf, stored_rows_reader(spec, context))])
     shards = {
         shard.index: build(data, replace(context, name=data.name, shard=shard)) for shard, data in spec.shards.items()
     }
