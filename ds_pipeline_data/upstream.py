@@ -3,6 +3,7 @@
 `tests/test_upstream.py` fails when one of them moves.
 """
 
+import itertools
 import os
 import secrets
 import sys
@@ -371,6 +372,22 @@ def layers_built_under(seed_layer: Callable[[int], object]) -> Iterator[None]:
         yield
     finally:
         PipelineModule._build = original
+
+
+def bounds_by_costs(costs: list[int], stages: int) -> list[int]:
+    """How DeepSpeed divides layers of these costs: the first of each stage, and then their number."""
+    from deepspeed.runtime.utils import partition_balanced
+
+    return [int(bound) for bound in partition_balanced(weights=costs, num_parts=stages)]
+
+
+def costs_for_bounds(bounds: list[int]) -> list[int]:
+    """DeepSpeed takes no bounds. These costs it divides at them, since only there do all stages cost the same."""
+    costs = []
+    for start, stop in itertools.pairwise(bounds):
+        further_layers = stop - start - 1
+        costs += [bounds[-1] - further_layers, *[1] * further_layers]
+    return costs
 
 
 def pipeline_module_with_costs(

@@ -8,10 +8,8 @@ import torch
 from torch.nn import functional
 
 from ..errors import DataError
+from .chunked_loss import IGNORED, DeferredLogits
 from .micro_batch import MicroBatch
-
-# The label that cross-entropy ignores.
-IGNORED = -100
 
 
 def count_terms(batch: MicroBatch, loss_terms: Callable[[Any], Any]) -> float:
@@ -44,13 +42,15 @@ def causal_lm_terms(labels: torch.Tensor) -> int:
     return int((labels[..., 1:] != IGNORED).sum())
 
 
-def causal_lm_loss(logits: torch.Tensor, labels_and_scale: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
+def causal_lm_loss(
+    logits: torch.Tensor | DeferredLogits, labels_and_scale: tuple[torch.Tensor, torch.Tensor]
+) -> torch.Tensor:
     """Next-token cross-entropy, as the `loss_fn` of a PipelineModule whose data has `loss_terms=causal_lm_terms`.
 
     A step's loss is then the mean over all its target tokens, however they fall among micro-batches and replicas.
 
     Args:
-        logits: Of the shape (rows, length, vocabulary).
+        logits: Of the shape (rows, length, vocabulary); or what `deferred_logits` returns in their place.
         labels_and_scale: As `wrap` gives them. As in transformers, labels line up with the inputs, and -100 is ignored.
 
     Raises:
@@ -63,5 +63,7 @@ def causal_lm_loss(logits: torch.Tensor, labels_and_scale: tuple[torch.Tensor, t
         raise DataError("causal_lm_loss takes (labels, scale). Pass one labels tensor, and loss_terms=causal_lm_terms.")
     labels, scale = labels_and_scale
     targets = functional.pad(labels[..., 1:], (0, 1), value=IGNORED)
+    if isinstance(logits, DeferredLogits):
+        return logits.cross_entropy(targets) * scale
     total = functional.cross_entropy(logits.flatten(0, -2).float(), targets.flatten().long(), reduction="sum")
     return total * scale

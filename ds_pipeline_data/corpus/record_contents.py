@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..batches.loss import IGNORED
+from ..batches.chunked_loss import IGNORED
 from ..errors import DataError
 from .chat.conversations import parse_conversation, parse_messages
 from .contents import Content, Conversation, Message, Pair, Text, Tokens
 from .formats.record import Record
-from .spec import CorpusSpec, template_parts
+from .spec import LOSS_MASKS, CorpusSpec, template_parts
 
 _BLANK_LINE = "\n\n"
 
@@ -103,7 +103,17 @@ class ContentReader:
     def _tokens(self, fields: dict[str, Any], column: str) -> Tokens:
         tokens = _whole_numbers(fields, column)
         targets = None
-        if self._spec.labels is not None:
+        if self._spec.labels is None:
+            for name in ("labels", *LOSS_MASKS):
+                if fields.get(name) is not None:
+                    raise DataError(
+                        f"this record has {name}, which would be ignored. Set `labels: {name}` beside {column!r}."
+                    )
+        elif self._spec.labels in LOSS_MASKS and fields.get("labels") is not None:
+            raise DataError("this record has labels, which would be ignored. Set `labels: labels`; masks still count.")
+        elif self._spec.labels in LOSS_MASKS:
+            targets = _mask(fields, self._spec.labels, len(tokens))
+        else:
             labels = _whole_numbers(fields, self._spec.labels, len(tokens))
             targets = labels != IGNORED
             if (labels != tokens)[targets].any():
@@ -111,11 +121,12 @@ class ContentReader:
                     f"{self._spec.labels!r} must be {column!r} with {IGNORED} at what isn't trained on, but it has "
                     "other tokens. If it is shifted, shift it back: the loss does that."
                 )
-        elif fields.get("labels") is not None:
-            raise DataError(f"this record has labels, which would be ignored. Set `labels: labels` beside {column!r}.")
+        for mask in LOSS_MASKS:
+            if targets is not None and fields.get(mask) is not None:
+                targets &= _mask(fields, mask, len(tokens))
         if fields.get("attention_mask") is not None:
             # What it masks is padding, which rows get anew.
-            is_real = _whole_numbers(fields, "attention_mask", len(tokens)) != 0
+            is_real = _mask(fields, "attention_mask", len(tokens))
             tokens = tokens[is_real]
             targets = None if targets is None else targets[is_real]
         if len(tokens) and not 0 <= tokens.min() <= tokens.max() < self._vocabulary:
@@ -172,6 +183,13 @@ def _history(value: Any) -> list[list[str]]:
     if not is_pairs or not all(isinstance(text, str) for pair in history for text in pair):
         raise DataError(f"column 'history' is {value!r:.60}. Make it a list of [question, answer] pairs.")
     return list(history)
+
+
+def _mask(fields: dict[str, Any], column: str, length: int) -> NDArray[np.bool_]:
+    value = _from_cell(fields[column])
+    if isinstance(value, list):
+        value = [int(flag) if isinstance(flag, bool) else flag for flag in value]
+    return _whole_numbers({column: value}, column, length) != 0
 
 
 def _whole_numbers(fields: dict[str, Any], column: str, length: int | None = None) -> NDArray[np.int64]:

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, Dataset
 
-from ..batches.loss import IGNORED
+from ..batches.chunked_loss import IGNORED
 from ..errors import DataError
 from .examples import Example
 from .packing_plan import PackingPlan

@@ -10,11 +10,13 @@ from .configs import model_config
 from .export import export_model
 from .frozen_stages import freeze_parameters, trainable_groups
 from .layer_plans import SplitModel
+from .partition import Workload
 from .pipeline import pipeline_module
 from .splitting import split_model
 
 __all__ = [
     "SplitModel",
+    "Workload",
     "export_model",
     "freeze_parameters",
     "model_config",

@@ -10,6 +10,7 @@ from typing import cast
 import torch
 from torch import nn
 
+from ..batches.chunked_loss import Chunking, DeferredLogits, deferred_logits
 from .documents import plain_positions
 from .skeleton import Skeleton
 
@@ -100,17 +101,38 @@ class Exit(Layer):
 
 
 class Head(Layer):
-    """From hidden states to logits, for a model whose head has a weight of its own."""
+    """From hidden states to logits, for a model whose head has a weight of its own.
 
-    def forward(self, inputs: Activations) -> torch.Tensor:
+    With `chunking` the logits are deferred, and the head must be a plain linear layer.
+    """
+
+    def __init__(
+        self, skeleton: Skeleton, names: list[str], fill: FillWeights, index: int = 0, chunking: Chunking | None = None
+    ) -> None:
+        super().__init__(skeleton, names, fill, index)
+        self.chunking = chunking
+
+    def forward(self, inputs: Activations) -> torch.Tensor | DeferredLogits:
         hidden, positions = inputs
-        return self.skeleton.after_head(self.held[0](hidden), positions)
+        if self.chunking is None:
+            return self.skeleton.after_head(self.held[0](hidden), positions)
+        head = cast(nn.Linear, self.held[0])
+        return deferred_logits(hidden, head.weight, head.bias, self.chunking)
 
 
 def tied_head(embedding: Embedding, inputs: Activations) -> torch.Tensor:
     """From hidden states to logits with the embedding's weight: what an `Embedding` does as the last layer."""
     hidden, positions = inputs
-    # Not always a parameter: where only some tokens' rows are trained, it is put together from two.
-    weight = cast(torch.Tensor, embedding.held[0].weight)
-    logits = nn.functional.linear(hidden, weight)
+    logits = nn.functional.linear(hidden, _weight_of(embedding))
     return embedding.skeleton.after_head(logits, positions)
+
+
+def deferred_tied_head(chunking: Chunking, embedding: Embedding, inputs: Activations) -> DeferredLogits:
+    """`tied_head`, with the logits left to the loss."""
+    hidden, _positions = inputs
+    return deferred_logits(hidden, _weight_of(embedding), chunking=chunking)
+
+
+def _weight_of(embedding: Embedding) -> torch.Tensor:
+    """Not always a parameter: where only some tokens' rows are trained, it is put together from two."""
+    return cast(torch.Tensor, embedding.held[0].weight)

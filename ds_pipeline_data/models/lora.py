@@ -23,7 +23,7 @@ from ..errors import DataError
 from ..order.keys import key
 from .adapter_files import AdapterFiles
 from .extras import import_extra
-from .lora_settings import lora_config
+from .lora_settings import given_settings, lora_config
 from .quantization import is_linear, is_transposed
 from .skeleton import Skeleton, weightless
 
@@ -71,7 +71,9 @@ class LoraPlan:
         self.file_keys: dict[str, str] = {}
 
         whole = self._adapt_whole_model()
+        self._tie_saved_ends(whole)
         self._find_modules(whole.get_base_model())
+        self._check_all_are_found(given_settings(lora))
         self._find_tensors(whole)
         self._check_places()
         if self._start is not None:
@@ -100,6 +102,30 @@ class LoraPlan:
                     f"model.lora: peft can't apply these settings to {model.config.model_type}, whose linear layers "
                     f"are {leaves}. {str(error)[:400]}"
                 ) from None
+
+    def _tie_saved_ends(self, whole: Any) -> None:
+        """Without weights, peft loses the tie that `ensure_weight_tying` makes between its copies of the two."""
+        if not getattr(whole.peft_config[_ADAPTER], "modules_to_tie", None):
+            return
+        model = whole.get_base_model()
+        embedding = model.get_submodule(f"{self._skeleton.embedding_name}.modules_to_save.{_ADAPTER}")
+        model.get_submodule(f"{self._skeleton.head_name}.modules_to_save.{_ADAPTER}").weight = embedding.weight
+
+    def _check_all_are_found(self, given: dict[str, Any]) -> None:
+        """peft is content if any one name or layer matches, so a misspelt one would silently go untrained."""
+        names = [name for name, _ in self._skeleton.model.named_modules(remove_duplicate=False)]
+        targets = given.get("target_modules") or []
+        for target in [] if isinstance(targets, str) else targets:
+            if not any(f".{name}".endswith(f".{target}") for name in names):
+                found = sorted({name.rpartition(".")[2] for name in self._targets})
+                raise DataError(
+                    f"model.lora.target_modules has {target!r}, and no module's name ends so; only {found} are found. "
+                    "Correct it; or leave out target_modules, to adapt every linear layer of the decoder."
+                )
+        layers = given.get("layers_to_transform") or []
+        count = self._skeleton.layer_count
+        if not all(0 <= layer < count for layer in ([layers] if isinstance(layers, int) else layers)):
+            raise DataError(f"model.lora.layers_to_transform is {layers}. Use layers from 0 to {count - 1}.")
 
     def _find_modules(self, model: nn.Module) -> None:
         saved_whole = []
@@ -176,8 +202,8 @@ class LoraPlan:
         trained_ends = {f"{embedding}.weight", f"{head}.weight"} & self.trained
         if trained_ends and (len(trained_ends) == 1 or f"{head}.weight" in self.file_keys.values()):
             raise DataError(
-                f"model.lora.modules_to_save would untie {embedding} and {head}, which share a weight. Name "
-                f"{embedding.rpartition('.')[2]} there, and set model.lora.ensure_weight_tying=true."
+                f"model.lora.modules_to_save would untie {embedding} and {head}, which share a weight. Name both "
+                "there, and set model.lora.ensure_weight_tying=true."
             )
 
     def _check_start(self, start: AdapterFiles) -> None:

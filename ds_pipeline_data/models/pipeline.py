@@ -10,12 +10,15 @@ import torch
 from torch import nn
 
 from .. import upstream
+from ..batches.chunked_loss import Chunking
 from ..batches.loss import causal_lm_loss
 from ..engines.frozen_inputs import recompute_after_frozen_layers
 from ..errors import DataError
 from ..launch import from_every_rank, on_every_rank
+from ..log import log
 from .layer_plans import TIED_LAYER_KEY, SplitModel
-from .layers import DecoderLayer, FillWeights, tied_head
+from .layers import DecoderLayer, FillWeights, Head, deferred_tied_head, tied_head
+from .partition import Workload, layer_work, stage_bounds
 from .tuning import Tuning
 from .weight_files import WeightFiles
 from .weights import fresh_weights, pretrained_weights
@@ -41,6 +44,9 @@ def pipeline_module(
     adapter: str | None = None,
     quantize: str | None = None,
     freeze: Sequence[str] = (),
+    chunked_loss: bool = False,
+    workload: Workload | None = None,
+    dynamic_shape: bool = False,
 ) -> PipelineModule:
     """Build this rank's part of a split model, as the `PipelineModule` to give to `deepspeed.initialize`.
 
@@ -57,7 +63,7 @@ def pipeline_module(
         weights: A hub name or a folder with safetensors files. Without one, the weights are drawn afresh.
         seed: For fresh weights and new adapters, which are the same on any layout.
         dtype: That of the parameters.
-        partition: What to even out among the stages: "parameters", or decoder "layers".
+        partition: What to even out among the stages: "parameters", decoder "layers", or "compute", which is their work.
         activation_checkpointing: Whether to recompute each decoder layer in the backward pass, to save memory.
         resize_embeddings: Whether the config's `vocab_size` may be above that of `weights`, as after adding tokens.
             Each new row of the embedding and the head starts as the mean of the old ones, on any layout.
@@ -65,6 +71,10 @@ def pipeline_module(
         adapter: A hub name or a folder with a LoRA adapter to start from, whose settings are then the defaults.
         quantize: "nf4" or "int8", for the decoder's frozen linear layers. Each is quantized as it is loaded.
         freeze: Patterns of the names of parameters that aren't trained, such as "embed_tokens" or "layers.[0-7]".
+        chunked_loss: Whether the head and the loss are computed in chunks, and only where a token is trained on. The
+            last layer then returns `deferred_logits`, which only `causal_lm_loss` takes.
+        workload: What the rows are like, for "compute" and for `chunked_loss`. It must be the same on every rank.
+        dynamic_shape: As in `PipelineModule`. `regroup=True` needs it.
 
     Raises:
         DataError: On every rank, if there are too many stages; or if any rank's weights can't be downloaded, are
@@ -81,11 +91,15 @@ def pipeline_module(
     plan_tuning = partial(Tuning, model.skeleton, lora=lora, adapter=adapter, quantize=quantize, freeze=freeze)
     tuning = on_every_rank(plan_tuning, "planning what is trained")
     builder = _StageBuilder(model, tuning, weights, seed, dtype, resize_embeddings)
+    workload = workload or Workload()
+    chunking = _chunking(model, tuning, workload) if chunked_loss else None
+    work = layer_work(model, tuning, workload, is_chunked=chunking is not None, recomputes=activation_checkpointing)
     module = upstream.pipeline_module_with_costs(
-        layer_costs(model, stages, partition),
+        upstream.costs_for_bounds(stage_bounds(model, stages, partition, work)),
         builder.run,
-        layers=_layer_specs(model, tuning, builder.fill),
+        layers=_layer_specs(model, tuning, builder.fill, chunking),
         num_stages=stages,
+        dynamic_shape=dynamic_shape,
         loss_fn=causal_lm_loss,
         activation_checkpoint_interval=int(activation_checkpointing),
         checkpointable_layers=[DecoderLayer.__name__],
@@ -160,7 +174,7 @@ def _require_one_revision(weights: str, revisions: list[str | None]) -> None:
             )
 
 
-def _layer_specs(model: SplitModel, tuning: Tuning, fill: FillWeights) -> list[LayerSpec]:
+def _layer_specs(model: SplitModel, tuning: Tuning, fill: FillWeights, chunking: Chunking | None) -> list[LayerSpec]:
     """The plans in DeepSpeed's form, which it builds only on the rank that needs them."""
     from deepspeed.pipe import LayerSpec, TiedLayerSpec
 
@@ -177,26 +191,21 @@ def _layer_specs(model: SplitModel, tuning: Tuning, fill: FillWeights) -> list[L
             tied_weight_attr=[f"held.0.{name}" for name in tuning.parameter_names(model.skeleton.embedding_name)],
         )
         specs[0] = tied_spec(forward_fn=None)
-        specs[-1] = tied_spec(forward_fn=tied_head)
+        specs[-1] = tied_spec(forward_fn=tied_head if chunking is None else partial(deferred_tied_head, chunking))
+    else:
+        specs[-1] = LayerSpec(Head, model.skeleton, model.plans[-1].names, fill, chunking=chunking)
     return specs
 
 
-def layer_costs(model: SplitModel, stages: int, partition: str) -> list[int]:
-    """Each layer's share of what the partition evens out: parameters, or with "layers" the number of decoder layers.
+def head_can_be_chunked(model: SplitModel, tuning: Tuning) -> bool:
+    """Whether the head multiplies by one weight. One with an adapter of its own doesn't."""
+    return model.skeleton.tied or set(tuning.parameter_names(model.skeleton.head_name)) <= {"weight", "bias"}
 
-    The model's ends are charged to the decoder layers next to them, so that every stage gets one of those. A stage
-    with only an embedding would lack a parameter group, and ZeRO hangs unless all stages have as many.
-    """
-    decoders = [index for index, plan in enumerate(model.plans) if plan.kind is DecoderLayer]
-    if stages > len(decoders):
-        raise DataError(
-            f"model.stages is {stages}, but each stage needs one of the model's {len(decoders)} decoder layers. "
-            "Use fewer stages."
-        )
-    costs = [0] * len(model.plans)
-    for index, size in enumerate(model.sizes()):
-        nearest_decoder = min(max(index, decoders[0]), decoders[-1])
-        costs[nearest_decoder] += size
-    if partition == "parameters":
-        return costs
-    return [min(cost, 1) for cost in costs]
+
+def _chunking(model: SplitModel, tuning: Tuning, workload: Workload) -> Chunking | None:
+    skeleton = model.skeleton
+    if not head_can_be_chunked(model, tuning):
+        if torch.distributed.get_rank() == 0:
+            log.info("%s has an adapter, so the loss is computed from its full logits.", skeleton.head_name)
+        return None
+    return Chunking(skeleton.after_head_by_token if skeleton.changes_logits else None, workload.skips_ignored)

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
@@ -221,6 +221,19 @@ class Skeleton:
             embedded=self._zero_embeddings(logits),
         )
         return self._run_without_attention(stubs, positions, weights={}, training=False)
+
+    def after_head_by_token(self, logits: torch.Tensor) -> torch.Tensor:
+        """`after_head` for any tokens' logits, of the shape (tokens, vocabulary). Each is taken as a row of its own."""
+        return self.after_head(logits[:, None], torch.zeros(1, dtype=torch.long, device=logits.device))[:, 0]
+
+    @cached_property
+    def changes_logits(self) -> bool:
+        """Whether the model does anything to the head's output."""
+        vocabulary = len(self.model.get_parameter(f"{self.head_name}.weight"))
+        given = torch.full((1, 2, vocabulary), 3.0, device="cpu")
+        returned = self.after_head(given, torch.arange(2, device="cpu"))
+        # It may have changed them in place.
+        return returned is not given or bool(given.ne(3.0).any())
 
     def _record_layer_calls(self, hidden: torch.Tensor, positions: torch.Tensor) -> _RecordedCalls:
         """Run the forward as far as the last decoder layer, with stubs that note their arguments."""

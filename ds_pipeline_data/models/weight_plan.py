@@ -57,7 +57,7 @@ class WeightPlan:
         self._refuse_quantised(unexpected)
         absent = [name for name in self._expected if name not in self.conversion_of]
         missing, reported = not_ignored(skeleton.model, absent, unexpected.values())
-        self._check_missing(absent, missing)
+        self._check_missing(absent, missing, unexpected)
         self._check_unexpected({stored: name for stored, name in unexpected.items() if name in reported})
         for conversion in conversions:
             self._check_sources(conversion)
@@ -109,10 +109,13 @@ class WeightPlan:
             "dequantised copy, as docs/models.md shows for FP8."
         )
 
-    def _check_missing(self, absent: list[str], missing: set[str]) -> None:
+    def _check_missing(self, absent: list[str], missing: set[str], unexpected: Iterable[str]) -> None:
         """`missing` are those of the `absent` tensors that transformers doesn't excuse."""
         # Some families excuse the head, because it is usually tied. A random one is never meant.
         needed = [name for name in absent if name in missing or name in vocabulary_tensors(self._skeleton)]
+        in_their_place = [name for name in unexpected if _QUANTISER_TENSOR.search(name)]
+        if needed and in_their_place:
+            raise self._quantised(f"stores {in_their_place[0]}")
         if needed:
             raise DataError(
                 f"{self.files.name} lacks the weights {_some(needed)}. Use a causal language model, with its own "

@@ -14,6 +14,7 @@ from toy_text import language_model, ragged_rows
 from toys import FIELDS, Block, Rows, RowStream, error_of, losses, make_engine, rank, sample, train_step
 
 import ds_pipeline_data as dpd
+from ds_pipeline_data import progress_bar
 
 TEXT = {"inputs": "ids", "labels": "labels", "pad": {"ids": 0, "labels": -100}, "loss_terms": dpd.causal_lm_terms}
 dual_pipe = pytest.mark.skipif(not hasattr(deepspeed.pipe, "DualPipeVModule"), reason="needs DualPipeV")
@@ -129,6 +130,8 @@ def row_sources(count):
 
 
 def evaluations(stages, dual):
+    # As on a terminal. In a file, an evaluation this short leaves no trace.
+    progress_bar.can_redraw = lambda: True
     by_rows, by_terms = (
         make_engine(stages, 2, 4, dual=dual),
         make_engine(stages, 2, 4, layers=language_model(), loss_fn=dpd.causal_lm_loss, dual=dual),

@@ -156,7 +156,7 @@ def test_each_rank_downloads_only_its_own_shards_and_all_of_the_indexs_commit(hu
         ("updated", ["different versions of team/updated", COMMIT, NEWER_COMMIT]),
         ("incomplete", ["rank 1", "its index lists model-0", "which isn't there"]),
         ("cut", ["rank 1", "can't be read", "download it again"]),
-        ("pickled", ["no complete set of safetensors", "save_pretrained"]),
+        ("pickled", ["pytorch_model.bin can't be read", "download it again"]),
         ("untied", ["rank 1", "stores two"]),
         ("no folder", ["nothing is no folder on this host"]),
     ],

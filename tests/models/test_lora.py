@@ -25,6 +25,7 @@ CASES = {
         "lora": {
             "use_dora": True,
             "use_rslora": True,
+            "init_lora_weights": "orthogonal",
             "rank_pattern": {"1.mlp.up_proj": 2},
             "alpha_pattern": {"v_proj": 3},
             "trainable_token_indices": list(range(0, 257, 3)),
@@ -37,7 +38,7 @@ CASES = {
         "family": "gpt2",
         "lora": {
             "bias": "all",
-            "modules_to_save": ["wte"],
+            "modules_to_save": ["wte", "lm_head"],
             "ensure_weight_tying": True,
             "init_lora_weights": "gaussian",
         },
@@ -49,7 +50,7 @@ CASES = {
     "frozen_stage": {
         "family": "phi",
         "lora": {"target_modules": ["fc2"], "layers_to_transform": [2], "layers_pattern": "layers", "lora_bias": True}
-        | {"bias": "lora_only", "init_lora_weights": "orthogonal"},
+        | {"bias": "lora_only"},
     },
     "nf4": {"lora": LORA, "quantize": "nf4", "activation_checkpointing": True},
     "int8": {"family": "gpt2", "lora": LORA, "quantize": "int8"},

@@ -188,7 +188,7 @@ def test_a_tensor_that_the_family_excuses_starts_as_in_transformers(tmp_path, mo
         ("llama", {"intermediate_size": 48}, r"gate_proj.weight as \[40, 24\].*of \[48, 24\]"),
         ("qwen3_moe", {"drop": [EXPERT.format(3)]}, f"lacks the weights {EXPERT.format(3)}"),
         ("qwen3_moe", {"drop": [EXPERT.format(11)]}, "can't make model.layers.1.mlp.experts.gate_up_proj"),
-        ("qwen3_moe", {"drop": [EXPERT.format(number) for number in range(12)]}, r"gives \[12, 8, 24\]"),
+        ("qwen3_moe", {"drop": [EXPERT.format(number) for number in range(12)]}, "can't make .*gate_up_proj"),
         ("qwen3_moe", {"add": {f"{EXPERT.format(0)}_scale_inv": torch.ones(1)}}, "is quantised: .*scale_inv"),
     ],
 )

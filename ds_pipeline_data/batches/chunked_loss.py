@@ -1,0 +1,222 @@
+"""A language model's head and its cross-entropy, a chunk of tokens at a time, so that the full logits never exist.
+
+Each chunk's gradients are taken as soon as its loss is, while its logits are at hand. The backward pass then only
+multiplies them by the gradient of the loss, so nothing is computed twice.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import functional
+
+from ..errors import DataError
+
+# The label that cross-entropy ignores.
+IGNORED = -100
+# A chunk has this many logits: 64 MB in float32.
+_CHUNK_LOGITS = 2**24
+# Each chunk reads the whole weight and its gradient. So a wide head gets a token for every so many of its inputs.
+_WIDTH_PER_TOKEN = 4
+
+
+@dataclass(frozen=True)
+class Chunking:
+    """How to get from a head's inputs to the loss.
+
+    Attributes:
+        after_head: What the model does to the head's output of the shape (tokens, vocabulary), such as capping it.
+        skips_ignored: Whether to leave out the positions that aren't trained on. To find them, the host waits once
+            for an accelerator.
+    """
+
+    after_head: Callable[[torch.Tensor], torch.Tensor] | None = None
+    skips_ignored: bool = True
+
+
+class _HeadTensors(NamedTuple):
+    """A head's input and parameters, or their gradients. None stands for one that doesn't exist or isn't needed."""
+
+    hidden: Any
+    weight: Any
+    bias: Any
+
+
+class _Head:
+    """One micro-batch's head: what the loss is computed from, and what that leaves for the backward pass."""
+
+    def __init__(self, tensors: _HeadTensors, chunking: Chunking) -> None:
+        self._tensors = _HeadTensors(*(None if tensor is None else tensor.detach() for tensor in tensors))
+        self._chunking = chunking
+        self._needs_gradient = [
+            torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in tensors
+        ]
+        self._targets: torch.Tensor | None = None
+        self._gradients: _HeadTensors | None = None
+
+    def logits(self) -> torch.Tensor:
+        hidden, weight, bias = self._tensors
+        logits = functional.linear(hidden.flatten(0, -2), weight, bias)
+        if self._chunking.after_head is not None:
+            logits = self._chunking.after_head(logits)
+        return logits.unflatten(0, hidden.shape[:-1])
+
+    def loss(self, targets: torch.Tensor) -> torch.Tensor:
+        """The sum of the cross-entropy, with no graph."""
+        if self._targets is not None:
+            raise DataError(
+                "causal_lm_loss was given the same deferred logits twice, and they have one gradient to give. Call it "
+                "once for a micro-batch, or build the model without chunked_loss=True."
+            )
+        if targets.shape != self._tensors.hidden.shape[:-1]:
+            raise DataError(
+                f"the labels have the shape {list(targets.shape)}, and the tokens "
+                f"{list(self._tensors.hidden.shape[:-1])}. Give one label for each token, with -100 for none."
+            )
+        self._targets = targets.flatten().long()
+        # In float16 small gradients vanish unless the loss scale is in them, which only the backward pass knows.
+        if any(self._needs_gradient) and self._tensors.weight.dtype != torch.float16:
+            self._gradients = self._zero_gradients()
+        return self._run(self._gradients, factor=None)
+
+    def gradients(self, of_loss: torch.Tensor) -> _HeadTensors:
+        """Those of the head's tensors, given that of the loss."""
+        gradients = self._gradients
+        # Autograd may keep a tensor that nobody else holds, and otherwise copies it.
+        self._gradients = None
+        if gradients is None:
+            gradients = self._zero_gradients()
+            self._run(gradients, factor=of_loss)
+            return gradients
+        return _HeadTensors(*(None if gradient is None else gradient.mul_(of_loss) for gradient in gradients))
+
+    def _zero_gradients(self) -> _HeadTensors:
+        pairs = zip(self._tensors, self._needs_gradient, strict=True)
+        return _HeadTensors(*(tensor.new_zeros(tensor.shape) if is_needed else None for tensor, is_needed in pairs))
+
+    def _run(self, gradients: _HeadTensors | None, factor: torch.Tensor | None) -> torch.Tensor:
+        """Returns the loss, and adds its gradients times `factor` to `gradients`."""
+        assert self._targets is not None
+        hidden = self._tensors.hidden.flatten(0, -2)
+        total = torch.zeros((), dtype=torch.float32, device=hidden.device)
+        for places in self._chunks(self._targets):
+            inputs = hidden[places]
+            loss, of_logits = self._chunk_loss(inputs, self._targets[places], gradients is not None, factor)
+            total += loss
+            if gradients is not None:
+                self._add_gradients(gradients, of_logits, inputs, places)
+            # Or it would still be held beside the next chunk's.
+            del of_logits
+        return total
+
+    def _chunks(self, targets: torch.Tensor) -> Iterator[torch.Tensor]:
+        """The places of each chunk's tokens. The chunks are of about equal size."""
+        if self._chunking.skips_ignored:
+            (places,) = torch.nonzero(targets != IGNORED, as_tuple=True)
+        else:
+            places = torch.arange(len(targets), device=targets.device)
+        vocabulary, width = self._tensors.weight.shape
+        most = max(1, _CHUNK_LOGITS // vocabulary, width // _WIDTH_PER_TOKEN)
+        if len(places):
+            yield from places.tensor_split((len(places) + most - 1) // most)
+
+    def _chunk_loss(
+        self, inputs: torch.Tensor, targets: torch.Tensor, with_gradient: bool, factor: torch.Tensor | None
+    ) -> tuple[torch.Tensor, Any]:
+        """A chunk's loss, and if asked its gradient for the head's output."""
+        after_head = self._chunking.after_head
+        outputs = functional.linear(inputs, self._tensors.weight, self._tensors.bias)
+        logits = outputs
+        if after_head is not None:
+            with torch.set_grad_enabled(with_gradient):
+                # A copy, since a model may scale its logits in place.
+                logits = after_head(outputs.requires_grad_(with_gradient).clone())
+        log_probabilities = functional.log_softmax(logits.detach(), dim=1, dtype=torch.float32)
+        loss = functional.nll_loss(log_probabilities, targets, reduction="sum")
+        if not with_gradient:
+            return loss, None
+
+        # It is the probabilities, less 1 at the target. Autograd would make two more tensors of this size.
+        is_trained = (targets != IGNORED).float()[:, None]
+        gradient = log_probabilities.exp_()
+        gradient.scatter_add_(1, targets.clamp(min=0)[:, None], -is_trained)
+        if factor is not None or not self._chunking.skips_ignored:
+            gradient *= is_trained if factor is None else is_trained * factor
+        gradient = gradient.to(logits.dtype)
+        if after_head is not None:
+            (gradient,) = torch.autograd.grad(logits, outputs, gradient)
+        return loss, gradient
+
+    def _add_gradients(
+        self, gradients: _HeadTensors, of_logits: torch.Tensor, inputs: torch.Tensor, places: torch.Tensor
+    ) -> None:
+        if gradients.hidden is not None:
+            gradients.hidden.flatten(0, -2)[places] = of_logits @ self._tensors.weight
+        if gradients.weight is not None:
+            gradients.weight.addmm_(of_logits.T, inputs)
+        if gradients.bias is not None:
+            gradients.bias.add_(of_logits.sum(0))
+
+
+class _Link(torch.autograd.Function):
+    """A zero that depends on a head's tensors, and takes its gradients from the head."""
+
+    @staticmethod
+    def forward(ctx: Any, head: _Head, hidden: torch.Tensor, *_parameters: torch.Tensor | None) -> torch.Tensor:
+        ctx.head = head
+        return torch.zeros((), dtype=torch.float32, device=hidden.device)
+
+    @staticmethod
+    def backward(ctx: Any, *of_outputs: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return None, *ctx.head.gradients(of_outputs[0])
+
+
+class DeferredLogits(NamedTuple):
+    """What a model returns in place of its logits, for `causal_lm_loss` to compute them in chunks.
+
+    It is a tuple because DeepSpeed looks in those for the model's outputs, and expects all gradients to pass through
+    them. Here they pass through `link`.
+    """
+
+    link: torch.Tensor
+    head: _Head
+
+    def logits(self) -> torch.Tensor:
+        """All of them at once, without gradients."""
+        return self.head.logits()
+
+    def cross_entropy(self, targets: torch.Tensor) -> torch.Tensor:
+        """Its sum over all positions whose target isn't -100."""
+        return self.link + self.head.loss(targets)
+
+
+def deferred_logits(
+    hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, chunking: Chunking | None = None
+) -> DeferredLogits:
+    """For a model's last layer to return in place of `linear(hidden, weight, bias)`, if its loss is `causal_lm_loss`.
+
+    The loss and the gradients are the same within rounding. But logits are made only where a token is trained on, and
+    only for a few hundred tokens at a time. `evaluate` gives its `metrics` the full logits.
+
+    Args:
+        hidden: Of the shape (rows, length, width).
+        weight: Of the shape (vocabulary, width).
+        bias: One for each token of the vocabulary, if the head has any.
+        chunking: For a model that changes its logits after the head.
+
+    Example:
+        >>> head, hidden = torch.nn.Linear(8, 100), torch.randn(1, 3, 8)
+        >>> labels = torch.tensor([[-100, 7, 42]]), torch.tensor(0.5)
+        >>> chunked = causal_lm_loss(deferred_logits(hidden, head.weight, head.bias), labels)
+        >>> torch.allclose(chunked, causal_lm_loss(head(hidden), labels))
+        True
+    """
+    tensors = _HeadTensors(hidden, weight, bias)
+    device_type = hidden.device.type
+    if device_type != "meta" and torch.is_autocast_enabled(device_type):
+        # The engine's autocast ends with the model's forward, before the loss is computed.
+        dtype = torch.get_autocast_dtype(device_type)
+        tensors = _HeadTensors(*(None if tensor is None else tensor.to(dtype) for tensor in tensors))
+    head = _Head(tensors, chunking or Chunking())
+    return DeferredLogits(_Link.apply(head, *tensors), head)

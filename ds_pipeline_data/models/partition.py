@@ -1,0 +1,171 @@
+"""Which layers each stage gets: evening out their parameters, their number, or their work."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+from .. import upstream
+from ..errors import DataError
+from .layer_plans import LayerPlan, SplitModel
+from .layers import DecoderLayer, Embedding, Head
+from .tuning import Tuning
+
+# From this share on, leaving out the other positions isn't worth making the host wait for an accelerator.
+_NEARLY_ALL = 0.9
+# The names that transformers' configs have for the experts that one token goes through, and for all of a layer's.
+_ACTIVE_EXPERTS = ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts")
+_ALL_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What the rows are like, which decides how a model's work is spread over its layers. It changes no result.
+
+    Attributes:
+        row_length: The tokens in a usual row.
+        trained_share: The share of the positions that have a label, if that is known.
+
+    Example:
+        >>> Workload(row_length=512, trained_share=0.6).skips_ignored
+        True
+    """
+
+    row_length: int = 1024
+    trained_share: float | None = None
+
+    def __post_init__(self) -> None:
+        if not self.row_length >= 1:
+            raise DataError(f"row_length is {self.row_length!r}. Give the tokens in a usual row, 1 or more.")
+        if self.trained_share is not None and not 0 <= self.trained_share <= 1:
+            raise DataError(f"trained_share is {self.trained_share!r}. Give a share from 0 to 1, or None.")
+
+    @property
+    def skips_ignored(self) -> bool:
+        """Whether a chunked loss is to leave out the positions that have no label."""
+        return self.trained_share is None or self.trained_share < _NEARLY_ALL
+
+
+def layer_work(
+    model: SplitModel, tuning: Tuning, workload: Workload, *, is_chunked: bool, recomputes: bool
+) -> list[int]:
+    """The multiplications that each layer makes for one token, in its forward and backward passes together.
+
+    Args:
+        model: Whose layers.
+        tuning: What is trained. A frozen matrix gets no gradient, which saves a third of its work.
+        workload: What the rows are like.
+        is_chunked: Whether the head and the loss are computed in chunks.
+        recomputes: Whether each decoder layer's forward pass runs twice, for activation checkpointing.
+    """
+    config = model.skeleton.model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 0)
+    attention_width = heads * (getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1))
+    active_share = _active_share(config)
+    work = []
+    for plan in model.plans:
+        forward_passes = 2 if recomputes and plan.kind is DecoderLayer else 1
+        total = 0.0
+        for name, size in _matrices(model, plan, tuning).items():
+            # The backward pass multiplies once for the input's gradient, and once for the matrix's own.
+            passes = forward_passes + (2 if name in tuning.trained else 1)
+            total += size * passes * (active_share if ".experts." in name else 1)
+        if plan.kind is DecoderLayer:
+            # A token's query meets half of the row's keys, and then as many values.
+            total += attention_width * workload.row_length * (forward_passes + 2)
+        if plan.kind is Head and is_chunked and workload.skips_ignored and workload.trained_share is not None:
+            total *= workload.trained_share
+        work.append(round(total))
+    return work
+
+
+def _matrices(model: SplitModel, plan: LayerPlan, tuning: Tuning) -> dict[str, int]:
+    """The sizes of those that a layer multiplies by. An embedding only looks rows up."""
+    if plan.kind is Embedding:
+        return {}
+    sizes = {}
+    for module in plan.names:
+        if type(model.skeleton.model.get_submodule(module)).__name__.endswith("Embedding"):
+            continue
+        for name in tuning.parameter_names(module):
+            shape = tuning.shapes[f"{module}.{name}"]
+            if len(shape) > 1:
+                sizes[f"{module}.{name}"] = math.prod(shape)
+    return sizes
+
+
+def _active_share(config: object) -> float:
+    """The share of a layer's experts that one token goes through; 1 if it has none."""
+
+    def first_of(names: tuple[str, ...]) -> int | None:
+        values = (getattr(config, name, None) for name in names)
+        return next((value for value in values if isinstance(value, int) and value > 0), None)
+
+    active = first_of(_ACTIVE_EXPERTS)
+    experts = first_of(_ALL_EXPERTS)
+    return active / experts if active and experts else 1.0
+
+
+def stage_bounds(model: SplitModel, stages: int, partition: str, work: list[int]) -> list[int]:
+    """The first layer of each stage, and then the number of layers. `work` is from `layer_work`."""
+    if partition != "compute":
+        return upstream.bounds_by_costs(layer_costs(model, stages, partition), stages)
+    decoders = _decoders(model, stages)
+    costs = _charged_to_decoders(work, decoders)
+    firsts = even_bounds([costs[index] for index in decoders], stages)
+    return [0, *(decoders[first] for first in firsts[1:-1]), len(work)]
+
+
+def even_bounds(costs: list[int], stages: int) -> list[int]:
+    """The bounds for which the slowest stage costs least, and after that the next slowest, and so on.
+
+    DeepSpeed's own search narrows the gap between the slowest stage and the quickest, which isn't the same. Among
+    equals the earlier stages get less, since they hold the activations of more micro-batches.
+
+    Example:
+        >>> even_bounds([1, 1, 1, 1, 1, 3], stages=2)
+        [0, 4, 6]
+    """
+    sums = [0, *itertools.accumulate(costs)]
+    # By the number of layers that some stages cover: their costs, largest first, and their bounds.
+    best: dict[int, tuple[list[int], list[int]]] = {0: ([], [0])}
+    for stage in range(stages):
+        extended = {}
+        for stop in range(stage + 1, len(costs) + 1):
+            extended[stop] = min(
+                (sorted([*loads, sums[stop] - sums[start]], reverse=True), [*bounds, stop])
+                for start, (loads, bounds) in best.items()
+                if start < stop
+            )
+        best = extended
+    return best[len(costs)][1]
+
+
+def layer_costs(model: SplitModel, stages: int, partition: str) -> list[int]:
+    """Each layer's share of what is evened out: parameters, or with "layers" the number of decoder layers."""
+    costs = _charged_to_decoders(model.sizes(), _decoders(model, stages))
+    if partition == "parameters":
+        return costs
+    return [min(cost, 1) for cost in costs]
+
+
+def _decoders(model: SplitModel, stages: int) -> list[int]:
+    """The places of the decoder layers among all. Raises `DataError` unless there is one for each stage."""
+    decoders = [index for index, plan in enumerate(model.plans) if plan.kind is DecoderLayer]
+    if stages > len(decoders):
+        raise DataError(
+            f"model.stages is {stages}, but each stage needs one of the model's {len(decoders)} decoder layers. "
+            "Use fewer stages."
+        )
+    return decoders
+
+
+def _charged_to_decoders(amounts: list[int], decoders: list[int]) -> list[int]:
+    """With the model's ends charged to the decoder layers next to them, so that every stage gets one of those.
+
+    A stage with only an embedding would lack a parameter group, and ZeRO hangs unless all stages have as many.
+    """
+    costs = [0] * len(amounts)
+    for index, amount in enumerate(amounts):
+        nearest_decoder = min(max(index, decoders[0]), decoders[-1])
+        costs[nearest_decoder] += amount
+    return costs
