@@ -5,6 +5,7 @@ output_dir: runs/finetune_answers
 model:
   name: HuggingFaceTB/SmolLM2-135M
   stages: 2
+  partition: compute
 
 data:
   sequence_length: 512

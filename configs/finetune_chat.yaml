@@ -5,6 +5,7 @@ output_dir: runs/finetune_chat
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   stages: 2
+  partition: compute
   activation_checkpointing: true
 
 data:

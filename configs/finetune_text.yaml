@@ -5,6 +5,7 @@ output_dir: runs/finetune_text
 model:
   name: distilbert/distilgpt2
   stages: 2
+  partition: compute
 
 data:
   sequence_length: 128

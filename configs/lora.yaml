@@ -6,6 +6,7 @@ output_dir: runs/lora
 model:
   name: HuggingFaceTB/SmolLM2-135M
   stages: 2
+  partition: compute
   # Settings of peft's LoraConfig. Without target_modules, every linear layer of the decoder gets an adapter.
   lora:
     r: 8

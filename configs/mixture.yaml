@@ -4,6 +4,7 @@ output_dir: runs/mixture
 
 model:
   stages: 2
+  partition: compute
   config:
     model_type: qwen3
     hidden_size: 128

@@ -8,6 +8,7 @@ output_dir: ???
 
 model:
   stages: 4
+  partition: compute
   activation_checkpointing: true
   config:
     model_type: llama

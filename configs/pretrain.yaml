@@ -4,6 +4,7 @@ output_dir: runs/pretrain
 
 model:
   stages: 2
+  partition: compute
   config:
     model_type: llama
     hidden_size: 768

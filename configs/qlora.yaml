@@ -6,6 +6,7 @@ output_dir: runs/qlora
 model:
   name: HuggingFaceTB/SmolLM2-135M
   stages: 2
+  partition: compute
   quantize: nf4
   # Settings of peft's LoraConfig. Without target_modules, every linear layer of the decoder gets an adapter.
   lora:

@@ -1,25 +1,61 @@
 """Any DataLoader as the iterator that DeepSpeed's pipeline engine wants, exact across resumes and layouts."""
 
-from .batches.loss import causal_lm_loss, causal_lm_terms
+from typing import TYPE_CHECKING, Any
+
 from .checkpoint.folder import Checkpoint, find_checkpoint, list_checkpoints
 from .errors import DataError, ResumeError, SaveError
-from .feed.conformance import check_resume
-from .feed.evaluation import Evaluation, evaluate
-from .feed.meter import Measurement, Meter
-from .feed.pipeline_data import PipelineData
-from .feed.rehearsal import Rehearsal
-from .feed.votes import Step
-from .feed.wrapping import wrap
-from .launch.joining import join_ranks
-from .sources.detect.epoch_length import steps_per_epoch
-from .sources.mix import mix
-from .sources.protocol import Shard
+from .lazy_names import import_names
 from .state.codec import rows_of_step
+
+# These import torch, which a look at a run's folder has no need of.
+_LAZY_NAMES = {
+    "Chunking": ".batches.chunked_loss",
+    "deferred_logits": ".batches.chunked_loss",
+    "causal_lm_loss": ".batches.loss",
+    "causal_lm_terms": ".batches.loss",
+    "check_resume": ".feed.conformance",
+    "Evaluation": ".feed.evaluation",
+    "evaluate": ".feed.evaluation",
+    "Measurement": ".feed.meter",
+    "Meter": ".feed.meter",
+    "PipelineData": ".feed.pipeline_data",
+    "Rehearsal": ".feed.rehearsal",
+    "Step": ".feed.votes",
+    "wrap": ".feed.wrapping",
+    "join_ranks": ".launch.joining",
+    "steps_per_epoch": ".sources.detect.epoch_length",
+    "mix": ".sources.mix",
+    "Shard": ".sources.protocol",
+}
+
+if TYPE_CHECKING:
+    from .batches.chunked_loss import Chunking, deferred_logits
+    from .batches.loss import causal_lm_loss, causal_lm_terms
+    from .feed.conformance import check_resume
+    from .feed.evaluation import Evaluation, evaluate
+    from .feed.meter import Measurement, Meter
+    from .feed.pipeline_data import PipelineData
+    from .feed.rehearsal import Rehearsal
+    from .feed.votes import Step
+    from .feed.wrapping import wrap
+    from .launch.joining import join_ranks
+    from .sources.detect.epoch_length import steps_per_epoch
+    from .sources.mix import mix
+    from .sources.protocol import Shard
+else:
+
+    def __getattr__(name: str) -> Any:
+        return import_names(__name__, _LAZY_NAMES, name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_LAZY_NAMES})
+
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Checkpoint",
+    "Chunking",
     "DataError",
     "Evaluation",
     "Measurement",
@@ -33,6 +69,7 @@ __all__ = [
     "causal_lm_loss",
     "causal_lm_terms",
     "check_resume",
+    "deferred_logits",
     "evaluate",
     "find_checkpoint",
     "join_ranks",

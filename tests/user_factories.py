@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
 FEATURES = 6
 CLASSES = 3
@@ -69,6 +69,11 @@ def token_rows(count=48, seed=0, below=257):
     prompts = torch.arange(10) < (torch.arange(count) % 5 + 1)[:, None]
     labels = tokens.masked_fill(prompts, -100)
     return [{"input_ids": row, "labels": row_labels} for row, row_labels in zip(tokens, labels, strict=True)]
+
+
+def token_dataset(**options):
+    rows = token_rows(**options)
+    return Subset(rows, range(len(rows)))
 
 
 class _Bigrams(nn.Embedding):

@@ -15,7 +15,7 @@ from rich.console import RenderableType
 import ds_pipeline_data as dpd
 
 from ..models.attention import AttentionNeedsDeviceError
-from ..models.pipeline import layer_costs
+from ..models.partition import layer_costs
 from ..models.weights import check_weights
 from ..storage.locations import as_url
 from ..structure import kind_of
@@ -31,6 +31,7 @@ from .micro_batches import describe_micro_batch
 from .model_trial import try_step, whole_module
 from .output import Report, plain, table
 from .prepare import job_to_launch, summarise_corpora
+from .stages import describe_stages
 
 
 def check(target: str, overrides: Sequence[str], steps: int, read_all: bool = False) -> Report:
@@ -64,7 +65,7 @@ def _check_config(job: Job, steps: int, read_all: bool) -> Report:
     corpora = summarise_corpora(job, read_all, with_examples=True)
     options = {
         "micro_batch_size": config.train.micro_batch_size,
-        "dynamic_shape": module is not None and module.dynamic_shape,
+        "dynamic_shape": config.regroups if module is None else module.dynamic_shape,
         **job.training_options(),
     }
     options["micro_batches"] = _try_first_step(job, options)
@@ -100,15 +101,18 @@ def _check_language_model(job: Job) -> Report:
     if what_is_trained is not None:
         notes.append(plain(f"{what_is_trained}.\n"))
 
+    division = describe_stages(job, model)
+
     family = job.model_config.model_type
     parameters = sum(parameter.numel() for parameter in model.skeleton.model.parameters())
     stages = config.model.stages
     facts = {
         "model": {"family": family, "parameters": parameters, "stages": stages},
         "attention": {"name": config.model.attention or model.attention, "loaded": attention_is_loaded},
+        **division.facts,
     }
     verdict = plain(f"The config is valid: {family}, {parameters:,} parameters, splits into {stages} stages.\n")
-    return Report(facts, [verdict, *notes])
+    return Report(facts, [verdict, *notes, *division.display])
 
 
 def _describe_own_model(job: Job, module: torch.nn.Module) -> Report:

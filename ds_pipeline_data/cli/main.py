@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import importlib
 import json
 import sys
 from collections.abc import Sequence
@@ -10,21 +11,15 @@ from rich.console import Console
 
 from .. import __version__
 from ..errors import DataError
-from ..models.export import DTYPES
 from ..train.config import report_error
 from ..train.credentials import without_credentials
 from ..train.progress import keep_output_plain
 from ..train.repeated_messages import corpus_messages_once
-from .check import check
-from .export import export
-from .init import init
 from .output import Report
-from .prepare import prepare
-from .runs import status
-from .show import show
 
 # Away from a terminal rich would take 80 columns, which folds the tables.
 _WIDTH_WITHOUT_TERMINAL = 110
+_EXPORT_DTYPES = ("float32", "bfloat16", "float16")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -38,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         # Other libraries print too, and the standard output is the report's alone.
         with contextlib.redirect_stdout(sys.stderr), corpus_messages_once():
-            report: Report = parsed.run(parsed)
+            report = _run(parsed)
     except DataError as error:
         exit_code = report_error(error)
         if parsed.json:
@@ -52,6 +47,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         for part in report.display:
             console.print(part, crop=False)
     return report.exit_code
+
+
+def _run(parsed: argparse.Namespace) -> Report:
+    """Only the chosen command is imported. Most need torch, which takes far longer than `status` does."""
+    module, _, function = parsed.function.partition(":")
+    command = getattr(importlib.import_module(f".{module}", __package__), function)
+    return command(*(getattr(parsed, name) for name in parsed.passes))
 
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -68,7 +70,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _build_parser() -> argparse.ArgumentParser:
-    """The parser of all commands. Each sets `run`, a function from the parsed arguments to its `Report`."""
+    """The parser of all commands. Each sets its `function`, and the arguments that it `passes` to that."""
     parser = argparse.ArgumentParser(
         "ds-pipeline-data",
         description="See what a pipeline's data is doing.",
@@ -85,37 +87,35 @@ def _build_parser() -> argparse.ArgumentParser:
     command = add_command("init", "write one of the shipped configs, or list them")
     command.add_argument("name", nargs="?", metavar="NAME", help="without it, the names are listed")
     command.add_argument("folder", nargs="?", default=".", metavar="FOLDER", help="by default the working directory")
-    command.set_defaults(run=lambda parsed: init(parsed.name, parsed.folder))
+    command.set_defaults(function="init:init", passes=["name", "folder"])
 
     command = add_command("check", "validate a config, show a batch, and prove a resume")
     _add_config_arguments(command, "a YAML file, or module:function")
     command.add_argument("--steps", type=_positive_int, default=4, help="steps to resume within (default 4)")
-    command.set_defaults(run=lambda parsed: check(parsed.config, parsed.overrides, parsed.steps, parsed.read_all))
+    command.set_defaults(function="check:check", passes=["config", "overrides", "steps", "read_all"])
 
     command = add_command("prepare", "tokenize and pack a config's data into the cache")
     _add_config_arguments(command, "a YAML file")
-    command.set_defaults(run=lambda parsed: prepare(parsed.config, parsed.overrides, parsed.read_all))
+    command.set_defaults(function="prepare:prepare", passes=["config", "overrides", "read_all"])
 
     command = add_command("show", "print the rows that a step trained on")
     _add_run_argument(command)
     command.add_argument("--step", type=_positive_int, required=True)
     command.add_argument("--full", action="store_true", help="don't shorten long rows")
-    command.set_defaults(run=lambda parsed: show(parsed.run_folder, parsed.step, parsed.full))
+    command.set_defaults(function="show:show", passes=["run_folder", "step", "full"])
 
     command = add_command("status", "list a run's checkpoints, and draw its loss")
     _add_run_argument(command)
     command.add_argument("--verify", action="store_true", help="read every file, and compare its checksum")
-    command.set_defaults(run=lambda parsed: status(parsed.run_folder, parsed.verify))
+    command.set_defaults(function="runs:status", passes=["run_folder", "verify"])
 
     command = add_command("export", "write a folder that from_pretrained loads")
     _add_run_argument(command)
     command.add_argument("destination", metavar="FOLDER", help="a path or a URL")
     command.add_argument("--tag", help="a checkpoint other than the latest, or best")
     command.add_argument("--merge", action="store_true", help="write the whole model, with its adapters merged in")
-    command.add_argument("--dtype", choices=DTYPES, help="of the weights (default: the run's)")
-    command.set_defaults(
-        run=lambda parsed: export(parsed.run_folder, parsed.destination, parsed.tag, parsed.merge, parsed.dtype)
-    )
+    command.add_argument("--dtype", choices=_EXPORT_DTYPES, help="of the weights (default: the run's)")
+    command.set_defaults(function="export:export", passes=["run_folder", "destination", "tag", "merge", "dtype"])
     return parser
 
 

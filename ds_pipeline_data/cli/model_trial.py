@@ -37,6 +37,11 @@ def whole_module(job: Job) -> PipelineModule:
     layers = module.parts[-1]
     if stages > layers:
         raise dpd.DataError(f"model.stages is {stages}, but the model has {layers} layers. Use fewer stages.")
+    if job.config.regroups and stages > 1 and not module.dynamic_shape:
+        raise dpd.DataError(
+            "regroup is true, which gives each micro-batch a shape of its own. Have "
+            f"{job.config.model.factory} build its PipelineModule with dynamic_shape=True."
+        )
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise dpd.DataError(f"the model of {job.config.model.factory} has no parameter to train. Unfreeze some.")
     return module

@@ -88,7 +88,8 @@ def _replay(job: Job, state: DataState, step: int, turns: int) -> ReplayedStep:
     state = replace(state, run=replace(run, skipped_steps=tuple(skips)))
 
     count = train.global_batch_size // train.micro_batch_size // turns
-    options = {**job.training_options(), "dynamic_shape": job.config.model.factory is not None}
+    # Regrouped, the rows would no longer be in the order of their numbers.
+    options = {**job.training_options(), "dynamic_shape": job.config.model.factory is not None, "regroup": False}
     micro_batches = []
     digest = 0
     with closing(dpd.Rehearsal(job.source(), train.micro_batch_size, count, **options)) as rehearsal:

@@ -12,8 +12,7 @@ import ds_pipeline_data as dpd
 
 from ..state.codec import decode_state
 from ..state.lookup import position_in_words
-from ..train.evaluating import named_metrics
-from ..train.metrics import StepMetrics
+from ..train.metrics import StepMetrics, named_metrics
 from ..train.run_folder import RunFolder
 from .output import Report, curve, plain, table
 

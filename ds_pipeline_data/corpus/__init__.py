@@ -10,13 +10,37 @@ Text passes through four forms on its way to the model:
 `open_corpus` does this once and keeps the result in a cache. `TextStream` does it while training.
 """
 
-from .opening import Corpus, open_corpus
+from typing import TYPE_CHECKING, Any
+
+from ..lazy_names import import_names
 from .report import CorpusReport
-from .rows import TokenRows
 from .spec import CorpusSpec
-from .streaming import TextStream
-from .token_files import TokenFile, TokenFileWriter
-from .tokenizer import load_tokenizer
+
+# These import torch, which a look at a run's folder has no need of.
+_LAZY_NAMES = {
+    "Corpus": ".opening",
+    "open_corpus": ".opening",
+    "TokenRows": ".rows",
+    "TextStream": ".streaming",
+    "TokenFile": ".token_files",
+    "TokenFileWriter": ".token_files",
+    "load_tokenizer": ".tokenizer",
+}
+
+if TYPE_CHECKING:
+    from .opening import Corpus, open_corpus
+    from .rows import TokenRows
+    from .streaming import TextStream
+    from .token_files import TokenFile, TokenFileWriter
+    from .tokenizer import load_tokenizer
+else:
+
+    def __getattr__(name: str) -> Any:
+        return import_names(__name__, _LAZY_NAMES, name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_LAZY_NAMES})
+
 
 __all__ = [
     "Corpus",

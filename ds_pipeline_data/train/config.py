@@ -18,7 +18,6 @@ from ..storage.locations import as_url, open_file_store
 from .credentials import settings_without_credentials, without_credentials
 from .keys import check_keys, takes_text
 from .schema import Config
-from .validation import check_values
 
 # Anything larger is a data file that was passed by mistake, and would take long to parse.
 _MAX_BYTES = 2**20
@@ -42,6 +41,9 @@ def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
     Raises:
         ConfigError: If the file can't be read, or a key or a value is wrong. The message begins with `path`.
     """
+    # Not at the top, since it imports torch, and `status` needs this module's errors.
+    from .validation import check_values
+
     try:
         overlays = [_read_file(path), *map(_parse_override, overrides)]
         for overlay in overlays:

@@ -22,6 +22,7 @@ BATCH_OPTIONS = (
     "pad",
     "pad_side",
     "pad_multiple",
+    "regroup",
     "varying",
     "optional",
     "loss_terms",
@@ -67,6 +68,8 @@ def evaluation_options(config: Config, name: str) -> dict[str, Any]:
         **_imported(own, f"eval.sets.{name}.options", config),
     }
     options = _with_defaults(config, options, has_positions=spec.factory is None)
+    if "regroup" not in own and not options["pad"]:
+        options["regroup"] = False
     # That the training data is split says nothing about this set, and a wrong True would count rows twice.
     if "shards" not in options and (spec.factory is None or config.data.sharded is False):
         options.setdefault("sharded", False)

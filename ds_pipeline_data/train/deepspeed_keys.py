@@ -121,7 +121,11 @@ def _check_section(name: str, section: dict[Any, Any]) -> None:
             _check_kind(f"pipeline.{key}", value, defaults.get(key))
         return
     _check_kind(f"{name}.enabled", section.get("enabled", False), False)
-    noting, error = _parse({name: _fully_read(section, is_typed=name in ("optimizer", "scheduler"))})
+    is_typed = name in ("optimizer", "scheduler")
+    if is_typed and isinstance(section.get("params"), dict):
+        # The parser looks for one key among them, and hands them all on.
+        section = {**section, "params": {}}
+    noting, error = _parse({name: _fully_read(section, is_typed)})
     if error is None:
         _check_asked(f"{name}.", section, noting[name])
     else:
@@ -192,7 +196,8 @@ def _fields(model_name: str, place: tuple[str, ...]) -> list[str]:
 
 
 def _subclasses(base: type) -> Iterator[Any]:
-    for subclass in base.__subclasses__():
+    subclasses: list[type] = base.__subclasses__()
+    for subclass in subclasses:
         yield subclass
         yield from _subclasses(subclass)
 

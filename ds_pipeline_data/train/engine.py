@@ -17,13 +17,15 @@ from .host_checks import check_precision
 from .job import Job
 from .optimizer import build_optimizer, build_scheduler, parameter_groups
 from .own_model import own_module
+from .schedule import learning_rate_factor
 from .tuning import tuning_options
+from .workload import workload_of
 
 if TYPE_CHECKING:
     from deepspeed.runtime.pipe.engine import PipelineEngine
 
-# Scripts import `join_ranks` from here too.
-__all__ = ["build_engine", "engine_settings", "join_ranks"]
+# Scripts import the last two from here too.
+__all__ = ["build_engine", "engine_settings", "join_ranks", "learning_rate_factor"]
 
 # DeepSpeed's sections that turn on half precision.
 _DTYPE_BY_SECTION = {"bf16": torch.bfloat16, "bfloat16": torch.bfloat16, "fp16": torch.float16}
@@ -56,7 +58,7 @@ def _check_accumulation(settings: dict[str, Any], zero_stage: int) -> None:
         dtype = DtypeEnum(name).value
     except ValueError:
         raise DataError(f"deepspeed.data_types.grad_accum_dtype is {name!r}. Use fp32, bf16 or fp16.") from None
-    if zero_stage == 0 and dtype != _parameter_dtype(settings):
+    if zero_stage == 0 and dtype != parameter_dtype(settings):
         raise DataError(
             f"deepspeed.data_types.grad_accum_dtype is {name!r}, but without ZeRO DeepSpeed accumulates gradients only "
             "in the weights' own dtype. Set deepspeed.zero_optimization.stage=1, or leave it out."
@@ -98,10 +100,13 @@ def build_engine(job: Job, settings: dict[str, Any]) -> PipelineEngine:
             config.model.stages,
             weights=config.model.name,
             seed=config.seed,
-            dtype=_parameter_dtype(settings),
+            dtype=parameter_dtype(settings),
             partition=config.model.partition,
             activation_checkpointing=config.model.activation_checkpointing,
             resize_embeddings=True,
+            chunked_loss=True,
+            workload=on_every_rank(lambda: workload_of(job)),
+            dynamic_shape=config.regroups,
             **on_every_rank(lambda: tuning_options(job, job.model)),
         )
     groups = trainable_groups(module, parameter_groups(module))
@@ -125,7 +130,7 @@ def build_engine(job: Job, settings: dict[str, Any]) -> PipelineEngine:
     return engine
 
 
-def _parameter_dtype(settings: dict[str, Any]) -> torch.dtype:
+def parameter_dtype(settings: dict[str, Any]) -> torch.dtype:
     """The dtype that the engine will train in. Layers are built in it, so that no float32 copy is ever held whole."""
     for section, dtype in _DTYPE_BY_SECTION.items():
         if settings.get(section, {}).get("enabled"):

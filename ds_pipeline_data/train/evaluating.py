@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any, cast
 import ds_pipeline_data as dpd
 
 from .job import Job
-from .metrics import EvaluationMetrics
+from .metrics import OWN_FIGURES, EvaluationMetrics, named_metrics
 
 if TYPE_CHECKING:
     from deepspeed.runtime.pipe.engine import PipelineEngine
 
 # A little above this, `math.exp` overflows.
 _MAX_LOSS_WITH_PERPLEXITY = 700
-_OWN_FIGURES = ("loss", "perplexity", "samples")
 
 
 def evaluate_set(job: Job, engine: PipelineEngine, name: str, source: Any, **changed: Any) -> EvaluationMetrics:
@@ -35,7 +34,7 @@ def evaluate_set(job: Job, engine: PipelineEngine, name: str, source: Any, **cha
     if job.config.model.factory is None or options["loss_terms"] is dpd.causal_lm_terms:
         figures["perplexity"] = math.exp(result.loss) if result.loss < _MAX_LOSS_WITH_PERPLEXITY else math.inf
     for metric, value in sorted(result.metrics.items()):
-        if metric in _OWN_FIGURES:
+        if metric in OWN_FIGURES:
             raise dpd.DataError(f"the metrics of {name} have one called {metric!r}, as the run's own is. Rename it.")
         figures[metric] = value
     return cast(EvaluationMetrics, figures)
@@ -57,11 +56,6 @@ def try_evaluation_sets(job: Job, engine: PipelineEngine) -> None:
                 raise dpd.DataError(
                     f"the evaluation set {name}, whose options go in eval.sets.{name}.options: {error}"
                 ) from None
-
-
-def named_metrics(result: EvaluationMetrics) -> dict[str, Any]:
-    """The user's own, of a set's entry."""
-    return {name: value for name, value in result.items() if name not in _OWN_FIGURES}
 
 
 def in_words(result: EvaluationMetrics) -> str:

@@ -103,6 +103,8 @@ def _remedy(key: str, value: Any) -> str | None:
         return f"Use one of {', '.join(_CHOICES[key])}"
     if value is None:
         return None
+    if key == "regroup" and not isinstance(value, bool):
+        return "Give true or false"
     if key in _LEAST and not (type(value) is int and value >= _LEAST[key]):
         return f"It must be a whole number, {_LEAST[key]} or more"
     if key in FUNCTION_OPTIONS and value != NO_FUNCTION and not is_reference(value):

@@ -174,7 +174,8 @@ class Job:
         if not self.config.python_path and not self.config.data.has_factories:
             return False
         all_options = [self.training_options(), *map(self.evaluation_options, self.config.eval.sets)]
-        specs = [self.config.data.sources.values(), *([spec] for spec in self.config.eval.sets.values())]
+        specs: list[list[Source | EvaluationSet]] = [list(self.config.data.sources.values())]
+        specs += [[spec] for spec in self.config.eval.sets.values()]
         for options, own_specs in zip(all_options, specs, strict=True):
             inputs = data_options.as_list(options["inputs"])
             is_own = options["prepare"] is not None or any(spec.factory is not None for spec in own_specs)

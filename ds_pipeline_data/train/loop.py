@@ -160,6 +160,8 @@ class _Trainer:
         )
         if measurement.grad_norm is not None:
             metrics["grad_norm"] = measurement.grad_norm
+        if step.padding_share is not None:
+            metrics["padding_share"] = round(step.padding_share, 4)
         self._count_tokens(step, metrics, seconds)
         for name, part in measurement.parts.items():
             source = SourceMetrics(loss=part.loss)

@@ -1,7 +1,9 @@
 """The command that a launcher starts on every rank."""
 
 import argparse
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 
@@ -21,6 +23,8 @@ from .schema import Config
 from .starting_point import find_starting_point
 from .user_code import without_traceback
 from .validation import accumulation_steps, check_drivers
+
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -58,21 +62,39 @@ def run(config: Config) -> None:
     micro_batches = accumulation_steps(config, find_launch().world_size)
     check_drivers(config)
     folder = RunFolder(config.output_dir)
-    rank = join_ranks().rank
     try:
-        on_rank_zero(folder.claim)
-        on_every_rank(lambda: folder.check_usable(rank))
-        job = on_every_rank(lambda: folder.job_for(config))
-        # Only for its errors, which would otherwise wait until the data is prepared and the model built.
-        on_rank_zero(lambda: find_starting_point(config))
-        on_every_rank(job.import_code)
-        # Hosts with caches of their own finish at different times, and the engine's collectives would time out.
-        on_every_rank(lambda: {**job.corpora, **job.evaluation_corpora}, "preparing the data")
-        on_rank_zero(lambda: _log_corpora(job))
-        engine = build_engine(job, engine_settings(job, micro_batches))
+        with _collecting_seldom():
+            job = _prepare(config, folder)
+            engine = build_engine(job, engine_settings(job, micro_batches))
         train(job, engine, folder)
     finally:
         folder.release()
+
+
+def _prepare(config: Config, folder: RunFolder) -> Job:
+    """Meet the other ranks, claim the folder, and get the code and the data ready."""
+    rank = join_ranks().rank
+    on_rank_zero(folder.claim)
+    on_every_rank(lambda: folder.check_usable(rank))
+    job = on_every_rank(lambda: folder.job_for(config))
+    # Only for its errors, which would otherwise wait until the data is prepared and the model built.
+    on_rank_zero(lambda: find_starting_point(config))
+    on_every_rank(job.import_code)
+    # Hosts with caches of their own finish at different times, and the engine's collectives would time out.
+    on_every_rank(lambda: {**job.corpora, **job.evaluation_corpora}, "preparing the data")
+    on_rank_zero(lambda: _log_corpora(job))
+    return job
+
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Imports make a million objects that stay. Searching them for garbage again and again takes a tenth of a start."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _log_corpora(job: Job) -> None:

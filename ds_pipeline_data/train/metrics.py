@@ -2,7 +2,10 @@
 
 import json
 import math
-from typing import NotRequired, TypedDict, cast
+from typing import Any, NotRequired, TypedDict, cast
+
+# Of an evaluation. The user's metrics stand beside them.
+OWN_FIGURES = ("loss", "perplexity", "samples")
 
 
 class EvaluationMetrics(TypedDict):
@@ -42,6 +45,8 @@ class StepMetrics(TypedDict):
     tokens: NotRequired[int]
     tokens_per_second: NotRequired[float]
     total_tokens: NotRequired[int]
+    # Where rows are padded: the share of the step's positions that this has filled.
+    padding_share: NotRequired[float]
     # Before clipping.
     grad_norm: NotRequired[float | None]
     # In bytes, of the rank that has held the most since the launch.
@@ -54,6 +59,11 @@ class StepMetrics(TypedDict):
     # Only if the gradients overflowed, so that the step changed no weight.
     overflow: NotRequired[bool]
     diverged: NotRequired[Divergence]
+
+
+def named_metrics(result: EvaluationMetrics) -> dict[str, Any]:
+    """The user's own, of a set's entry."""
+    return {name: value for name, value in result.items() if name not in OWN_FIGURES}
 
 
 def monitor_figures(metrics: StepMetrics) -> dict[str, float]:

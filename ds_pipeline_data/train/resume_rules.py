@@ -73,6 +73,7 @@ RULES = {
     "data.varying": Rule.DATA,
     "data.optional": Rule.DATA,
     "data.mix_per": Rule.DATA,
+    "data.regroup": Rule.APPLIED,
     "data.loss_terms": Rule.APPLIED,
     "data.on_error": Rule.APPLIED,
     "data.max_skips": Rule.APPLIED,

@@ -1,5 +1,7 @@
 """What a run keeps in its `output_dir`."""
 
+from __future__ import annotations
+
 import contextlib
 import glob
 import json
@@ -7,7 +9,7 @@ import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ds_pipeline_data as dpd
 
@@ -18,13 +20,16 @@ from ..storage.locations import as_url, check_writable, open_store
 from ..storage.store import StorageError
 from .best import BEST_TAG, Best
 from .config import dump_config, load_config
-from .job import Job
 from .metrics import Divergence, StepMetrics, format_line, parse_lines
 from .metrics_writer import MetricsWriter
 from .resume_rules import Settings, settings_of
 from .row_versions import VersionHistory, keep_row_versions, named_specs, versions_in_state
 from .run_record import RunRecord
 from .schema import Config
+
+# It imports torch, so the methods that make one import it themselves: `status` makes none.
+if TYPE_CHECKING:
+    from .job import Job
 
 _CONFIG = "config.yaml"
 _METRICS = "metrics.jsonl"
@@ -98,6 +103,8 @@ class RunFolder:
         Raises:
             DataError: If the run can't go on with this config.
         """
+        from .job import Job
+
         self.continue_rows(config)
         latest = self.latest_checkpoint()
         if latest is not None:
@@ -291,6 +298,8 @@ class RunFolder:
 
     def job(self, step: int | None = None) -> Job:
         """The run's tokenizer, model and data, with the row versions that it had at `step`, or has now."""
+        from .job import Job
+
         template = self._origin().get("chat_template")
         return Job(self.config(step), chat_template=template, cached_weights=self.cached_weights())
 

@@ -94,7 +94,7 @@ class Schedule:
         if self.train.warmup_ratio is None or self.end is None:
             return self.train.warmup_steps
         rows = as_written(self.train.warmup_ratio) * self.sizes.rows_through(self.end)
-        return bisect.bisect_left(range(self.end), rows, key=self.sizes.rows_through)
+        return bisect.bisect_left(range(self.end), math.ceil(rows), key=self.sizes.rows_through)
 
     @cached_property
     def _decay_start(self) -> int:
@@ -102,8 +102,13 @@ class Schedule:
         if self.train.decay_ratio is None or self.end is None:
             return self._warmup_end
         rows = (1 - as_written(self.train.decay_ratio)) * self.sizes.rows_through(self.end)
-        last_stable = bisect.bisect_right(range(self.end), rows, key=self.sizes.rows_through) - 1
+        last_stable = bisect.bisect_right(range(self.end), math.floor(rows), key=self.sizes.rows_through) - 1
         return max(last_stable, self._warmup_end)
+
+
+def learning_rate_factor(train: Train, total_steps: int | None, done: int) -> float:
+    """`Schedule.factor`, for a run of this length whose batch size never changes."""
+    return Schedule(train, train.decay_steps or total_steps).factor(done)
 
 
 @dataclass(frozen=True)

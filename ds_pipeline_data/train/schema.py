@@ -20,7 +20,7 @@ class Model:
     # Settings of the transformers config.
     config: dict[str, Any] = field(default_factory=dict)
     stages: int = 1
-    # What to even out among the stages: "parameters" or "layers".
+    # What to even out among the stages: "parameters", "layers" or "compute".
     partition: str = "parameters"
     activation_checkpointing: bool = False
     # One of transformers' implementations; by default the family's.
@@ -103,6 +103,7 @@ class Data:
     pad: Any = None
     pad_side: str = "right"
     pad_multiple: int = 1
+    regroup: bool = False
     varying: Any = field(default_factory=list)
     optional: Any = field(default_factory=list)
     loss_terms: str | None = None
@@ -211,6 +212,11 @@ class Config:
     deepspeed: dict[str, Any] = field(default_factory=dict)
     # Folders in which to look for a `module:function`. The run adds the YAML file's, and the working directory.
     python_path: list[str] = field(default_factory=list)
+
+    @property
+    def regroups(self) -> bool:
+        """Whether the training data or any evaluation set is regrouped, so that micro-batches differ in shape."""
+        return self.data.regroup or any(spec.options.get("regroup") for spec in self.eval.sets.values())
 
     @property
     def corpus_specs(self) -> list[CorpusSpec]:

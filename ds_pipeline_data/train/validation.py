@@ -33,7 +33,7 @@ _ABOVE_ZERO = (
 )
 _ZERO_OR_MORE = ("seed", "train.weight_decay", "train.warmup_steps", "train.final_lr_ratio")
 _CHOICES = {
-    "model.partition": ("parameters", "layers"),
+    "model.partition": ("parameters", "layers", "compute"),
     "train.decay": ("none", "linear", "cosine"),
     "checkpoint.on_mismatch": ("raise", "continue", "restart"),
     "checkpoint.best_mode": ("min", "max"),
@@ -136,6 +136,10 @@ def _check_data(config: Config) -> None:
             )
     if data.shards is not None and not data.has_streams and not data.has_factories:
         raise _invalid("data.shards", data.shards, "It is for streaming sources: leave it out")
+    if data.regroup and not data.pad and all(spec.packing != "none" for spec in data.sources.values()):
+        raise _invalid(
+            "data.regroup", True, "No rows differ in length. Give a source packing: none, or name fields in data.pad"
+        )
     for steps in data.skip_steps:
         if len(steps) != 2 or not 1 <= steps[0] <= steps[1]:
             raise _invalid("data.skip_steps", steps, "Give [[first, last], ...]")

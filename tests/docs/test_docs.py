@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from toy_models import saved_model
 from toy_text import language_model, ragged_rows
 from toys import Rows, StatefulRowStream, make_engine, sample
-from user_factories import token_rows
+from user_factories import token_dataset
 
 import ds_pipeline_data as dpd
 from ds_pipeline_data import corpus, models
@@ -50,6 +50,7 @@ def test_only_these_pages_have_examples():
         "adapters.md",
         "factories.md",
         "models.md",
+        "speed.md",
     }
 
 
@@ -114,8 +115,11 @@ def loops(folder):
     given = {"layers": language_model(), "uneven_rows": rows[:9], "held_out_rows": rows[9:]}
     exec(examples("api.md")[0], scope := {**shared, **given, "config": {"train_micro_batch_size_per_gpu": 2}})
 
-    given = {"base": str(folder / "base"), "rows": token_rows()}
+    given = {"base": str(folder / "base"), "rows": token_dataset()}
     exec(examples("adapters.md")[0], {**shared, **given})
+
+    given = {"base": str(folder / "base"), "loader": DataLoader(rows, batch_size=2)}
+    exec(examples("speed.md")[0], {**shared, **given})
 
     if torch.distributed.get_rank() == 0:
         (folder / "my_code.py").write_text(examples("factories.md")[0])

@@ -17,7 +17,7 @@ def test_a_few_kills_at_random_instants_lose_and_repeat_nothing(environment):
 
 def test_the_benchmark_runs(environment):
     output = finished(
-        [sys.executable, "scripts/benchmark.py", "--quick", "tokens", "loaders", "save", "scale"], environment
+        [sys.executable, "scripts/benchmark.py", "--quick", "tokens", "loaders", "save", "scale", "head"], environment
     )
     assert "4x2048 tokens: ours / gather" in output
 

@@ -4,7 +4,7 @@ import pytest
 from harness import ROOT
 
 from ds_pipeline_data.train.config import ConfigError, dump_config, load_config
-from ds_pipeline_data.train.optimizer import learning_rate_factor
+from ds_pipeline_data.train.engine import learning_rate_factor
 from ds_pipeline_data.train.schema import Train
 from ds_pipeline_data.train.validation import accumulation_steps
 

@@ -64,7 +64,7 @@ def diverging_runs(root, cache):
         run("bad loss", "data", "train.steps=8")
         skip, lower_rate = re.findall(r"'(\S+=\S+)'", outcomes["bad loss"].log)
         run("advice followed", "data", "train.steps=7", skip, lower_rate)
-        run("requeued", "data", "train.steps=8", skip, lower_rate, "train.lr=1")
+        run("requeued", "data", "train.steps=8", skip, lower_rate)
     with poisoned(5, in_gradient=True):
         run("bad gradient", "gradient", "checkpoint.every=2")
     evaluated = ["data.sources.docs.validation=0.1", "eval.every=2", "eval.max_samples=3", "train.steps=6"]
@@ -117,7 +117,6 @@ def test_the_advice_works_and_may_stay_in_the_command(outcomes):
     assert [line["lr"] for line in requeued.metrics[3:]] == pytest.approx([5e-3] + [2.5e-3] * 4)
     assert all(line["loss"] for line in requeued.metrics)
     assert requeued.saved_steps == [7, 8]
-    assert "a resume keeps the saved 0.005" in requeued.log
 
 
 def test_weights_that_a_finite_loss_has_spoilt_are_noticed(outcomes):

@@ -267,7 +267,7 @@ def test_keys_that_are_malformed_or_would_do_nothing_are_refused(root, capsys, o
 
 
 def test_check_refuses_batches_that_the_language_model_cant_take(cache, capsys):
-    source = "data.sources.docs={path: null, factory: 'user_factories:token_rows', arguments: {below: %d}}"
+    source = "data.sources.docs={path: null, factory: 'user_factories:token_dataset', arguments: {below: %d}}"
     common = ["check", QUICKSTART, cache, "data.sequence_length=1024"]
     assert ask(capsys, *common, source % 257)["resume"]["exact"]
     assert "the model only 257" in ask(capsys, *common, source % 999, code=1)["error"]

@@ -23,7 +23,7 @@ CONFIG = """
 output_dir: unused
 model: {name: BASE, stages: 2}
 data:
-  sources: {rows: {factory: 'user_factories:token_rows'}}
+  sources: {rows: {factory: 'user_factories:token_dataset'}}
   shuffle: false
 train: {steps: 3, global_batch_size: 4, micro_batch_size: 1, lr: 0.01}
 deepspeed: {gradient_clipping: 0}
@@ -36,12 +36,12 @@ OWN_OPTIMIZER = (
     "deepspeed.optimizer={type: AdamW, params: {lr: %g, betas: [0.9, 0.95], weight_decay: 0, torch_adam: true}}"
 )
 BEST = [
-    "eval.sets.other={factory: 'user_factories:token_rows', arguments: {count: 4, seed: 7}}",
+    "eval.sets.other={factory: 'user_factories:token_dataset', arguments: {count: 4, seed: 7}}",
     "eval.every=1",
     "checkpoint={best: other.loss, every: 1, keep: 2}",
     "train.lr=0.03",
 ]
-MIXTURE = "data.sources.low={factory: 'user_factories:token_rows', arguments: {seed: 3, below: 5}}"
+MIXTURE = "data.sources.low={factory: 'user_factories:token_dataset', arguments: {seed: 3, below: 5}}"
 REFUSALS = {
     "seed": ("seed=1", "seed is 1, but the run was trained with 0"),
     "model": ("model.name={root}/other", "model.name is"),
@@ -86,7 +86,7 @@ def all_runs(root, cache):
     start = f"checkpoint.start_from={root}/first"
     outcomes["started"] = run("started", start, "model.stages=1")
     outcomes["with_optimizer"] = run("with_optimizer", start, "checkpoint.start_with_optimizer=true", "train.lr=0.003")
-    run("best", *BEST, "train.steps=4")
+    run("best", *BEST, "train.steps=6")
     outcomes["best"] = run("best", *BEST, "train.steps=8", "model.stages=1")
     outcomes["mixture"] = run("mixture", MIXTURE, "model.stages=1", "train.steps=1", "train.global_batch_size=8")
 
@@ -208,7 +208,7 @@ def test_a_new_run_starts_from_anothers_checkpoint(outcomes, root, name, rate):
 def test_the_best_checkpoint_outlives_keep_and_a_resume(outcomes, root, capsys, tmp_path):
     run = outcomes["best"][0]
     best = min(run.metrics, key=lambda line: line["eval"]["other"]["loss"])
-    assert best["step"] <= 4
+    assert best["step"] <= 6
     assert run.saved_steps == [best["step"], 7, 8]
     assert ask(capsys, "status", root / "best")["best"]["step"] == best["step"]
     ask(capsys, "export", root / "best", tmp_path / "out", "--tag", "best")

@@ -77,6 +77,10 @@ def shrunken(path, folder):
         "train.lr": 0.01,
         "eval.max_samples": 2,
     }
+    if "lora" in model:
+        # Through a frozen head of small random weights, adapters can move the loss only a little.
+        overrides["model.lora.modules_to_save"] = "[embed_tokens]"
+        overrides["model.lora.ensure_weight_tying"] = "true"
     if "name" in model:
         overrides["model.name"] = pretrained_stand_in(model["name"], model["stages"], folder / "model")
     else:

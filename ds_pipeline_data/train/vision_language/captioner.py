@@ -17,7 +17,7 @@ from ... import causal_lm_loss, upstream
 from ...errors import DataError
 from ...models import SplitModel, model_config, split_model
 from ...models.layers import Activations, DecoderLayer, Embedding, FillWeights, tied_head
-from ...models.pipeline import layer_costs
+from ...models.partition import layer_costs
 from ...models.weights import pretrained_weights
 
 if TYPE_CHECKING:
