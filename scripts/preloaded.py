@@ -14,6 +14,8 @@ for name in [
     "transformers.models.llama.modeling_llama",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
+    "ds_pipeline_data.feed.wrapping",
+    "ds_pipeline_data.train.main",
 ]:
     with contextlib.suppress(ImportError):
         importlib.import_module(name)

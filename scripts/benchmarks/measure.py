@@ -20,18 +20,20 @@ def has(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
 
-def interleaved(contenders: dict[str, Callable[[], Any]], rounds: int, before: Callable[[], Any] = int) -> Times:
-    """Each round times every contender once, in an order that rotates. Two more rounds warm them up."""
+def interleaved(
+    contenders: dict[str, Callable[[], Any]], rounds: int, before: Callable[[], Any] = int, warm_up: int = 2
+) -> Times:
+    """Each round times every contender once, in an order that rotates. `warm_up` more come first, and don't count."""
     times: Times = {name: [] for name in contenders}
     order = deque(contenders)
-    for _ in range(rounds + 2):
+    for _ in range(rounds + warm_up):
         order.rotate()
         for name in order:
             before()
             began = time.perf_counter()
             contenders[name]()
             times[name].append(time.perf_counter() - began)
-    return {name: taken[2:] for name, taken in times.items()}
+    return {name: taken[warm_up:] for name, taken in times.items()}
 
 
 def taking(batches: Iterator[Any], count: int) -> Callable[[], Any]:

@@ -14,7 +14,16 @@ _NAME = "ds_pipeline_data_released"
 
 def unpack(folder: str) -> bool:
     """Put it into `folder`, under another name. Returns False, and says so, if the history isn't at hand."""
-    command = ["git", "archive", f"--prefix={_NAME}/", f"{COMMIT}:ds_pipeline_data"]
+    return _extract(folder, f"--prefix={_NAME}/", f"{COMMIT}:ds_pipeline_data")
+
+
+def unpack_whole(folder: str) -> bool:
+    """The same for the package under its own name, with its configs, to run in other processes."""
+    return _extract(folder, COMMIT, "ds_pipeline_data", "configs")
+
+
+def _extract(folder: str, *arguments: str) -> bool:
+    command = ["git", "archive", *arguments]
     try:
         archive = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, check=True).stdout
     except (OSError, subprocess.CalledProcessError):
