@@ -9,6 +9,7 @@ import torch
 from ..errors import DataError
 from ..order.regrouping import Pool, cut, share_out
 from ..structure import Ragged
+from .chunked_loss import IGNORED
 from .micro_batch import MicroBatch
 from .padding import Padding, longest
 
@@ -73,6 +74,9 @@ class Regrouping:
 
         The model can't tell that end from padding, unless some other field, such as a length, says so. So this is None
         unless all fields are padded ones of one length.
+
+        The first position of that end is kept if it may be the row's own, as where the fill is the token that begins
+        or ends a text. Only on the right does a label of -100 show that nothing is lost with it.
         """
         fields = _padded_fields(batch)
         tensors = batch.present_tensors()
@@ -87,7 +91,10 @@ class Regrouping:
         extents = torch.arange(1, width + 1, device="cpu")
         if self.padding.on_left:
             extents = extents.flip(0)
-        return (is_used * extents).amax(1).clamp(min=1).tolist()
+        lengths = (is_used * extents).amax(1)
+        if self.padding.on_left or IGNORED not in (batch.form.fills[index] for index in fields):
+            lengths += 1
+        return lengths.clamp(1, width).tolist()
 
     def outline(self, batch: MicroBatch, part: str) -> Outline:
         """Of a batch from `as_rows`. Rows of different parts of a mixture never share a micro-batch."""

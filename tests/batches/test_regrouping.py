@@ -117,6 +117,15 @@ def test_parts_of_a_mixture_keep_micro_batches_of_their_own():
     assert {len(set(tokens[:, 0].tolist())) for _, pairs in steps for tokens, _ in pairs} == {1}
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_token_at_a_rows_end_is_kept_though_it_is_also_the_fill(side):
+    texts = [[0, 1, 2], [0, 1, 2, 3, 4]] if side == "left" else [[1, 2, 0], [1, 2, 3, 4, 0]]
+    rows = [{"tokens": torch.tensor(text), "labels": torch.tensor([-100, *text[1:]])} for text in texts]
+    options = TOKENS if side == "left" else {"inputs": "tokens", "labels": "tokens", "pad": {"tokens": 0}}
+    steps, _ = rehearsed(DataLoader(rows, 1), 1, 2, regroup=True, pad_side=side, **options)
+    assert [tokens[0].tolist() for tokens, _ in steps[0][1]] == texts
+
+
 def test_it_is_refused_without_fields_to_pad():
     with pytest.raises(dpd.DataError, match="regroup=True goes by the lengths of the fields that pad= names"):
         dpd.Rehearsal(Uneven([3] * 4), 2, inputs="tokens", labels="labels", regroup=True)
