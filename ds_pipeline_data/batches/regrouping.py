@@ -59,7 +59,8 @@ class Regrouping:
             )
         # Both raise for fields that can't be regrouped.
         longest([batch])
-        batch.row_count()
+        if not batch.row_count():
+            return batch
         lengths = self._unpadded_lengths(batch)
         tensors = list(batch.tensors)
         for index in _padded_fields(batch):

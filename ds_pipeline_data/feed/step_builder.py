@@ -155,7 +155,7 @@ class StepBuilder:
     def _padded(self, batches: list[MicroBatch], lengths: Lengths | None, vote: Vote) -> list[MicroBatch]:
         """To `lengths`, or without them each to its own longest rows. The vote is told how much that has added."""
         if lengths is None:
-            padded = list(map(self.padded_alone, batches))
+            padded = [self._padding.apply(batch, _at_least_one(longest([batch]))) for batch in batches]
         else:
             padded = [self._padding.apply(batch, lengths) for batch in batches]
         vote.positions = count_positions(padded)
@@ -175,6 +175,11 @@ class StepBuilder:
             places.append("...")
         layout = self._team.layout
         return Fault(layout.rank, f"{layout.who}, {occasion} ({'; '.join(places)}): {explain(error)}")
+
+
+def _at_least_one(lengths: Lengths) -> Lengths:
+    """Regrouping puts a step's empty rows together, and few models take a micro-batch without positions."""
+    return {index: max(1, length) for index, length in lengths.items()}
 
 
 _ABOUT_UNUSED_FIELDS = (

@@ -126,6 +126,23 @@ def test_a_token_at_a_rows_end_is_kept_though_it_is_also_the_fill(side):
     assert [tokens[0].tolist() for tokens, _ in steps[0][1]] == texts
 
 
+def test_empty_rows_that_come_together_get_a_position():
+    rows = [{"tokens": torch.arange(length), "labels": torch.arange(length)} for length in (0, 5, 0, 4)]
+    steps, _ = rehearsed(DataLoader(rows, 2), 2, 2, regroup=True, **TOKENS)
+    _, pairs = steps[0]
+    assert [tokens.shape for tokens, _ in pairs] == [(2, 1), (2, 5)]
+    assert pairs[0][1].tolist() == [[-100], [-100]]
+
+
+def test_a_batch_without_rows_leaves_the_step_as_it_is():
+    def collate(counts):
+        return dict.fromkeys(["tokens", "labels"], torch.ones(sum(counts), 3, dtype=torch.long))
+
+    loader = DataLoader([0, 2], 1, collate_fn=collate)
+    steps, _ = rehearsed(loader, 1, 2, regroup=True, loss_terms=dpd.causal_lm_terms, **TOKENS)
+    assert [tokens.shape for tokens, _ in steps[0][1]] == [(0, 3), (2, 3)]
+
+
 def test_it_is_refused_without_fields_to_pad():
     with pytest.raises(dpd.DataError, match="regroup=True goes by the lengths of the fields that pad= names"):
         dpd.Rehearsal(Uneven([3] * 4), 2, inputs="tokens", labels="labels", regroup=True)
