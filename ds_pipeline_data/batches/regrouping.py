@@ -57,9 +57,13 @@ class Regrouping:
                 "regroup=True can't take apart the batches that the engine's batch function is given whole. Name "
                 "their fields with inputs= and labels=, or leave out regroup=."
             )
-        # Both raise for fields that can't be regrouped.
+        # It raises for fields that can't be padded.
         longest([batch])
-        if not batch.row_count():
+        try:
+            row_count = batch.row_count()
+        except DataError as error:
+            raise DataError(f"regroup=True moves single rows, so leave it out unless this is mended: {error}") from None
+        if not row_count:
             return batch
         lengths = self._unpadded_lengths(batch)
         tensors = list(batch.tensors)

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
+from ..errors import DataError, explain
 from .context import ReadContext
 from .detect.specs import DataSpec, IndexedSpec
 from .protocol import place_in_words
@@ -30,9 +31,18 @@ def stored_rows_reader(spec: DataSpec, context: ReadContext) -> ReadRows | None:
         return None
     collate = DefaultCollate(context.leniency)
 
+    def read_row(row: int) -> Any:
+        try:
+            return settings.dataset[row]
+        except Exception as error:
+            raise DataError(
+                f"regroup=True gave this replica row {row} of {spec.name or 'the dataset'}, which it could not read. "
+                f"Make every row readable on every host, or leave out regroup=. {explain(error)}"
+            ) from error
+
     def read(rows: Sequence[int]) -> Any:
         with context.watchdog.waiting(lambda: place_in_words(rows, spec.name)):
-            samples = [settings.dataset[row] for row in rows]
+            samples = list(map(read_row, rows))
         return context.batch_maker.make(collate(samples), seed=0, owned=True)
 
     return read

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from harness import launch
 from hypothesis import given
 from hypothesis import strategies as st
+from simulation import Readers
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 from toy_models import saved_model
@@ -141,6 +142,26 @@ def test_a_batch_without_rows_leaves_the_step_as_it_is():
     loader = DataLoader([0, 2], 1, collate_fn=collate)
     steps, _ = rehearsed(loader, 1, 2, regroup=True, loss_terms=dpd.causal_lm_terms, **TOKENS)
     assert [tokens.shape for tokens, _ in steps[0][1]] == [(0, 3), (2, 3)]
+
+
+def test_a_field_without_rows_is_refused_in_the_name_of_the_option():
+    loader = DataLoader(
+        Uneven([3] * 4), 2, collate_fn=lambda rows: {**collate_with_padding(rows), "patches": torch.ones(5, 2)}
+    )
+    with pytest.raises(dpd.DataError, match=r"(?s)regroup=True moves single rows.*patches: float32\[5, 2\]"):
+        rehearsed(loader, 2, 2, regroup=True, **{**TOKENS, "inputs": ("tokens", "patches")})
+
+
+def test_a_row_that_its_new_reader_cant_read_is_named_on_every_reader():
+    def make(replica):
+        # Rows 4 and 5 are replica 0's before regrouping.
+        return DataLoader(Stored([2, 3, 4, 5, *([None, None] if replica else [6, 7]), 8, 9]), 2)
+
+    with (
+        Readers(make, replicas=2, regroup=True, loss_terms=dpd.causal_lm_terms, **TOKENS) as readers,
+        pytest.raises(dpd.DataError, match=r"replica 1.*gave this replica row [45] of the dataset, which it could not"),
+    ):
+        readers.steps(1)
 
 
 def test_it_is_refused_without_fields_to_pad():
