@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
+from weakref import WeakValueDictionary
 
 from .mixing import Interleave, MixPlan, Pick
 
@@ -69,18 +70,23 @@ class Turns:
         self._replicas = replicas
         shares = plan.interleave.shares
         least_share = 1 / (_RARITY * len(shares))
-        self._found: dict[str, deque[int]] = {part: deque() for part in parts if shares.get(part, 0) >= least_share}
+        self._unclaimed: dict[str, deque[int]] = {part: deque() for part in parts if shares.get(part, 0) >= least_share}
+        # Weak, so that nothing piles up for a part that has dropped its turns, as a sharded one does.
+        self._found = WeakValueDictionary(self._unclaimed)
         self._blocks = _Blocks(plan.interleave, stride=replicas // plan.width)
         # Counted from the end of the open pick.
         self._unscanned_slots = itertools.count(replica, replicas)
 
     def of(self, part: str) -> Iterator[int]:
         """A part's turns, in ascending order. Ask only once for each."""
+        return self._turns(part, self._unclaimed.pop(part, None))
+
+    def _turns(self, part: str, found: deque[int] | None) -> Iterator[int]:
         plan = self._plan
         if part == plan.open_part:
             yield from range((self._replica + plan.open_slots) % self._replicas, plan.open_slots, self._replicas)
-        if part in self._found:
-            yield from self._scanned(self._found[part])
+        if found is not None:
+            yield from self._scanned(found)
         elif part in plan.interleave.shares:
             yield from self._sought(part)
 
@@ -89,8 +95,9 @@ class Turns:
             while not found:
                 picks, offset = divmod(next(self._unscanned_slots), self._plan.width)
                 pick = self._blocks.at(self._plan.picks + picks)
-                if pick.name in self._found:
-                    self._found[pick.name].append(self._first_number(pick) + offset)
+                waiting = self._found.get(pick.name)
+                if waiting is not None:
+                    waiting.append(self._first_number(pick) + offset)
             yield found.popleft()
 
     def _sought(self, part: str) -> Iterator[int]:

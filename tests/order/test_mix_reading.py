@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import tracemalloc
 from collections import Counter
 from fractions import Fraction
 
@@ -62,3 +63,18 @@ def test_turns_and_counts_are_those_of_going_through_every_slot(drawn, width, re
         slots = [slot for slot, found in enumerate(names) if found == name]
         expected = [number for number, slot in enumerate(slots) if (slot - plan.open_slots) % replicas == replica]
         assert list(itertools.takewhile(len(slots).__gt__, turns.of(name))) == expected
+
+
+def test_nothing_piles_up_for_a_part_that_has_dropped_its_turns():
+    drawn = {"sharded": Fraction(9), "whole": Fraction(1)}
+    turns = Turns(MixPlan(Interleave(drawn, 0), width=1), drawn, replica=0, replicas=1)
+    turns.of("sharded")
+    whole = turns.of("whole")
+    tracemalloc.start()
+    try:
+        assert next(itertools.islice(whole, 1000, None)) == 1000
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    # The other part's 9,000 turns would take 360 kB.
+    assert held < 50_000
