@@ -68,7 +68,7 @@ _SUPPORTED: dict[str, tuple[Callable[[Any], bool], str]] = {
 # What peft records about an adapter, which has no bearing on training it.
 _RECORDS = ("peft_type", "peft_version", "auto_mapping", "base_model_name_or_path", "revision", "runtime_config")
 # These decide what an adapter's tensors mean, and no shape would show that they have changed.
-_SCALE_SETTINGS = ("lora_alpha", "alpha_pattern", "use_rslora")
+SCALE_SETTINGS = ("lora_alpha", "alpha_pattern", "use_rslora")
 _OTHER_TRAINERS_NAMES = {"rank": "r", "lora_r": "r", "lora_rank": "r", "alpha": "lora_alpha"}
 
 
@@ -114,6 +114,12 @@ def given_settings(lora: Any) -> dict[str, Any]:
     raise DataError(f"model.lora is {lora!r}. Give a LoraConfig or a mapping of its settings, such as {{'r': 8}}.")
 
 
+def plain_settings(config: Any) -> dict[str, Any]:
+    """The settings of a `LoraConfig` that bear on training, as JSON holds them."""
+    settings = {key: value for key, value in _as_settings(config).items() if key in _SUPPORTED}
+    return {key: sorted(value) if isinstance(value, set) else value for key, value in settings.items()}
+
+
 def _as_settings(config: Any) -> dict[str, Any]:
     return {field.name: getattr(config, field.name) for field in dataclasses.fields(config) if field.init}
 
@@ -137,7 +143,7 @@ def _check(settings: Mapping[str, Any], defaults: Mapping[str, Any], prefix: str
 
 
 def _check_same_scale(settings: Mapping[str, Any], saved: Mapping[str, Any], adapter_name: str) -> None:
-    for key in _SCALE_SETTINGS:
+    for key in SCALE_SETTINGS:
         if settings.get(key) is not None and settings[key] != saved[key]:
             raise DataError(
                 f"model.lora.{key} is {settings[key]!r}, but {adapter_name} was trained with {saved[key]!r}. Set it "

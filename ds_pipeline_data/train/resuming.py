@@ -14,6 +14,7 @@ from ..launch import on_rank_zero
 from ..log import log
 from ..state.codec import decode_state
 from ..state.lookup import dataset_lengths, sample_position
+from .adapter_settings import lora_in_force
 from .best import makes_incomparable
 from .divergence import Health
 from .job import Job
@@ -128,7 +129,9 @@ def _start_from_other_run(config: Config, data: dpd.PipelineData) -> bool:
     try:
         data.start_from(location, tag=tag, with_optimizer=config.checkpoint.start_with_optimizer)
     except dpd.ResumeError as error:
-        remedy = "The model section must describe that run's model."
+        remedy = "In the YAML run, the model section must describe that run's model."
+        if "load_module_strict" in str(error):
+            remedy += " To add, drop or quantize adapters, export that run as a whole model, and give it as model.name."
         if "load_optimizer_states" in str(error):
             remedy = "To start the optimizer afresh, set checkpoint.start_with_optimizer=false."
         raise dpd.ResumeError(f"checkpoint.start_from: {error}\n  {remedy}") from error.__cause__
@@ -181,7 +184,9 @@ def _plan_skips(config: Config, data: dpd.PipelineData, saved: RunRecord | None,
 
 def _record_from_here(config: Config, saved: RunRecord | None, changes: list[Change], step: int) -> RunRecord:
     size = config.train.global_batch_size
-    record = RunRecord(settings_of(config), BatchSizes(((0, size),)), present_marks(config))
+    record = RunRecord(
+        settings_of(config), BatchSizes(((0, size),)), present_marks(config), lora=lora_in_force(config.model)
+    )
     if saved is None:
         return record
     record.batch_sizes = saved.batch_sizes.going_on(step, size)

@@ -8,6 +8,7 @@ from typing import Any
 import ds_pipeline_data as dpd
 
 from ..state.codec import decode_state
+from .adapter_settings import LoraSettings, scale_difference
 from .best import Best
 from .file_marks import Marks, are_same, marks_of, names_of_files
 from .resume_rules import Change, Settings, changes_between, refusal, settings_of
@@ -28,6 +29,7 @@ class RunRecord:
         marks: By key, those of the model's and the tokenizer's files.
         total_tokens: Those trained on so far. None if that isn't known.
         best: The best evaluation that has a checkpoint, under `checkpoint.best`.
+        lora: The adapters' settings, if it has any.
         is_inferred: Whether its checkpoint has no record, so that it was put together from the run's other files.
     """
 
@@ -36,6 +38,7 @@ class RunRecord:
     marks: dict[str, Marks] = field(default_factory=dict)
     total_tokens: int | None = 0
     best: Best | None = None
+    lora: LoraSettings | None = None
     is_inferred: bool = False
 
     def to_json(self) -> dict[str, Any]:
@@ -46,6 +49,7 @@ class RunRecord:
             "marks": self.marks,
             "total_tokens": self.total_tokens,
             "best": None if self.best is None else dataclasses.asdict(self.best),
+            "lora": self.lora,
         }
 
     @staticmethod
@@ -57,6 +61,7 @@ class RunRecord:
             marks=stored["marks"],
             total_tokens=stored["total_tokens"],
             best=None if stored["best"] is None else Best(**stored["best"]),
+            lora=stored.get("lora"),
         )
 
     @staticmethod
@@ -100,6 +105,9 @@ class RunRecord:
             text = refusal(change, self.settings, now, has_only_moved=has_only_moved, checkpoint=checkpoint)
             if text is not None:
                 refusals.append(f"\n  {text}")
+        # With the same keys, the adapter's folder may still hold another adapter by now.
+        if not refusals and (difference := scale_difference(self.lora, config.model)):
+            refusals.append(f"\n  {difference}. Put back the adapter that the run began from.")
         if refusals:
             raise dpd.ResumeError(f"the run can't go on from {checkpoint} with these settings.{''.join(refusals)}")
 

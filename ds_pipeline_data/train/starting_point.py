@@ -3,6 +3,7 @@
 import ds_pipeline_data as dpd
 
 from ..storage.locations import as_url, open_store
+from .adapter_settings import scale_difference
 from .best import BEST_TAG
 from .run_folder import RunFolder
 from .run_record import RunRecord
@@ -13,7 +14,8 @@ def find_starting_point(config: Config) -> dpd.Checkpoint | None:
     """The checkpoint that a launch would begin from. None if there is none to, or if it would resume its own run.
 
     Raises:
-        DataError: If `checkpoint.start_from` leads to no sound checkpoint, or to one with other tokens.
+        DataError: If `checkpoint.start_from` leads to no sound checkpoint, or to one with other tokens, or whose
+            adapters have another scale.
     """
     given = config.checkpoint.start_from
     if given is None or dpd.list_checkpoints(RunFolder(config.output_dir).checkpoints):
@@ -21,6 +23,7 @@ def find_starting_point(config: Config) -> dpd.Checkpoint | None:
     try:
         checkpoint = _checkpoint_at(given)
         _require_same_tokens(config, checkpoint)
+        _require_same_scale(config, checkpoint)
     except dpd.DataError as error:
         raise dpd.DataError(f"checkpoint.start_from is {given!r}: {error}") from None
     return checkpoint
@@ -68,3 +71,11 @@ def _require_same_tokens(config: Config, checkpoint: dpd.Checkpoint) -> None:
             raise dpd.DataError(
                 f"that run has data.{key}={saved!r:.200}. Set the same; or export it, and give that as model.name."
             )
+
+
+def _require_same_scale(config: Config, checkpoint: dpd.Checkpoint) -> None:
+    """The new run would begin from another model than the one that was trained."""
+    record = RunRecord.of(checkpoint)
+    difference = None if record is None else scale_difference(record.lora, config.model)
+    if difference is not None:
+        raise dpd.DataError(f"{difference}. Set the same; or export it with --merge, and give that as model.name.")

@@ -1,5 +1,8 @@
 """Adapters and freezing in the YAML run, and in `check` and `export`."""
 
+import json
+import shutil
+
 import pytest
 import torch
 from commands import ask
@@ -21,8 +24,18 @@ RUNS = {
     "tokens": [ADDED, "model.lora.lora_dropout=0.1"],
     "recomputed": [ADDED, "model.lora.lora_dropout=0.1", "model.activation_checkpointing=true"],
     "half": [ADDED, "model.quantize=nf4", "deepspeed.bf16.enabled=true", ZERO],
+    "adapter": ["model.lora=null", "model.adapter={root}/adapter_files", "train.lr=0.03"],
     "frozen": ["model.lora=null", "model.freeze=[embed_tokens, layers.0, layers.1]", ZERO],
 }
+
+
+def save_adapter(base, folder):
+    """As peft saves one after a resize: with the embedding, which here isn't the base's."""
+    from peft import LoraConfig, get_peft_model
+
+    model = get_peft_model(base_model(base), LoraConfig(r=2, lora_alpha=6, task_type="CAUSAL_LM"))
+    model.get_input_embeddings().weight.mul_(1.5)
+    model.save_pretrained(folder, save_embedding_layers=True)
 
 
 def train_each(commands):
@@ -34,10 +47,12 @@ def runs(tmp_path_factory, cache):
     root = tmp_path_factory.mktemp("adapters")
     saved_model("llama", root / "base")
     load_tokenizer("bytes").save_pretrained(root / "base")
+    save_adapter(root / "base", root / "adapter_files")
     write_lines(root / "pairs.jsonl", [{"question": f"{n}+1", "answer": f"<sum>{n + 1}"} for n in range(80)])
     common = [LORA, cache, f"model.name={root / 'base'}", f"data.sources.pairs.path={root / 'pairs.jsonl'}"]
     common += ["data.sequence_length=16", "train.steps=4", "train.lr=0.01", "train.global_batch_size=2"]
-    job = launch(2, train_each, [[*common, f"output_dir={root / name}", *more] for name, more in RUNS.items()])
+    commands = [[*common, f"output_dir={root / name}", *more] for name, more in RUNS.items()]
+    job = launch(2, train_each, [[word.format(root=root) for word in command] for command in commands])
     assert job.results == [[0] * len(RUNS)] * 2, job.log
     losses = {name: [line["loss"] for line in RunFolder(str(root / name)).metrics()] for name in RUNS}
     return root, common, losses
@@ -84,3 +99,31 @@ def test_check_refuses_what_a_launch_would(runs, capsys):
     ]:
         assert words in ask(capsys, "check", *common, *overrides, code=1)["error"]
     ask(capsys, "check", *common, ADDED, "model.lora.trainable_token_indices=[3, 257]")
+
+
+def test_a_run_cant_start_from_adapters_under_another_scale(runs, capsys):
+    root, common, _ = runs
+    start = [*common, ADDED, f"checkpoint.start_from={root}/tokens"]
+    for override, words in [
+        ("model.lora.lora_alpha=64", "trained with lora_alpha=16, but model.lora gives 64"),
+        ("model.lora.use_rslora=true", "trained with use_rslora=False"),
+    ]:
+        assert words in ask(capsys, "check", *start, override, code=1)["error"]
+    ask(capsys, "check", *start, "model.lora.use_rslora=false")
+
+
+@pytest.fixture
+def rescaled_adapter(runs, tmp_path):
+    """The folder that the run "adapter" began from, with another lora_alpha. It is put back afterwards."""
+    folder = runs[0] / "adapter_files"
+    shutil.copytree(folder, tmp_path / "original")
+    settings = json.loads((folder / "adapter_config.json").read_text())
+    (folder / "adapter_config.json").write_text(json.dumps({**settings, "lora_alpha": 60}))
+    yield folder
+    shutil.copytree(tmp_path / "original", folder, dirs_exist_ok=True)
+
+
+def test_a_resume_refuses_an_adapter_that_was_replaced_in_its_folder(runs, rescaled_adapter, capsys):
+    root, common, _ = runs
+    resume = [*common, f"output_dir={root}/adapter", "model.lora=null", f"model.adapter={rescaled_adapter}"]
+    assert "trained with lora_alpha=6, but model.adapter" in ask(capsys, "check", *resume, code=1)["error"]
