@@ -1,11 +1,16 @@
 """`export`: a run's model, or its adapter, as a folder that transformers or peft loads."""
 
+import contextlib
+
 import ds_pipeline_data as dpd
 
 from ..models import export_model
 from ..models.export import DTYPES
+from ..train.adapter_settings import lora_in_force
 from ..train.job import Job
 from ..train.run_folder import RunFolder
+from ..train.run_record import RunRecord
+from ..train.schema import Model
 from ..train.stop_tokens import ends_of_turn
 from ..train.tuning import lora_settings
 from .named_weights import export_named_weights
@@ -35,6 +40,8 @@ def export(run: str, destination: str, tag: str | None, merge: bool = False, dty
     export_dtype = None if dtype is None else DTYPES[dtype]
     if model.factory is not None:
         return export_named_weights(checkpoint, destination, export_dtype)
+    if model.adapter is not None:
+        _replace_lost_adapter(model, checkpoint)
     export_model(
         checkpoint,
         job.model_config,
@@ -51,6 +58,18 @@ def export(run: str, destination: str, tag: str | None, merge: bool = False, dty
     kind = "adapter" if has_adapters and not merge else "model"
     facts = {"checkpoint": checkpoint.tag, "step": checkpoint.step, "folder": destination}
     return Report(facts, [plain(f"Exported the {kind} of {checkpoint.tag} to {destination}.")])
+
+
+def _replace_lost_adapter(model: Model, checkpoint: dpd.Checkpoint) -> None:
+    """If the adapter that the run began from is gone or is another now, go by the settings that were recorded."""
+    record = RunRecord.of(checkpoint)
+    if record is None or record.lora is None:
+        return
+    with contextlib.suppress(dpd.DataError):
+        if lora_in_force(model) == record.lora:
+            return
+    model.lora = record.lora
+    model.adapter = None
 
 
 def _stop_tokens(folder: RunFolder, job: Job) -> list[int]:

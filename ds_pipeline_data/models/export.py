@@ -124,7 +124,8 @@ def _adapter_writer(
         raise DataError("the base was drawn afresh, so nobody could load an adapter for it. Export it with --merge.")
     plan.config.base_model_name_or_path = base
     plan.config.inference_mode = True
-    tensors = {key: converted(name, trained.tensors[name], dtype) for key, name in plan.file_keys.items()}
+    keys = plan.keys_for(trained.tensors)
+    tensors = {key: converted(name, trained.tensors[name], dtype) for key, name in keys.items()}
     return partial(write_adapter, lora_config=plan.config, tensors=tensors)
 
 

@@ -12,7 +12,7 @@ import copy
 import dataclasses
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -187,7 +187,10 @@ class LoraPlan:
                 raise DataError(f"model.lora.trainable_token_indices names {name}. Name only {' or '.join(ends)}.")
             count = len(skeleton.model.get_parameter(f"{name}.weight"))
             if not all(0 <= row < count for row in rows):
-                raise DataError(f"model.lora.trainable_token_indices has {rows}. Use ids from 0 to {count - 1}.")
+                raise DataError(
+                    f"trainable_token_indices of model.lora or model.adapter has {rows}. Use ids from 0 to "
+                    f"{count - 1}; or, if they are added tokens, add them in this run too."
+                )
         if skeleton.tied:
             self._check_still_tied()
 
@@ -231,6 +234,12 @@ class LoraPlan:
         if self._skeleton.tied and name.startswith(f"{head}."):
             return self._skeleton.embedding_name + name.removeprefix(head)
         return name
+
+    def keys_for(self, saved_names: Iterable[str]) -> dict[str, str]:
+        """`file_keys`, and keys for an embedding or a head that a checkpoint has from the adapter it began with."""
+        ends = (f"{self._skeleton.embedding_name}.", f"{self._skeleton.head_name}.")
+        others = set(saved_names).intersection(self.parameter_names).difference(self.file_keys.values())
+        return self.file_keys | {_PEFT_PREFIX + name: name for name in sorted(others) if name.startswith(ends)}
 
     # One module at a time
 

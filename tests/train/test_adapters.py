@@ -7,7 +7,7 @@ import pytest
 import torch
 from commands import ask
 from harness import ROOT, launch
-from peft_oracle import base_model, logits
+from peft_oracle import base_model, logits, with_adapter
 from safetensors.torch import load_file
 from toy_corpora import write_lines
 from toy_models import saved_model
@@ -127,3 +127,15 @@ def test_a_resume_refuses_an_adapter_that_was_replaced_in_its_folder(runs, resca
     root, common, _ = runs
     resume = [*common, f"output_dir={root}/adapter", "model.lora=null", f"model.adapter={rescaled_adapter}"]
     assert "trained with lora_alpha=6, but model.adapter" in ask(capsys, "check", *resume, code=1)["error"]
+
+
+def test_an_export_doesnt_need_the_adapter_that_the_run_began_from(runs, capsys, tmp_path, request):
+    root, *_ = runs
+    ask(capsys, "export", root / "adapter", tmp_path / "before", "--merge")
+    expected = logits(base_model(tmp_path / "before"))
+    folder = request.getfixturevalue("rescaled_adapter")
+    ask(capsys, "export", root / "adapter", tmp_path / "merged", "--merge")
+    torch.testing.assert_close(logits(base_model(tmp_path / "merged")), expected)
+    shutil.rmtree(folder)
+    ask(capsys, "export", root / "adapter", tmp_path / "adapter")
+    torch.testing.assert_close(logits(with_adapter(base_model(root / "base"), tmp_path / "adapter")), expected)
