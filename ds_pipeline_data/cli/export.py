@@ -56,8 +56,15 @@ def export(run: str, destination: str, tag: str | None, merge: bool = False, dty
         seed=job.config.seed,
     )
     kind = "adapter" if has_adapters and not merge else "model"
-    facts = {"checkpoint": checkpoint.tag, "step": checkpoint.step, "folder": destination}
-    return Report(facts, [plain(f"Exported the {kind} of {checkpoint.tag} to {destination}.")])
+    facts: dict[str, object] = {"checkpoint": checkpoint.tag, "step": checkpoint.step, "folder": destination}
+    message = f"Exported the {kind} of {checkpoint.tag} to {destination}."
+    if kind == "adapter" and model.config:
+        facts["base_settings"] = model.config
+        message += (
+            f" It was trained with model.config={model.config}, which an adapter's files can't hold. Load the base "
+            "with those settings, or export with --merge."
+        )
+    return Report(facts, [plain(message)])
 
 
 def _replace_lost_adapter(model: Model, checkpoint: dpd.Checkpoint) -> None:

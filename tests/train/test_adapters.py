@@ -23,7 +23,7 @@ ZERO = "deepspeed.zero_optimization.stage=1"
 RUNS = {
     "tokens": [ADDED, "model.lora.lora_dropout=0.1"],
     "recomputed": [ADDED, "model.lora.lora_dropout=0.1", "model.activation_checkpointing=true"],
-    "half": [ADDED, "model.quantize=nf4", "deepspeed.bf16.enabled=true", ZERO],
+    "half": [ADDED, "model.quantize=nf4", "deepspeed.bf16.enabled=true", ZERO, "model.config.rms_norm_eps=1e-4"],
     "adapter": ["model.lora=null", "model.adapter={root}/adapter_files", "train.lr=0.03"],
     "frozen": ["model.lora=null", "model.freeze=[embed_tokens, layers.0, layers.1]", ZERO],
 }
@@ -69,7 +69,8 @@ def test_added_tokens_are_learned_and_peft_loads_them(runs, capsys, tmp_path, na
     from peft import AutoPeftModelForCausalLM
 
     root, *_ = runs
-    ask(capsys, "export", root / name, tmp_path / "adapter")
+    facts = ask(capsys, "export", root / name, tmp_path / "adapter")
+    assert facts.get("base_settings") == ({"rms_norm_eps": 1e-4} if name == "half" else None)
     ask(capsys, "export", root / name, tmp_path / "merged", "--merge", "--dtype", "float32")
     merged = base_model(tmp_path / "merged")
     old_rows = base_model(root / "base").lm_head.weight
