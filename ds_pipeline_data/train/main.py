@@ -21,6 +21,7 @@ from .repeated_messages import corpus_messages_once
 from .run_folder import RunFolder
 from .schema import Config
 from .starting_point import find_starting_point
+from .tuning import check_tuning
 from .user_code import without_traceback
 from .validation import accumulation_steps, check_drivers
 
@@ -83,6 +84,9 @@ def _prepare(config: Config, folder: RunFolder) -> Job:
     # Hosts with caches of their own finish at different times, and the engine's collectives would time out.
     on_every_rank(lambda: {**job.corpora, **job.evaluation_corpora}, "preparing the data")
     on_rank_zero(lambda: _log_corpora(job))
+    if config.model.freeze and config.model.factory is None:
+        # For its warning, which one rank should give.
+        on_rank_zero(lambda: check_tuning(job, job.model))
     return job
 
 

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from ..errors import DataError
+from ..log import log
 from ..models import SplitModel
 from ..models.lora import LoraPlan
 from ..models.tuning import Tuning
@@ -22,10 +23,14 @@ def tuning_options(job: Job, model: SplitModel) -> dict[str, Any]:
 
 
 def check_tuning(job: Job, model: SplitModel) -> str | None:
-    """Raise the `DataError` that a launch would, or say what is trained. None if that is the whole model."""
+    """Raise the `DataError` that a launch would, or say what is trained. None if that is the whole model.
+
+    It warns of added tokens whose rows are frozen.
+    """
     tuning = Tuning(model.skeleton, **tuning_options(job, model))
     if not tuning.has_base:
         return None
+    _warn_if_tokens_are_frozen(job, model, tuning)
     skeleton = model.skeleton
     sizes = {name: math.prod(shape) for name, shape in tuning.shapes.items()}
     if skeleton.tied:
@@ -36,6 +41,19 @@ def check_tuning(job: Job, model: SplitModel) -> str | None:
         packed = sum(skeleton.model.get_parameter(f"{name}.weight").numel() for name in tuning.quantized)
         words += f", and {packed:,} are held as {job.config.model.quantize}"
     return words
+
+
+def _warn_if_tokens_are_frozen(job: Job, model: SplitModel, tuning: Tuning) -> None:
+    """No refusal, since an earlier run may have taught them."""
+    data = job.config.data
+    if not data.added_tokens and not data.added_special_tokens:
+        return
+    for end in (model.skeleton.embedding_name, model.skeleton.head_name):
+        is_tied_head = model.skeleton.tied and end == model.skeleton.head_name
+        if not is_tied_head and not any(name.startswith(f"{end}.") for name in tuning.trained):
+            log.warning(
+                "model.freeze has %s, so this run won't learn the added tokens. To learn them, unfreeze it.", end
+            )
 
 
 def lora_settings(job: Job, model: SplitModel) -> dict[str, Any] | None:

@@ -26,6 +26,7 @@ RUNS = {
     "half": [ADDED, "model.quantize=nf4", "deepspeed.bf16.enabled=true", ZERO, "model.config.rms_norm_eps=1e-4"],
     "adapter": ["model.lora=null", "model.adapter={root}/adapter_files", "train.lr=0.03"],
     "frozen": ["model.lora=null", "model.freeze=[embed_tokens, layers.0, layers.1]", ZERO],
+    "frozen_tokens": [ADDED, "model.freeze=[embed_tokens]"],
 }
 
 
@@ -54,6 +55,7 @@ def runs(tmp_path_factory, cache):
     commands = [[*common, f"output_dir={root / name}", *more] for name, more in RUNS.items()]
     job = launch(2, train_each, [[word.format(root=root) for word in command] for command in commands])
     assert job.results == [[0] * len(RUNS)] * 2, job.log
+    assert job.log.count("won't learn the added tokens") == 1, job.log
     losses = {name: [line["loss"] for line in RunFolder(str(root / name)).metrics()] for name in RUNS}
     return root, common, losses
 
