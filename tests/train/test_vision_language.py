@@ -104,6 +104,10 @@ def test_pictures_get_the_pixels_of_transformers_processor_from_either_kind_of_f
     (tmp_path / "metadata.jsonl").write_text(f"{line}\n[]\n")
     with pytest.raises(DataError, match=r"metadata\.jsonl, line 2"):
         captioned_images(tmp_path, root / "vision", "bytes")
+    for name, text, words in [("b.png", "Grün", r"b\.png is no file"), ("a.png", " ", r"a\.png is empty")]:
+        (tmp_path / "metadata.jsonl").write_text(json.dumps({"file_name": name, "text": text}))
+        with pytest.raises(DataError, match=words):
+            captioned_images(tmp_path, root / "vision", "bytes")
     (tmp_path / "metadata.jsonl").unlink()
     with pytest.raises(DataError, match=r"a\.png has no caption"):
         captioned_images(tmp_path, root / "vision", "bytes")

@@ -46,11 +46,23 @@ def captioned_images(
     folder = Path(path).expanduser()
     found = _listed_examples(folder) if (folder / _METADATA).exists() else _paired_examples(folder)
     if not found:
-        raise DataError(f"{folder} has no images. Give a folder of images, each with its caption in a .txt file.")
+        raise DataError(
+            f"{folder} has no images. Give a folder of images, with their captions in .txt files or in {_METADATA}."
+        )
+    for example in found:
+        _check_example(folder, example)
     examples = [example for example in found if _is_held_out(example, held_out) == (part == "held_out")]
     if not examples:
         raise DataError(f"with held_out={held_out}, none of the {len(found)} images is in the part {part}. Change it.")
     return CaptionedImages(folder, examples, _Preprocessing.of(vision_model), load_tokenizer(tokenizer), max_tokens)
+
+
+def _check_example(folder: Path, example: _Example) -> None:
+    image = folder / example.file_name
+    if not image.is_file():
+        raise DataError(f"{folder / _METADATA} has {example.file_name!r}, and {image} is no file. Mend that line.")
+    if not example.caption:
+        raise DataError(f"the caption of {image} is empty. Write one, or leave the image out.")
 
 
 def _is_held_out(example: _Example, share: float) -> bool:
