@@ -24,7 +24,7 @@ RUNS = {
     "tokens": [ADDED, "model.lora.lora_dropout=0.1"],
     "recomputed": [ADDED, "model.lora.lora_dropout=0.1", "model.activation_checkpointing=true"],
     "half": [ADDED, "model.quantize=nf4", "deepspeed.bf16.enabled=true", ZERO, "model.config.rms_norm_eps=1e-4"],
-    "adapter": ["model.lora=null", "model.adapter={root}/adapter_files", "train.lr=0.03"],
+    "adapter": ["model.lora=null", "model.adapter={root}/adapter_files", "train.steps=8"],
     "frozen": ["model.lora=null", "model.freeze=[embed_tokens, layers.0, layers.1]", ZERO],
     "frozen_tokens": [ADDED, "model.freeze=[embed_tokens]"],
 }
@@ -34,7 +34,9 @@ def save_adapter(base, folder):
     """As peft saves one after a resize: with the embedding, which here isn't the base's."""
     from peft import LoraConfig, get_peft_model
 
-    model = get_peft_model(base_model(base), LoraConfig(r=2, lora_alpha=6, task_type="CAUSAL_LM"))
+    model = get_peft_model(
+        base_model(base), LoraConfig(lora_alpha=6, target_modules="all-linear", task_type="CAUSAL_LM")
+    )
     model.get_input_embeddings().weight.mul_(1.5)
     model.save_pretrained(folder, save_embedding_layers=True)
 
