@@ -111,7 +111,8 @@ def _check_language_model(job: Job) -> Report:
         "attention": {"name": config.model.attention or model.attention, "loaded": attention_is_loaded},
         **division.facts,
     }
-    verdict = plain(f"The config is valid: {family}, {parameters:,} parameters, splits into {stages} stages.\n")
+    how = "on one stage" if stages == 1 else f"splits into {stages} stages"
+    verdict = plain(f"The config is valid: {family}, {parameters:,} parameters, {how}.\n")
     return Report(facts, [verdict, *notes, *division.display])
 
 
