@@ -18,6 +18,7 @@ from .context import ReadContext
 from .detect import grain_pipelines, torchdata_loaders
 from .detect.coverage import StatedLength
 from .detect.samples_or_batches import is_batch, may_give_samples
+from .detect.shard_workers import has_other_order_in_a_worker
 from .detect.torch_loaders import iterates_like_torch
 from .detect.wrappers import walk
 from .epoch_announcer import EpochAnnouncer
@@ -116,8 +117,8 @@ class StreamPasses:
         """Read as the run that saved a state did, wherever that was our choice and decides the order."""
         self.walks_all_containers = saved.walks_all_containers
         self.seeds_held_generators = saved.seeds_held_generators
-        is_over_sampler = self._workers_are_our_choice and not self.must_split_among_workers
-        if is_over_sampler and self.workers and saved.num_workers == 0:
+        decides_order = self._workers_are_our_choice and has_other_order_in_a_worker(self._source)
+        if decides_order and self.workers and saved.num_workers == 0:
             self.workers = 0
             self._own_state = OwnState(self._state_holder())
 

@@ -111,3 +111,26 @@ def test_such_a_shard_that_was_saved_without_a_worker_goes_on_without_one():
     expected, states, _ = resumes(make(0), [2], 14, shards=1)
     with Readers(make(1), state=states[2], shards=1) as resumed:
         assert resumed.steps(12) == expected[2:]
+
+
+def shuffled_hub_shard(workers):
+    def open_shard(shard):
+        stream = hub_stream(40, 4).shard(shard.count, shard.index).shuffle(seed=0, buffer_size=8)
+        return DataLoader(stream, 2, num_workers=workers)
+
+    return lambda _: open_shard
+
+
+def test_a_shuffled_hugging_face_shard_keeps_its_order_whatever_its_share_of_the_workers():
+    with (
+        Readers(shuffled_hub_shard(1), replicas=1, per_step=2, shards=2) as one,
+        Readers(shuffled_hub_shard(1), replicas=2, per_step=1, shards=2) as two,
+    ):
+        assert one.steps(4) == two.steps(4)
+
+
+def test_a_hugging_face_shard_that_was_saved_without_a_worker_goes_on_without_one():
+    with Readers(shuffled_hub_shard(0), shards=2) as first:
+        first.steps(2)
+        with Readers(shuffled_hub_shard(1), shards=2, state=first.state()) as resumed:
+            assert resumed.steps(3) == first.steps(3)

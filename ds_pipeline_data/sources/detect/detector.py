@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
+from torch.utils.data import DataLoader, IterDataPipe
 
 from ... import upstream
 from ...errors import DataError
@@ -19,6 +19,7 @@ from ..workers.samples import LoaderSettings
 from .coverage import refuse_global_ranks_part, stated_length
 from .functions import is_function, made_by, takes_shard
 from .repeating_loader import without_repeating
+from .shard_workers import workers_for_shard
 from .specs import DataSpec, IndexedSpec, MixtureSpec, SamplerSpec, ShardedSpec, Spec, StreamSpec
 from .splits import JobShape, largest_split, refuse_wrong_split
 from .torch_loaders import batch_size_of, is_map_style, is_map_style_loader, only_shuffles, sampler_name
@@ -192,7 +193,7 @@ class _Detector:
         self._refuse_shuffle_option(name, False)
         refuse_wrong_split(walk(source), self._job, shard)
         inner = f" over {type(source.dataset).__name__}" if isinstance(source, DataLoader) else ""
-        most_workers = None if workers is None else _workers_for_shard(source, workers)
+        most_workers = None if workers is None else workers_for_shard(source, workers)
         kind = f"stream ({type(source).__name__}{inner})"
         length = stated_length(source, shard, self._job.world_size)
         return StreamSpec(name, batch_size_of(source), kind, source, most_workers, length)
@@ -240,15 +241,6 @@ class _Detector:
                 f"shuffle={shuffle} is for a bare Dataset. This source has an order of its own: "
                 "set the shuffling there, and leave shuffle= out."
             )
-
-
-def _workers_for_shard(loader: DataLoader[Any], share: int) -> int:
-    """The workers of a shard that is a stream. Its order mustn't depend on its share, which the layout decides."""
-    if isinstance(loader.dataset, IterableDataset):
-        # The order is the same with one worker as with none.
-        return min(share, 1)
-    # Torch starts a sampler twice if there are workers, so a random one then gives another order.
-    return 1
 
 
 def _resolved(source: Any) -> Any:
