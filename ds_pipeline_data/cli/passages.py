@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rich.text import Text
 
-from ..corpus.rows import TokenRow
+from ..corpus.packing.rows import TokenRow
 from .output import plain
 
 if TYPE_CHECKING:

@@ -15,7 +15,6 @@ import ds_pipeline_data as dpd
 from ..state.codec import decode_state
 from ..state.lookup import Row, dataset_lengths, original_part
 from ..train.job import Job
-from ..train.row_versions import named_specs
 from ..train.run_folder import RunFolder
 from ..train.starts import LaunchRecord, start_of
 from .micro_batches import describe_micro_batch
@@ -60,10 +59,7 @@ def show(run: str, step: int, full: bool) -> Report:
 
 
 def _job_of(start: LaunchRecord, folder: RunFolder, step: int) -> Job:
-    versions = folder.row_versions().at(step)
-    for key, spec in named_specs(start.config):
-        spec.row_version = spec.row_version or versions.get(key)
-    return Job(start.config, chat_template=start.chat_template, cached_weights=folder.cached_weights())
+    return Job(start.config, chat_template=start.chat_template)
 
 
 def _require_same_lengths(job: Job, state: dict[str, Any], step: int) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 from rich.console import RenderableType
 
 from ..corpus import Corpus, CorpusReport, CorpusSpec
-from ..corpus.inputs import find_inputs
-from ..corpus.rows import TokenRow
-from ..corpus.shapes import unused_columns
+from ..corpus.packing.rows import TokenRow
+from ..corpus.readers.inputs import find_inputs
+from ..corpus.schemas.shapes import unused_columns
 from ..errors import DataError
 from ..train.job import Job
 from ..train.record_kinds import RecordKind
@@ -92,7 +92,7 @@ class CorpusSummary:
             lines.append("Nothing is cut or dropped." if reading.is_whole else "Nothing of that is cut or dropped.")
         if report.unused_columns:
             lines.append(f"Columns that aren't used: {', '.join(map(str, report.unused_columns))}.")
-        heading = f"{self.name}: {self.kind.in_words}; row version {report.row_version}"
+        heading = f"{self.name}: {self.kind.in_words}"
         return [plain(heading, "bold"), *(plain("  " + line.replace("\n", "\n  ")) for line in lines)]
 
 

@@ -2,10 +2,10 @@
 
 Text passes through four forms on its way to the model:
 
-1. A *record* is what a file holds: a JSON object, a CSV line, or a chunk of plain text (`formats`, `inputs`).
-2. An *entry* is a record reduced to its `contents`, checked, and assigned to training or validation (`entries`).
-3. An *example* is an entry's tokens, with a mask of those that are trained on (`row_rules`).
-4. A *row* is one sample for the model: examples joined, cut or packed to the sequence length (`rows`).
+1. A *record* is what a file holds: a JSON object, a CSV line, or a chunk of plain text (`readers`).
+2. An *entry* is a record reduced to its content, checked, and assigned to training or validation (`schemas`).
+3. An *example* is an entry's tokens, with a mask of those that are trained on (`tokenize`, `chat`).
+4. A *row* is one sample for the model: examples joined, cut or packed to the sequence length (`packing`).
 
 `open_corpus` does this once and keeps the result in a cache. `TextStream` does it while training.
 """
@@ -18,21 +18,21 @@ from .spec import CorpusSpec
 
 # These import torch, which a look at a run's folder has no need of.
 _LAZY_NAMES = {
-    "Corpus": ".opening",
-    "open_corpus": ".opening",
-    "TokenRows": ".rows",
+    "Corpus": ".prepare",
+    "open_corpus": ".prepare",
+    "TokenRows": ".packing.rows",
     "TextStream": ".streaming",
-    "TokenFile": ".token_files",
-    "TokenFileWriter": ".token_files",
-    "load_tokenizer": ".tokenizer",
+    "TokenFile": ".token_files.megatron",
+    "TokenFileWriter": ".token_files.megatron",
+    "load_tokenizer": ".tokenize.tokenizer",
 }
 
 if TYPE_CHECKING:
-    from .opening import Corpus, open_corpus
-    from .rows import TokenRows
+    from .packing.rows import TokenRows
+    from .prepare import Corpus, open_corpus
     from .streaming import TextStream
-    from .token_files import TokenFile, TokenFileWriter
-    from .tokenizer import load_tokenizer
+    from .token_files.megatron import TokenFile, TokenFileWriter
+    from .tokenize.tokenizer import load_tokenizer
 else:
 
     def __getattr__(name: str) -> Any:

@@ -11,7 +11,6 @@ class CorpusReport:
     """`Corpus.report`. Each `Tally` has a `count`, and the first ten `places`.
 
     Attributes:
-        row_version: That of the rows. Version 1 has no places, and counts only what is cut.
         trained_tokens: The tokens of the training rows that are predicted; None where that isn't known.
         cut_tokens: Those that the examples in `cut` have lost.
         cut: The training examples that are longer than a row, and have lost their ends.
@@ -29,7 +28,6 @@ class CorpusReport:
         (5, 1, 'notes.jsonl, line 2')
     """
 
-    row_version: int
     trained_tokens: int | None = 0
     cut_tokens: int = 0
     cut: Tally = field(default_factory=Tally)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from ..errors import DataError
 
-ROW_VERSION = 2
 FORMATS = ("text", "jsonl", "json", "csv", "parquet", "arrow", "tokens", "hub")
 # The columns in which TRL and transformers mark the tokens that are trained on.
 LOSS_MASKS = ("completion_mask", "assistant_masks")
@@ -73,8 +72,6 @@ class CorpusSpec:
         revision: A hub dataset's branch, tag or commit.
         data_files: Which of a hub dataset's files to read: a pattern, or a list of them.
         dtype: The type of the tokens in a `.bin` file that has no `.idx`, such as "uint16".
-        row_version: 1 for the rows of the first release, with their faults. By default the newest, 2; a run that is
-            resumed keeps the version that it began with.
 
     Example:
         >>> spec = CorpusSpec("pairs/*.jsonl", prompt="question", completion="answer", validation=0.05)
@@ -109,7 +106,6 @@ class CorpusSpec:
     revision: str | None = None
     data_files: Any = None
     dtype: str | None = None
-    row_version: int | None = None
 
     @property
     def paths(self) -> list[str]:
@@ -156,11 +152,6 @@ class CorpusSpec:
         return self.shape == "alpaca" or any(name is not None for name in (self.messages, self.completion, self.labels))
 
     @property
-    def fits_first_version(self) -> bool:
-        """Whether a run may have begun on it under row version 1."""
-        return not self._newer_settings()
-
-    @property
     def how_packed(self) -> str:
         """`packing`, or its default for this kind of data."""
         if self.packing:
@@ -187,7 +178,6 @@ class CorpusSpec:
         _require_choice(f"{at}on_bad", self.on_bad, ("raise", "skip"))
         _require_choice(f"{at}on_long", self.on_long, ("cut", "skip", "raise"))
         self._check_columns(at)
-        self._check_row_version(at)
         if self.has_answers and self.packing == "concatenate":
             raise DataError(
                 f"{at}packing is concatenate, which would cut answers from their prompts. Use best_fit or none."
@@ -214,21 +204,6 @@ class CorpusSpec:
                 raise DataError(f"{at}shape is {self.shape}, which has no {at}{named[0]}. Keep one of them.")
         if self.template is not None and not any(column for _, column in template_parts(self.template)):
             raise DataError(f"{at}template is {self.template!r:.60}, which names no column. Write one as {{question}}.")
-
-    def _check_row_version(self, at: str) -> None:
-        if self.row_version not in (None, 1, ROW_VERSION):
-            raise DataError(f"{at}row_version is {self.row_version!r}. Use 1 or {ROW_VERSION}, or leave it out.")
-        newer = self._newer_settings()
-        if self.row_version == 1 and newer:
-            raise DataError(
-                f"{at}{newer[0]} is set, but this source has row version 1, which knows nothing of it. Leave it out; "
-                f"or set {at}row_version={ROW_VERSION}, and have a run that is under way begin its data afresh."
-            )
-
-    def _newer_settings(self) -> list[str]:
-        """Those that are set, and that row version 1 doesn't have."""
-        names = ("shape", "template", "tools", "input_ids", "on_bad", "on_long")
-        return [name for name in names if getattr(self, name) != getattr(CorpusSpec, name)]
 
 
 def template_parts(template: str) -> list[tuple[str, str | None]]:

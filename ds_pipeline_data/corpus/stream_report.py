@@ -1,11 +1,11 @@
 """Fitting a stream's examples to its rows, and telling of what is cut and dropped as it happens."""
 
 from ..log import log
-from .entries import Entry
-from .examples import Example
 from .omissions import Omissions, long_example_error
 from .report import CorpusReport, nothing_left_error
-from .spec import ROW_VERSION, CorpusSpec
+from .schemas.entries import Entry
+from .spec import CorpusSpec
+from .tokenize.examples import Example
 
 
 class StreamReport:
@@ -20,7 +20,7 @@ class StreamReport:
         self._spec = spec
         self._length = length
         self.omissions = Omissions(skips_bad=spec.on_bad == "skip")
-        self.totals = CorpusReport(spec.row_version or ROW_VERSION, bad=self.omissions.bad, blank=self.omissions.blank)
+        self.totals = CorpusReport(bad=self.omissions.bad, blank=self.omissions.blank)
         self._causes_logged = 0
 
     def kept(self, window: list[Entry], examples: list[Example]) -> list[Example]:
@@ -67,7 +67,7 @@ class StreamReport:
             self.totals.too_long.add(place)
             return None
         example = example.truncated(self._length)
-        if example.targets is not None and not example.trained_tokens and self.totals.row_version != 1:
+        if example.targets is not None and not example.trained_tokens:
             self.totals.untrained.add(place)
             return None
         if excess > 0:

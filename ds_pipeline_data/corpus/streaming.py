@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -14,17 +13,16 @@ from ..errors import DataError
 from ..order.keys import key
 from ..order.shuffle import permute
 from ..sources.protocol import Shard
-from .best_fit import assign_to_rows
-from .corrections import tell_of_corrected_rows
-from .entries import Entry, windows
-from .examples import Example
-from .inputs import Input, find_inputs
+from .packing.best_fit import assign_to_rows
+from .packing.rows import TokenRow, build_row
+from .readers.inputs import Input, find_inputs
 from .report import CorpusReport
-from .row_rules import rules_for
-from .rows import TokenRow, build_row
-from .shapes import recognised
-from .spec import ROW_VERSION, CorpusSpec
+from .schemas.entries import Entry, windows
+from .schemas.shapes import recognised
+from .spec import CorpusSpec
 from .stream_report import StreamReport
+from .tokenize.encoder import RecordEncoder
+from .tokenize.examples import Example
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -81,9 +79,6 @@ class TextStream(IterableDataset[TokenRow]):
         shard: The part to read. Shards share out the files, or the records if there are fewer files than shards.
         held_out: Whether to give the validation part in place of the training part.
 
-    Attributes:
-        row_version: That of its rows. Unless the spec has chosen it, a resume sets the one that its run began with.
-
     Raises:
         DataError: If the spec is wrong, matches no file or names token files; and from iterating, for a malformed
             record, or in a DataLoader with more than one worker.
@@ -113,8 +108,6 @@ class TextStream(IterableDataset[TokenRow]):
         held_out: bool = False,
     ) -> None:
         spec.check()
-        self._given_spec = spec
-        self._tokenizer = tokenizer
         self._length = length
         self._shard = shard
         self._held_out = held_out
@@ -123,12 +116,9 @@ class TextStream(IterableDataset[TokenRow]):
         if inputs[0].is_tokenized:
             raise DataError(f"{spec.path} is token files, which are read in place at any size. Leave out `streaming`.")
         # By the first of all files, so that every shard finds the same shape.
-        self._default_spec = recognised(spec, inputs)
-        self._spec = self._default_spec
-        self._rules = rules_for(self._spec, tokenizer)
-        self.row_version = spec.row_version or ROW_VERSION
+        self._spec = recognised(spec, inputs)
+        self._encoder = RecordEncoder(self._spec, tokenizer)
         self._report = StreamReport(self._spec, length)
-        self._has_told_of_corrections = False
         self._is_sharded_by_file = len(inputs) >= shard.count
         if self._is_sharded_by_file:
             inputs = inputs[shard.index :: shard.count]
@@ -148,32 +138,17 @@ class TextStream(IterableDataset[TokenRow]):
         """How many examples have been cut to `length` so far."""
         return self.report.cut.count
 
-    def keep_to_row_version(self, version: int | None) -> None:
-        """Give the rows of this version, or with None of the spec's own. `wrap` calls it to resume a run."""
-        spec = self._default_spec
-        if version == 1 and self._given_spec.row_version is None and self._given_spec.fits_first_version:
-            spec = replace(self._given_spec, row_version=1)
-        if spec != self._spec:
-            self._spec = spec
-            self._rules = rules_for(spec, self._tokenizer)
-            self.row_version = spec.row_version or ROW_VERSION
-            self._report = StreamReport(spec, self._length)
-
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next iteration."""
         self._epoch = epoch
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last row that was yielded, as plain JSON values. The epoch isn't part of it."""
-        state = self._position._asdict()
-        # A state without the key is of version 1.
-        return state if self.row_version == 1 else {**state, "row_version": self.row_version}
+        return self._position._asdict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next iteration go on from `state`. Set the epoch in which it was saved, too."""
         self._loaded_state = dict(state)
-        if state:
-            self.keep_to_row_version(state.get("row_version", 1))
 
     def __iter__(self) -> Iterator[TokenRow]:
         """The rest of an epoch. Leftover tokens go on to the next window, across files, and end in a padded row."""
@@ -182,9 +157,6 @@ class TextStream(IterableDataset[TokenRow]):
             raise DataError(
                 "a TextStream isn't split among workers. Give each its own shard, with fn(shard) and shards=."
             )
-        if self.row_version == 1 and not (self._has_told_of_corrections or self._held_out or self._shard.index):
-            self._has_told_of_corrections = True
-            tell_of_corrected_rows(self._inputs, self._spec, self._tokenizer, self._length)
         start = self._take_start()
         files = len(self._inputs)
         file_order = permute(np.arange(files), files, self._seed, self._epoch).tolist()
@@ -217,7 +189,7 @@ class TextStream(IterableDataset[TokenRow]):
         records = part.records(self._spec)
         if not self._is_sharded_by_file:
             records = itertools.islice(records, self._shard.index, None, self._shard.count)
-        entries = self._rules.entries(records, self._report.omissions)
+        entries = self._encoder.entries(records, self._report.omissions)
         return (entry for entry in entries if entry.held_out == self._held_out)
 
     def _shuffled_rows(self, rows: list[list[Example]], start: _Position) -> Iterator[TokenRow]:
@@ -231,7 +203,7 @@ class TextStream(IterableDataset[TokenRow]):
 
     def _pack(self, window: list[Entry], carry: list[int]) -> _PackedWindow:
         """Group a window's examples into rows, as the spec's packing says. Only concatenation leaves tokens over."""
-        examples = self._report.kept(window, self._rules.encode(window, self._report.omissions))
+        examples = self._report.kept(window, self._encoder.encode(window, self._report.omissions))
         if self._spec.how_packed == "concatenate":
             return _concatenate(examples, carry, self._length)
         lengths = [len(example.tokens) for example in examples]

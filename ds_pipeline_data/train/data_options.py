@@ -7,7 +7,7 @@ from typing import Any
 import ds_pipeline_data as dpd
 
 from ..corpus import CorpusSpec
-from ..corpus.rows import PADDING
+from ..corpus.packing.rows import PADDING
 from ..storage.locations import as_url
 from .schema import Config, EvaluationSet
 from .user_code import import_reference, is_reference

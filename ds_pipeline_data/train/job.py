@@ -4,30 +4,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import fields
 from fractions import Fraction
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import ds_pipeline_data as dpd
 
 from ..corpus import Corpus, CorpusSpec, TextStream, load_tokenizer, open_corpus
-from ..corpus.shapes import recognised
-from ..corpus.spec import ROW_VERSION
-from ..corpus.template_files import ChatTemplate
+from ..corpus.chat.template_files import ChatTemplate
+from ..corpus.schemas.shapes import recognised
 from ..models import SplitModel, model_config, split_model
 from ..models.attention import is_flash
 from . import data_options
 from .own_model import model_factory
 from .record_kinds import RecordKind, record_kind
-from .schema import Config, EvaluationSet, SourceConfig, WeightedCorpusSpec
+from .schema import Config, EvaluationSet, SourceConfig
 from .stop_tokens import ends_of_turn
 from .user_code import Factory
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerFast
-
-SpecType = TypeVar("SpecType", bound=CorpusSpec)
 
 
 class Job:
@@ -40,7 +37,6 @@ class Job:
     Args:
         config: The settings.
         chat_template: What `data.chat_template` held when a run read it, if it isn't to be read again.
-        cached_weights: As from `RunFolder.cached_weights`.
     """
 
     def __init__(
@@ -48,10 +44,8 @@ class Job:
         config: Config,
         *,
         chat_template: ChatTemplate | None = None,
-        cached_weights: Mapping[str, float] | None = None,
     ) -> None:
         self.config = config
-        self._cached_weights = cached_weights or {}
         self._chat_template = config.data.chat_template if chat_template is None else chat_template
         # With a factory among the sources: what `learn_length` has found.
         self._learnt_epoch_steps: Fraction | None = None
@@ -182,20 +176,15 @@ class Job:
 
     @cached_property
     def source_specs(self) -> dict[str, CorpusSpec]:
-        """The corpora among `data.sources`, with their row versions chosen and their columns recognised."""
-        specs = {}
-        for name, spec in self.config.data.sources.items():
-            if spec.factory is None:
-                # The cache's key is all that this copy's weight decides. The mixture takes the config's.
-                weight = self._cached_weights.get(name, spec.weight)
-                specs[name] = _settled(replace(_as_corpus(spec, WeightedCorpusSpec), weight=weight))
-        return specs
+        """The corpora among `data.sources`, with their columns recognised."""
+        sources = self.config.data.sources
+        return {name: recognised(_as_corpus(spec)) for name, spec in sources.items() if spec.factory is None}
 
     @cached_property
     def evaluation_specs(self) -> dict[str, CorpusSpec]:
         """The same for `eval.sets`."""
         sets = self.config.eval.sets
-        return {name: _settled(_as_corpus(spec, CorpusSpec)) for name, spec in sets.items() if spec.factory is None}
+        return {name: recognised(_as_corpus(spec)) for name, spec in sets.items() if spec.factory is None}
 
     def record_kind(self, spec: CorpusSpec) -> RecordKind:
         """What the records of one of those specs are taken as."""
@@ -373,11 +362,6 @@ class Job:
         return min(limits, default=None)
 
 
-def _as_corpus(spec: CorpusSpec, kind: type[SpecType]) -> SpecType:
-    """Without the keys that are for factories. Under row version 1 they would be part of the cache's key."""
-    return kind(**{key.name: getattr(spec, key.name) for key in fields(kind)})
-
-
-def _settled(spec: CorpusSpec) -> CorpusSpec:
-    """A run records its row versions itself, so it leaves nothing to what the cache happens to hold."""
-    return recognised(replace(spec, row_version=spec.row_version or ROW_VERSION))
+def _as_corpus(spec: CorpusSpec) -> CorpusSpec:
+    """Return a source without the keys that aren't a corpus's."""
+    return CorpusSpec(**{key.name: getattr(spec, key.name) for key in fields(CorpusSpec)})

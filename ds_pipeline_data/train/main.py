@@ -126,7 +126,7 @@ def _log_corpora(job: Job) -> None:
 
 def _log_corpus(job: Job, name: str, spec: CorpusSpec, corpus: Corpus | None) -> None:
     """`corpus` is None for a stream."""
-    taken_as = f"{name} is taken as {job.record_kind(spec).in_words}, under row version {spec.row_version}"
+    taken_as = f"{name} is taken as {job.record_kind(spec).in_words}"
     if corpus is None:
         log.info("%s, and streamed.", taken_as)
         return

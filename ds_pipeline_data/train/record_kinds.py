@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..corpus import CorpusSpec
-from ..corpus.contents import Conversation
-from ..corpus.inputs import Input, find_inputs
 from ..corpus.omissions import Omissions
-from ..corpus.row_rules import rules_for
+from ..corpus.readers.inputs import Input, find_inputs
+from ..corpus.schemas.contents import Conversation
+from ..corpus.tokenize.encoder import RecordEncoder
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -53,5 +53,5 @@ def record_kind(spec: CorpusSpec, tokenizer: PreTrainedTokenizerFast) -> RecordK
 def _begins_with_conversation(part: Input, spec: CorpusSpec, tokenizer: PreTrainedTokenizerFast) -> bool:
     """A prompt and its completion may be strings or lists of messages, which only a record shows."""
     omissions = Omissions(skips_bad=spec.on_bad == "skip")
-    entry = next(rules_for(spec, tokenizer).entries(part.records(spec), omissions), None)
+    entry = next(RecordEncoder(spec, tokenizer).entries(part.records(spec), omissions), None)
     return entry is not None and isinstance(entry.content, Conversation)

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-from ..corpus.spec import ROW_VERSION
 from ..credentials import settings_without_credentials
 from .schema import Config
 
@@ -160,8 +159,6 @@ def rule_of(key: str) -> Rule | None:
 def settings_of(config: Config) -> Settings:
     """A config as a checkpoint records it. Secrets are hidden, and so never count as a change."""
     settings = json.loads(json.dumps(dataclasses.asdict(config), default=str))
-    for spec in [*settings["data"]["sources"].values(), *settings["eval"]["sets"].values()]:
-        spec["row_version"] = spec["row_version"] or ROW_VERSION
     # As the releases recorded it in which this was the default.
     settings["data"]["item"] = settings["data"]["item"] or "micro_batch"
     return dict(settings_without_credentials(settings))

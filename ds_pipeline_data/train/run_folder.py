@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import ds_pipeline_data as dpd
 
-from ..corpus import CorpusSpec
-from ..corpus.template_files import ChatTemplate
+from ..corpus.chat.template_files import ChatTemplate
 from ..storage.lease import LEASE_FILE, FolderInUseError, Lease
 from ..storage.locations import as_url, check_writable, open_store
 from ..storage.store import StorageError
@@ -24,7 +23,6 @@ from .metrics import Divergence, StepMetrics, format_line, parse_lines
 from .metrics_writer import MetricsWriter
 from .monitor_files import MonitorFiles
 from .resume_rules import Settings, settings_of
-from .row_versions import VersionHistory, keep_row_versions, named_specs, versions_in_state
 from .run_record import RunRecord
 from .schema import Config
 
@@ -107,32 +105,10 @@ class RunFolder:
         """
         from .job import Job
 
-        self.continue_rows(config)
         latest = self.latest_checkpoint()
         if latest is not None:
             self.record_of(latest, config).check(config, str(latest.path))
-        is_on_first_version = any(spec.row_version == 1 for spec in config.data.sources.values())
-        return Job(config, cached_weights=self.cached_weights() if is_on_first_version else None)
-
-    def continue_rows(self, config: Config) -> None:
-        """If there is a run here to resume, put `config`'s corpora on the row versions that it has been reading.
-
-        Raises:
-            DataError: If `config` has a setting that the run's rows don't know.
-        """
-        if not dpd.list_checkpoints(self.checkpoints):
-            return
-        if not self._has_begun():
-            # The checkpoints alone have been copied here.
-            copied = dpd.find_checkpoint(self.checkpoints)
-            if copied is not None:
-                keep_row_versions(config, config, versions_in_state(copied.data_state(), config))
-            return
-        saved = self._saved_config()
-        history = VersionHistory.from_origin(self._origin(), saved)
-        # Finding the checkpoint reads some of it, and warns of damage, which the resume will do too.
-        resumed = dpd.find_checkpoint(self.checkpoints) if history.earlier else None
-        keep_row_versions(config, saved, history.at(None if resumed is None else resumed.step))
+        return Job(config)
 
     # Writing, on one rank
 
@@ -159,16 +135,10 @@ class RunFolder:
 
         `chat_template` and `stop_tokens` are kept for `export`, since the files that they came from may not last.
         """
-        history = VersionHistory({}, [])
-        cached_weights = {name: spec.weight for name, spec in config.data.sources.items() if spec.row_version == 1}
         if step and self._has_begun():
-            cached_weights.update(self.cached_weights())
-            history = self.row_versions()
             stop_tokens = list(dict.fromkeys([*(self.stop_tokens() or []), *stop_tokens]))
         origin = {
             "working_directory": os.getcwd(),
-            **history.going_on(step, config).for_origin(),
-            "cached_weights": cached_weights,
             "chat_template": chat_template,
             "stop_tokens": stop_tokens,
             "item": config.data.item,
@@ -278,11 +248,7 @@ class RunFolder:
         origin = self._origin()
         if "unrecorded_settings" in origin:
             return origin["unrecorded_settings"]
-        saved = self._saved_config()
-        versions = VersionHistory.from_origin(origin, saved).present
-        for key, spec in named_specs(saved):
-            spec.row_version = versions.get(key, spec.row_version)
-        return settings_of(saved)
+        return settings_of(self._saved_config())
 
     def best(self) -> tuple[dpd.Checkpoint, Best] | None:
         """The best checkpoint up to the latest, and its figure. None if there is none, or it has been deleted."""
@@ -306,10 +272,6 @@ class RunFolder:
             )
         return best[0].tag
 
-    def row_versions(self) -> VersionHistory:
-        """Those that the run's corpora have had."""
-        return VersionHistory.from_origin(self._origin(), self._saved_config())
-
     def stop_tokens(self) -> list[int] | None:
         """The tokens that the run has taught to end a turn with. None if it began before these were recorded."""
         return self._origin().get("stop_tokens")
@@ -319,7 +281,7 @@ class RunFolder:
         from .job import Job
 
         template = self._origin().get("chat_template")
-        return Job(self.config(step), chat_template=template, cached_weights=self.cached_weights())
+        return Job(self.config(step), chat_template=template)
 
     def job_at(self, checkpoint: dpd.Checkpoint) -> Job:
         """The model and the tokenizer that a checkpoint was saved with, from where the last launch had their files."""
@@ -338,28 +300,12 @@ class RunFolder:
                 template = start.chat_template
             elif last_setting == config.data.chat_template:
                 template = self._origin().get("chat_template")
-        return Job(config, chat_template=template, cached_weights=self.cached_weights())
-
-    def cached_weights(self) -> dict[str, float]:
-        """The weight that each source of row version 1 was prepared with, since its key in the cache includes that."""
-        if not self._has_begun():
-            return {}
-        origin = self._origin()
-        if "row_versions" in origin:
-            return origin.get("cached_weights", {})
-        return {name: spec.weight for name, spec in self._saved_config().data.sources.items()}
+        return Job(config, chat_template=template)
 
     def config(self, step: int | None = None) -> Config:
         """The settings in force, with their paths made to hold from any working directory. `step` is as in `job`."""
         config = self._saved_config()
         recorded = self._origin()
-        versions = VersionHistory.from_origin(recorded, config).at(step)
-        for key, spec in named_specs(config):
-            spec.row_version = versions.get(key, spec.row_version)
-            if spec.row_version == 1:
-                # The run may have set these when it left that version, which has no such choices.
-                spec.on_bad = CorpusSpec.on_bad
-                spec.on_long = CorpusSpec.on_long
         origin = Path(recorded["working_directory"])
         for spec in config.corpus_specs:
             spec.path = [_resolve(given, origin) for given in spec.paths]

@@ -7,7 +7,7 @@ from typing import Any
 
 import ds_pipeline_data as dpd
 
-from ..corpus.template_files import ChatTemplate
+from ..corpus.chat.template_files import ChatTemplate
 from ..state.codec import decode_state
 from .adapter_settings import LoraSettings, scale_difference
 from .best import Best

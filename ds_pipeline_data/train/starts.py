@@ -11,7 +11,7 @@ from typing import Any
 
 import ds_pipeline_data as dpd
 
-from ..corpus.template_files import ChatTemplate
+from ..corpus.chat.template_files import ChatTemplate
 from ..distributed.job import on_rank_zero
 from ..storage.locations import open_store
 from ..storage.store import Store

@@ -82,8 +82,8 @@ def test_of_several_processes_one_prepares_and_the_rest_wait(tmp_path):
 
 
 def test_memory_while_preparing_does_not_grow_with_the_corpus(tmp_path, monkeypatch):
-    monkeypatch.setattr("ds_pipeline_data.corpus.tokenizing._WINDOW_BYTES", 2**14)
-    monkeypatch.setattr("ds_pipeline_data.corpus.packing_plan._PACKING_WINDOW", 500)
+    monkeypatch.setattr("ds_pipeline_data.corpus.tokenize.writing._WINDOW_BYTES", 2**14)
+    monkeypatch.setattr("ds_pipeline_data.corpus.packing.plan._PACKING_WINDOW", 500)
     peaks = []
     for count in (1000, 1000, 8000):
         path = write_lines(tmp_path / "a.jsonl", numbered(count, len(peaks)))

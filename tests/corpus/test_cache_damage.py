@@ -16,7 +16,9 @@ from torch.utils.data import DataLoader, default_collate
 from toy_corpora import QA, TOKENIZER, corpus, numbered, write_lines
 
 import ds_pipeline_data as dpd
-from ds_pipeline_data.corpus import block_sums, folder_records, open_corpus, tokenizing
+from ds_pipeline_data.corpus import open_corpus
+from ds_pipeline_data.corpus.cache import block_sums, folder_records
+from ds_pipeline_data.corpus.tokenize import writing as tokenizing
 from ds_pipeline_data.errors import CacheDamageError
 from ds_pipeline_data.train.schema import WeightedCorpusSpec
 
@@ -92,7 +94,7 @@ def make_read_only(monkeypatch):
 
     monkeypatch.setattr(os, "access", lambda _path, mode: mode != os.W_OK)
     monkeypatch.setattr(Path, "touch", refuse)
-    monkeypatch.setattr("ds_pipeline_data.corpus.cache._lock_if_possible", refuse)
+    monkeypatch.setattr("ds_pipeline_data.corpus.cache.folders._lock_if_possible", refuse)
 
 
 def assert_no_row_changes(opened, reopen, expected):

@@ -12,7 +12,8 @@ import pytest
 from toy_corpora import corpus, numbered, write_lines
 
 import ds_pipeline_data as dpd
-from ds_pipeline_data.corpus import cache, staging
+from ds_pipeline_data.corpus.cache import folders as cache
+from ds_pipeline_data.corpus.cache import staging
 
 CONTEXT = multiprocessing.get_context("fork")
 

@@ -19,7 +19,7 @@ from toy_corpora import QA, TOKENIZER, corpus, megatron_files, numbered
 from toy_files import COMPRESSORS, as_bytes, as_lists, records_of, texts_of, write
 
 import ds_pipeline_data as dpd
-from ds_pipeline_data.corpus.formats import decoding
+from ds_pipeline_data.corpus.readers import decoding
 
 SUFFIXES = [".jsonl", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".feather", ".csv.gz", ".jsonl.zst"]
 PIECES = ["word", "007", "NA", "null", " ", ",", ";", "\t", '"', "\\", "\n", "{", "]", "é", "😀", "\u2028", "\x85"]

@@ -17,10 +17,10 @@ import ds_pipeline_data.corpus
 from ds_pipeline_data.corpus import (
     CorpusSpec,
 )
-from ds_pipeline_data.corpus.formats import decoding
-from ds_pipeline_data.corpus.inputs import find_inputs
 from ds_pipeline_data.corpus.omissions import Omissions
-from ds_pipeline_data.corpus.row_rules import rules_for
+from ds_pipeline_data.corpus.readers import decoding
+from ds_pipeline_data.corpus.readers.inputs import find_inputs
+from ds_pipeline_data.corpus.tokenize.encoder import rules_for
 
 
 def read(path, **settings):

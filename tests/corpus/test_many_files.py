@@ -13,7 +13,9 @@ from torch.utils.data import DataLoader
 from toy_corpora import QA, corpus, write_lines
 
 import ds_pipeline_data as dpd
-from ds_pipeline_data.corpus import TokenRows, block_sums, block_verifier, folder_records, mapped_files
+from ds_pipeline_data.corpus import TokenRows
+from ds_pipeline_data.corpus.cache import block_sums, block_verifier, folder_records
+from ds_pipeline_data.corpus.token_files import mapped_files
 from ds_pipeline_data.errors import CacheDamageError
 
 

@@ -15,7 +15,7 @@ from toy_files import PlainHandler, RangeHandler, as_bytes, as_lists, records_of
 
 import ds_pipeline_data as dpd
 from ds_pipeline_data.corpus import CorpusSpec, TextStream
-from ds_pipeline_data.corpus.inputs import find_inputs
+from ds_pipeline_data.corpus.readers.inputs import find_inputs
 from ds_pipeline_data.storage import remote
 
 NAMES = ["a-1.jsonl.zst", "a/10.parquet", "a/2.csv", "a/deep/x.arrow", "b.json", "c.jsonl"]

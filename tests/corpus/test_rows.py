@@ -13,7 +13,7 @@ import ds_pipeline_data.corpus
 from ds_pipeline_data.corpus import (
     load_tokenizer,
 )
-from ds_pipeline_data.corpus.best_fit import best_fit
+from ds_pipeline_data.corpus.packing.best_fit import best_fit
 
 END = "<|end|>"
 

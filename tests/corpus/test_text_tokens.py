@@ -10,11 +10,12 @@ from toy_corpora import QA, corpus, write_lines
 from toy_tokenizers import HAN, PROSE, llama, tokenizer_named
 
 from ds_pipeline_data import DataError
-from ds_pipeline_data.corpus import CorpusSpec, TextStream, text_tokens
-from ds_pipeline_data.corpus.bare_tokenizer import BareTokenizer
-from ds_pipeline_data.corpus.contents import Pair, Text
-from ds_pipeline_data.corpus.formats import passages, plain_text
-from ds_pipeline_data.corpus.text_tokens import TextEncoder
+from ds_pipeline_data.corpus import CorpusSpec, TextStream
+from ds_pipeline_data.corpus.readers import passages, plain_text
+from ds_pipeline_data.corpus.schemas.contents import Pair, Text
+from ds_pipeline_data.corpus.tokenize import text_tokens
+from ds_pipeline_data.corpus.tokenize.bare_tokenizer import BareTokenizer
+from ds_pipeline_data.corpus.tokenize.text_tokens import TextEncoder
 from ds_pipeline_data.log import log
 
 NAMES = ["gpt2", "smollm2", "llama", "legacy llama", "llama 2's file", "byte level"]

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from ds_pipeline_data import DataError
 from ds_pipeline_data.corpus import load_tokenizer
-from ds_pipeline_data.corpus.tokenizer import fingerprint
+from ds_pipeline_data.corpus.tokenize.tokenizer import fingerprint
 
 TEMPLATE = "{% for m in messages %}\n«{{ m.role }}»\n{{ m.content }}{{ eos_token }}{% endfor %}\n"
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yo"}]

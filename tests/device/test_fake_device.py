@@ -16,7 +16,7 @@ from toy_models import config_of
 
 import ds_pipeline_data as dpd
 from ds_pipeline_data.batches.loss import loss_scale
-from ds_pipeline_data.corpus.rows import PADDING
+from ds_pipeline_data.corpus.packing.rows import PADDING
 from ds_pipeline_data.models import split_model
 from ds_pipeline_data.models.layers import tied_head
 from ds_pipeline_data.models.weights import fresh_weights

@@ -19,7 +19,7 @@ import pyarrow.parquet
 import zstandard
 
 from ds_pipeline_data.corpus import CorpusSpec
-from ds_pipeline_data.corpus.inputs import find_inputs
+from ds_pipeline_data.corpus.readers.inputs import find_inputs
 
 COMPRESSORS = {".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress, ".zst": zstandard.compress}
 

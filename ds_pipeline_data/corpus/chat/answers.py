@@ -11,7 +11,7 @@ import re
 from typing import NamedTuple
 
 from ...errors import DataError
-from ..contents import Conversation, Message
+from ..schemas.contents import Conversation, Message
 from . import probes
 from .outline import CALL, PLACEHOLDER, Outline, placeholder
 from .template import ChatTemplate, any_of

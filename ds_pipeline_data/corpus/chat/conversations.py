@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...errors import DataError
-from ..contents import Conversation, Message
+from ..schemas.contents import Conversation, Message
 from .tools import parse_calls, parse_tools
 from .values import from_json, to_json, without_nones
 

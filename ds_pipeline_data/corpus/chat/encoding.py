@@ -10,8 +10,8 @@ import numpy as np
 
 from ...errors import DataError
 from ...log import log
-from ..contents import Conversation
-from ..examples import Example
+from ..schemas.contents import Conversation
+from ..tokenize.examples import Example
 from .answers import Span
 from .quoting import QuotingTokenizer, special_tokens
 from .rendering import ChatRenderer, RenderedChat

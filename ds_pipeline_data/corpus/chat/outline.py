@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..contents import Conversation, Message
+from ..schemas.contents import Conversation, Message
 from .conversations import REASONING_KEYS
 from .template import ChatTemplate, any_of
 from .turn_ends import TurnEnds

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..contents import Message
+from ..schemas.contents import Message
 
 QUESTION = "probe-question"
 ANSWER = "probe-answer"

@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from ...errors import DataError
-from ..contents import Conversation
+from ..schemas.contents import Conversation
 from .answers import AnswerFinder, Answers, Span
 from .dropped import drops_earlier_reasoning
 from .outline import EMPTY, PLACEHOLDER, Outline, Outliner, map_strings

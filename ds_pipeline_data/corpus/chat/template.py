@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from ...errors import DataError
-from ..contents import Message
+from ..schemas.contents import Message
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from ...errors import DataError
-from ..contents import Message
+from ..schemas.contents import Message
 from . import probes
 from .template import ChatTemplate, TemplateRefusal
 

@@ -1,0 +1,86 @@
+"""A checksum for each block of a file, taken as the file is written, so that any part can be verified by itself."""
+
+import io
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from ...storage.checksums import checksum
+
+# A random row costs one block to verify, and the checksums take 1/4096 of the file's size.
+_BLOCK_BYTES = 2**16
+_DIGITS = len(checksum(b""))
+
+
+@dataclass(frozen=True)
+class BlockSums:
+    """What a file must hold.
+
+    Attributes:
+        size: The file's, in bytes.
+        block_bytes: The size of each block but the last, which may be shorter.
+        checksums: Those of all blocks, back to back.
+    """
+
+    size: int
+    block_bytes: int
+    checksums: str
+
+    @property
+    def blocks(self) -> int:
+        """How many the file has."""
+        return len(self.checksums) // _DIGITS
+
+    def matches(self, block: int, data: bytes) -> bool:
+        """Whether `data` is what was written as this block."""
+        return checksum(data) == self.checksums[block * _DIGITS : (block + 1) * _DIGITS]
+
+
+class _SummingFile(io.FileIO):
+    """A new file that takes the checksums of what is written to it, from start to end."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, "w")
+        self._size = 0
+        self._checksums: list[str] = []
+        self._unfinished_block = bytearray()
+
+    def write(self, data: Any) -> int:
+        written = super().write(data)
+        self._size += written
+        rest = memoryview(data).cast("B")[:written]
+        while rest:
+            room = _BLOCK_BYTES - len(self._unfinished_block)
+            self._unfinished_block += rest[:room]
+            rest = rest[room:]
+            if len(self._unfinished_block) == _BLOCK_BYTES:
+                self._checksums.append(checksum(memoryview(self._unfinished_block)))
+                self._unfinished_block = bytearray()
+        return written
+
+    def sums(self) -> BlockSums:
+        checksums = "".join(self._checksums)
+        if self._unfinished_block:
+            checksums += checksum(memoryview(self._unfinished_block))
+        return BlockSums(self._size, _BLOCK_BYTES, checksums)
+
+
+class FolderWriter:
+    """Makes the files of a new folder of the cache, and takes their checksums before the bytes reach the disk.
+
+    Attributes:
+        path: The folder, which exists.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._files: dict[str, _SummingFile] = {}
+
+    def create(self, name: str) -> IO[bytes]:
+        """Open a new file, to be written without seeking. The caller closes it."""
+        self._files[name] = _SummingFile(self.path / name)
+        return io.BufferedWriter(self._files[name])
+
+    def sums(self) -> dict[str, BlockSums]:
+        """Each file's checksums, by its name. All files must have been closed."""
+        return {name: file.sums() for name, file in self._files.items()}

@@ -1,0 +1,1 @@
+"""From examples to rows of one length, and the datasets that give those rows."""

@@ -1,0 +1,187 @@
+"""Rows, which are what a language model is trained on, and token files as map-style datasets of them."""
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import Dataset
+
+from ...batches.chunked_loss import IGNORED
+from ...errors import DataError
+from ..token_files.megatron import TokenFile
+from ..tokenize.examples import Example
+from .plan import PackingPlan
+
+# `input_ids`, `position_ids` and `labels`: int64, of one length. The labels aren't shifted; the loss does that.
+TokenRow = dict[str, torch.Tensor]
+# Each field of a row, and the value that pads it.
+PADDING = {"input_ids": 0, "position_ids": 0, "labels": IGNORED}
+
+
+def build_row(examples: Sequence[Example], length: int | None) -> TokenRow:
+    """Lay examples side by side in one row, padded to `length` if one is given.
+
+    Positions start again with each example, which is how a model keeps them apart in attention.
+    """
+    size = length or sum(len(example.tokens) for example in examples)
+    fields = {name: np.full(size, fill, np.int64) for name, fill in PADDING.items()}
+    start = 0
+    for example in examples:
+        span = slice(start, start + len(example.tokens))
+        fields["input_ids"][span] = example.tokens
+        fields["position_ids"][span] = np.arange(len(example.tokens))
+        fields["labels"][span] = example.tokens
+        if example.targets is not None:
+            fields["labels"][span][~example.targets] = IGNORED
+        # Or the example before would be trained to predict this one's first token.
+        fields["labels"][start] = IGNORED
+        start = span.stop
+    return {name: torch.from_numpy(values) for name, values in fields.items()}
+
+
+def _is_within(tokens: NDArray[np.integer], vocabulary: int | None) -> bool:
+    """Whether all tokens are in the vocabulary, if one is given."""
+    if vocabulary is None:
+        return True
+    # Nearly all files are uint16 or int32, and need only one pass: read as unsigned, a negative int32 is huge.
+    if tokens.dtype == np.int32:
+        tokens = tokens.view(np.uint32)
+    if tokens.dtype.kind != "u" and tokens.min() < 0:
+        return False
+    return bool(tokens.max() < vocabulary)
+
+
+def _read_example(file: TokenFile, span: slice, vocabulary: int | None) -> Example:
+    """Part of a token file. A token outside the vocabulary is refused here, since in the model it kills a rank."""
+    tokens = file.tokens[span]
+    if not _is_within(tokens, vocabulary):
+        raise DataError(
+            f"{file.data_path} has tokens from {tokens.min()} to {tokens.max()}, and the vocabulary has {vocabulary}. "
+            "Use the tokenizer and the model that it was made for."
+        )
+    if file.targets is None:
+        return Example(tokens)
+    return Example(tokens, file.targets[span])
+
+
+def _from_start(row: int, rows: int) -> int:
+    """An index as a list would take it: counted from the end if negative, and an `IndexError` if out of range."""
+    return range(rows)[row]
+
+
+class TokenRows(Dataset[TokenRow]):
+    """A token file's documents back to back, cut into rows of one length, as a map-style dataset.
+
+    A row is a dict of `input_ids`, `position_ids` and `labels`. Attention runs across the documents in it. The last row
+    is padded, so no token is lost.
+
+    Args:
+        path: Either file of a `.bin` and `.idx` pair, or their common prefix; or the pair, already open.
+        length: The tokens in a row.
+        span: The start and stop of the tokens to use. By default the whole file.
+        vocabulary: If given, each row's tokens are checked against it as the row is read.
+
+    Raises:
+        DataError: If the files are missing or damaged; and from reading a row with a token outside the vocabulary.
+
+    Example:
+        >>> with TokenFileWriter("stories", vocabulary=1000) as writer:
+        ...     writer.add([5, 6, 7])
+        ...     writer.add([8, 9])
+        >>> [row["input_ids"].tolist() for row in TokenRows("stories", 4)]
+        [[5, 6, 7, 8], [9, 0, 0, 0]]
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | TokenFile,
+        length: int,
+        *,
+        span: tuple[int, int] | None = None,
+        vocabulary: int | None = None,
+    ) -> None:
+        self._file = path if isinstance(path, TokenFile) else TokenFile(path)
+        self._length = length
+        self._vocabulary = vocabulary
+        start, stop = span or (0, len(self._file.tokens))
+        self._start = start
+        self._stop = stop
+
+    def __len__(self) -> int:
+        return (self._stop - self._start + self._length - 1) // self._length
+
+    def __getitem__(self, row: int) -> TokenRow:
+        start = self._start + _from_start(row, len(self)) * self._length
+        stop = min(start + self._length, self._stop)
+        span = slice(start, stop)
+        self._file.verify_spans([span])
+        example = _read_example(self._file, span, self._vocabulary)
+        return build_row([example], self._length)
+
+    def gather_rows(self, rows: NDArray[np.int64], field: str) -> NDArray[np.int64] | None:
+        """Read one field of many rows at once, which is how `wrap` reads a whole step.
+
+        Args:
+            rows: Row numbers from 0, in an array of any shape.
+            field: "input_ids", "position_ids" or "labels".
+
+        Returns:
+            A new array of shape `(*rows.shape, length)`, equal to what reading row by row and default collation give.
+            Or None if the rows must be read one by one, which also reports any fault in them: when one is the padded
+            last row or is out of range, the field is unknown, the file has a targets mask, or a token is outside the
+            vocabulary.
+
+        Raises:
+            DataError: If the file is in the cache, and one of these rows is damaged.
+        """
+        if field not in PADDING or self._file.targets is not None:
+            return None
+        full_rows = self._full_rows()
+        # As unsigned, a negative row is out of range too, so one comparison serves.
+        if not rows.size or rows.astype(np.uint64).max() >= len(full_rows):
+            return None
+        self._file.verify_rows(rows, self._start, self._length)
+        if field == "position_ids":
+            # The tokens are needed only for their check.
+            if self._vocabulary is not None and not _is_within(full_rows.take(rows, axis=0), self._vocabulary):
+                return None
+            positions = np.empty((*rows.shape, self._length), np.int64)
+            positions[...] = np.arange(self._length)
+            return positions
+        tokens = full_rows.take(rows, axis=0)
+        if not _is_within(tokens, self._vocabulary):
+            return None
+        values = tokens.astype(np.int64)
+        if field == "labels":
+            values[..., 0] = IGNORED
+        return values
+
+    def _full_rows(self) -> NDArray[np.integer]:
+        """A view of the rows that need no padding. It isn't kept, because pickling it would copy the file."""
+        count = (self._stop - self._start) // self._length
+        stop = self._start + count * self._length
+        return self._file.tokens[self._start : stop].reshape(-1, self._length)
+
+
+class PackedRows(Dataset[TokenRow]):
+    """A token file's examples, grouped into rows by a plan, as a map-style dataset.
+
+    Rows are padded to `length`. Without one, each is as long as its examples.
+    """
+
+    def __init__(self, file: TokenFile, plan: PackingPlan, length: int | None, vocabulary: int | None) -> None:
+        self._file = file
+        self._plan = plan
+        self._length = length
+        self._vocabulary = vocabulary
+
+    def __len__(self) -> int:
+        return len(self._plan)
+
+    def __getitem__(self, row: int) -> TokenRow:
+        spans = self._plan.spans(_from_start(row, len(self)))
+        self._file.verify_spans(spans)
+        examples = [_read_example(self._file, span, self._vocabulary) for span in spans]
+        return build_row(examples, self._length)

@@ -1,0 +1,269 @@
+"""A corpus as map-style datasets for training and validation."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from torch.utils.data import ConcatDataset, Dataset
+
+from ..errors import CacheDamageError, DataError
+from ..log import log
+from .cache.folders import cache_folder
+from .notices import is_first_rank
+from .omissions import long_example_error
+from .packing.corpus_rows import corpus_rows
+from .packing.plan import PlanCounts, PlanSettings, plan_once
+from .packing.rows import PackedRows, TokenRow, TokenRows
+from .readers.inputs import Input, find_inputs
+from .report import CorpusReport, nothing_left_error
+from .schemas.shapes import recognised
+from .spec import CorpusSpec
+from .token_files.megatron import TokenFile
+from .tokenize.writing import TokenizedPart, tokenize_once
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """A prepared corpus, as `open_corpus` returns it. A row is a dict of `input_ids`, `position_ids` and `labels`.
+
+    Attributes:
+        train: The rows to train on, as a map-style dataset.
+        validation: The rows that are held out, or None if the spec holds none out.
+        counts: Of the training part: its `documents`; the `tokens` in its rows; the examples that were `truncated` to
+            fit one; its `rows`; and their `slots`, which is the tokens that they would hold if all were full.
+        report: How much is trained on, cut and dropped, with the places.
+
+    Example:
+        >>> _ = Path("notes.txt").write_text("Ten bytes.")
+        >>> corpus = open_corpus(CorpusSpec("notes.txt"), load_tokenizer("bytes"), 8, cache_dir="cache")
+        >>> corpus.counts, corpus.fill
+        ({'documents': 1, 'tokens': 11, 'truncated': 0, 'rows': 2, 'slots': 16}, 0.6875)
+    """
+
+    train: Dataset[TokenRow]
+    validation: Dataset[TokenRow] | None
+    counts: dict[str, int]
+    report: CorpusReport = field(default_factory=CorpusReport)
+
+    @property
+    def fill(self) -> float:
+        """The share of the training rows' slots that hold real tokens."""
+        return self.counts["tokens"] / self.counts["slots"]
+
+
+class _DocumentRange(NamedTuple):
+    """Consecutive documents of one token file."""
+
+    file: TokenFile
+    documents: range
+    # As in `TokenizedPart`. A user's token file has no places.
+    places: dict[str, str] | None = None
+    gaps: int = 0
+
+    def places_of(self, numbers: list[int]) -> list[str]:
+        """Where some documents came from, as far as that is known."""
+        if self.places is None:
+            return [f"{self.file.prefix}, document {number + 1}" for number in numbers]
+        return [self.places[str(number)] for number in numbers if str(number) in self.places]
+
+
+class _Split(NamedTuple):
+    """A corpus's documents, divided into its two parts."""
+
+    train: list[_DocumentRange]
+    validation: list[_DocumentRange]
+
+
+@dataclass
+class _Counts:
+    """`Corpus.counts` while it is being added up."""
+
+    documents: int = 0
+    tokens: int = 0
+    truncated: int = 0
+    rows: int = 0
+    slots: int = 0
+
+
+class _Part(NamedTuple):
+    """The training or the validation part, as rows."""
+
+    # None if it has no rows.
+    dataset: Dataset[TokenRow] | None
+    counts: _Counts
+    report: CorpusReport
+
+
+def open_corpus(
+    spec: CorpusSpec,
+    tokenizer: PreTrainedTokenizerFast,
+    length: int,
+    *,
+    cache_dir: str | os.PathLike[str] | None = None,
+    vocabulary: int | None = None,
+) -> Corpus:
+    """Open a corpus as datasets of rows, tokenizing and packing it first unless the cache has it.
+
+    The cache is keyed by the files' content, the tokenizer and the settings. Any number of processes may call this at
+    once: one prepares, and the others wait. Where locks don't reach across hosts, each host prepares, and all use what
+    the first has published. Token files are read where they are, and there may be any number of them.
+
+    What is in the cache has checksums. Damage that is found here is prepared again, with a warning. Large files are
+    verified block by block as rows are read: a damaged row raises `DataError`, and the next call prepares it again.
+
+    Args:
+        spec: Where the corpus is, and how to read it.
+        tokenizer: A fast transformers tokenizer, as from `load_tokenizer`.
+        length: The tokens in a row. Under `packing="none"` it is the most, and rows aren't padded.
+        cache_dir: Where prepared corpora go: a path, not a URL. By default `ds_pipeline_data` under `$XDG_CACHE_HOME`
+            or `~/.cache`.
+        vocabulary: The model's vocabulary size. If given, reading a row with a token outside it raises `DataError`.
+
+    Raises:
+        DataError: If the spec is wrong, a file is missing or malformed, a part would be empty, `cache_dir` is a URL,
+            or the cache has to be written and can't be.
+
+    Example:
+        >>> _ = Path("sums.csv").write_text("question,answer\\n1+1=,2\\n2+3=,5\\n")
+        >>> spec = CorpusSpec("sums.csv", prompt="question", completion="answer")
+        >>> tokenizer = load_tokenizer("bytes")
+        >>> corpus = open_corpus(spec, tokenizer, 12, cache_dir="cache")
+        >>> tokenizer.decode(corpus.train[0]["input_ids"])
+        '1+1=2<|end|>2+3=5<|end|>'
+    """
+    spec.check()
+    opener = _Opener(find_inputs(spec), tokenizer, length, cache_folder(cache_dir), vocabulary)
+    corpus = opener.open(spec)
+    validation = None if corpus.validation is None else corpus_rows(corpus.validation)
+    return replace(corpus, train=corpus_rows(corpus.train), validation=validation)
+
+
+@dataclass(frozen=True)
+class _Opener:
+    """The arguments of `open_corpus`, with the spec's files found."""
+
+    inputs: list[Input]
+    tokenizer: PreTrainedTokenizerFast
+    length: int
+    cache: Path
+    vocabulary: int | None
+
+    def open(self, spec: CorpusSpec) -> Corpus:
+        spec = recognised(spec, self.inputs)
+        try:
+            corpus = self._open_once(spec)
+        except CacheDamageError:
+            # Opening reads parts of the index. Damage there has marked its folder, which is now prepared again.
+            corpus = self._open_once(spec)
+        if is_first_rank():
+            for sentence in corpus.report.what_is_dropped():
+                log.warning("In %s, %s", spec.path, sentence)
+        return corpus
+
+    def _open_once(self, spec: CorpusSpec) -> Corpus:
+        files = None
+        if self.inputs[0].is_tokenized:
+            split = _hold_out_last_documents(self.inputs, spec)
+        else:
+            files = tokenize_once(self.inputs, spec, self.tokenizer, self.cache)
+            split = _Split(train=[_whole(files.train)], validation=[_whole(files.validation)])
+        train = self._open_part(split.train, spec)
+        validation = self._open_part(split.validation, spec)
+        report = train.report
+        if files is not None:
+            report = replace(report, bad=files.bad, blank=files.blank, unused_columns=files.unused_columns)
+        if train.dataset is None and report.dropped:
+            raise nothing_left_error(spec.path, report, self.length)
+        if train.dataset is None or (spec.validation and validation.dataset is None):
+            raise _empty_part_error(spec, train, validation)
+        return Corpus(train.dataset, validation.dataset, dataclasses.asdict(train.counts), report)
+
+    def _open_part(self, ranges: list[_DocumentRange], spec: CorpusSpec) -> _Part:
+        """Turn each range into rows, as the spec's packing says, and chain them. No row spans two files."""
+        datasets: list[TokenRows | PackedRows] = []
+        counts = _Counts()
+        report = CorpusReport()
+        for part in ranges:
+            if not part.documents or not len(part.file.tokens):
+                continue
+            if spec.how_packed == "concatenate":
+                dataset, of_range = self._concatenated(part)
+                datasets.append(dataset)
+            else:
+                settings = PlanSettings(self.length, spec.how_packed, spec.on_long != "cut")
+                plan = plan_once(part.file, part.documents, settings, self.cache)
+                of_range = plan.counts
+                if spec.on_long == "raise" and of_range.too_long:
+                    raise self._too_long(part, of_range.first["too_long"][0])
+                padded_length = self.length if spec.how_packed == "best_fit" else None
+                datasets.append(PackedRows(part.file, plan, padded_length, self.vocabulary))
+            counts.tokens += of_range.tokens
+            counts.truncated += of_range.truncated
+            counts.documents += len(part.documents) - part.gaps - of_range.too_long - of_range.untrained
+            _add_to_report(report, part, of_range)
+        counts.rows = sum(len(dataset) for dataset in datasets)
+        counts.slots = counts.rows * self.length
+        if not counts.rows:
+            return _Part(None, counts, report)
+        # A lone dataset stays bare, so that `wrap` finds its `gather_rows`.
+        return _Part(datasets[0] if len(datasets) == 1 else ConcatDataset(datasets), counts, report)
+
+    def _concatenated(self, part: _DocumentRange) -> tuple[TokenRows, PlanCounts]:
+        start = _first_token(part.file, part.documents.start)
+        stop = _first_token(part.file, part.documents.stop)
+        rows = TokenRows(part.file, self.length, span=(start, stop), vocabulary=self.vocabulary)
+        # Counting in a mask would mean reading all of it at each start.
+        trained = stop - start - len(rows) if part.file.targets is None else None
+        return rows, PlanCounts(tokens=stop - start, trained_tokens=trained)
+
+    def _too_long(self, part: _DocumentRange, document: int) -> DataError:
+        start, stop = part.file.edges(document, document + 1).tolist()
+        (place,) = part.places_of([document]) or [f"example {document + 1}"]
+        return long_example_error(place, stop - start, self.length)
+
+
+def _add_to_report(report: CorpusReport, part: _DocumentRange, counts: PlanCounts) -> None:
+    if report.trained_tokens is None or counts.trained_tokens is None:
+        report.trained_tokens = None
+    else:
+        report.trained_tokens += counts.trained_tokens
+    report.cut_tokens += counts.cut_tokens
+    report.cut.include(counts.truncated, part.places_of(counts.first.get("truncated", [])))
+    report.too_long.include(counts.too_long, part.places_of(counts.first.get("too_long", [])))
+    report.untrained.include(counts.untrained, part.places_of(counts.first.get("untrained", [])))
+
+
+def _whole(part: TokenizedPart) -> _DocumentRange:
+    return _DocumentRange(part.file, range(part.file.documents), part.places, part.gaps)
+
+
+def _hold_out_last_documents(inputs: list[Input], spec: CorpusSpec) -> _Split:
+    """Split a user's token files. They are read in place, so each part must be one unbroken range of each file."""
+    split = _Split(train=[], validation=[])
+    for part in inputs:
+        file = part.open_tokens()
+        first_held_out = file.first_held_out(spec.validation)
+        split.train.append(_DocumentRange(file, range(first_held_out)))
+        split.validation.append(_DocumentRange(file, range(first_held_out, file.documents)))
+    return split
+
+
+def _first_token(file: TokenFile, document: int) -> int:
+    return int(file.edges(document, document)[0])
+
+
+def _empty_part_error(spec: CorpusSpec, train: _Part, validation: _Part) -> DataError:
+    if train.dataset is None and validation.dataset is None:
+        problem = "there is no text in"
+    else:
+        empty = "training" if train.dataset is None else "validation"
+        problem = f"with validation: {spec.validation}, no {empty} part is left of"
+    remedy = "Check the files, or change the share" if spec.validation else "Check the files"
+    return DataError(f"{problem} {spec.path}. {remedy}.")

@@ -1,0 +1,232 @@
+"""From a spec's paths to the files, or the hub dataset, that they stand for."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from ...errors import DataError
+from ...storage.remote_files import data_url
+from ..notices import say_once
+from ..spec import FORMATS, CorpusSpec
+from ..token_files.arrays import DTYPES, TokenArray
+from ..token_files.megatron import CheckedTokenFile, TokenFile
+from .arrow_files import read_arrow
+from .csv_files import read_csv
+from .decoding import DECOMPRESSORS
+from .file_names import format_by_name
+from .file_search import Folder, search
+from .folders import data_files_in, is_saved_with_splits
+from .hub_datasets import data_files, load_hub_dataset, read_hub_dataset, rows_digest
+from .json_files import read_json, read_json_lines
+from .parquet_files import read_parquet
+from .plain_text import read_text
+from .record import Columns, DataFile, Record
+
+PYTHON_DOCS = "builtin:python-docs"
+_HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
+_OF_RECORDS = ("prompt", "messages", "template", "input_ids", "shape")
+# The settings that only some inputs have a use for, and which inputs those are.
+_SETTINGS_FOR = {
+    "encoding": "text, JSON and CSV files",
+    "documents": "plain text files",
+    "subset": "hub datasets, and folders under `format: hub`",
+    "split": "hub datasets, folders under `format: hub`, and saved DatasetDicts",
+    "revision": "datasets on the hub",
+    "data_files": "hub datasets, and folders under `format: hub`",
+    "dtype": "arrays of tokens that have no .idx file",
+    **dict.fromkeys(_OF_RECORDS, "records, which token files don't have"),
+}
+# It took neither folders nor URLs.
+_IGNORED_BY_FIRST_RELEASE = ("encoding", "documents", "subset", "split", "prompt", "messages")
+
+
+@dataclass(frozen=True)
+class Input:
+    """One part of a corpus that can be read from its start any number of times: a file, a hub dataset or its shard."""
+
+    format: str
+    # For messages.
+    name: str
+    # The local files whose content decides the records, for the cache's key. A URL or a streamed hub dataset has none.
+    files: tuple[Path, ...]
+    # Token files have no records: `TokenFile` reads them in place.
+    read: Callable[[Columns], Iterator[Record]]
+    # Those of `_SETTINGS_FOR` that it has a use for.
+    settings: tuple[str, ...] = _OF_RECORDS
+    # Works out `identity`, which may take reading all of it, and which a stream never needs.
+    identify: Callable[[], tuple[Any, ...]] = tuple
+    # For an array of tokens that has no index.
+    array: TokenArray | None = None
+
+    @cached_property
+    def identity(self) -> tuple[Any, ...]:
+        """Whatever else than `files` decides the records, as plain JSON values, for the cache's key."""
+        return self.identify()
+
+    @property
+    def is_tokenized(self) -> bool:
+        """Whether it is a file of tokens, which has no records."""
+        return self.format == "tokens"
+
+    def records(self, spec: CorpusSpec) -> Iterator[Record]:
+        """With at least the columns that the spec reads."""
+        return self.read(Columns(tuple(spec.columns), tuple(spec.optional_columns)))
+
+    def open_tokens(self) -> TokenFile:
+        """Open the tokens of a file that `is_tokenized`."""
+        if self.array is not None:
+            return self.array
+        return CheckedTokenFile(self.files[0])
+
+
+def find_inputs(spec: CorpusSpec) -> list[Input]:
+    """A corpus's inputs in the order of its paths, with the files of each glob and folder sorted by name.
+
+    There is at least one, no file comes twice, and either all are token files or none is.
+    """
+    # Credentials are refused before any other message can quote them.
+    for given in (*spec.paths, *data_files(spec)):
+        data_url(given)
+    if spec.dtype is not None and spec.dtype not in DTYPES:
+        raise DataError(f"`dtype` is {spec.dtype!r}. Use one of {', '.join(DTYPES)}.")
+    found: list[Input] = []
+    for given in spec.paths:
+        found += _inputs_at(given, spec)
+    inputs = _without_repeats(found)
+    formats = {part.format for part in inputs}
+    if "tokens" in formats and len(formats) > 1:
+        raise DataError(f"{spec.path} names both token files and text. Make each kind a source of its own.")
+    _check_idle_settings(spec, inputs)
+    return inputs
+
+
+def _check_idle_settings(spec: CorpusSpec, inputs: list[Input]) -> None:
+    """Refuse a setting that no input has a use for; or only warn, where programs may rely on its being ignored."""
+    used = {name for part in inputs for name in part.settings}
+    has_folder = spec.format != "hub" and any(data_url(given) or Path(given).is_dir() for given in spec.paths)
+    for name, users in _SETTINGS_FOR.items():
+        if name in used or getattr(spec, name) == getattr(CorpusSpec, name):
+            continue
+        problem = f"`{name}` is {getattr(spec, name)!r}, which doesn't apply to {spec.path}. It is for {users}."
+        if has_folder or name not in _IGNORED_BY_FIRST_RELEASE:
+            raise DataError(f"{problem} Leave it out.")
+        say_once(logging.WARNING, f"{problem} It is ignored.")
+
+
+def _inputs_at(given: str, spec: CorpusSpec) -> list[Input]:
+    """What one path stands for. Local files win over a hub dataset of the same name."""
+    if given == PYTHON_DOCS:
+        return [_python_docs(spec.text)]
+    if spec.format == "hub":
+        return _hub_inputs(given, spec)
+    inputs = []
+    for match in search(given):
+        inputs += _folder_inputs(match, spec) if isinstance(match, Folder) else [_file_input(match, spec)]
+    if inputs:
+        return inputs
+    if spec.format is None and _is_hub_name(given):
+        return _hub_inputs(given, spec)
+    origin = "" if data_url(given) else f", looked for from {Path.cwd()}"
+    raise DataError(f"no file matches {given!r}{origin}. Check the path.")
+
+
+def _without_repeats(inputs: list[Input]) -> list[Input]:
+    """Globs may overlap, and one may match both halves of a pair of token files."""
+    by_identity = {part.files or (id(part) if part.format == "hub" else part.name): part for part in inputs}
+    return list(by_identity.values())
+
+
+def _is_hub_name(given: str) -> bool:
+    """Whether `given` looks like `owner/dataset`, and not like a mistyped path, which deserves its own error."""
+    return bool(_HUB_NAME.fullmatch(given)) and format_by_name(given) is None and not Path(given).parent.exists()
+
+
+def _folder_inputs(folder: Folder, spec: CorpusSpec) -> list[Input]:
+    inputs = [_file_input(file, spec) for file in data_files_in(folder, spec.format, spec.split)]
+    if is_saved_with_splits(folder):
+        return [replace(part, settings=(*part.settings, "split")) for part in inputs]
+    return inputs
+
+
+def _file_input(file: DataFile, spec: CorpusSpec) -> Input:
+    """One file, with the parser for the format that the spec or the file's name gives."""
+    file_format = spec.format or format_by_name(file.name)
+    if file_format is None:
+        raise DataError(
+            f"the format of {file} can't be told from its name. Set `format` to one of {', '.join(FORMATS)}."
+        )
+    if file_format == "tokens":
+        return _token_input(file, spec)
+    parsers: dict[str, tuple[Callable[[Columns], Iterator[Record]], tuple[str, ...]]] = {
+        "text": (partial(_read_text, file, spec), ("encoding", "documents")),
+        "jsonl": (partial(read_json_lines, file, spec.encoding), ("encoding",)),
+        "json": (partial(read_json, file, spec.encoding), ("encoding",)),
+        "csv": (partial(read_csv, file, spec.encoding), ("encoding",)),
+        "parquet": (partial(read_parquet, file), ()),
+        "arrow": (partial(read_arrow, file), ()),
+    }
+    read, settings = parsers[file_format]
+    if isinstance(file, Path):
+        return Input(file_format, str(file), (file,), read, _OF_RECORDS + settings)
+    return Input(file_format, str(file), (), read, _OF_RECORDS + settings, file.identity)
+
+
+def _read_text(file: DataFile, spec: CorpusSpec, _: Columns) -> Iterator[Record]:
+    return read_text(file, spec.encoding, spec.documents, spec.text)
+
+
+def _token_input(file: DataFile, spec: CorpusSpec) -> Input:
+    """One of Megatron's pairs, by any of its files; or an array of tokens."""
+    if not isinstance(file, Path):
+        raise DataError(
+            f"{file} is a token file, and those are memory-mapped, which a URL can't be. Copy it to a local disk or a "
+            "mounted file system."
+        )
+    index = file.with_suffix(".idx")
+    suffix = file.suffix.lower()
+    if suffix in (".idx", ".mask") or (suffix != ".npy" and index.is_file()):
+        return Input("tokens", str(index), (index,), _no_records, settings=())
+    if suffix in DECOMPRESSORS:
+        raise DataError(f"{file} is compressed, but token files are memory-mapped. Decompress it.")
+    array = TokenArray(file, spec.dtype, spec.validation)
+    if not array.has_documents and spec.how_packed != "concatenate":
+        raise DataError(
+            f"{file} doesn't say where its documents end, so they can't be packed as {spec.how_packed}. Use `packing: "
+            "concatenate`, or write them with `TokenFileWriter`."
+        )
+    return Input("tokens", str(file), (file,), _no_records, settings=("dtype",), array=array)
+
+
+def _no_records(_: Columns) -> Iterator[Record]:
+    return iter(())
+
+
+def _python_docs(column: str) -> Input:
+    """Python's own help pages: real text that every installation has, so that a first run needs no download."""
+    from pydoc_data import topics
+
+    def read(_: Columns) -> Iterator[Record]:
+        for name, text in sorted(topics.topics.items()):
+            yield Record({column: text}, f"Python's help on {name}")
+
+    return Input("text", PYTHON_DOCS, (Path(topics.__file__),), read)
+
+
+def _hub_inputs(name: str, spec: CorpusSpec) -> list[Input]:
+    """A hub dataset as one input; or, when it is streamed, one for each of its shards, to be shuffled like files."""
+    dataset = load_hub_dataset(name, spec)
+    settings = (*_OF_RECORDS, "subset", "split", "data_files", *(() if Path(name).is_dir() else ("revision",)))
+    if not spec.streaming:
+        files = tuple(Path(cached["filename"]) for cached in dataset.cache_files)
+        return [Input("hub", name, files, partial(read_hub_dataset, dataset, name), settings)]
+    inputs = []
+    for index in range(dataset.num_shards):
+        shard = dataset.shard(dataset.num_shards, index)
+        label = f"{name}, file {index + 1}"
+        read = partial(read_hub_dataset, shard, label)
+        inputs.append(Input("hub", label, (), read, settings, partial(rows_digest, shard, label)))
+    return inputs

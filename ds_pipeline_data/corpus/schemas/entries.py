@@ -1,0 +1,100 @@
+"""From records to entries: their content, checked, and assigned to training or validation."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from ...errors import DataError
+from ..omissions import Omissions
+from ..readers.record import Record
+from .contents import Content, Conversation, Message, Pair, Text
+from .record_contents import ContentReader
+
+# Charged to each entry of a window, since it costs memory however short it is.
+_ENTRY_OVERHEAD_BYTES = 64
+
+
+class Entry(NamedTuple):
+    """A record that is ready to be tokenized."""
+
+    content: Content
+    # Of the content, in bytes.
+    size: int
+    # Whether it belongs to the validation part.
+    held_out: bool
+    # As in the record.
+    location: str
+
+
+def entries(records: Iterable[Record], reader: ContentReader, held_out: float, omissions: Omissions) -> Iterator[Entry]:
+    """An entry for each record that is neither bad nor a blank document. `held_out` is the validation part's share."""
+    for record in records:
+        try:
+            if record.error is not None:
+                raise DataError(record.error)
+            content = reader.content_of(record)
+            as_bytes = _as_bytes(content, reader.separator)
+        except DataError as error:
+            omissions.found_bad(record.location, str(error))
+            continue
+        omissions.found_unread(reader.unread_columns(record, content))
+        # White space in the middle of a long document is part of its text.
+        is_whole_document = record.begins_document and record.ends_document
+        if is_whole_document and not as_bytes.strip(b"\0 \t\r\n"):
+            omissions.blank.add(record.location)
+            continue
+        yield Entry(content, len(as_bytes), is_held_out(as_bytes, held_out), record.location)
+
+
+def _as_bytes(content: Content, separator: str) -> bytes:
+    """A content in a form that depends neither on the file's format nor on the settings."""
+    if isinstance(content, Text):
+        text = content.text
+    elif isinstance(content, Pair):
+        text = f"{content.prompt.removesuffix(separator)}\0{content.completion}"
+    elif isinstance(content, Conversation):
+        # Tools count too, since they may be most of its size.
+        parts = [list(map(_in_one_order, content.messages)), *filter(None, [content.tools])]
+        text = json.dumps(parts, ensure_ascii=False, default=str)
+    else:
+        text = " ".join(map(str, content.tokens.tolist()))
+    return encoded(text)
+
+
+def _in_one_order(message: Message) -> Message:
+    return {name: message[name] for name in sorted(message, key=lambda name: (name != "role", name != "content", name))}
+
+
+def encoded(text: str) -> bytes:
+    """Text as UTF-8. Raises `DataError` if it has none, in which case no tokenizer would take it."""
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        raise DataError("the text has half of a \\u surrogate pair. Fix or remove the record.") from None
+
+
+def is_held_out(content: bytes, share: float) -> bool:
+    """Decide by a hash of the content alone: the same on any layout, in any file order, and for its duplicates."""
+    if not share:
+        return False
+    draw = int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
+    return draw < share * 2**64
+
+
+def windows(stream: Iterable[Entry], window_bytes: int) -> Iterator[list[Entry]]:
+    """Consecutive entries in lists of about `window_bytes`, none empty: as much as is tokenized in one call.
+
+    A stream's rows and its saved state both depend on where the windows end.
+    """
+    window: list[Entry] = []
+    size = 0
+    for entry in stream:
+        window.append(entry)
+        size += entry.size + _ENTRY_OVERHEAD_BYTES
+        if size >= window_bytes:
+            yield window
+            window = []
+            size = 0
+    if window:
+        yield window

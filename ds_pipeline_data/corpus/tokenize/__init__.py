@@ -1,0 +1,1 @@
+"""From records' contents to examples: tokens, with a mask of those that are trained on."""

@@ -1,0 +1,75 @@
+"""From a corpus's records to examples."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ...errors import DataError
+from ..chat.encoding import ChatEncoder
+from ..omissions import Omissions
+from ..readers.record import Record
+from ..schemas.contents import Conversation, Pair, Text, Tokens
+from ..schemas.entries import Entry, entries
+from ..schemas.record_contents import ContentReader
+from ..spec import CorpusSpec
+from .examples import Example
+from .text_tokens import TextEncoder
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+_NO_EXAMPLE = Example(np.zeros(0, np.int32), np.zeros(0, np.bool_))
+
+
+class RecordEncoder:
+    """Turns one corpus's records into examples. The spec's columns must be named.
+
+    An example's tokens are those of its whole text, and its loss is on all that the model would generate.
+    """
+
+    def __init__(self, spec: CorpusSpec, tokenizer: PreTrainedTokenizerFast) -> None:
+        self._spec = spec
+        self._tokenizer = tokenizer
+        self._contents = ContentReader(spec, bool(tokenizer.chat_template), len(tokenizer))
+        self._text_encoder = TextEncoder(tokenizer, spec.parse_special_tokens)
+        if spec.messages is not None:
+            # So that a template which is missing or unfit is refused before anything is read.
+            _ = self._chat_encoder
+
+    @cached_property
+    def _chat_encoder(self) -> ChatEncoder:
+        return ChatEncoder(self._tokenizer, self._spec.parse_special_tokens)
+
+    def entries(self, records: Iterable[Record], omissions: Omissions) -> Iterator[Entry]:
+        """Yield an entry for each record that is neither bad nor blank."""
+        return entries(records, self._contents, self._spec.validation, omissions)
+
+    def encode(self, window: list[Entry], omissions: Omissions) -> list[Example]:
+        """Return an example for each entry. One that turns out to be bad, and may be skipped, is empty."""
+        # Those of one kind go to the tokenizer together, which spreads them over all cores.
+        by_kind: dict[type, list[Any]] = {}
+        for entry in window:
+            by_kind.setdefault(type(entry.content), []).append(entry.content)
+        results = {kind: iter(self._encode_alike(kind, contents)) for kind, contents in by_kind.items()}
+        examples = []
+        for entry in window:
+            result = next(results[type(entry.content)])
+            if isinstance(result, DataError):
+                omissions.found_bad(entry.location, str(result))
+                result = _NO_EXAMPLE
+            examples.append(result)
+        return examples
+
+    def _encode_alike(self, kind: type, contents: list[Any]) -> Iterable[Example | DataError]:
+        if kind is Text:
+            return self._text_encoder.documents(contents)
+        if kind is Pair:
+            return self._text_encoder.pairs(contents)
+        if kind is Conversation:
+            return self._chat_encoder.encode(contents)
+        assert kind is Tokens
+        return [Example(content.tokens, content.targets) for content in contents]

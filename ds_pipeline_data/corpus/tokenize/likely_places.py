@@ -1,0 +1,48 @@
+"""Remembering where those examples came from that a row may turn out to be too short for."""
+
+import heapq
+
+from ..omissions import MOST_PLACES
+from .examples import Example
+
+# Only a corpus that is sorted by length comes near this.
+_MOST_KEPT = 20_000
+
+
+class LikelyPlaces:
+    """A corpus is tokenized before the length of a row is known, and has too many places to keep all.
+
+    Whatever the length, the first ten examples that exceed it were each among the ten longest when they came. So only
+    such are kept, and likewise those whose first trained token comes latest.
+
+    Attributes:
+        places: By the example's number, as a string since it goes into JSON.
+    """
+
+    def __init__(self) -> None:
+        self.places: dict[str, str] = {}
+        self._longest: list[int] = []
+        self._latest_first_targets: list[int] = []
+
+    def note(self, number: int, example: Example, place: str) -> None:
+        """Call it for each example in turn."""
+        if not len(example.tokens):
+            return
+        is_likely = _joins_greatest(self._longest, len(example.tokens))
+        if example.targets is not None:
+            is_likely |= _joins_greatest(self._latest_first_targets, _first_target(example))
+        if is_likely and len(self.places) < _MOST_KEPT:
+            self.places[str(number)] = place
+
+
+def _first_target(example: Example) -> int:
+    assert example.targets is not None
+    predicted = example.targets[1:]
+    return int(predicted.argmax()) if predicted.any() else 2**62
+
+
+def _joins_greatest(heap: list[int], value: int) -> bool:
+    if len(heap) < MOST_PLACES:
+        heapq.heappush(heap, value)
+        return True
+    return heapq.heappushpop(heap, value) < value
