@@ -197,10 +197,10 @@ class _Opener:
                 dataset, of_range = self._concatenated(part)
                 datasets.append(dataset)
             else:
-                settings = PlanSettings(self.length, spec.how_packed, spec.on_long != "cut")
+                settings = PlanSettings(self.length, spec.how_packed, spec.long_rule != "cut")
                 plan = plan_once(part.file, part.documents, settings, self.cache)
                 of_range = plan.counts
-                if spec.on_long == "raise" and of_range.too_long:
+                if spec.long_rule == "raise" and of_range.too_long:
                     raise self._too_long(part, of_range.first["too_long"][0])
                 padded_length = self.length if spec.how_packed == "best_fit" else None
                 datasets.append(PackedRows(part.file, plan, padded_length, self.vocabulary))

@@ -56,6 +56,7 @@ class CorpusSpec:
         messages: A column of `{role, content}` lists. Only the assistant's turns are trained on.
         documents: What a document is in a text file: the "file", a "paragraph" or a "line".
         parse_special_tokens: Whether text like `<|endoftext|>` in the data becomes that token, or stays text.
+            By default it stays text, but the choice is asked for if the first records spell such a token.
         packing: "concatenate" joins documents and cuts them into rows, "best_fit" packs whole examples into rows, and
             "none" gives each its own. By default plain text is concatenated, and the rest is packed by best fit.
         validation: The share to hold out, from 0 to below 1.
@@ -68,7 +69,7 @@ class CorpusSpec:
         labels: With `input_ids`: a column of the same tokens, with -100 at those that aren't trained on; or
             "completion_mask" or "assistant_masks", which have 0 there.
         on_bad: What to do about a record that can't be made an example: "raise" or "skip".
-        on_long: What to do about an example that doesn't fit a row: "cut", "skip" or "raise".
+        on_long: What to do about an example that doesn't fit a row: "raise", the default, "cut" or "skip".
         revision: A hub dataset's branch, tag or commit.
         data_files: Which of a hub dataset's files to read: a pattern, or a list of them.
         dtype: The type of the tokens in a `.bin` file that has no `.idx`, such as "uint16".
@@ -91,7 +92,7 @@ class CorpusSpec:
     separator: str = ""
     messages: str | None = None
     documents: str = "file"
-    parse_special_tokens: bool = False
+    parse_special_tokens: bool | None = None
     packing: str | None = None
     validation: float = 0.0
     streaming: bool = False
@@ -102,7 +103,7 @@ class CorpusSpec:
     input_ids: str | None = None
     labels: str | None = None
     on_bad: str = "raise"
-    on_long: str = "cut"
+    on_long: str | None = None
     revision: str | None = None
     data_files: Any = None
     dtype: str | None = None
@@ -158,6 +159,11 @@ class CorpusSpec:
             return self.packing
         return "best_fit" if self.has_answers else "concatenate"
 
+    @property
+    def long_rule(self) -> str:
+        """`on_long`, or its default."""
+        return self.on_long or "raise"
+
     def check(self, at: str = "") -> None:
         """Refuse settings that are wrong in themselves or together. No file is opened.
 
@@ -176,7 +182,8 @@ class CorpusSpec:
         if self.packing is not None:
             _require_choice(f"{at}packing", self.packing, _PACKINGS)
         _require_choice(f"{at}on_bad", self.on_bad, ("raise", "skip"))
-        _require_choice(f"{at}on_long", self.on_long, ("cut", "skip", "raise"))
+        if self.on_long is not None:
+            _require_choice(f"{at}on_long", self.on_long, ("cut", "skip", "raise"))
         self._check_columns(at)
         if self.has_answers and self.packing == "concatenate":
             raise DataError(

@@ -61,9 +61,9 @@ class StreamReport:
         if not len(example.tokens):
             return None
         excess = len(example.tokens) - self._length
-        if excess > 0 and self._spec.on_long == "raise":
+        if excess > 0 and self._spec.long_rule == "raise":
             raise long_example_error(place, len(example.tokens), self._length)
-        if excess > 0 and self._spec.on_long == "skip":
+        if excess > 0 and self._spec.long_rule == "skip":
             self.totals.too_long.add(place)
             return None
         example = example.truncated(self._length)

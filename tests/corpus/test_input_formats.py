@@ -20,12 +20,12 @@ from ds_pipeline_data.corpus import (
 from ds_pipeline_data.corpus.omissions import Omissions
 from ds_pipeline_data.corpus.readers import decoding
 from ds_pipeline_data.corpus.readers.inputs import find_inputs
-from ds_pipeline_data.corpus.tokenize.encoder import rules_for
+from ds_pipeline_data.corpus.tokenize.encoder import RecordEncoder
 
 
 def read(path, **settings):
     spec = CorpusSpec(str(path), **settings)
-    rules = rules_for(spec, TOKENIZER)
+    rules = RecordEncoder(spec, TOKENIZER)
     found = [entry for one in find_inputs(spec) for entry in rules.entries(one.records(spec), Omissions(False))]
     return [list(entry.content) if spec.has_answers else [entry.content.text] for entry in found]
 

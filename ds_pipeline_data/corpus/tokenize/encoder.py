@@ -35,14 +35,14 @@ class RecordEncoder:
         self._spec = spec
         self._tokenizer = tokenizer
         self._contents = ContentReader(spec, bool(tokenizer.chat_template), len(tokenizer))
-        self._text_encoder = TextEncoder(tokenizer, spec.parse_special_tokens)
+        self._text_encoder = TextEncoder(tokenizer, bool(spec.parse_special_tokens))
         if spec.messages is not None:
             # So that a template which is missing or unfit is refused before anything is read.
             _ = self._chat_encoder
 
     @cached_property
     def _chat_encoder(self) -> ChatEncoder:
-        return ChatEncoder(self._tokenizer, self._spec.parse_special_tokens)
+        return ChatEncoder(self._tokenizer, bool(self._spec.parse_special_tokens))
 
     def entries(self, records: Iterable[Record], omissions: Omissions) -> Iterator[Entry]:
         """Yield an entry for each record that is neither bad nor blank."""
