@@ -135,3 +135,18 @@ def fingerprint(tokenizer: PreTrainedTokenizerFast) -> str:
     rules["padding"] = None
     description = [rules, tokenizer.chat_template, tokenizer.special_tokens_map]
     return hashlib.sha256(json.dumps(description, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def vocabulary_digest(tokenizer: PreTrainedTokenizerFast) -> str:
+    """Return 16 hex digits that identify which string each token id stands for, added tokens included.
+
+    Weights that were trained with one tokenizer fit another only if the digests are equal. The chat template, the
+    choice of end token and the layout of the tokenizer's files don't count. Run folders store the digest, so its
+    definition must never change.
+
+    Example:
+        >>> vocabulary_digest(load_tokenizer("bytes"))
+        'd8d7005d231300d2'
+    """
+    tokens_by_id = sorted((token_id, token) for token, token_id in tokenizer.get_vocab().items())
+    return hashlib.sha256(json.dumps(tokens_by_id).encode()).hexdigest()[:16]
