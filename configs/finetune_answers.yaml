@@ -1,5 +1,5 @@
 # SmolLM2 on question and answer pairs such as GSM8K's, packed, with the loss on the answers alone.
-#   deepspeed --num_gpus 2 --module ds_pipeline_data.train configs/finetune_answers.yaml data.sources.pairs.path=my.jsonl
+#   ds-pipeline-data train configs/finetune_answers.yaml data.sources.pairs.path=my.jsonl
 output_dir: runs/finetune_answers
 
 model:

@@ -1,5 +1,5 @@
 # Conversations, one JSON object a line: {"messages": [{"role": "user", "content": "..."}, {"role": "assistant", ...}]}
-#   deepspeed --num_gpus 2 --module ds_pipeline_data.train configs/finetune_chat.yaml data.sources.chats.path=my.jsonl
+#   ds-pipeline-data train configs/finetune_chat.yaml data.sources.chats.path=my.jsonl
 output_dir: runs/finetune_chat
 
 model:

@@ -1,5 +1,5 @@
 # distilgpt2 on a text file of your own.
-#   deepspeed --num_gpus 2 --module ds_pipeline_data.train configs/finetune_text.yaml data.sources.text.path=my.txt
+#   ds-pipeline-data train configs/finetune_text.yaml data.sources.text.path=my.txt
 output_dir: runs/finetune_text
 
 model:

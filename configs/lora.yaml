@@ -1,6 +1,6 @@
 # LoRA adapters for SmolLM2, on question and answer pairs such as GSM8K's, with the loss on the answers alone.
 # One JSON object a line: {"question": "...", "answer": "..."}. It needs peft: the extra lora.
-#   deepspeed --num_gpus 2 --module ds_pipeline_data.train configs/lora.yaml data.sources.pairs.path=my.jsonl
+#   ds-pipeline-data train configs/lora.yaml data.sources.pairs.path=my.jsonl
 output_dir: runs/lora
 
 model:

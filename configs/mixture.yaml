@@ -1,5 +1,5 @@
 # Three parts of Python's help pages to one of your own text, which is streamed. The weights may change at a resume.
-#   deepspeed --num_gpus 2 --module ds_pipeline_data.train configs/mixture.yaml 'data.sources.own.path=docs/*.md'
+#   ds-pipeline-data train configs/mixture.yaml 'data.sources.own.path=docs/*.md'
 output_dir: runs/mixture
 
 model:

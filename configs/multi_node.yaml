@@ -2,7 +2,6 @@
 # output_dir and data.cache_dir must be on storage that all hosts share.
 #   ds-pipeline-data prepare configs/multi_node.yaml output_dir=/shared/run 'data.sources.web.path=/shared/*.idx'
 #   deepspeed --hostfile configs/hostfile --module ds_pipeline_data.train configs/multi_node.yaml <the same overrides>
-#   or, with SLURM: sbatch scripts/slurm.sbatch configs/multi_node.yaml /shared/run 'data.sources.web.path=/shared/*.idx'
 # If the hosts have several network interfaces, put GLOO_SOCKET_IFNAME=<interface> in ~/.deepspeed_env.
 output_dir: ???
 
@@ -45,7 +44,7 @@ checkpoint:
   keep: 3
 
 stop:
-  # For a scheduler that allows a day. scripts/slurm.sbatch requeues after this stop too.
+  # For a scheduler that allows a day.
   after_minutes: 1420
 
 deepspeed:

@@ -1,5 +1,5 @@
 # A 125M-parameter Llama from scratch, on text files, JSON Lines, Parquet, or Megatron's .bin and .idx files.
-#   deepspeed --num_gpus 8 --module ds_pipeline_data.train configs/pretrain.yaml 'data.sources.web.path=corpus/*.jsonl'
+#   ds-pipeline-data train configs/pretrain.yaml 'data.sources.web.path=corpus/*.jsonl'
 output_dir: runs/pretrain
 
 model:

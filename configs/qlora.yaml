@@ -1,6 +1,6 @@
 # LoRA on SmolLM2 in 4 bits, on question and answer pairs such as GSM8K's, with the loss on the answers alone.
 # One JSON object a line: {"question": "...", "answer": "..."}. It needs peft and bitsandbytes: the extra qlora.
-#   deepspeed --num_gpus 2 --module ds_pipeline_data.train configs/qlora.yaml data.sources.pairs.path=my.jsonl
+#   ds-pipeline-data train configs/qlora.yaml data.sources.pairs.path=my.jsonl
 output_dir: runs/qlora
 
 model:

@@ -1,5 +1,5 @@
 # A small model on Python's own help pages. It needs no download, GPU or compiler.
-#   deepspeed --num_gpus 2 --module ds_pipeline_data.train configs/quickstart.yaml
+#   ds-pipeline-data train configs/quickstart.yaml
 output_dir: runs/quickstart
 
 model:

@@ -1,1 +1,1 @@
-"""The `ds-pipeline-data` commands. Each runs in one process, with no launcher and no GPU."""
+"""The `ds-pipeline-data` commands. All but `train` run in one process, with no launcher and no GPU."""

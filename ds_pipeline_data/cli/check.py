@@ -19,14 +19,15 @@ from ..models.partition import layer_costs
 from ..models.weights import check_weights
 from ..storage.locations import as_url
 from ..structure import kind_of
-from ..train.config import ConfigError, load_config
-from ..train.data_options import complete_python_path
+from ..train.config.checks import check_drivers
+from ..train.config.errors import ConfigError
+from ..train.config.host_checks import check_host
+from ..train.config.loading import load_config
+from ..train.config.references import complete_python_path
 from ..train.engine import engine_settings
-from ..train.host_checks import check_host
-from ..train.job import Job
-from ..train.starting_point import find_starting_point
-from ..train.tuning import check_tuning
-from ..train.validation import check_drivers
+from ..train.job.job import Job
+from ..train.job.tuning import check_tuning
+from ..train.run.starting_point import find_starting_point
 from .micro_batches import describe_micro_batch
 from .model_trial import try_step, whole_module
 from .output import Report, plain, table
@@ -44,8 +45,9 @@ def check(target: str, overrides: Sequence[str], steps: int, read_all: bool = Fa
     config = load_config(target, overrides)
     complete_python_path(config, target)
     check_drivers(config)
-    find_starting_point(config)
-    return _check_config(job_to_launch(config), steps, read_all)
+    job = job_to_launch(config)
+    find_starting_point(job)
+    return _check_config(job, steps, read_all)
 
 
 def _check_config(job: Job, steps: int, read_all: bool) -> Report:

@@ -4,15 +4,18 @@ import contextlib
 
 import ds_pipeline_data as dpd
 
+from ..corpus.chat.stop_tokens import stop_tokens
+from ..log import log
 from ..models import export_model
 from ..models.export import DTYPES
-from ..train.adapter_settings import lora_in_force
-from ..train.job import Job
-from ..train.run_folder import RunFolder
-from ..train.run_record import RunRecord
-from ..train.schema import Model
-from ..train.stop_tokens import ends_of_turn
-from ..train.tuning import lora_settings
+from ..train.config.schema import Model
+from ..train.job.job import Job
+from ..train.job.tuning import lora_settings
+from ..train.run.adapter_settings import lora_in_force
+from ..train.run.continuity import base_config_difference, tokenizer_difference
+from ..train.run.folder import RunFolder
+from ..train.run.launches import Launch
+from ..train.run.stored_job import job_of
 from .named_weights import export_named_weights
 from .output import Report, plain
 
@@ -24,18 +27,21 @@ def export(run: str, destination: str, tag: str | None, merge: bool = False, dty
     Of a run with adapters it writes those alone, unless `merge` is set. `dtype` is a key of `DTYPES`.
     """
     folder = RunFolder(run)
-    # What isn't a run's folder is refused as that, and not for having no checkpoint.
-    folder.config()
     checkpoint = dpd.find_checkpoint(folder.checkpoints, folder.resolve_tag(tag))
-    if checkpoint is None:
+    launches = folder.launches()
+    if checkpoint is None and launches:
         raise dpd.DataError(f"{run} has no checkpoint yet. Export once it has saved one.")
+    record = None if checkpoint is None else folder.record_of(checkpoint)
+    if checkpoint is None or record is None:
+        raise dpd.DataError(folder.why_no_run())
     divergence = folder.divergence() if tag is None else None
     if divergence is not None and (checkpoint.step or 0) >= divergence["last_sound_step"]:
         raise dpd.DataError(
             f"{run} diverged, and no good step followed {checkpoint.tag}, its latest checkpoint. To export that all "
             f"the same, pass --tag {checkpoint.tag}."
         )
-    job = folder.job_at(checkpoint)
+    launch = record.launch
+    job = job_of(launch, launches[-1] if launches else launch, reads_data=False)
     model = job.config.model
     has_adapters = model.lora is not None or model.adapter is not None
     if merge and not has_adapters:
@@ -44,13 +50,18 @@ def export(run: str, destination: str, tag: str | None, merge: bool = False, dty
     if model.factory is not None:
         return export_named_weights(checkpoint, destination, export_dtype)
     if model.adapter is not None:
-        _replace_lost_adapter(model, checkpoint)
+        _replace_lost_adapter(model, launch)
+    # First, since it downloads the config.json that is compared.
+    model_config = job.model_config
+    difference = tokenizer_difference(launch, job) or base_config_difference(launch, job)
+    if difference is not None:
+        raise dpd.DataError(f"{checkpoint.tag} can't be exported: {difference}")
     export_model(
         checkpoint,
-        job.model_config,
+        model_config,
         destination,
         job.tokenizer,
-        stop_tokens=_stop_tokens(folder, job, checkpoint),
+        stop_tokens=_stop_tokens(launch, job),
         dtype=export_dtype,
         lora=lora_settings(job, job.split_with("eager")) if has_adapters else None,
         adapter=model.adapter,
@@ -70,23 +81,22 @@ def export(run: str, destination: str, tag: str | None, merge: bool = False, dty
     return Report(facts, [plain(message)])
 
 
-def _replace_lost_adapter(model: Model, checkpoint: dpd.Checkpoint) -> None:
+def _replace_lost_adapter(model: Model, launch: Launch) -> None:
     """If the adapter that the run began from is gone or is another now, go by the settings that were recorded."""
-    record = RunRecord.of(checkpoint)
-    if record is None or record.lora is None:
+    if launch.lora is None:
         return
     with contextlib.suppress(dpd.DataError):
-        if lora_in_force(model) == record.lora:
+        if lora_in_force(model) == launch.lora:
             return
-    model.lora = record.lora
+    model.lora = launch.lora
     model.adapter = None
 
 
-def _stop_tokens(folder: RunFolder, job: Job, checkpoint: dpd.Checkpoint) -> list[int]:
-    record = RunRecord.of(checkpoint)
-    recorded = folder.stop_tokens() if record is None or record.stop_tokens is None else record.stop_tokens
-    if recorded is not None:
-        return recorded
-    # The first release recorded none, and had conversations only where the config names their column.
-    has_conversations = any(spec.messages is not None for spec in job.config.data.sources.values())
-    return ends_of_turn(job.tokenizer) if has_conversations else []
+def _stop_tokens(launch: Launch, job: Job) -> list[int]:
+    if launch.stop_tokens is not None:
+        return launch.stop_tokens
+    try:
+        return stop_tokens(job.tokenizer)
+    except dpd.DataError as error:
+        log.warning("The export will stop only at the end token, unless you edit its generation_config.json: %s", error)
+        return []

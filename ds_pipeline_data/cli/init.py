@@ -10,7 +10,7 @@ from pathlib import Path
 import yaml
 
 from ..errors import DataError
-from ..train.config import ConfigError
+from ..train.config.errors import ConfigError
 from .output import Report, plain, table
 
 # In a clone this is a link to `configs`, and in a wheel a copy of it.

@@ -12,10 +12,10 @@ from rich.console import Console
 from .. import __version__
 from ..credentials import without_credentials
 from ..errors import DataError
-from ..train.config import report_error
-from ..train.progress import keep_output_plain
+from ..train.config.errors import report_error
+from ..train.console import keep_output_plain
 from ..train.repeated_messages import corpus_messages_once
-from .output import Report
+from .output import Report, write_json
 
 # Away from a terminal rich would take 80 columns, which folds the tables.
 _WIDTH_WITHOUT_TERMINAL = 110
@@ -40,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(json.dumps({"error": without_credentials(str(error))}))
         return exit_code
     if parsed.json:
-        print(json.dumps(report.facts, indent=1))
+        write_json(report.facts, sys.stdout)
     else:
         width = None if sys.stdout.isatty() else _WIDTH_WITHOUT_TERMINAL
         console = Console(highlight=False, width=width)
@@ -73,7 +73,7 @@ def _build_parser() -> argparse.ArgumentParser:
     """The parser of all commands. Each sets its `function`, and the arguments that it `passes` to that."""
     parser = argparse.ArgumentParser(
         "ds-pipeline-data",
-        description="See what a pipeline's data is doing.",
+        description="Train on a DeepSpeed pipeline from a YAML file, and see what its data is doing.",
         epilog="Exit codes: 0 all is well; 1 a problem in the data or the run; 2 a wrong command line or config.",
     )
     parser.add_argument("--version", action="version", version=__version__)
@@ -98,6 +98,15 @@ def _build_parser() -> argparse.ArgumentParser:
     _add_config_arguments(command, "a YAML file")
     command.set_defaults(function="prepare:prepare", passes=["config", "overrides", "read_all"])
 
+    summary = "train on this host, or resume the run in the config's output_dir"
+    command = commands.add_parser("train", help=summary, description=summary)
+    command.add_argument("config", metavar="CONFIG", help="a YAML file")
+    command.add_argument("overrides", nargs="*", metavar="key=value")
+    command.add_argument(
+        "--gpus", type=_positive_int, metavar="N", help="ranks to start (default: all GPUs; on a CPU, model.stages)"
+    )
+    command.set_defaults(function="train:train", passes=["config", "overrides", "gpus"], json=False)
+
     command = add_command("show", "print the rows that a step trained on")
     _add_run_argument(command)
     command.add_argument("--step", type=_positive_int, required=True)
@@ -107,7 +116,7 @@ def _build_parser() -> argparse.ArgumentParser:
     command = add_command("status", "list a run's checkpoints, and draw its loss")
     _add_run_argument(command)
     command.add_argument("--verify", action="store_true", help="read every file, and compare its checksum")
-    command.set_defaults(function="runs:status", passes=["run_folder", "verify"])
+    command.set_defaults(function="status:status", passes=["run_folder", "verify"])
 
     command = add_command("export", "write a folder that from_pretrained loads")
     _add_run_argument(command)

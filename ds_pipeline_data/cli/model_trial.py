@@ -10,10 +10,11 @@ import torch.distributed as dist
 
 import ds_pipeline_data as dpd
 
-from ..train.evaluating import try_evaluation_sets
-from ..train.job import Job
-from ..train.own_model import own_module
-from ..train.user_code import failure
+from ..train.console import without_layer_list
+from ..train.evaluation import try_evaluation_sets
+from ..train.job.job import Job
+from ..train.job.own_model import own_module
+from ..train.job.user_code import failure
 
 if TYPE_CHECKING:
     from deepspeed.pipe import PipelineModule
@@ -32,7 +33,8 @@ def whole_module(job: Job) -> PipelineModule:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK="0")
     dpd.join_ranks()
-    module = own_module(job.config, stages=1)
+    with without_layer_list():
+        module = own_module(job.config, stages=1)
     stages = job.config.model.stages
     layers = module.parts[-1]
     if stages > layers:

@@ -9,10 +9,10 @@ from rich.padding import Padding
 from ..errors import DataError
 from ..log import log
 from ..storage.store import StorageError
-from ..train.config import load_config
-from ..train.job import Job
-from ..train.run_folder import RunFolder
-from ..train.schema import Config
+from ..train.config.loading import load_config
+from ..train.config.schema import Config
+from ..train.job.job import Job
+from ..train.run.folder import RunFolder
 from .output import Report, plain, table
 from .passages import LEGEND, RowText
 from .summaries import HEADINGS, summarise
@@ -21,14 +21,14 @@ from .summaries import HEADINGS, summarise
 def prepare(path: str, overrides: Sequence[str], read_all: bool = False) -> Report:
     """Tokenize and pack the data of the config at `path`, so that a job can start at once."""
     config = load_config(path, overrides)
-    if not config.corpus_specs:
+    if not config.corpora:
         nothing = plain("There is nothing to prepare: all of the config's data comes from factories.")
         return Report({"sources": {}, "evaluation_sets": {}}, [nothing])
     return summarise_corpora(job_to_launch(config), read_all, with_examples=False)
 
 
 def job_to_launch(config: Config) -> Job:
-    """The job that a launch with this config would run: if it would resume a run, on that run's row versions."""
+    """Return the job that a launch with this config would run, with the defaults of any run that it would resume."""
     # A host that prepares data for others may lack their driver or their credentials.
     unread = "output_dir can't be read from here, so the data is taken as for a new run: %s"
     try:

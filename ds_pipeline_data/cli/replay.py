@@ -9,8 +9,8 @@ import ds_pipeline_data as dpd
 from ..state import lookup
 from ..state.codec import decode_state, encode_state
 from ..state.run import DataState
-from ..train.job import Job
-from ..train.starts import LaunchRecord
+from ..train.job.job import Job
+from ..train.run.launches import Launch
 
 
 @dataclass(frozen=True)
@@ -28,37 +28,43 @@ class ReplayedStep:
     rows: list[lookup.Row] | None
 
 
-def replay_step(job: Job, start: LaunchRecord, checkpoints: list[dpd.Checkpoint], step: int) -> ReplayedStep:
-    """Read a step of one of a run's starts: at once where its place can be computed, else from a saved place before it.
+def replay_step(
+    job: Job, launch: Launch, checkpoints: list[dpd.Checkpoint], step: int, *, is_trained: bool
+) -> ReplayedStep:
+    """Read a step again: at once where its place can be computed, and else from a saved place before it.
 
     Args:
-        job: Made from the start's config.
-        start: The one that the step belongs to.
-        checkpoints: The run's.
-        step: Its number.
+        job: The launch's job.
+        launch: The launch that the step belongs to.
+        checkpoints: The run's checkpoints.
+        step: The step's number.
+        is_trained: Whether the run has taken the step. If not, it follows from the last checkpoint, as at a resume.
 
     Raises:
         DataError: If the data can't be read, or can't be brought to that step.
     """
-    assert start.data_state is not None
-    state = _nearest_state(start.data_state, checkpoints, step)
+    assert launch.data_state is not None
+    first = launch.data_state
+    if not is_trained and not job.config.data.has_factories:
+        first = _as_resumed(job, _last_saved(first, checkpoints, step))
+    state = _nearest_state(first, checkpoints, step)
     item = job.config.data.item
     if item == "replica_step" or (item == "step" and lookup.has_steps_in_turn(state.source)):
-        return _replay(job, state, step, turns=start.replicas)
+        return _replay(job, state, step, turns=launch.replicas)
     try:
         return _replay(job, state, step, turns=1)
     except dpd.DataError as error:
-        if item != "step" or start.replicas == 1:
+        if item != "step" or launch.replicas == 1:
             raise
         # The loader's items may each be one replica's step, and not all replicas'.
         try:
-            return _replay(job, state, step, turns=start.replicas)
+            return _replay(job, state, step, turns=launch.replicas)
         except dpd.DataError:
             raise error from None
 
 
 def _nearest_state(first: dict[str, Any], checkpoints: list[dpd.Checkpoint], step: int) -> DataState:
-    """The state from which the least has to be read, up to the step."""
+    """Return the state from which the least has to be read, up to the step."""
     state = decode_state(first)
     run = state.run
     if lookup.is_seekable(state.source) and not _has_function_states(state):
@@ -68,17 +74,36 @@ def _nearest_state(first: dict[str, Any], checkpoints: list[dpd.Checkpoint], ste
         for skip in skips:
             run = run.with_skip_done(skip)
         return DataState(replace(run, step=step - 1).with_history(source, entry.size), source)
-    between = [found for found in checkpoints if run.step < (found.step or 0) < step and found.problem() is None]
-    return decode_state(max(between, key=lambda found: found.sequence).data_state()) if between else state
+    return decode_state(_last_saved(first, checkpoints, step))
+
+
+def _last_saved(first: dict[str, Any], checkpoints: list[dpd.Checkpoint], step: int) -> dict[str, Any]:
+    """Return the data state of the last valid checkpoint between `first` and the step, or else `first`."""
+    between = [found for found in checkpoints if first["step"] < (found.step or 0) < step and found.problem() is None]
+    return max(between, key=lambda found: found.sequence).data_state() if between else first
+
+
+def _as_resumed(job: Job, state: dict[str, Any]) -> dict[str, Any]:
+    """Return a state as a resume would have it, which moves the position among rows that have been corrected."""
+    train = job.config.train
+    count = train.global_batch_size // train.micro_batch_size
+    with closing(dpd.Rehearsal(job.source(), train.micro_batch_size, count, **_options(job))) as rehearsal:
+        rehearsal.load_state_dict(state)
+        return rehearsal.state_dict()
+
+
+def _options(job: Job) -> dict[str, Any]:
+    # Regrouped, the rows would no longer be in the order of their numbers.
+    return {**job.training_options(), "dynamic_shape": job.config.model.factory is not None, "regroup": False}
 
 
 def _has_function_states(state: DataState) -> bool:
-    """Those follow only from reading all that came before."""
+    """Return True if the state includes a collator's, which follows only from reading all that came before."""
     return state.source != lookup.without_function_states(state.source)
 
 
 def _replay(job: Job, state: DataState, step: int, turns: int) -> ReplayedStep:
-    """Each of the run's steps is `turns` steps of the rehearsal."""
+    """Read on from `state` to a step. Each of the run's steps is `turns` steps of the rehearsal."""
     train = job.config.train
     run = state.run
     last = run.step + (step - run.step) * turns
@@ -91,11 +116,9 @@ def _replay(job: Job, state: DataState, step: int, turns: int) -> ReplayedStep:
     state = replace(state, run=replace(run, skipped_steps=tuple(skips)))
 
     count = train.global_batch_size // train.micro_batch_size // turns
-    # Regrouped, the rows would no longer be in the order of their numbers.
-    options = {**job.training_options(), "dynamic_shape": job.config.model.factory is not None, "regroup": False}
     micro_batches = []
     digest = 0
-    with closing(dpd.Rehearsal(job.source(), train.micro_batch_size, count, **options)) as rehearsal:
+    with closing(dpd.Rehearsal(job.source(), train.micro_batch_size, count, **_options(job))) as rehearsal:
         rehearsal.load_state_dict(encode_state(state))
         for made, pairs in rehearsal.steps(max_steps=last):
             if made.number > last - turns:

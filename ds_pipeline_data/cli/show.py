@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from rich.console import RenderableType
@@ -14,13 +15,16 @@ import ds_pipeline_data as dpd
 
 from ..state.codec import decode_state
 from ..state.lookup import Row, dataset_lengths, original_part
-from ..train.job import Job
-from ..train.run_folder import RunFolder
-from ..train.starts import LaunchRecord, start_of
+from ..train.job.job import Job
+from ..train.run.folder import RunFolder
+from ..train.run.launches import Launch, launch_of
+from ..train.run.stored_job import job_of
 from .micro_batches import describe_micro_batch
 from .output import Report, plain, table
 from .passages import LEGEND, RowText
 from .replay import ReplayedStep, replay_step
+
+_IF_CORRECTED = "If they are unchanged, an upgrade has corrected the rows, and only the earlier release can show these."
 
 
 def show(run: str, step: int, full: bool) -> Report:
@@ -29,37 +33,40 @@ def show(run: str, step: int, full: bool) -> Report:
     A step that has been trained is read under the settings that it had, and refused unless it has its recorded digest.
     """
     folder = RunFolder(run)
-    job = folder.job(step)
-    recorded: Mapping[str, Any] = next((metrics for metrics in folder.metrics() if metrics["step"] == step), {})
-    start = start_of(folder.path, step)
-    state = folder.data_state() if start is None else start.data_state
-    if start is not None:
-        job = _job_of(start, folder, step)
-    if state is None or job.config.data.has_streams:
+    launches = folder.launches()
+    if not launches:
+        raise dpd.DataError(folder.why_no_run())
+    launch = launch_of(launches, step)
+    if launch is None:
+        raise dpd.DataError(
+            f"{run} has the settings of its steps from {launches[0].step + 1} on. For step {step}, give the output_dir "
+            "that its first checkpoint was copied from."
+        )
+    job = job_of(launch, launches[-1], reads_data=True)
+    if launch.data_state is None or job.config.data.has_streams:
         raise dpd.DataError(f"{run} streams its data, so a step's rows can't be computed. That needs streaming: false.")
-    if start is None:
-        # The first release recorded neither its starts nor digests.
-        _require_same_lengths(job, state, step)
-        return _report(job, step, recorded, dpd.rows_of_step(state, step), None, full)
-
+    recorded: Mapping[str, Any] = next((metrics for metrics in folder.metrics() if metrics["step"] == step), {})
     checkpoints = dpd.list_checkpoints(
-        os.path.abspath(folder.checkpoints) if os.path.isdir(run) else folder.checkpoints
+        os.path.abspath(folder.checkpoints) if isinstance(folder.checkpoints, Path) else folder.checkpoints
     )
+
     # Relative paths, in a factory's arguments too, mean what they meant to the run.
-    is_there = os.path.isdir(start.working_directory)
-    with contextlib.chdir(start.working_directory) if is_there else contextlib.nullcontext():
-        _require_same_lengths(job, state, step)
+    directory = launch.working_directory
+    with contextlib.chdir(directory) if directory and os.path.isdir(directory) else contextlib.nullcontext():
+        if recorded:
+            _require_same_lengths(job, launch.data_state, step)
+        if step <= launch.data_state["step"]:
+            # Nothing can be replayed from a later state, but its history has the rows' numbers.
+            return _report(job, step, recorded, dpd.rows_of_step(launch.data_state, step), None, full)
         try:
-            replayed = replay_step(job, start, checkpoints, step)
+            replayed = replay_step(job, launch, checkpoints, step, is_trained=bool(recorded))
         except dpd.ResumeError as error:
-            raise _other_data_error(job, start, step, f"its place in the data can't be found again ({error})") from None
+            raise _other_data_error(
+                job, launch, step, f"its place in the data can't be found again ({error})"
+            ) from None
         if recorded.get("data_digest") not in (None, replayed.digest):
-            raise _other_data_error(job, start, step, "the data now gives other micro-batches than it trained on")
+            raise _other_data_error(job, launch, step, "the data now gives other micro-batches than it trained on")
         return _report(job, step, recorded, replayed.rows, replayed, full)
-
-
-def _job_of(start: LaunchRecord, folder: RunFolder, step: int) -> Job:
-    return Job(start.config, chat_template=start.chat_template)
 
 
 def _require_same_lengths(job: Job, state: dict[str, Any], step: int) -> None:
@@ -73,8 +80,8 @@ def _require_same_lengths(job: Job, state: dict[str, Any], step: int) -> None:
         rows = job.corpora[name].counts["rows"]
         if rows != length:
             raise dpd.DataError(
-                f"the run had {length:,} rows of {name}, and its files now give {rows:,}. Put back the files "
-                "that it trained on."
+                f"step {step} can't be shown: the run had {length:,} rows of {name}, and its files now give {rows:,}. "
+                f"Put back the files that it trained on. {_IF_CORRECTED}"
             )
 
 
@@ -83,15 +90,17 @@ def _first_source(job: Job) -> str:
     return next(iter(job.config.data.sources))
 
 
-def _other_data_error(job: Job, start: LaunchRecord, step: int, finding: str) -> dpd.DataError:
+def _other_data_error(job: Job, launch: Launch, step: int, finding: str) -> dpd.DataError:
     data = job.config.data
     sources = ", ".join(f"{name} ({spec.factory or spec.path})" for name, spec in data.sources.items())
     message = f"step {step} can't be shown: {finding}. Put back the files and the code that it had, of {sources}."
     if data.has_factories:
         message += " If they are unchanged, the source has randomness that can't be seeded"
-        if start.replicas > 1 and data.shards is None:
-            message += f", or is split among the run's {start.replicas} replicas, which only data.shards can make again"
+        if launch.replicas > 1 and data.shards is None:
+            message += f", or is split among {launch.replicas} replicas, which only data.shards can make again"
         message += "."
+    else:
+        message += f" {_IF_CORRECTED}"
     return dpd.DataError(message)
 
 

@@ -14,9 +14,9 @@ from ..models.partition import layer_work, stage_bounds
 from ..models.pipeline import head_can_be_chunked
 from ..models.tuning import Tuning
 from ..train.engine import parameter_dtype
-from ..train.job import Job
-from ..train.tuning import tuning_options
-from ..train.workload import workload_of
+from ..train.job.job import Job
+from ..train.job.tuning import tuning_options
+from ..train.job.workload import workload_of
 from .output import Report, plain, table
 
 # With the constants that are stored beside the quantized values.

@@ -12,8 +12,8 @@ from ..corpus.packing.rows import TokenRow
 from ..corpus.readers.inputs import find_inputs
 from ..corpus.schemas.shapes import unused_columns
 from ..errors import DataError
-from ..train.job import Job
-from ..train.record_kinds import RecordKind
+from ..train.job.job import Job
+from ..train.job.record_kinds import RecordKind
 from .output import plain
 from .passages import unpadded_length
 

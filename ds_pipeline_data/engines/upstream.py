@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..credentials import settings_without_credentials
+from ..credentials import settings_without_credentials, without_credentials
 
 # The schedule and the layers
 
@@ -376,7 +376,7 @@ def saving_through(engine: Any, writer: Any) -> Iterator[None]:
     copy_scripts = engine._copy_recovery_script
     engine.checkpoint_engine = writer
     # The engine copies this into its files. One that was built directly may have text here, in place of a dict.
-    engine.config = settings_without_credentials(engine._config._param_dict)
+    engine.config = settings_without_credentials(engine._config._param_dict, without_credentials)
     # The one write that doesn't go through the checkpoint engine.
     engine._copy_recovery_script = lambda _: writer.take_scripts(copy_scripts)
     try:

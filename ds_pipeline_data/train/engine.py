@@ -8,24 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..distributed.init.joining import join_ranks
 from ..distributed.job import on_every_rank
 from ..errors import DataError
 from ..models import pipeline_module, trainable_groups
-from .engine_trial import check_engine
-from .host_checks import check_precision
-from .job import Job
-from .optimizer import build_optimizer, build_scheduler, parameter_groups
-from .own_model import own_module
-from .schedule import learning_rate_factor
-from .tuning import tuning_options
-from .workload import workload_of
+from .config.engine_trial import check_engine
+from .config.host_checks import check_precision
+from .job.job import Job
+from .job.own_model import own_module
+from .job.tuning import tuning_options
+from .job.workload import workload_of
+from .optimizers import build_optimizer, build_scheduler, parameter_groups
 
 if TYPE_CHECKING:
     from deepspeed.runtime.pipe.engine import PipelineEngine
-
-# Scripts import the last two from here too.
-__all__ = ["build_engine", "engine_settings", "join_ranks", "learning_rate_factor"]
 
 # DeepSpeed's sections that turn on half precision.
 _DTYPE_BY_SECTION = {"bf16": torch.bfloat16, "bfloat16": torch.bfloat16, "fp16": torch.float16}

@@ -13,19 +13,20 @@ from ..distributed.init.joining import find_launch, join_ranks
 from ..distributed.job import connected, on_every_rank, on_rank_zero
 from ..errors import DataError
 from ..log import log
-from .config import load_config, report_error
-from .data_options import complete_python_path
+from .config.checks import accumulation_steps, check_drivers
+from .config.errors import report_error
+from .config.loading import load_config
+from .config.references import complete_python_path
+from .config.schema import Config
+from .console import keep_output_plain, without_layer_list
 from .engine import build_engine, engine_settings
-from .job import Job
-from .loop import train
-from .progress import keep_output_plain
+from .job.job import Job
+from .job.tuning import check_tuning
+from .job.user_code import without_traceback
 from .repeated_messages import corpus_messages_once
-from .run_folder import RunFolder
-from .schema import Config
-from .starting_point import find_starting_point
-from .tuning import check_tuning
-from .user_code import without_traceback
-from .validation import accumulation_steps, check_drivers
+from .run.folder import RunFolder
+from .run.starting_point import find_starting_point
+from .trainer import train
 
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
@@ -79,7 +80,7 @@ def run(config: Config) -> int:
     folder = RunFolder(config.output_dir)
     with ExitStack() as stack:
         stack.callback(folder.release)
-        with _collecting_seldom():
+        with _collecting_seldom(), without_layer_list():
             rank = join_ranks().rank
             stack.enter_context(connected())
             job = _prepare(config, folder, rank)
@@ -94,7 +95,7 @@ def _prepare(config: Config, folder: RunFolder, rank: int) -> Job:
     on_every_rank(lambda: folder.check_usable(rank))
     job = on_every_rank(lambda: folder.job_for(config))
     # Only for its errors, which would otherwise wait until the data is prepared and the model built.
-    on_rank_zero(lambda: find_starting_point(config))
+    on_rank_zero(lambda: find_starting_point(job))
     on_every_rank(job.import_code)
     # Hosts with caches of their own finish at different times, and the engine's collectives would time out.
     on_every_rank(lambda: {**job.corpora, **job.evaluation_corpora}, "preparing the data")

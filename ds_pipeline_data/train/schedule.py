@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 
-from .schema import Train
+from .config.schema import Train
 
 
 @dataclass(frozen=True)
@@ -104,11 +104,6 @@ class Schedule:
         rows = (1 - as_written(self.train.decay_ratio)) * self.sizes.rows_through(self.end)
         last_stable = bisect.bisect_right(range(self.end), math.floor(rows), key=self.sizes.rows_through) - 1
         return max(last_stable, self._warmup_end)
-
-
-def learning_rate_factor(train: Train, total_steps: int | None, done: int) -> float:
-    """`Schedule.factor`, for a run of this length whose batch size never changes."""
-    return Schedule(train, train.decay_steps or total_steps).factor(done)
 
 
 @dataclass(frozen=True)

@@ -61,8 +61,8 @@ def _rate_of_trainer(overrides: list[str], output: str, steps: int) -> float:
     from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
     from ds_pipeline_data import causal_lm_terms
-    from ds_pipeline_data.train.config import load_config
-    from ds_pipeline_data.train.job import Job
+    from ds_pipeline_data.train.config.loading import load_config
+    from ds_pipeline_data.train.job.job import Job
 
     torch.set_num_threads(CORES)
     job = Job(load_config(ROOT / "configs/finetune_answers.yaml", [*overrides, f"data.cache_dir={output}-cache"]))

@@ -16,7 +16,7 @@ from yaml_runs import run_here
 
 import ds_pipeline_data as dpd
 from ds_pipeline_data.cli.named_weights import export_named_weights
-from ds_pipeline_data.train.run_folder import RunFolder
+from ds_pipeline_data.train.run.folder import RunFolder
 
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}END{% endfor %}"
 TEMPLATE += "{% if add_generation_prompt %}assistant: {% endif %}"

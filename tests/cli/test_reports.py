@@ -16,7 +16,9 @@ from ds_pipeline_data.cli import summaries
 from ds_pipeline_data.cli.main import main as command
 from ds_pipeline_data.cli.passages import RowText
 from ds_pipeline_data.corpus import CorpusSpec
-from ds_pipeline_data.train.config import ConfigError, dump_config, load_config
+from ds_pipeline_data.train.config.errors import ConfigError
+from ds_pipeline_data.train.config.loading import load_config
+from ds_pipeline_data.train.config.settings import dump_config
 
 USER = {"role": "user", "content": "Hi"}
 ASSISTANT = {"role": "assistant", "content": "Yo"}
@@ -103,11 +105,11 @@ def test_token_files_are_named_as_such(tmp_path, capsys):
 @pytest.mark.parametrize("place", ["data.sources.docs", "eval.sets.more"])
 def test_every_field_of_a_spec_is_a_key_that_survives_the_saved_config(tmp_path, place):
     defaults = [f"{place}.{field.name}={_as_yaml(field)}" for field in dataclasses.fields(CorpusSpec)]
-    spec = load_config(QUICKSTART, defaults).corpus_specs[-1]
+    spec = load_config(QUICKSTART, defaults).corpora[place]
     assert vars(spec).items() >= vars(CorpusSpec("a.jsonl")).items()
     keys = [f"{place}.{key}" for key in ("path=a/b", "revision=007", "data_files=[x, y]", "template=$ {q}: {{}}")]
     config = load_config(QUICKSTART, keys)
-    spec = config.corpus_specs[-1]
+    spec = config.corpora[place]
     assert (spec.revision, spec.data_files, spec.template) == ("007", ["x", "y"], "$ {q}: {{}}")
     (tmp_path / "saved.yaml").write_text(dump_config(config))
     assert load_config(tmp_path / "saved.yaml") == config

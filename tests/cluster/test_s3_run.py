@@ -13,7 +13,7 @@ from harness import launch
 from transformers import AutoModelForCausalLM
 
 from ds_pipeline_data.train.main import main
-from ds_pipeline_data.train.run_folder import RunFolder
+from ds_pipeline_data.train.run.folder import RunFolder
 
 SETTINGS = [
     "train.global_batch_size=6",
@@ -68,7 +68,7 @@ def test_a_2x2_run_on_s3_goes_on_as_3x1_on_hosts_that_share_no_folder_with_it(bu
     shutil.rmtree(tmp_path / "second")
 
     status = ask(capsys, "status", url, "--verify")
-    expected = RunFolder(tmp_path / "whole").metrics()
+    expected = list(RunFolder(tmp_path / "whole").metrics())
     assert [step for step, _ in status["losses"]] == [1, 2, 3, 4, 5, 6]
     assert [loss for _, loss in status["losses"]] == pytest.approx([line["loss"] for line in expected], abs=1e-4)
     assert [(found["step"], found["layout"]["stages"], found["checked"]) for found in status["checkpoints"]] == [

@@ -20,7 +20,7 @@ from ds_pipeline_data.corpus import open_corpus
 from ds_pipeline_data.corpus.cache import block_sums, folder_records
 from ds_pipeline_data.corpus.tokenize import writing as tokenizing
 from ds_pipeline_data.errors import CacheDamageError
-from ds_pipeline_data.train.schema import WeightedCorpusSpec
+from ds_pipeline_data.train.config.schema import WeightedCorpusSpec
 
 RELEASED = Path(__file__).parent.parent / "stored" / "format-1" / "run"
 RECORDS = [{"text": f"<{number}>" * (1 + number % 3), "q": f"{number}?", "a": "yes"} for number in range(40)]

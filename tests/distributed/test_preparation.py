@@ -8,7 +8,8 @@ from toys import rank
 from yaml_runs import run_here
 
 import ds_pipeline_data as dpd
-from ds_pipeline_data.train import job, main
+from ds_pipeline_data.train import main
+from ds_pipeline_data.train.job import job
 
 
 def run_with_rank_1_preparing(folder, name, delay_or_fail):

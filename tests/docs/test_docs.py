@@ -19,9 +19,9 @@ from user_factories import token_dataset
 
 import ds_pipeline_data as dpd
 from ds_pipeline_data import corpus, models
-from ds_pipeline_data.train import schema
+from ds_pipeline_data.train.config import schema
 from ds_pipeline_data.train.main import main
-from ds_pipeline_data.train.run_folder import RunFolder
+from ds_pipeline_data.train.run.folder import RunFolder
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 

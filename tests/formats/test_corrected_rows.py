@@ -13,7 +13,7 @@ import stored_cases as cases
 from commands import ask
 from harness import launch
 
-from ds_pipeline_data.train.config import load_config
+from ds_pipeline_data.train.config.loading import load_config
 from ds_pipeline_data.train.row_versions import VersionHistory, keep_row_versions
 
 STORED = cases.STORED / "cut-answers-1"

@@ -7,8 +7,8 @@ import pytest
 import stored_cases as cases
 from harness import launch
 
-from ds_pipeline_data.train.job import Job
-from ds_pipeline_data.train.run_folder import RunFolder
+from ds_pipeline_data.train.job.job import Job
+from ds_pipeline_data.train.run.folder import RunFolder
 
 FOLDER = cases.STORED / "format-1"
 EXPECTED = cases.read_json(FOLDER / "run" / "expected.json")

@@ -10,7 +10,7 @@ from commands import QUICKSTART
 
 import ds_pipeline_data as dpd
 from ds_pipeline_data.train.main import main
-from ds_pipeline_data.train.run_folder import RunFolder
+from ds_pipeline_data.train.run.folder import RunFolder
 
 SMALL = [
     "model.config={num_hidden_layers: 2, hidden_size: 16, intermediate_size: 16, num_attention_heads: 2}",
@@ -51,7 +51,7 @@ def run_config(config, output_dir, *overrides):
     folder = RunFolder(output_dir)
     saved_steps = [checkpoint.step for checkpoint in dpd.list_checkpoints(folder.checkpoints)]
     latest_step = dpd.find_checkpoint(folder.checkpoints).step if saved_steps else None
-    outcome = Outcome(code, log.getvalue(), folder.metrics(), saved_steps, latest_step)
+    outcome = Outcome(code, log.getvalue(), list(folder.metrics()), saved_steps, latest_step)
     dist.barrier()
     return outcome
 

@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 
 from ds_pipeline_data.corpus import load_tokenizer
 from ds_pipeline_data.train.main import main
-from ds_pipeline_data.train.run_folder import RunFolder
+from ds_pipeline_data.train.run.folder import RunFolder
 
 LORA = str(ROOT / "configs/lora.yaml")
 ADDED = "data.added_tokens=[<sum>]"

@@ -19,9 +19,9 @@ from ds_pipeline_data.corpus import load_tokenizer
 from ds_pipeline_data.models import model_config, split_model
 from ds_pipeline_data.models.generation import write_generation_settings
 from ds_pipeline_data.models.weights import pretrained_weights
-from ds_pipeline_data.train.config import load_config
-from ds_pipeline_data.train.job import Job
-from ds_pipeline_data.train.run_folder import RunFolder
+from ds_pipeline_data.train.config.loading import load_config
+from ds_pipeline_data.train.job.job import Job
+from ds_pipeline_data.train.run.folder import RunFolder
 
 # Tied; and untied, with a bias in its head.
 FAMILIES = ["llama", "phi"]

@@ -3,10 +3,12 @@
 import pytest
 from harness import ROOT
 
-from ds_pipeline_data.train.config import ConfigError, dump_config, load_config
+from ds_pipeline_data.train.config.checks import accumulation_steps
+from ds_pipeline_data.train.config.errors import ConfigError
+from ds_pipeline_data.train.config.loading import load_config
+from ds_pipeline_data.train.config.schema import Train
+from ds_pipeline_data.train.config.settings import dump_config
 from ds_pipeline_data.train.engine import learning_rate_factor
-from ds_pipeline_data.train.schema import Train
-from ds_pipeline_data.train.validation import accumulation_steps
 
 QUICKSTART = ROOT / "configs/quickstart.yaml"
 

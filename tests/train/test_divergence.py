@@ -12,8 +12,8 @@ from harness import launch
 from matrix import allow_fp16
 from yaml_runs import after_recording, by_name, run_here
 
-from ds_pipeline_data.train.config import load_config
-from ds_pipeline_data.train.divergence import advice
+from ds_pipeline_data.train.config.loading import load_config
+from ds_pipeline_data.train.run.divergence import advice
 
 
 @contextlib.contextmanager

@@ -9,7 +9,8 @@ from commands import QUICKSTART, ask
 from harness import ROOT, launch
 from yaml_runs import SMALL, by_name, run_here
 
-from ds_pipeline_data.train.config import ConfigError, load_config
+from ds_pipeline_data.train.config.errors import ConfigError
+from ds_pipeline_data.train.config.loading import load_config
 
 
 def settings(folder):

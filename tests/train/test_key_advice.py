@@ -8,11 +8,11 @@ from commands import QUICKSTART, ask
 from transformers import TrainingArguments
 
 from ds_pipeline_data import DataError
-from ds_pipeline_data.train import schema
-from ds_pipeline_data.train.config import load_config
+from ds_pipeline_data.train.config import schema
+from ds_pipeline_data.train.config.loading import load_config
+from ds_pipeline_data.train.config.other_trainers import advice_for
 from ds_pipeline_data.train.engine import engine_settings
-from ds_pipeline_data.train.job import Job
-from ds_pipeline_data.train.other_trainers import advice_for
+from ds_pipeline_data.train.job.job import Job
 
 
 def settings_with(override):

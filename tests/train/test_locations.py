@@ -10,9 +10,10 @@ from commands import QUICKSTART, ask
 
 from ds_pipeline_data.storage.locations import open_store
 from ds_pipeline_data.storage.store import StorageError
-from ds_pipeline_data.train import metrics_writer, periodic_upload
-from ds_pipeline_data.train.config import dump_config, load_config
+from ds_pipeline_data.train.config.loading import load_config
+from ds_pipeline_data.train.config.settings import dump_config
 from ds_pipeline_data.train.main import main
+from ds_pipeline_data.train.run import metrics_writer, periodic_upload
 
 SECRET = "wJalr/XUtnFEMI+K7MDENG"
 

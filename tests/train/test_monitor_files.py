@@ -19,8 +19,8 @@ from yaml_runs import after_recording, run_here
 from ds_pipeline_data.storage.locations import open_store
 from ds_pipeline_data.storage.remote import RemoteStore
 from ds_pipeline_data.storage.store import StorageError
-from ds_pipeline_data.train import periodic_upload
-from ds_pipeline_data.train.monitor_files import MonitorFiles
+from ds_pipeline_data.train.run import periodic_upload
+from ds_pipeline_data.train.run.monitor_files import MonitorFiles
 
 URL = "memory://bucket/run"
 LOSS_FILE = "csv_monitor/Train_Samples_train_loss.csv"

@@ -17,7 +17,7 @@ from user_factories import token_rows
 from yaml_runs import by_name, run_config, run_here
 
 import ds_pipeline_data as dpd
-from ds_pipeline_data.train.run_folder import RunFolder
+from ds_pipeline_data.train.run.folder import RunFolder
 
 CONFIG = """
 output_dir: unused

@@ -19,7 +19,7 @@ from ds_pipeline_data.cli.main import main as command
 from ds_pipeline_data.storage.local import LocalStore
 from ds_pipeline_data.storage.store import StorageError
 from ds_pipeline_data.train.main import main
-from ds_pipeline_data.train.run_folder import RunFolder
+from ds_pipeline_data.train.run.folder import RunFolder
 
 
 def before_each_write(action):
@@ -104,13 +104,13 @@ def saving_runs(root, cache):
 
     with failing("checkpoints/"):
         outcomes["read-only"] = refusal(root / "read-only")
-    with mock.patch("ds_pipeline_data.train.run_folder._VISIBLE_WITHIN_SECONDS", 0):
+    with mock.patch("ds_pipeline_data.train.run.folder._VISIBLE_WITHIN_SECONDS", 0):
         outcomes["unshared"] = refusal(root / f"host{rank()}")
     other_job = RunFolder(root / "taken")
     if rank() == 1:
         other_job.claim()
     dist.barrier()
-    with mock.patch("ds_pipeline_data.train.run_folder._GRACE_SECONDS", 0):
+    with mock.patch("ds_pipeline_data.train.run.folder._GRACE_SECONDS", 0):
         outcomes["taken"] = refusal(root / "taken")
     other_job.release()
     return outcomes

@@ -9,10 +9,10 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ds_pipeline_data.train import schema
-from ds_pipeline_data.train.resume_rules import rule_of
+from ds_pipeline_data.train.config import schema
+from ds_pipeline_data.train.config.changes import rule_of
+from ds_pipeline_data.train.config.schema import Train
 from ds_pipeline_data.train.schedule import BatchSizes, plan_run
-from ds_pipeline_data.train.schema import Train
 
 
 def factors(train, steps):

@@ -20,7 +20,7 @@ from yaml_runs import by_name, run_here
 import ds_pipeline_data as dpd
 from ds_pipeline_data.corpus import TokenFileWriter, load_tokenizer
 from ds_pipeline_data.train.main import main
-from ds_pipeline_data.train.run_folder import RunFolder
+from ds_pipeline_data.train.run.folder import RunFolder
 
 # The other has no text, and test_vision_language.py trains it.
 CONFIGS = sorted(path for path in (ROOT / "configs").glob("*.yaml") if path.stem != "vision_language")
@@ -138,7 +138,7 @@ def test_a_shipped_config_trains(path, outcomes, root):
     held_out = [
         name for name, source in yaml.safe_load(path.read_text())["data"]["sources"].items() if "validation" in source
     ]
-    results = folder.metrics()[-1].get("eval", {})
+    results = list(folder.metrics())[-1].get("eval", {})
     assert [name for name, result in results.items() if result["loss"] < losses[0]] == held_out
 
 

@@ -18,9 +18,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import ds_pipeline_data as dpd
 from ds_pipeline_data.cli.main import main as command
 from ds_pipeline_data.corpus import load_tokenizer
-from ds_pipeline_data.train.config import load_config
-from ds_pipeline_data.train.job import Job
-from ds_pipeline_data.train.run_folder import RunFolder
+from ds_pipeline_data.train.config.loading import load_config
+from ds_pipeline_data.train.job.job import Job
+from ds_pipeline_data.train.run.folder import RunFolder
 
 
 def on_rank(config, overrides, killed_after=None):

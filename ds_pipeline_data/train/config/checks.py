@@ -1,0 +1,211 @@
+"""The rules that involve several keys, checked before any model is built. Those of single keys are in `schema`."""
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ...errors import DataError
+from ...storage.locations import as_url, open_store
+from ..run.best import split_figure
+from ..run.monitor_files import output_paths
+from .errors import invalid
+from .factory_checks import check_factory_keys
+from .idle_keys import check_idle_keys
+from .schema import Config
+
+# DeepSpeed's keys that the run fills in, and the key that each follows from.
+_DERIVED_DEEPSPEED_KEYS = {
+    "train_batch_size": "train.global_batch_size",
+    "gradient_accumulation_steps": "train.global_batch_size",
+    "train_micro_batch_size_per_gpu": "train.micro_batch_size",
+}
+_HALF_PRECISION_SECTIONS = ("bf16", "bfloat16", "fp16", "torch_autocast")
+# Each of these is a path or a URL, or unset.
+_LOCATIONS = ("output_dir", "stop.file", "checkpoint.request_file", "checkpoint.start_from")
+
+
+def check_config(config: Config, given: Mapping[str, Any]) -> None:
+    """Raise `DataError` for the first wrong setting, with its key and the remedy. No file is opened.
+
+    `given` is what the user wrote, without the defaults.
+    """
+    if not config.output_dir:
+        raise invalid("output_dir", config.output_dir, "Name the folder for this run")
+    check_factory_keys(config)
+    _check_data(config)
+    _check_training(config)
+    _check_schedule(config)
+    _check_checkpointing(config)
+    _check_deepspeed(config)
+    _check_attention(config)
+    check_idle_keys(config, given)
+    _try_locations(_own_locations(config), as_url)
+
+
+def check_drivers(config: Config) -> None:
+    """Raise `DataError` for a URL whose scheme is unknown, or whose driver is missing. No server is asked.
+
+    This is apart from `check_config`, so that a run that was copied from a bucket can be read without the driver.
+    """
+    of_monitors = {f"deepspeed.{name}.output_path": path for name, path in output_paths(config.deepspeed).items()}
+    _try_locations({**_own_locations(config), **of_monitors}, open_store)
+
+
+def _own_locations(config: Config) -> dict[str, str | None]:
+    return {key: operator.attrgetter(key)(config) for key in _LOCATIONS}
+
+
+def _try_locations(locations: dict[str, str | None], attempt: Callable[[str], object]) -> None:
+    for key, location in locations.items():
+        if location is None:
+            continue
+        try:
+            attempt(location)
+        except DataError as error:
+            raise DataError(f"{key}: {error}") from None
+
+
+def _check_data(config: Config) -> None:
+    """Check the `data` section and the evaluation sets. Afterwards there is at least one source."""
+    data = config.data
+    if config.corpora and not data.tokenizer and not config.model.name:
+        raise invalid("data.tokenizer", None, "Give a hub name, a folder, or bytes")
+    for name, spec in data.sources.items():
+        if spec.factory is None:
+            spec.check(f"data.sources.{name}.")
+        if spec.validation and name in config.eval.sets:
+            raise invalid(f"eval.sets.{name}", "taken", "That source's validation part has this name: use another")
+    weights = {name: spec.weight for name, spec in data.sources.items()}
+    if not any(weights.values()):
+        raise invalid(
+            "data.sources", weights, "Name at least one source, with a path or a factory, and a weight above 0"
+        )
+    for name, set_spec in config.eval.sets.items():
+        if set_spec.factory is None:
+            set_spec.check(f"eval.sets.{name}.")
+        if set_spec.validation:
+            raise invalid(
+                f"eval.sets.{name}.validation", set_spec.validation, "All of a set is evaluated: leave it out"
+            )
+    if data.shards is not None and not data.has_streams and not data.has_factories:
+        raise invalid("data.shards", data.shards, "It is for streaming sources: leave it out")
+    if data.regroup and not data.pad and all(spec.packing != "none" for spec in data.sources.values()):
+        raise invalid(
+            "data.regroup", True, "No rows differ in length. Give a source packing: none, or name fields in data.pad"
+        )
+    for steps in data.skip_steps:
+        if len(steps) != 2 or steps[0] > steps[1]:
+            raise invalid("data.skip_steps", steps, "Give [[first, last], ...]")
+
+
+def _check_training(config: Config) -> None:
+    """Check that the run has an end, and that the batch sizes fit each other."""
+    train = config.train
+    if not train.steps and not train.epochs:
+        raise invalid("train.steps", None, "Set it, or train.epochs")
+    if train.epochs and len(config.data.sources) > 1:
+        raise invalid("train.epochs", train.epochs, "A mixture has none: set train.steps")
+    if train.epochs and train.epochs % 1 and config.data.has_streams:
+        raise invalid("train.epochs", train.epochs, "A stream's length is unknown: give whole epochs, or train.steps")
+    if train.global_batch_size % train.micro_batch_size:
+        raise invalid(
+            "train.global_batch_size",
+            train.global_batch_size,
+            f"It must be a multiple of train.micro_batch_size, {train.micro_batch_size}",
+        )
+
+
+def _check_schedule(config: Config) -> None:
+    """Check that the schedule's parts fit into the run, and that its length is known where they need it."""
+    train = config.train
+    if train.warmup_ratio is not None and train.warmup_steps:
+        raise invalid("train.warmup_ratio", train.warmup_ratio, "There are two warm-ups: set train.warmup_steps=0")
+    if train.decay_ratio is not None:
+        if train.decay == "none":
+            raise invalid("train.decay_ratio", train.decay_ratio, "Set train.decay to linear or cosine too")
+        if train.decay_ratio + (train.warmup_ratio or 0) > 1:
+            raise invalid("train.decay_ratio", train.decay_ratio, "With train.warmup_ratio it must be 1 at most")
+    if config.data.has_streams and not (train.steps or train.decay_steps):
+        if train.decay != "none":
+            raise invalid("train.decay", train.decay, "A stream's length is unknown, so set train.decay_steps")
+        if train.warmup_ratio:
+            raise invalid("train.warmup_ratio", train.warmup_ratio, "A stream's length is unknown, so set train.steps")
+
+
+def _check_checkpointing(config: Config) -> None:
+    """Check what the best checkpoint goes by, and where a new run starts."""
+    checkpoint = config.checkpoint
+    if checkpoint.start_with_optimizer and checkpoint.start_from is None:
+        raise invalid("checkpoint.start_with_optimizer", True, "Set checkpoint.start_from too, or leave it out")
+    if checkpoint.start_from == "":
+        raise invalid("checkpoint.start_from", "", "Give another run's output_dir, or null")
+    if checkpoint.best is None:
+        return
+    sets = config.evaluated_sets
+    if not sets:
+        raise invalid(
+            "checkpoint.best", checkpoint.best, "Nothing is evaluated: add eval.sets, or a source's validation"
+        )
+    parts = split_figure(checkpoint.best, sets)
+    examples = ", ".join(f"{name}.loss" for name in sets)
+    if parts is None:
+        raise invalid("checkpoint.best", checkpoint.best, f"Give a set and one of its figures, such as {examples}")
+    name, metric = parts
+    # Which names a function of the user's gives shows only at the first evaluation.
+    has_own_metrics = config.eval.metrics or (name in config.eval.sets and config.eval.sets[name].metrics)
+    if metric not in ("loss", "perplexity") and not has_own_metrics:
+        raise invalid("checkpoint.best", checkpoint.best, f"That set has only {name}.loss and {name}.perplexity")
+
+
+def _check_deepspeed(config: Config) -> None:
+    """Refuse what in the `deepspeed` section conflicts with the run's own keys, or with a pipeline."""
+    for key, our_key in _DERIVED_DEEPSPEED_KEYS.items():
+        if key in config.deepspeed:
+            raise invalid(f"deepspeed.{key}", config.deepspeed[key], f"Set {our_key} instead")
+    zero = config.deepspeed.get("zero_optimization")
+    if isinstance(zero, dict) and zero.get("stage", 0) not in (0, 1):
+        raise invalid("deepspeed.zero_optimization.stage", zero["stage"], "A pipeline takes only 0 or 1")
+    has_our_schedule = config.train.warmup_steps or config.train.warmup_ratio or config.train.decay != "none"
+    if has_our_schedule and "scheduler" in config.deepspeed:
+        raise invalid("deepspeed.scheduler", "set", "So is a warm-up or a decay under train: keep one schedule")
+    if config.train.lr_scale != 1 and "scheduler" in config.deepspeed:
+        raise invalid("train.lr_scale", config.train.lr_scale, "It doesn't reach deepspeed.scheduler: leave it out")
+
+
+def _check_attention(config: Config) -> None:
+    """Check that flash attention gets half precision. transformers says later which implementations there are."""
+    attention = config.model.attention
+    if attention is None:
+        return
+    # Not at the top, since it imports torch, and most configs are checked without.
+    from ...models.attention import is_flash
+
+    if not is_flash(attention):
+        return
+    sections = [config.deepspeed.get(name) for name in _HALF_PRECISION_SECTIONS]
+    if not any(isinstance(section, dict) and section.get("enabled") for section in sections):
+        raise invalid("model.attention", attention, "It needs half precision: set deepspeed.bf16.enabled=true")
+
+
+def accumulation_steps(config: Config, world_size: int) -> int:
+    """Return the micro-batches in each replica's step. Raises `DataError` if the config doesn't fit these ranks."""
+    stages = config.model.stages
+    train = config.train
+    if world_size % stages:
+        ranks = "ranks" if world_size > 1 else "rank"
+        raise invalid(
+            "model.stages",
+            stages,
+            f"The job has {world_size} {ranks}, which it must divide. Launch it on {stages} ranks, or "
+            f"pass model.stages={world_size}",
+        )
+    replicas = world_size // stages
+    rows_at_once = replicas * train.micro_batch_size
+    if train.global_batch_size % rows_at_once:
+        raise invalid(
+            "train.global_batch_size",
+            train.global_batch_size,
+            f"It must be a multiple of {rows_at_once}: {replicas} replicas with micro-batches of "
+            f"{train.micro_batch_size}. Change train.micro_batch_size, model.stages or the number of ranks",
+        )
+    return train.global_batch_size // rows_at_once

@@ -1,0 +1,84 @@
+"""Refusing keys that would do nothing, because another takes their place or what they tune is turned off."""
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from ...errors import DataError
+from .schema import Config
+
+# With any of these parameters, DeepSpeed's or torch's scheduler pays no heed to the optimizer's rate.
+_SCHEDULERS_OWN_RATES = ("warmup_max_lr", "cycle_max_lr", "max_lr", "lr_range_test_min_lr")
+# These have a rate of their own even when none is given.
+_SCHEDULERS_WITH_DEFAULT_RATE = {"LRRangeTest": "lr_range_test_min_lr"}
+
+
+def check_idle_keys(config: Config, given: Mapping[str, Any]) -> None:
+    """Raise `DataError` for the first key that would be ignored. `given` is what the user wrote, without defaults."""
+    train = config.train
+    data = config.data
+    if train.decay == "none":
+        _refuse_changed(config, "train.final_lr_ratio", "train.decay is none")
+        if train.warmup_ratio is None:
+            _refuse_changed(config, "train.decay_steps", "train.decay is none")
+    if not config.evaluated_sets:
+        for key in ("eval.every", "eval.at_start", "eval.max_samples", "eval.metrics"):
+            _refuse_changed(config, key, "nothing is evaluated without eval.sets, or a source's validation")
+    if config.checkpoint.best is None:
+        _refuse_changed(config, "checkpoint.best_mode", "checkpoint.best isn't set")
+    if data.on_error != "skip":
+        _refuse_changed(config, "data.max_skips", "data.on_error isn't skip")
+    if len(data.sources) == 1:
+        _refuse_changed(config, "data.mix_per", "one source is no mixture")
+    if config.model.name is None and config.checkpoint.start_from is None:
+        _refuse_changed(config, "model.new_vocabulary", "a new model has no vocabulary of its own")
+    pads = [data.pad, *(spec.options.get("pad") for spec in config.eval.sets.values())]
+    if not any(pads) and all(spec.packing != "none" for spec in config.corpora.values()):
+        for key in ("data.pad_side", "data.pad_multiple"):
+            _refuse_changed(config, key, "nothing is padded without data.pad, or packing: none")
+    _check_optimizer_keys(config, given.get("train"))
+
+
+def _refuse_changed(config: Config, key: str, reason: str) -> None:
+    value = operator.attrgetter(key)(config)
+    if value != operator.attrgetter(key)(Config()):
+        raise DataError(f"{key} is {value!r:.200}, which would do nothing: {reason}. Leave it out.")
+
+
+def _check_optimizer_keys(config: Config, given_train: object) -> None:
+    """Refuse a rate, betas or a weight decay that the `deepspeed` section would overrule."""
+    given = given_train if isinstance(given_train, dict) else {}
+    # Whether a key was written counts here, since even the default value would be overruled.
+    written = {
+        name: getattr(config.train, name) for name in ("lr", "betas", "weight_decay") if given.get(name) is not None
+    }
+    rate_key, rate = "train.lr", written.get("lr")
+    if "optimizer" in config.deepspeed:
+        params = _params(config, "optimizer")
+        for name, value in written.items():
+            if params.get(name) != value:
+                raise _overruled(f"train.{name}", value, f"deepspeed.optimizer.params.{name}", params.get(name))
+        rate_key, rate = "deepspeed.optimizer.params.lr", params.get("lr")
+
+    params = _params(config, "scheduler")
+    own_rates = [name for name in _SCHEDULERS_OWN_RATES if name in params]
+    scheduler = config.deepspeed.get("scheduler")
+    if isinstance(scheduler, dict) and str(scheduler.get("type")) in _SCHEDULERS_WITH_DEFAULT_RATE:
+        own_rates.append(_SCHEDULERS_WITH_DEFAULT_RATE[scheduler["type"]])
+    if own_rates and rate is not None and params.get(own_rates[0]) != rate:
+        raise _overruled(rate_key, rate, f"deepspeed.scheduler.params.{own_rates[0]}", params.get(own_rates[0]))
+
+
+def _params(config: Config, name: str) -> Mapping[str, Any]:
+    """Return the `params` of DeepSpeed's optimizer or scheduler. `check_engine` refuses those that are malformed."""
+    section = config.deepspeed.get(name)
+    params = section.get("params") if isinstance(section, dict) else None
+    return params if isinstance(params, dict) else {}
+
+
+def _overruled(key: str, value: object, by: str, other: object) -> DataError:
+    other_value = "left at its default" if other is None else repr(other)
+    return DataError(
+        f"{key} is {value!r}, but {by}, which is {other_value}, takes its place. Set only {by}, and leave {key} out "
+        f"or pass {key}=null."
+    )

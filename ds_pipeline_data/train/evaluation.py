@@ -1,0 +1,75 @@
+"""Evaluating on one of a run's sets, with the user's metrics."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, cast
+
+import ds_pipeline_data as dpd
+
+from ..errors import NoLossTermsError
+from .job.job import Job
+from .run.metrics import OWN_FIGURES, EvaluationMetrics, named_metrics
+
+if TYPE_CHECKING:
+    from deepspeed.runtime.pipe.engine import PipelineEngine
+
+# A little above this, `math.exp` overflows.
+_MAX_LOSS_WITH_PERPLEXITY = 700
+
+
+def evaluate_set(job: Job, engine: PipelineEngine, name: str, source: Any, **changed: Any) -> EvaluationMetrics:
+    """A set's entry in metrics.jsonl, with the user's metrics by their names. Call it on every rank.
+
+    Args:
+        job: The run's.
+        engine: The run's.
+        name: The set's name.
+        source: What `job.evaluation_sets()` has under it.
+        **changed: Options of `evaluate`, in place of the config's.
+    """
+    options = {**job.evaluation_options(name), **changed}
+    result = dpd.evaluate(engine, source, **options)
+    figures: dict[str, Any] = {"loss": result.loss, "perplexity": None, "samples": result.samples}
+    # Of any other loss it would mean nothing.
+    if job.config.model.factory is None or options["loss_terms"] is dpd.causal_lm_terms:
+        figures["perplexity"] = math.exp(result.loss) if result.loss < _MAX_LOSS_WITH_PERPLEXITY else math.inf
+    for metric, value in sorted(result.metrics.items()):
+        if metric in OWN_FIGURES:
+            raise dpd.DataError(f"the metrics of {name} have one called {metric!r}, as the run's own is. Rename it.")
+        figures[metric] = value
+    return cast(EvaluationMetrics, figures)
+
+
+def try_evaluation_sets(job: Job, engine: PipelineEngine) -> None:
+    """Evaluate a micro-batch of each set that the user's code has a part in, so that a fault shows before training."""
+    config = job.config
+    if not config.python_path:
+        return
+    for name, source in job.evaluation_sets().items():
+        options = job.evaluation_options(name)
+        rows = math.lcm(config.train.micro_batch_size, options["group_rows"])
+        try:
+            evaluate_set(job, engine, name, source, max_samples=rows, progress=False)
+        except NoLossTermsError:
+            # The first rows may be all prompt.
+            continue
+        except dpd.DataError as error:
+            raise dpd.DataError(
+                f"the evaluation set {name}, whose options go in eval.sets.{name}.options: {error}"
+            ) from None
+
+
+def in_words(result: EvaluationMetrics) -> str:
+    """A set's entry for the log."""
+    figures = [f"loss {result['loss']:.4f}"]
+    if result["perplexity"] is not None:
+        figures.append(f"perplexity {result['perplexity']:.2f}")
+    figures += [f"{name} {value:.4g}" for name, value in named_metrics(result).items()]
+    return ", ".join(figures)
+
+
+def monitor_events(name: str, result: EvaluationMetrics, samples: int) -> list[tuple[str, Any, int]]:
+    """A set's entry for DeepSpeed's monitors, which count in samples trained on."""
+    figures = {"loss": result["loss"], **named_metrics(result)}
+    return [(f"Eval/{name}/{figure}", value, samples) for figure, value in figures.items()]

@@ -1,0 +1,113 @@
+"""From the config's keys to the keyword arguments of `wrap` and `evaluate`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import ds_pipeline_data as dpd
+
+from ...corpus import CorpusSpec
+from ...corpus.packing.rows import PADDING
+from ..config.keys import fields_of
+from ..config.references import FUNCTION_OPTIONS, NO_FUNCTION, SELECTOR_OPTIONS, as_list, is_reference
+from ..config.schema import BatchOptions, Config, EvaluationSet
+from .user_code import import_reference
+
+# How the training data is split says nothing about an evaluation set, which has these two only as its own.
+_SPLIT_OPTIONS = ("sharded", "shards")
+_WITH_POSITIONS = ("input_ids", "position_ids")
+
+
+def training_options(config: Config, corpora: Mapping[str, CorpusSpec]) -> dict[str, Any]:
+    """The keyword arguments for `wrap`, with their functions imported. `corpora` is `Job.source_specs`."""
+    data = config.data
+    # A loader must give positions only to share steps with packed rows.
+    has_positions = not data.has_factories or any(spec.how_packed == "best_fit" for spec in corpora.values())
+    options = _with_defaults(config, _imported(_batch_keys(config), "data", config), has_positions)
+    options["shuffle"] = data.shuffle
+    options["on_error"] = data.on_error
+    options["max_skips"] = data.max_skips
+    options["sharded"] = _sharded(config)
+    options["shards"] = data.shards
+    options["digest"] = True
+    return options
+
+
+def evaluation_options(config: Config, name: str) -> dict[str, Any]:
+    """The keyword arguments for `evaluate`, for one of `eval.sets` or for the held-out part of the source `name`."""
+    spec = config.eval.sets.get(name) or config.data.sources[name]
+    own: dict[str, Any] = {}
+    if isinstance(spec, EvaluationSet):
+        own = spec.options
+    shared = {key: value for key, value in _batch_keys(config).items() if key not in own}
+    options = {
+        **_imported(shared, "data", config),
+        **_imported(own, f"eval.sets.{name}.options", config),
+    }
+    options = _with_defaults(config, options, has_positions=spec.factory is None)
+    if "regroup" not in own and not options["pad"]:
+        options["regroup"] = False
+    # That the training data is split says nothing about this set, and a wrong True would count rows twice.
+    if "shards" not in options and (spec.factory is None or config.data.sharded is False):
+        options.setdefault("sharded", False)
+    if isinstance(spec, EvaluationSet) and spec.metrics is not None:
+        options.update(_imported({"metrics": spec.metrics}, f"eval.sets.{name}", config))
+    else:
+        options.update(_imported({"metrics": config.eval.metrics}, "eval", config))
+    options["max_samples"] = config.eval.max_samples
+    return options
+
+
+def _batch_keys(config: Config) -> dict[str, Any]:
+    return {key: getattr(config.data, key) for key in fields_of(BatchOptions) if key not in _SPLIT_OPTIONS}
+
+
+def _with_defaults(config: Config, given: dict[str, Any], has_positions: bool) -> dict[str, Any]:
+    """Where the run has our language model or a corpus, fill in what is left open as rows of tokens need it."""
+    options = {**given, "seed": config.seed}
+    if config.model.factory is None or config.corpora:
+        if options["inputs"] is None:
+            # Our model can count the positions itself. The user's gets one form from all sources and sets.
+            options["inputs"] = _WITH_POSITIONS if has_positions or config.model.factory else "input_ids"
+        if options["labels"] is None:
+            options["labels"] = "labels"
+        if options["loss_terms"] is None:
+            options["loss_terms"] = dpd.causal_lm_terms
+    if options["loss_terms"] == NO_FUNCTION:
+        options["loss_terms"] = None
+    # Any other packing gives rows that are padded already.
+    if any(spec.packing == "none" for spec in config.corpora.values()):
+        selected = [*as_list(options["inputs"]), *as_list(options["labels"])]
+        fills = {field: fill for field, fill in PADDING.items() if field in selected}
+        options["pad"] = {**fills, **(options["pad"] or {})}
+    return options
+
+
+def _sharded(config: Config) -> Any:
+    """`data.sharded`, together with the fact that a streamed corpus gives every replica the same rows."""
+    data = config.data
+    streams = [name for name, spec in data.sources.items() if spec.streaming]
+    if data.shards is not None or not streams or data.sharded is False:
+        return data.sharded
+    if len(data.sources) == 1:
+        return False
+    return {**dict.fromkeys(streams, False), **(data.sharded or {})}
+
+
+def _imported(options: dict[str, Any], section: str, config: Config) -> dict[str, Any]:
+    """With each `module:function` replaced by the function, and a list of fields by a tuple."""
+
+    def imported(key: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return tuple(imported(key, single) for single in value)
+        if is_reference(value):
+            return import_reference(f"{section}.{key}", value, config.python_path)
+        return value
+
+    result = dict(options)
+    for key in (*SELECTOR_OPTIONS, *FUNCTION_OPTIONS):
+        if key in options:
+            result[key] = imported(key, options[key])
+    for key in ("prepare", "metrics"):
+        if result.get(key) == NO_FUNCTION:
+            result[key] = None
+    return result

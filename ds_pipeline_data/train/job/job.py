@@ -1,0 +1,407 @@
+"""What a config stands for, short of the engine: the tokenizer, the model's config, and the data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from fractions import Fraction
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import ds_pipeline_data as dpd
+
+from ...corpus import Corpus, CorpusSpec, TextStream, load_tokenizer, open_corpus
+from ...corpus.chat.stop_tokens import stop_tokens
+from ...corpus.chat.template_files import ChatTemplate
+from ...corpus.schemas.shapes import recognised
+from ...corpus.tokenize.tokenizer import vocabulary_digest
+from ...models import SplitModel, model_config, split_model
+from ...models.attention import is_flash
+from ..config.schema import Config, EvaluationSet, SourceConfig
+from . import data_options
+from .own_model import model_factory
+from .record_kinds import RecordKind, record_kind
+from .user_code import Factory
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedTokenizerFast
+
+
+class Job:
+    """A config's tokenizer, model and data, so that the training run and the commands see the very same ones.
+
+    It needs no ranks. Each property is derived from the arguments when first asked for, and then kept, so a command
+    pays only for what it uses. Any of them may raise `DataError`. With `model.factory` there is no `model_config` and
+    no `model`.
+
+    Args:
+        config: The settings.
+        chat_template: What `data.chat_template` held when a run read it, if it isn't to be read again.
+        corpus_defaults: As in `Launch`.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        *,
+        chat_template: ChatTemplate | None = None,
+        corpus_defaults: Mapping[str, dict[str, Any]] | None = None,
+    ) -> None:
+        self.config = config
+        self.corpus_defaults = {path: kept for path, kept in (corpus_defaults or {}).items() if path in config.corpora}
+        self._chat_template = config.data.chat_template if chat_template is None else chat_template
+        # With a factory among the sources: what `learn_length` has found.
+        self._learnt_epoch_steps: Fraction | None = None
+
+    def import_code(self) -> None:
+        """Import all of the user's code that the config names, and call none, so that what is missing shows early."""
+        if self.config.model.factory is not None:
+            model_factory(self.config)
+        for name, source in self.config.data.sources.items():
+            if source.factory is not None:
+                self._factory_source(f"data.sources.{name}", source)
+        self.training_options()
+        for name, spec in self.config.eval.sets.items():
+            if spec.factory is not None:
+                self._factory_source(f"eval.sets.{name}", spec)
+        held_out = [name for name, source in self.config.data.sources.items() if source.validation]
+        for name in [*held_out, *self.config.eval.sets]:
+            self.evaluation_options(name)
+
+    # The model
+
+    @cached_property
+    def tokenizer(self) -> PreTrainedTokenizerFast:
+        """The run's tokenizer. Where nothing needs one, it is the pretrained model's, for `export`; or None."""
+        if self._needs_tokenizer:
+            return self._load_tokenizer()
+        try:
+            return self._load_tokenizer()
+        except dpd.DataError:
+            return None
+
+    @cached_property
+    def vocabulary(self) -> str | None:
+        """The digest of the tokenizer's vocabulary, or None without a tokenizer."""
+        return None if self.tokenizer is None else vocabulary_digest(self.tokenizer)
+
+    def check_tokenizer_fits_base(self) -> None:
+        """Raise `DataError` if `data.tokenizer` gives ids another meaning than the pretrained model's own tokenizer."""
+        model = self.config.model
+        name = self.config.data.tokenizer
+        if model.name is None or name in (None, model.name) or model.new_vocabulary:
+            return
+        try:
+            own = _learnt_tokens(load_tokenizer(model.name))
+        except dpd.DataError:
+            # A model that has no tokenizer must be given one.
+            return
+        given = _learnt_tokens(self.tokenizer)
+        differing = min((token for token in own.keys() & given.keys() if own[token] != given[token]), default=None)
+        if differing is not None:
+            raise dpd.DataError(
+                f"data.tokenizer is {name!r}, whose token {differing} is {given[differing]!r}, but {model.name} was "
+                f"trained with {own[differing]!r} there. Leave data.tokenizer out; or, to teach the model another "
+                "vocabulary, set model.new_vocabulary=true."
+            )
+
+    @property
+    def _needs_tokenizer(self) -> bool:
+        data = self.config.data
+        settings = (data.tokenizer, data.chat_template, data.added_tokens, data.added_special_tokens, data.end_token)
+        return bool(self.config.corpora) or any(settings)
+
+    def _load_tokenizer(self) -> PreTrainedTokenizerFast:
+        data = self.config.data
+        name = data.tokenizer or self.config.model.name
+        if name is None:
+            raise dpd.DataError("data.tokenizer is None. Give a hub name, a folder, or bytes.")
+        return load_tokenizer(
+            name,
+            self._chat_template,
+            added_tokens=data.added_tokens,
+            added_special_tokens=data.added_special_tokens,
+            end_token=data.end_token,
+        )
+
+    @cached_property
+    def model_config(self) -> PreTrainedConfig:
+        """The transformers config, with room for the tokenizer's tokens, and checked to have a row's positions."""
+        model = self.config.model
+        assert model.factory is None, "the user's model has no transformers config"
+        if not self._needs_tokenizer:
+            return model_config(model.name, model.config)
+        tokenizer = self.tokenizer
+        settings = {}
+        # A new model is fitted to the tokenizer, unless the user's settings say otherwise.
+        if not model.name:
+            settings["vocab_size"] = len(tokenizer)
+            settings["bos_token_id"] = tokenizer.bos_token_id
+            settings["eos_token_id"] = tokenizer.eos_token_id
+        settings.update(model.config)
+        config = model_config(model.name, settings)
+
+        text_config = config.get_text_config()
+        text_config.vocab_size = self._vocabulary_size(text_config.vocab_size)
+        length = self.config.data.sequence_length
+        positions = getattr(text_config, "max_position_embeddings", None)
+        if self.config.corpora and positions and length > positions:
+            raise dpd.DataError(
+                f"data.sequence_length is {length}, and the model has {positions} positions. Use at most that."
+            )
+        return config
+
+    def _vocabulary_size(self, rows: int) -> int:
+        """The model's `rows`, or more if the added tokens need them. Other tokens without a row are refused."""
+        tokenizer = self.tokenizer
+        data = self.config.data
+        added = tokenizer.convert_tokens_to_ids([*data.added_tokens, *data.added_special_tokens])
+        without_row = {token for token in added if token >= rows}
+        needed = max(len(tokenizer), max(added, default=0) + 1)
+        if len(tokenizer) - len(without_row) > rows:
+            raise dpd.DataError(
+                f"data.tokenizer has {len(tokenizer):,} tokens, and the model only {rows:,}. Use the model's own; or, "
+                f"if it is that with tokens added, set model.config.vocab_size={needed}."
+            )
+        if without_row and "vocab_size" in self.config.model.config:
+            raise dpd.DataError(
+                f"model.config.vocab_size is {rows}, and with its added tokens the tokenizer needs {needed}. Set it to "
+                "that or more, or leave it out."
+            )
+        return max(rows, needed)
+
+    @cached_property
+    def model(self) -> SplitModel:
+        return self.split_with(self.config.model.attention)
+
+    def split_with(self, attention: str | None) -> SplitModel:
+        """The model with this attention implementation, told what the run's rows hold."""
+        if not self._may_get_own_positions() and not self._uses_packing("best_fit"):
+            return split_model(self.model_config, documents_per_row=1, attention=attention)
+        packed = split_model(self.model_config, packed=True, attention=attention)
+        all_are_packed = all(spec.how_packed == "best_fit" for spec in self.source_specs.values())
+        if is_flash(attention) or (all_are_packed and not self.config.data.has_factories):
+            return packed
+        # The trial above has shown that packed rows are safe. But many micro-batches won't be packed, and a mask for
+        # each of them would cost more than reading the positions does.
+        return split_model(self.model_config, attention=attention)
+
+    def _may_get_own_positions(self) -> bool:
+        """Whether the user's code may give the model positions, and so rows with any number of documents."""
+        if not self.config.python_path and not self.config.data.has_factories:
+            return False
+        all_options = [self.training_options(), *map(self.evaluation_options, self.config.eval.sets)]
+        specs: list[list[SourceConfig | EvaluationSet]] = [list(self.config.data.sources.values())]
+        specs += [[spec] for spec in self.config.eval.sets.values()]
+        for options, own_specs in zip(all_options, specs, strict=True):
+            inputs = data_options.as_list(options["inputs"])
+            is_own = options["prepare"] is not None or any(spec.factory is not None for spec in own_specs)
+            if any(map(callable, inputs)) or (is_own and len(inputs) > 1):
+                return True
+        return False
+
+    # The data
+
+    @cached_property
+    def source_specs(self) -> dict[str, CorpusSpec]:
+        """The corpora among `data.sources`, with their columns recognised."""
+        sources = self.config.data.sources
+        return {name: self._corpus(f"data.sources.{name}") for name, spec in sources.items() if spec.factory is None}
+
+    @cached_property
+    def evaluation_specs(self) -> dict[str, CorpusSpec]:
+        """The corpora among `eval.sets`, with their columns recognised."""
+        sets = self.config.eval.sets
+        return {name: self._corpus(f"eval.sets.{name}") for name, spec in sets.items() if spec.factory is None}
+
+    def _corpus(self, path: str) -> CorpusSpec:
+        """Return the spec of the corpus at a dotted path, with the defaults that its run has kept."""
+        given = self.config.corpora[path]
+        spec = recognised(CorpusSpec(**{key.name: getattr(given, key.name) for key in fields(CorpusSpec)}))
+        kept = {key: value for key, value in self.corpus_defaults.get(path, {}).items() if getattr(spec, key) is None}
+        if spec.how_packed == "concatenate":
+            # No example is too long for that, so the key would be refused.
+            kept.pop("on_long", None)
+        return replace(spec, **kept)
+
+    def record_kind(self, spec: CorpusSpec) -> RecordKind:
+        """Return what the records of a source or an evaluation set are taken as."""
+        return record_kind(spec, self.tokenizer)
+
+    def stop_tokens(self) -> list[int]:
+        """Return the tokens that end a turn in the conversations that are trained on, if there are any."""
+        sources = self.config.data.sources
+        trained = [spec for name, spec in self.source_specs.items() if sources[name].weight]
+        if any(self.record_kind(spec).is_conversation for spec in trained):
+            return stop_tokens(self.tokenizer)
+        return []
+
+    @property
+    def _all_specs(self) -> list[CorpusSpec]:
+        return [*self.source_specs.values(), *self.evaluation_specs.values()]
+
+    @cached_property
+    def corpora(self) -> dict[str, Corpus]:
+        """The training sources that aren't streamed, by name. They are prepared if the cache lacks them."""
+        return self._open_corpora(self.source_specs)
+
+    @cached_property
+    def evaluation_corpora(self) -> dict[str, Corpus]:
+        """The evaluation sets that aren't streamed, by name."""
+        return self._open_corpora(self.evaluation_specs)
+
+    def source(self) -> Any:
+        """The training data, in a form that `wrap` takes: one source, or a mixture of them by weight.
+
+        A factory isn't called here, but by `wrap`, on the ranks that read.
+        """
+        specs = self.config.data.sources
+        sources = {name: self._named_source(name) for name in specs}
+        if len(sources) == 1:
+            return next(iter(sources.values()))
+        weights = {name: spec.weight for name, spec in specs.items()}
+        return dpd.mix(sources, weights, per=self.config.data.mix_per)
+
+    def evaluation_sets(self) -> dict[str, Any]:
+        """The held-out part of each source under the source's name, and then the sets of `eval.sets`."""
+        sets: dict[str, Any] = {}
+        for name, spec in self.source_specs.items():
+            if not spec.validation:
+                continue
+            if spec.streaming:
+                sets[name] = self.stream(spec, held_out=True)
+            else:
+                held_out = self.corpora[name].validation
+                assert held_out is not None, "open_corpus refuses an empty validation part"
+                sets[name] = held_out
+        for name, set_spec in self.config.eval.sets.items():
+            if set_spec.factory is not None:
+                sets[name] = self._factory_source(f"eval.sets.{name}", set_spec)
+            elif set_spec.streaming:
+                sets[name] = self.stream(self.evaluation_specs[name])
+            else:
+                # An evaluation set holds nothing out, so its training part is all of it.
+                sets[name] = self.evaluation_corpora[name].train
+        return sets
+
+    def training_options(self) -> dict[str, Any]:
+        """The keyword arguments for `wrap`."""
+        options = data_options.training_options(self.config, self.source_specs)
+        self._require_positions("data.inputs", options, self.source_specs)
+        return options
+
+    def evaluation_options(self, name: str) -> dict[str, Any]:
+        """The keyword arguments for `evaluate`, on one of `evaluation_sets`."""
+        options = data_options.evaluation_options(self.config, name)
+        if name in self.evaluation_specs:
+            self._require_positions(f"eval.sets.{name}.options.inputs", options, {name: self.evaluation_specs[name]})
+        return options
+
+    def _require_positions(self, key: str, options: Mapping[str, Any], specs: Mapping[str, CorpusSpec]) -> None:
+        """Only its positions keep the documents of a packed row apart."""
+        inputs = data_options.as_list(options["inputs"])
+        if self.config.model.factory is not None or len(inputs) > 1 or callable(inputs[0]):
+            return
+        for name, spec in specs.items():
+            if spec.how_packed == "best_fit":
+                raise dpd.DataError(
+                    f"the inputs are {inputs}, so the examples that {name} packs into a row would attend to each "
+                    f"other. Set {key}=[input_ids,position_ids], or give {name} packing: none."
+                )
+
+    def _uses_packing(self, packing: str) -> bool:
+        return any(spec.how_packed == packing for spec in self._all_specs)
+
+    def _open_corpora(self, specs: Mapping[str, CorpusSpec]) -> dict[str, Corpus]:
+        """Open those that aren't streamed, with their tokens checked against the model's vocabulary."""
+        data = self.config.data
+        vocabulary = None
+        if specs and self.config.model.factory is None:
+            vocabulary = self.model_config.get_text_config().vocab_size
+        corpora = {}
+        for name, spec in specs.items():
+            if not spec.streaming:
+                corpora[name] = open_corpus(
+                    spec, self.tokenizer, data.sequence_length, cache_dir=data.cache_dir, vocabulary=vocabulary
+                )
+        return corpora
+
+    def _named_source(self, name: str) -> Any:
+        """One of `data.sources`: a dataset, or else a function that `wrap` calls on the ranks that read."""
+        source = self.config.data.sources[name]
+        if source.factory is not None:
+            return self._factory_source(f"data.sources.{name}", source)
+        spec = self.source_specs[name]
+        if not spec.streaming:
+            return self.corpora[name].train
+        if self.config.data.shards is None:
+            return lambda: self.stream(spec)
+        return lambda shard: self.stream(spec, shard=shard)
+
+    def _factory_source(self, section: str, spec: SourceConfig | EvaluationSet) -> Any:
+        assert spec.factory is not None
+        factory = Factory.find(section, spec.factory, spec.arguments, self.config.python_path)
+        return partial(factory.call, self.config.seed)
+
+    def stream(self, spec: CorpusSpec, **options: Any) -> TextStream:
+        """A new stream of a source's or an evaluation set's rows. `options` are those of `TextStream`."""
+        return TextStream(spec, self.tokenizer, self.config.data.sequence_length, seed=self.config.seed, **options)
+
+    # The run's length
+
+    def learn_length(self, epoch_steps: Fraction | None) -> None:
+        """Take the steps in an epoch, as the opened source has them. That of a factory's is known no earlier.
+
+        Raises:
+            DataError: If it has none, and the run's end or its schedule needs one.
+        """
+        if not self.config.data.has_factories:
+            return
+        self._learnt_epoch_steps = epoch_steps
+        train = self.config.train
+        if epoch_steps is not None or not train.epochs:
+            return
+        needs = {
+            "train.epochs": train.epochs % 1 != 0,
+            "train.decay": train.decay != "none" and not (train.steps or train.decay_steps),
+            "train.warmup_ratio": train.warmup_ratio and not train.steps,
+        }
+        for key, is_needed in needs.items():
+            if is_needed:
+                raise dpd.DataError(
+                    f"{key} is {getattr(train, key.removeprefix('train.'))!r}, which needs the length of an epoch, and "
+                    "the factory's source has none. Give it a __len__, or set train.steps in place of train.epochs."
+                )
+
+    def epoch_steps(self) -> Fraction | None:
+        """The steps in an epoch, not rounded. None for a mixture, which has no epochs, and if the length is unknown."""
+        data = self.config.data
+        if data.has_factories:
+            return self._learnt_epoch_steps
+        if len(data.sources) > 1 or data.has_streams:
+            return None
+        return Fraction(len(self.source()), self.config.train.global_batch_size)
+
+    def steps_per_epoch(self) -> int | None:
+        """`epoch_steps`, counting the step that straddles the epoch's end."""
+        steps = self.epoch_steps()
+        return None if steps is None else math.ceil(steps)
+
+    def total_steps(self) -> int | None:
+        """The step at which the run ends, or None if only epochs of an unknown length limit it."""
+        train = self.config.train
+        limits = []
+        if train.steps:
+            limits.append(train.steps)
+        epoch_steps = self.epoch_steps() if train.epochs else None
+        if epoch_steps is not None:
+            # A step may straddle two epochs, so only the last one is rounded up. Through its text, 0.1 is a tenth.
+            limits.append(math.ceil(epoch_steps * Fraction(str(train.epochs))))
+        return min(limits, default=None)
+
+
+def _learnt_tokens(tokenizer: PreTrainedTokenizerFast) -> dict[int, str]:
+    """Return a tokenizer's tokens by their ids. Added ones are left out, since reserved ones are often renamed."""
+    added = set(tokenizer.get_added_vocab())
+    return {token_id: token for token, token_id in tokenizer.get_vocab().items() if token not in added}

@@ -1,0 +1,90 @@
+"""The record of one launch of a run. It is the only place from which a run's settings are read back."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...corpus.chat.template_files import ChatTemplate
+from ...errors import DataError
+from ...migration import run_folder as migration
+from ...storage.store import Store
+from ..config.settings import Settings
+from ..schedule import BatchSizes
+from .adapter_settings import LoraSettings
+from .file_marks import Marks
+
+LAUNCHES_FILE = "launches.jsonl"
+
+# By a corpus's dotted path, values for the keys that its settings leave open.
+CorpusDefaults = dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One launch of a run: a line of `launches.jsonl`, and part of each checkpoint that it saves.
+
+    Attributes:
+        step: The last step before it.
+        settings: Its config. Relative paths in it start from `working_directory`.
+        working_directory: Rank 0's, or None if that isn't known.
+        replicas: How many data-parallel replicas it had.
+        batch_sizes: The global batch sizes that the run has had so far.
+        chat_template: What `data.chat_template` held, since that file may not last.
+        stop_tokens: The tokens that the run has taught to end a turn with. None stands for the chat template's.
+        vocabulary: The digest of its tokenizer's vocabulary, if it has a tokenizer.
+        base_config: The content of the pretrained model's config.json.
+        marks: By key, the digests of the files of the model, the adapter and the tokenizer.
+        lora: The settings of its adapters, if it has any.
+        corpus_defaults: The defaults that a corpus had when the run began to read it, where today's differ.
+        data_state: The data's state as it began, for looking up a step. None if it streams, and in a checkpoint.
+    """
+
+    step: int
+    settings: Settings
+    working_directory: str | None
+    replicas: int
+    batch_sizes: BatchSizes
+    chat_template: ChatTemplate | None = None
+    stop_tokens: list[int] | None = None
+    vocabulary: str | None = None
+    base_config: dict[str, Any] | None = None
+    marks: dict[str, Marks] = field(default_factory=dict)
+    lora: LoraSettings | None = None
+    corpus_defaults: CorpusDefaults = field(default_factory=dict)
+    data_state: dict[str, Any] | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the record as it is stored."""
+        return {**vars(self), "batch_sizes": self.batch_sizes.changes}
+
+    @staticmethod
+    def from_json(stored: dict[str, Any]) -> "Launch":
+        """Return the record that `to_json` gave."""
+        launch = Launch(**stored)
+        return dataclasses.replace(launch, batch_sizes=BatchSizes(tuple(map(tuple, stored["batch_sizes"]))))
+
+
+def read_launches(store: Store) -> list[Launch]:
+    """Return the launches of the run in a folder, oldest first; or none if no run has begun there."""
+    try:
+        lines = store.read(LAUNCHES_FILE).splitlines()
+    except FileNotFoundError:
+        return [Launch.from_json(stored) for stored in migration.launches(store)]
+    try:
+        return [Launch.from_json(json.loads(line)) for line in lines]
+    except (ValueError, TypeError) as error:
+        raise DataError(
+            f"{store.location}/{LAUNCHES_FILE} is damaged ({error}). Put it back from a copy; or remove it, after "
+            "which the run still resumes and exports, but `show` can't look up the steps so far."
+        ) from None
+
+
+def write_launches(store: Store, launches: list[Launch]) -> None:
+    """Replace the folder's record of its launches, atomically."""
+    store.replace(LAUNCHES_FILE, "".join(f"{json.dumps(launch.to_json())}\n" for launch in launches).encode())
+
+
+def launch_of(launches: list[Launch], step: int) -> Launch | None:
+    """Return the launch that a step was, or will be, trained under; or None if it is from before the first one."""
+    return next((launch for launch in reversed(launches) if launch.step < step), None)

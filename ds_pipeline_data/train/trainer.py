@@ -1,0 +1,301 @@
+"""The training loop: resume, then train, evaluate, record and save, step by step."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+import ds_pipeline_data as dpd
+
+from ..distributed.job import on_rank_zero
+from ..log import log
+from ..progress_bar import ProgressBar
+from ..storage.locations import as_url, open_file_store
+from .console import open_progress_bar, show_step
+from .evaluation import evaluate_set, in_words, monitor_events, try_evaluation_sets
+from .job.job import Job
+from .run.best import Best, improvement
+from .run.divergence import DivergenceCheck, DivergenceError, advice
+from .run.folder import RunFolder
+from .run.metrics import Divergence, EvaluationMetrics, SourceMetrics, StepMetrics, monitor_figures
+from .run.resuming import Beginning, begin
+from .run.saving import RunSaver
+
+if TYPE_CHECKING:
+    from deepspeed.runtime.pipe.engine import PipelineEngine
+
+# Above those of sysexits.h and below a shell's own, so that no library's exit is taken for a stop.
+_STOP_EXIT_CODES = {"file": 80, "signal": 81, "time_limit": 82}
+
+
+def train(job: Job, engine: PipelineEngine, folder: RunFolder) -> int:
+    """Train from the folder's latest checkpoint until the run ends. Call it on every rank.
+
+    Returns:
+        The exit code under `--detailed-exit-codes`, which is 0 unless the run was told to stop before its end.
+    """
+    stop = job.config.stop
+    is_rank_zero = engine.global_rank == 0
+    stop_file: str | None = stop.file or folder.stop_file
+    # A local file may be on any one host. Object storage is the same for all, and charges for each look.
+    if stop_file is not None and as_url(stop_file) and not is_rank_zero:
+        stop_file = None
+    with dpd.wrap(job.source(), engine, **job.training_options()) as data:
+        # Before the resume, which may start the loader's workers: they must outlive a signal too.
+        data.stop_on(signals=stop.signals, file=stop_file, after_seconds=_seconds(stop.after_minutes))
+        job.learn_length(data.epoch_steps)
+        try_evaluation_sets(job, engine)
+        beginning = begin(job, engine, data, folder)
+        with closing(RunSaver(job.config, engine, data, folder, beginning)) as saver:
+            if beginning.has_borrowed_weights:
+                # From here on the run needs nothing of the other, which may move on or be deleted.
+                saver.save_and_wait()
+            trainer = _Trainer(job, engine, data, folder, saver, beginning)
+            last_step = trainer.run()
+    if stop_file is not None and last_step is not None and last_step.stop_reason is not None:
+        _remove_stop_file(stop_file)
+    is_finished = last_step is None or trainer.completes_run(last_step)
+    if is_rank_zero:
+        ending = "Finished" if is_finished else "Stopped"
+        log.info("%s at step %d. The run is in %s.", ending, engine.global_steps, folder.path)
+    if last_step is None or is_finished:
+        return 0
+    return _STOP_EXIT_CODES.get(last_step.stop_kind or "", 0)
+
+
+def _remove_stop_file(location: str) -> None:
+    store, name = open_file_store(location)
+    try:
+        store.delete([name])
+    except dpd.DataError as error:
+        log.warning("Remove %s, or it will stop the next run too: %s", location, error)
+
+
+class _Trainer:
+    """Takes a resumed run through its steps. Every rank makes the same calls, and rank 0 alone records and reports."""
+
+    def __init__(
+        self,
+        job: Job,
+        engine: PipelineEngine,
+        data: dpd.PipelineData,
+        folder: RunFolder,
+        saver: RunSaver,
+        beginning: Beginning,
+    ) -> None:
+        self._job = job
+        self._config = job.config
+        self._engine = engine
+        self._data = data
+        self._folder = folder
+        self._saver = saver
+        self._health = beginning.health
+        self._record = beginning.record
+        self._evaluates_at_start = beginning.evaluates
+        self._divergence_check = DivergenceCheck(engine, data, beginning.health)
+        self._meter = data.meter()
+        self._is_rank_zero = engine.global_rank == 0
+        self._total_steps = beginning.last_step
+
+    def run(self) -> dpd.Step | None:
+        """Train, and return the last step; or None if none was left. After an error in the data it saves first."""
+        results_at_start = {}
+        if self._evaluates_at_start:
+            results_at_start = self._evaluate()
+        step = None
+        with open_progress_bar(self._engine.global_steps, self._total_steps, visible=self._is_rank_zero) as bar:
+            try:
+                timer = _StepTimer(self._data)
+                for step in self._steps():
+                    metrics = self._train_step(step, timer)
+                    if results_at_start:
+                        metrics["eval_at_start"] = results_at_start
+                        results_at_start = {}
+                    self._finish_step(step, metrics, bar)
+                    timer = _StepTimer(self._data)
+            except (DivergenceError, dpd.SaveError):
+                raise
+            except dpd.DataError:
+                self._save_before_failing()
+                raise
+        return step
+
+    def _steps(self) -> Iterator[dpd.Step]:
+        """The data's steps, which go on after a background save has failed."""
+        config = self._config
+        max_steps = config.train.steps
+        epochs = None
+        if config.train.epochs is not None:
+            epochs = math.ceil(config.train.epochs)
+            if epochs != config.train.epochs:
+                # The data ends only at whole epochs.
+                max_steps = self._total_steps
+        self._saver.pass_on_request()
+        while True:
+            try:
+                for step in self._data.steps(
+                    max_steps=max_steps,
+                    epochs=epochs,
+                    save_every_seconds=_seconds(config.checkpoint.every_minutes),
+                ):
+                    yield step
+                    self._saver.pass_on_request()
+                return
+            except dpd.SaveError as error:
+                self._saver.count_failure(error)
+
+    def completes_run(self, step: dpd.Step) -> bool:
+        """Whether the run has reached its end with this step, and isn't just stopping early."""
+        return step.is_last and (step.stop_reason is None or step.number == self._total_steps)
+
+    def _train_step(self, step: dpd.Step, timer: _StepTimer) -> StepMetrics:
+        """Train on one global batch, and measure it."""
+        # Beforehand, because the step moves the schedule on.
+        learning_rate = self._engine.get_lr()[0]
+        loss = self._engine.train_batch(data_iter=self._data).item()
+        measurement = self._meter.read()
+        seconds = timer.seconds()
+        metrics = StepMetrics(
+            step=step.number,
+            loss=loss,
+            epoch=step.epoch,
+            lr=learning_rate,
+            data_wait_share=round(timer.seconds_waited_for_data() / seconds, 4),
+            peak_memory=measurement.peak_memory,
+            data_digest=step.digest,
+        )
+        if measurement.grad_norm is not None:
+            metrics["grad_norm"] = measurement.grad_norm
+        if step.padding_share is not None:
+            metrics["padding_share"] = round(step.padding_share, 4)
+        self._count_tokens(step, metrics, seconds)
+        for name, part in measurement.parts.items():
+            source = SourceMetrics(loss=part.loss)
+            if part.loss_terms is not None:
+                source["tokens"] = int(part.loss_terms)
+            metrics.setdefault("sources", {})[name] = source
+        return metrics
+
+    def _count_tokens(self, step: dpd.Step, metrics: StepMetrics, seconds: float) -> None:
+        """A step's tokens are its loss terms. Once a step has gone uncounted, so has the run."""
+        record = self._record
+        if step.loss_terms is None:
+            record.total_tokens = None
+            return
+        tokens = int(step.loss_terms)
+        metrics["tokens"] = tokens
+        metrics["tokens_per_second"] = round(tokens / seconds, 1)
+        if record.total_tokens is not None:
+            record.total_tokens += tokens
+            metrics["total_tokens"] = record.total_tokens
+
+    def _finish_step(self, step: dpd.Step, metrics: StepMetrics, bar: ProgressBar) -> None:
+        """Evaluate if that is due, judge and record the step, and save if that is due."""
+        will_save = step.is_last or step.save_due or _is_due(step, self._config.checkpoint.every)
+        evaluation_error = None
+        new_best = None
+        if self.completes_run(step) or _is_due(step, self._config.eval.every):
+            try:
+                results = self._evaluate()
+                if results:
+                    metrics["eval"] = results
+                new_best = self._improvement(step, results)
+            except dpd.DataError as error:
+                # A save follows, so this step won't come again. It is judged and recorded first.
+                evaluation_error = error
+                will_save = True
+        will_save = will_save or new_best is not None
+        cause = self._divergence_check.judge(metrics, will_save)
+        if cause is not None:
+            metrics["diverged"] = Divergence(cause=cause, last_sound_step=self._health.last_sound_step)
+        if self._is_rank_zero:
+            self._folder.record(metrics)
+            show_step(bar, metrics)
+            self._send_to_monitors(metrics)
+        if cause is not None:
+            raise self._go_back(step, cause)
+        if evaluation_error is not None:
+            raise evaluation_error
+        if step.is_last:
+            self._saver.save_and_wait(new_best)
+        elif will_save:
+            self._saver.save_and_go_on(new_best)
+
+    def _improvement(self, step: dpd.Step, results: dict[str, EvaluationMetrics]) -> Best | None:
+        """This step's figure, if `checkpoint.best` names one and it is the best so far."""
+        best = improvement(self._config.checkpoint, self._saver.best_saved(), step.number, results)
+        if best is not None and self._is_rank_zero:
+            log.info("Step %d has the best %s so far, %.4f.", best.step, best.figure, best.value)
+        return best
+
+    def _send_to_monitors(self, metrics: StepMetrics) -> None:
+        engine = self._engine
+        if engine.monitor.enabled:
+            figures = monitor_figures(metrics)
+            engine.monitor.write_events([(name, value, engine.global_samples) for name, value in figures.items()])
+
+    def _go_back(self, step: dpd.Step, cause: str) -> DivergenceError:
+        """Make a checkpoint from before the divergence the latest, and return the error that says how to go on."""
+        last_sound_step = self._health.last_sound_step
+        what_happened = f"the run has diverged at step {step.number}: {cause}."
+        # Or it would become the latest afterwards.
+        self._saver.finish()
+
+        def go_back() -> str | None:
+            # Now, since a launcher kills this rank as soon as another has failed.
+            self._folder.flush_metrics()
+            return self._folder.go_back_before(last_sound_step)
+
+        try:
+            tag = on_rank_zero(go_back)
+        except dpd.DataError as error:
+            return DivergenceError(
+                f"{what_happened} Go back to a checkpoint from before step {last_sound_step}, by writing its tag to "
+                f"{self._folder.checkpoints}/latest. The run couldn't: {error}"
+            )
+        return DivergenceError(f"{what_happened} {advice(self._config, tag, last_sound_step, step.number)}")
+
+    def _save_before_failing(self) -> None:
+        """A data error leaves the engine's state valid, so no step need be lost to it."""
+        try:
+            self._saver.save_unless_saved()
+        except dpd.DataError as error:
+            log.warning("The steps since the last checkpoint could not be saved: %s", error)
+
+    def _evaluate(self) -> dict[str, EvaluationMetrics]:
+        """Each evaluation set's result by its name, which also goes to the log and to DeepSpeed's monitors."""
+        engine = self._engine
+        results = {}
+        for name, dataset in self._job.evaluation_sets().items():
+            results[name] = evaluate_set(self._job, engine, name, dataset)
+            if self._is_rank_zero:
+                log.info("After step %d, %s: %s.", engine.global_steps, name, in_words(results[name]))
+                if engine.monitor.enabled:
+                    engine.monitor.write_events(monitor_events(name, results[name], engine.global_samples))
+        return results
+
+
+class _StepTimer:
+    """Times one step and its wait for data, from when the step before has been evaluated and saved."""
+
+    def __init__(self, data: dpd.PipelineData) -> None:
+        self._data = data
+        self._started = time.perf_counter()
+        self._waited_before = data.seconds_waited
+
+    def seconds(self) -> float:
+        return time.perf_counter() - self._started
+
+    def seconds_waited_for_data(self) -> float:
+        return self._data.seconds_waited - self._waited_before
+
+
+def _seconds(minutes: float | None) -> float | None:
+    return None if minutes is None else 60 * minutes
+
+
+def _is_due(step: dpd.Step, every: int | None) -> bool:
+    return every is not None and step.number % every == 0
