@@ -29,7 +29,7 @@ def check_devices(runner: Runner, *, trusts_version: bool) -> dict[str, Any]:
         trusts_version: Whether DeepSpeed's metadata has passed. What is imported must then be recent enough too.
     """
     try_device = partial(_try_device, runner.ranks.launch, trusts_version)
-    found = runner.run(try_device, runner.work_seconds, _REMEDY, together=False)
+    found = runner.run(try_device, _REMEDY, runner.work_seconds)
     kinds = ranks_by_value({rank: device["accelerator"] for rank, device in found.items()})
     if len(kinds) > 1:
         listed = "; ".join(f"{kind} for {runner.ranks.describe(ranks)}" for kind, ranks in kinds.items())

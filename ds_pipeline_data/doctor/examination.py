@@ -58,14 +58,13 @@ class Examination:
             # Rank 0 has the report, so one that can't reach it has nothing to add.
             if 0 in self._ranks.present:
                 self._run_checks()
-        except ContactLost:
-            self._scratch.remove_alone()
-        except BaseException:
-            self._scratch.remove_alone()
-            raise
-        else:
             self.report.is_complete = True
+        except ContactLost:
+            # The report has it as the last finding.
+            return
         finally:
+            if not self.report.is_complete:
+                self._scratch.remove_alone()
             self.report.not_checked = self._not_checked()
             self.report.seconds = round(time.monotonic() - self._began, 1)
 
@@ -88,11 +87,8 @@ class Examination:
             self._met.discard(_ALL_RANKS)
         unmet = [need for need in needs if need not in self._met]
         if unmet:
-            need = (
-                unmet[0]
-                if unmet[0] in (_ALL_RANKS, _RECENT_VERSIONS, _FREE_GROUP)
-                else f"the check {unmet[0]!r} to pass"
-            )
+            is_check = any(finding.name == unmet[0] for finding in self.report.checks)
+            need = f"the check {unmet[0]!r} to pass" if is_check else unmet[0]
             self._note(Finding(name, "blocked", f"needs {need}"))
             return
         self.report.running = self._runner.check_name = name
@@ -132,8 +128,7 @@ class Examination:
         return f"{size}, started {how.get(launch.launcher, f'by {launch.launcher}')}"
 
     def _check_versions(self) -> str:
-        remedy = "Install the package again."
-        by_rank = self._runner.run(versions.installed_versions, self._runner.timeout, remedy, together=False)
+        by_rank = self._runner.run(versions.installed_versions, "Install the package again.")
         self.report.setup["versions"] = by_rank[self._ranks.launch.rank]
         if versions.can_train(by_rank):
             self._met.add(_RECENT_VERSIONS)
@@ -162,7 +157,7 @@ class Examination:
             return work()
 
         try:
-            return list(self._runner.run(on_own_device, self._runner.work_seconds, remedy).values())
+            return list(self._runner.run(on_own_device, remedy, self._runner.work_seconds).values())
         except WorkHung:
             self._met.discard(_FREE_GROUP)
             raise

@@ -14,7 +14,6 @@ from ..deadline import within
 from ..distributed.init.rank_names import ranks_in_words
 from ..log import log
 from ..storage.locations import check_writable, identity, open_store
-from ..storage.store import Store
 from .ranks import ranks_by_value
 from .report import CheckFailed
 from .runner import Runner
@@ -50,23 +49,21 @@ class Scratch:
         """Make the folder, and return what was found, in words. Raises `CheckFailed`."""
         runner = self._runner
         first = runner.ranks.present[0]
-        run = partial(runner.run, seconds=runner.timeout, remedy=_IF_STUCK, together=False)
         # All ranks look before any writes.
-        looks = run(partial(_look, self._folder))
+        looks = runner.run(partial(_look, self._folder), _IF_STUCK)
         own = looks[runner.ranks.launch.rank]
         self._made = own["missing"]
         self._name = runner.ranks.exchange(f".doctor-{uuid.uuid4().hex}")[first]
         marks = self.location("marks")
-        run(partial(_write_mark, marks, runner.ranks.launch.rank))
+        runner.run(partial(_write_mark, marks, runner.ranks.launch.rank), _IF_STUCK)
 
         # Whoever sees the first rank's mark, and is seen by it, shares its folder.
         wanted = runner.ranks.present if runner.ranks.launch.rank == first else [first]
-        unseen = run(partial(_unseen_marks, marks, wanted), seconds=runner.timeout + _VISIBLE_SECONDS)
+        unseen = runner.run(partial(_unseen_marks, marks, wanted), _IF_STUCK, runner.timeout + _VISIBLE_SECONDS)
         apart = sorted({*unseen[first], *(rank for rank in unseen if rank != first and unseen[rank])})
         if apart:
             raise self._not_shared(first, apart, {rank: look["place"] for rank, look in looks.items()})
-        who = ranks_in_words(looks)
-        return f"{own['place']} is written and read by {who}"
+        return f"{own['place']} is written and read by {ranks_in_words(looks)}"
 
     def remove(self) -> str:
         """Delete all that the doctor has made. Raises `CheckFailed` if something is left."""
@@ -76,11 +73,10 @@ class Scratch:
         remedy = f"Delete {self.location('')} by hand."
         # One rank goes first, so that in a shared folder the others find nothing left to do.
         is_first = runner.ranks.launch.rank == runner.ranks.present[0]
-        removal = partial(_remove, self.location(""), self._made)
         try:
             with contextlib.suppress(CheckFailed):
-                runner.run(removal if is_first else int, runner.timeout, remedy, together=False)
-            runner.run(removal, runner.timeout, remedy, together=False)
+                runner.run(self._delete if is_first else lambda: None, remedy)
+            runner.run(self._delete, remedy)
         except CheckFailed as failure:
             raise CheckFailed(failure.detail, remedy) from None
         return f"{self._folder} is as it was found"
@@ -89,15 +85,17 @@ class Scratch:
         """Delete what this rank sees of the folder, when the ranks can no longer act together."""
         if self._name is None:
             return
-        removal = partial(_remove, self.location(""), self._made)
         with contextlib.suppress(Exception):
             # At once, since the launcher may kill this rank soon; and again, since a check may still have been saving.
-            within(self._runner.timeout, removal)
+            within(self._runner.timeout, self._delete)
         self._runner.wait_for_work(_SAVE_SECONDS)
         try:
-            within(self._runner.timeout, removal)
+            within(self._runner.timeout, self._delete)
         except Exception as error:
             log.error("Delete %s by hand. The doctor couldn't: %r", self.location(""), error)
+
+    def _delete(self) -> None:
+        _remove(self.location(""), self._made)
 
     def _not_shared(self, first: int, apart: list[int], places: dict[int, str]) -> CheckFailed:
         ranks = self._runner.ranks
@@ -123,29 +121,18 @@ def _look(folder: str) -> dict[str, object]:
 
 def _write_mark(marks: str, rank: int) -> None:
     store = open_store(marks)
-    store.write(str(rank), lambda file: file.write(_mark(rank)))
+    store.replace(str(rank), b"")
     check_writable(store)
-
-
-def _mark(rank: int) -> bytes:
-    return f"rank {rank}".encode()
 
 
 def _unseen_marks(marks: str, ranks: list[int]) -> list[int]:
     store = open_store(marks)
     deadline = time.monotonic() + _VISIBLE_SECONDS
     while True:
-        ranks = [rank for rank in ranks if not _is_seen(store, rank)]
+        ranks = [rank for rank in ranks if store.stamp(str(rank)) is None]
         if not ranks or time.monotonic() > deadline:
             return ranks
         time.sleep(_POLL_SECONDS)
-
-
-def _is_seen(store: Store, rank: int) -> bool:
-    try:
-        return store.read(str(rank)) == _mark(rank)
-    except FileNotFoundError:
-        return False
 
 
 def _remove(scratch: str, made: list[str]) -> None:

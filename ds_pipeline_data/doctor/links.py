@@ -1,25 +1,22 @@
 """Whether the ranks reach each other over gloo, which carries the labels, and over the engine's own backend."""
 
-import contextlib
-import fcntl
 import os
 import socket
-import struct
 from datetime import timedelta
 from functools import partial
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 
 from ..distributed.init.device import select_local_device
 from ..distributed.init.joining import init_process_group
-from .ranks import ranks_by_value
+from .ranks import Ranks, ranks_by_value
 from .report import CheckFailed, counted
 from .runner import Runner
 
 _GLOO_VARIABLE = "GLOO_SOCKET_IFNAME"
-_SIOCGIFADDR = 0x8915
 # Far more than one packet, so that a path that loses large packets shows.
 _MESSAGE_NUMBERS = 2**18
 _SETTINGS_SHOWN = 4
@@ -30,13 +27,12 @@ def check_gloo(runner: Runner) -> str:
     """Connect every rank to every other. Raises `CheckFailed`, with the interface that each host should use."""
     ranks = runner.ranks
     master = None if ranks.rendezvous.address is None else ranks.rendezvous.address[0]
-    settings = runner.run(partial(_describe_interfaces, master), runner.timeout, _FIREWALL, together=False)
+    settings = runner.run(partial(_describe_interfaces, master), _FIREWALL)
     # A rank is given its place among those present, so that their links are checked even if another is missing.
     place = ranks.present.index(ranks.launch.rank)
     try:
-        runner.run(_require_interfaces, runner.timeout, _FIREWALL, together=False)
-        try_gloo = partial(_try_gloo, ranks.rendezvous.store, place, len(ranks.present), runner.timeout)
-        runner.run(try_gloo, runner.timeout, _FIREWALL)
+        runner.run(_require_interfaces, _FIREWALL)
+        runner.run(partial(_try_gloo, ranks.rendezvous.store, place, len(ranks.present), runner.timeout), _FIREWALL)
     except CheckFailed as failure:
         groups = list(ranks_by_value(settings).items())[:_SETTINGS_SHOWN]
         lines = [f"For {ranks.describe(group)}, {setting}." for setting, group in groups]
@@ -51,13 +47,8 @@ def check_gloo(runner: Runner) -> str:
 def check_backend(runner: Runner, backend: str) -> str:
     """Start the process group as a run would, and use it as the engine does. Raises `CheckFailed`."""
     ranks = runner.ranks
-
-    def start() -> None:
-        init_process_group(ranks.launch, ranks.rendezvous)
-
-    runner.run(start, 2 * runner.timeout, _backend_remedy(backend))
-    runner.run(_try_backend, 2 * runner.timeout, _backend_remedy(backend))
-    if runner.ranks.launch.world_size == 1:
+    runner.run(partial(_try_backend, ranks), _backend_remedy(backend), 2 * runner.timeout)
+    if ranks.launch.world_size == 1:
         return f"{backend} starts"
     return f"{backend} sums over all ranks, and sends from each to the next"
 
@@ -73,7 +64,8 @@ def _backend_remedy(backend: str) -> str:
     )
 
 
-def _try_backend() -> None:
+def _try_backend(ranks: Ranks) -> None:
+    init_process_group(ranks.launch, ranks.rendezvous)
     device = select_local_device()
     rank = dist.get_rank()
     size = dist.get_world_size()
@@ -150,11 +142,8 @@ def _interface_towards(host: str) -> str | None:
             probe.connect((host, 1))
         except OSError:
             return None
-        own_address = socket.inet_aton(probe.getsockname()[0])
-        for _, name in socket.if_nameindex():
-            with contextlib.suppress(OSError):
-                # The answer is the name in 16 bytes, the family and the port in 4, and then the address.
-                answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("40s", name.encode()))
-                if answer[20:24] == own_address:
-                    return name
+        own_address = probe.getsockname()[0]
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == own_address for each in addresses):
+            return name
     return None

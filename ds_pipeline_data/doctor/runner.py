@@ -92,20 +92,19 @@ class Runner:
         self._is_verbose = is_verbose
         self._thread: _WorkThread | None = None
 
-    def run(self, work: Callable[[], Any], seconds: float, remedy: str, *, together: bool = True) -> dict[int, Any]:
-        """Return what `work` returns on each rank, by rank.
+    def run(self, work: Callable[[], Any], remedy: str, seconds: float | None = None) -> dict[int, Any]:
+        """Return what `work` returns on each rank, by rank. Once it has failed on one, the others soon give it up.
 
         Args:
             work: A function whose result is JSON.
-            seconds: Its deadline.
             remedy: The remedy for a failure that doesn't bring its own.
-            together: Whether the ranks' work depends on each other's, so that it is given up when one has failed.
+            seconds: Its deadline, if that isn't `timeout`.
 
         Raises:
             CheckFailed: If it fails on any rank.
         """
         expected = set(self.ranks.present)
-        own = self._run_here(work, seconds, together)
+        own = self._run_here(work, seconds or self.timeout)
         outcomes = {rank: _Outcome(*sent) for rank, sent in self.ranks.exchange(own).items()}
         lost = expected - set(outcomes)
         if lost:
@@ -122,7 +121,7 @@ class Runner:
         if self._thread is not None and self._thread.is_alive():
             self._thread.join(seconds)
 
-    def _run_here(self, work: Callable[[], Any], seconds: float, together: bool) -> _Outcome:
+    def _run_here(self, work: Callable[[], Any], seconds: float) -> _Outcome:
         thread = self._thread = _WorkThread(work, self._is_verbose)
         limit = seconds + self.timeout + MARGIN_SECONDS
         # For work that hangs with the GIL held. It ends the process, after a stack that has the check's name.
@@ -130,7 +129,7 @@ class Runner:
         try:
             thread.start()
             with self.ranks.using_store():
-                is_given_up = within(limit, lambda: self._wait_for_all(thread, seconds, together))
+                is_given_up = within(limit, lambda: self._wait_for_all(thread, seconds))
         finally:
             faulthandler.cancel_dump_traceback_later()
         if thread.outcome is not None:
@@ -143,7 +142,7 @@ class Runner:
         faulthandler.dump_traceback(STDERR)
         return _Outcome("stuck", f"{stuck}. The standard error there shows where.")
 
-    def _wait_for_all(self, thread: _WorkThread, seconds: float, together: bool) -> bool:
+    def _wait_for_all(self, thread: _WorkThread, seconds: float) -> bool:
         """Wait until every rank's work has ended, or its time is up. Return True if a failure cut the wait short."""
         store = self.ranks.rendezvous.store
         key = self.ranks.new_key()
@@ -158,7 +157,7 @@ class Runner:
                 has_reported = True
             if store.add(f"{key}/ended", 0) == len(self.ranks.present):
                 return False
-            if together and store.add(f"{key}/failed", 0):
+            if store.add(f"{key}/failed", 0):
                 give_up_at = min(give_up_at, time.monotonic() + _GRACE_SECONDS)
         return give_up_at < deadline
 

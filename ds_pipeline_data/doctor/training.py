@@ -65,8 +65,7 @@ def train_in_fp32() -> dict[str, float]:
 def resume_with_dropout(folder: str) -> float:
     """Save in both ways, and resume from each in a fresh engine. Returns the largest difference in a loss."""
     recipe = Recipe(adamw, dropout=0.3)
-    engine = make_engine(recipe)
-    losses = _train_and_save(engine, folder, shuffle=True)
+    losses = _train_and_save(make_engine(recipe), folder, shuffle=True)
     return _resume(recipe, folder, losses, shuffle=True)
 
 

@@ -31,16 +31,16 @@ def test_work_that_hangs_is_named_and_the_next_runs(runner, capfd):
     def read_a_dead_mount():
         is_mounted.wait(600)
 
-    assert runner.run(int, 60, "") == {0: 0}
+    assert runner.run(int, "") == {0: 0}
     runner.check_name = "folder"
     with pytest.raises(CheckFailed) as failure:
-        runner.run(read_a_dead_mount, 1, "Mount it again.")
+        runner.run(read_a_dead_mount, "Mount it again.", 1)
     assert "still waiting after 1 s" in failure.value.detail
     assert failure.value.remedy.startswith("Mount it again.")
     output = capfd.readouterr().err
     assert "Rank 0 is still waiting after 1 s in the check 'folder'" in output
     assert "in read_a_dead_mount" in output
-    assert runner.run(int, 60, "") == {0: 0}
+    assert runner.run(int, "") == {0: 0}
     is_mounted.set()
 
 
