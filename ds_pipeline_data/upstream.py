@@ -5,6 +5,7 @@
 
 import itertools
 import os
+import queue
 import secrets
 import tempfile
 import threading
@@ -97,6 +98,33 @@ def stop_persistent_workers(loader: DataLoader[Any]) -> None:
     if loader.persistent_workers:
         stop_workers(loader._iterator)
         loader._iterator = None
+
+
+class _WorkerCall:
+    """An entry in a worker's queue of indices that calls a function as it is unpickled."""
+
+    def __init__(self, function: Callable[[], None]) -> None:
+        self._function = function
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _call_between_batches, (self._function,)
+
+
+def _call_between_batches(function: Callable[[], None]) -> None:
+    function()
+    # So the worker takes its queue for empty, and waits for its next indices.
+    raise queue.Empty
+
+
+def call_in_worker(loader: DataLoader[Any], worker: int, function: Callable[[], None]) -> int:
+    """Have a persistent worker of `loader` call `function` in its main thread, after the batches it was asked for.
+
+    The loader's batches are unaffected, and the worker may have reached the end of its stream. `function` must be
+    picklable. Returns the worker's sentinel, which becomes ready if it dies.
+    """
+    iterator: Any = loader._iterator
+    iterator._index_queues[worker].put(_WorkerCall(function))
+    return int(iterator._workers[worker].sentinel)
 
 
 # torchdata

@@ -1,5 +1,6 @@
 """Each private name that we use is where we expect it, and does what we expect."""
 
+import functools
 import importlib.util
 import inspect
 import itertools
@@ -37,6 +38,23 @@ def test_a_copied_loader_has_its_own_workers_and_they_can_be_stopped():
     upstream.stop_persistent_workers(loader)
     assert set(multiprocessing.active_children()) == others
     assert [worker.exitcode for worker in workers] == [0, 0]
+
+
+def note_worker(path):
+    path.write_text(str(get_worker_info().id))
+
+
+@pytest.mark.parametrize("is_stateful", [False, True])
+def test_a_worker_takes_a_call_between_its_batches(tmp_path, is_stateful):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    kind = StatefulDataLoader if is_stateful else DataLoader
+    loader = kind(range(12), num_workers=2, persistent_workers=True)
+    batches = iter(loader)
+    upstream.call_in_worker(loader, 1, functools.partial(note_worker, tmp_path / "worker"))
+    assert [batch.item() for batch in batches] == list(range(12))
+    upstream.stop_persistent_workers(loader)
+    assert (tmp_path / "worker").read_text() == "1"
 
 
 def test_a_copied_stateful_loader_starts_afresh():

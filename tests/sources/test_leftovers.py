@@ -1,6 +1,7 @@
 """The rows of short batches go into later batches, unless the loader has `drop_last=True`."""
 
 import itertools
+import os
 import random
 from collections import Counter
 
@@ -95,16 +96,6 @@ def test_a_dataset_hears_the_epoch_of_each_row_of_a_straddling_batch():
         assert rows_of(run, max_steps=3) == [[0, 1, 2, 3], [4, 100, 101, 102], [103, 104, 200, 201]]
 
 
-def test_the_users_collator_never_leaves_its_worker(caplog):
-    def in_a_worker(samples):
-        return default_collate([sample(100 * bool(get_worker_info()) + int(held["row"])) for held in samples])
-
-    loader = DataLoader(Listed([range(10)]), 4, num_workers=1, collate_fn=in_a_worker)
-    with rehearse(loader, 4, 1) as run:
-        assert rows_of(run, max_steps=6) == [[100, 101, 102, 103], [104, 105, 106, 107]] * 3
-    assert caplog.text.count("short batch of 2 rows") == 1
-
-
 class Listed(IterableDataset):
     """Each worker gives one of the lists of rows."""
 
@@ -116,12 +107,96 @@ class Listed(IterableDataset):
         return map(sample, self.lists[worker.id if worker else 0])
 
 
+class SetUpInWorker(Listed):
+    """Its `collate` adds 1,100 to each row, but only in a worker that has been set up and has begun to iterate."""
+
+    from_init = from_iter = 0
+
+    @staticmethod
+    def init(_):
+        get_worker_info().dataset.from_init = 1000
+
+    def __iter__(self):
+        self.from_iter = 100
+        yield from super().__iter__()
+
+    def collate(self, samples):
+        return default_collate([sample(self.from_init + self.from_iter + held["row"]) for held in samples])
+
+
+@pytest.mark.parametrize("start_method", ["fork", "spawn"])
+def test_the_users_collator_joins_leftovers_without_leaving_its_worker(start_method, caplog):
+    stream = SetUpInWorker([range(10)])
+    settings = {"collate_fn": stream.collate, "worker_init_fn": stream.init, "multiprocessing_context": start_method}
+    with rehearse(DataLoader(stream, 3, num_workers=1, **settings), 3, 1) as run:
+        assert list(itertools.chain(*rows_of(run, max_steps=4))) == [*range(1100, 1110), 1100, 1101]
+    assert "WARNING" not in caplog.text
+
+
+class NoisyInWorker:
+    """A `collate_fn` that draws from the global generators and from its own, and fails outside a worker."""
+
+    def __init__(self):
+        self.rng = random.Random(0)
+
+    def __call__(self, samples):
+        batch = default_collate(samples)
+        batch["noise"] += get_worker_info().id + torch.rand(()) + self.rng.random()
+        return batch
+
+
+@pytest.mark.parametrize(("loader", "stream"), [(DataLoader, RowStream), (StatefulDataLoader, StatefulRowStream)])
+def test_batches_that_are_joined_in_workers_resume_exactly_at_every_position(loader, stream):
+    def job(collate, state=None):
+        source = loader(stream(range(19), noisy=True), 4, num_workers=2, collate_fn=collate)
+        return Readers(lambda _: source, size=4, per_step=1, sharded=False, state=state)
+
+    steps, states = [], []
+    with job(NoisyInWorker()) as whole:
+        for _ in range(19):
+            states.append(whole.state())
+            steps += whole.steps(1)
+    rows = [held[0] for step in steps for held in step]
+    assert Counter(rows) == dict.fromkeys(range(19), 4)
+    with job(default_collate) as plain:
+        assert rows == plain.rows(19)
+    for stop in range(1, 11):
+        with job(NoisyInWorker(), states[stop]) as resumed:
+            assert resumed.steps(4) == steps[stop : stop + 4]
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"), [(lambda: 1 / 0, "ZeroDivisionError"), (lambda: os._exit(3), "worker.* died")]
+)
+def test_a_worker_that_fails_on_a_joined_batch_says_why(fault, message):
+    def fails_on_rows_of_two_workers(samples):
+        if len({held["row"] // 100 for held in samples}) > 1:
+            fault()
+        return default_collate(samples)
+
+    loader = DataLoader(Listed([range(6), range(100, 106)]), 4, num_workers=2, collate_fn=fails_on_rows_of_two_workers)
+    with rehearse(loader, 4, 1) as run, pytest.raises(dpd.DataError, match=message):
+        rows_of(run, max_steps=3)
+
+
+def test_a_collator_that_is_part_of_a_streams_state_in_a_worker_drops_leftovers_with_a_warning(caplog):
+    class Collating(StatefulRowStream):
+        def collate(self, samples):
+            return default_collate(samples)
+
+    stream = Collating(range(10))
+    with rehearse(StatefulDataLoader(stream, 4, num_workers=1, collate_fn=stream.collate), 4, 1) as run:
+        assert len(rows_of(run, epochs=2)) == 4
+    assert caplog.text.count("short batch of 2 rows") == 1
+
+
+@pytest.mark.parametrize("collate", [default_collate, own_collate])
 @pytest.mark.parametrize(("sizes", "size"), [([0, 0, 7], 3), ([1, 1, 7], 4)])
-def test_no_row_is_lost_behind_workers_that_have_few(sizes, size):
+def test_no_row_is_lost_behind_workers_that_have_few(sizes, size, collate):
     lists = [range(100 * worker, 100 * worker + count) for worker, count in enumerate(sizes)]
 
     def make():
-        return DataLoader(Listed(lists), size, num_workers=3)
+        return DataLoader(Listed(lists), size, num_workers=3, collate_fn=collate)
 
     with rehearse(make(), size, 1) as run:
         steps = rows_of(run, max_steps=sum(sizes))
@@ -147,15 +222,20 @@ def test_a_source_with_a_private_generator_resumes_at_a_straddling_batch(make):
     assert dpd.check_resume(make, 3, epochs=4, **FIELDS).steps == 10
 
 
-def test_passes_that_cannot_share_a_batch_lose_only_their_leftovers(caplog):
-    class Growing(RowStream):
-        def __iter__(self):
-            return ({**sample(row), "x": torch.zeros(1 + self.epoch)} for row in self.rows)
+class Growing(RowStream):
+    def __iter__(self):
+        return ({**sample(row), "x": torch.zeros(1 + self.epoch)} for row in self.rows)
 
-    with rehearse(Growing(range(7)), 3, 1) as run:
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: Growing(range(7)), lambda: DataLoader(Growing(range(7)), 3, num_workers=1, collate_fn=own_collate)],
+)
+def test_passes_that_cannot_share_a_batch_lose_only_their_leftovers(make, caplog):
+    with rehearse(make(), 3, 1) as run:
         assert rows_of(run, epochs=3) == [[0, 1, 2], [3, 4, 5]] * 3
     assert caplog.text.count("short batch of 1 rows") == 1
-    assert dpd.check_resume(lambda: Growing(range(7)), 3, **FIELDS).steps == 6
+    assert dpd.check_resume(make, 3, **FIELDS).steps == 6
 
 
 def test_an_iterator_with_leftovers_ends_its_one_epoch_without_an_error():

@@ -13,15 +13,17 @@ from ...log import log
 from ...order.seeds import StreamSeeds
 from ...structure import private_copy
 from ..functions.guard import FunctionGuard, Suspicion, digests_by_field
-from ..functions.state import owner_with_state, uncollated
+from ..functions.state import uncollated
 from ..integrations import huggingface
-from ..integrations.rank_split import library_of
 from ..integrations.torch import CarryingBatchSampler
 from ..walk import wrapper_chain
+from ..workers.calls import WorkerCalls
 from ..workers.collation import Collate, Leniency, collate_for, collated
-from ..workers.seeding import seed_all
+from ..workers.held_generators import HeldGenerators
+from ..workers.seeding import borrowed_generators, seed_all
 from ..workers.worker_setup import WorkerSetup
 from .generators import StreamGenerators
+from .leftovers import collates_in_workers, is_saved_with_owner
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,7 @@ class SeededCollate:
     """The loader's `collate_fn` and `worker_init_fn`. Each worker gets its own copy.
 
     A worker calls the `collate_fn` after it has read a batch's samples, so that is when it is seeded for the next.
+    With `calls`, joined batches are collated in a worker too.
     """
 
     def __init__(
@@ -88,6 +91,7 @@ class SeededCollate:
         worker_batches: tuple[int, ...],
         seeding: Seeding | None,
         guard: FunctionGuard | None,
+        calls: WorkerCalls | None,
     ) -> None:
         self._collate = collate
         self._setup = setup
@@ -96,6 +100,7 @@ class SeededCollate:
         self._worker_batches = worker_batches
         self._seeding = seeding
         self._guard = guard
+        self._calls = calls
         # These are set in a worker.
         self._generators: StreamGenerators | None = None
         self._worker: int | None = None
@@ -104,6 +109,8 @@ class SeededCollate:
     def start_worker(self, worker: int) -> None:
         self._setup(worker)
         self._worker = worker
+        if self._calls is not None:
+            self._calls.serve(self._join_here)
         self._batches_made = self._worker_batches[worker]
         info = get_worker_info()
         if self._seeding is not None and info is not None:
@@ -114,7 +121,7 @@ class SeededCollate:
         if self._short.is_short(samples, is_first=not self._batches_made):
             result = Collated.short(samples, self._worker, self._short.keep)
         else:
-            result = self.collate(samples)
+            result = self._batch_of(samples)
         self._batches_made += 1
         if self._worker is not None:
             self._seed_next_batch(self._worker)
@@ -122,8 +129,30 @@ class SeededCollate:
             self._generators.warn_of_unseeded()
         return result
 
-    def collate(self, samples: Any) -> Collated:
-        """Return the batch of these samples, however many they are."""
+    def join(self, samples: list[Any], seed: int, loader: DataLoader[Any], worker: int | None) -> Collated:
+        """Return the batch of samples that short batches have left over. Call this in the reader.
+
+        Args:
+            samples: The samples of one full batch.
+            seed: The seed under which they are collated.
+            loader: The loader whose `collate_fn` this is.
+            worker: The worker that has read the last of the samples, if one has.
+        """
+        if self._calls is None or worker is None:
+            return self._join_here(samples, seed)
+        made: Collated = self._calls.call(loader, worker, samples, seed)
+        return made
+
+    def _join_here(self, samples: list[Any], seed: int) -> Collated:
+        # How far a worker has read ahead by now depends on timing, so this must leave every generator as it was.
+        unguarded = HeldGenerators(self._collate, "collate_fn")
+        if self._worker is not None and self._guard is None:
+            unguarded.search()
+        with borrowed_generators(), unguarded.seeded(seed):
+            seed_all(seed)
+            return self._batch_of(samples)
+
+    def _batch_of(self, samples: Any) -> Collated:
         batch, suspicion = self._collated(samples)
         return Collated(batch, self._worker, suspicion=suspicion)
 
@@ -149,14 +178,8 @@ class SeededCollate:
 
 
 def _needs_guard(collate: Collate) -> bool:
-    """Return True if `collate` needs a `FunctionGuard`.
-
-    It needs none if what it holds is saved, as with a stream's own method. A library's dataset saves only its position.
-    """
-    if collate in (default_collate, default_convert, uncollated):
-        return False
-    owner = owner_with_state(collate)
-    return owner is None or library_of(owner) is not None
+    """Return True if `collate` needs a `FunctionGuard`: it is the user's, and what it holds isn't saved."""
+    return collate not in (default_collate, default_convert, uncollated) and not is_saved_with_owner(collate)
 
 
 def loader_for_pass(
@@ -170,7 +193,7 @@ def loader_for_pass(
 ) -> DataLoader[Any]:
     """Return a copy of `loader` that gives `Collated`s.
 
-    The copy starts its own workers, since `set_epoch` would never reach persistent ones.
+    The copy starts its own workers, since `set_epoch` would never reach the user's persistent ones.
 
     Args:
         loader: The user's DataLoader, which stays unchanged.
@@ -184,6 +207,7 @@ def loader_for_pass(
     guard = None
     if seeding is not None and _needs_guard(loader.collate_fn):
         guard = FunctionGuard(loader.collate_fn, "collate_fn", seeding.probes)
+    joins_in_workers = bool(seeds.workers) and short.keep and collates_in_workers(loader)
     collate = SeededCollate(
         collate_for(loader.collate_fn, leniency),
         WorkerSetup(loader.worker_init_fn),
@@ -192,12 +216,14 @@ def loader_for_pass(
         worker_batches,
         seeding,
         guard,
+        WorkerCalls() if joins_in_workers else None,
     )
     settings: dict[str, Any] = {
         "collate_fn": collate,
         "worker_init_fn": collate.start_worker,
         "num_workers": seeds.workers,
-        "persistent_workers": False,
+        # Otherwise a worker exits with its last batch, before its short one has been joined.
+        "persistent_workers": joins_in_workers,
         "in_order": True,
         "pin_memory": False,
         # Set so that torch draws the workers' base seed from a generator that the library seeds.

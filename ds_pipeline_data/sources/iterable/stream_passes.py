@@ -91,6 +91,7 @@ class StreamPasses:
         self._snapshot: StreamSnapshot | None = None
         self._offset = 0
         self._worker_batches: list[int] = []
+        self._last_worker: int | None = None
         # The number of rows that the short batches of this pass have lacked.
         self._missing_rows = 0
         self._iterable: Any = None
@@ -144,12 +145,18 @@ class StreamPasses:
         return can_carry
 
     def join(self, samples: list[Any], seed: int) -> Batch:
-        with borrowed_generators():
-            seed_all(seed)
-            if self._drives_loader:
-                made = self._iterable.collate_fn.collate(samples)
-            else:
-                made = Collated(collated(DefaultCollate(self._context.leniency), samples))
+        if not self._drives_loader:
+            with borrowed_generators():
+                seed_all(seed)
+                return self._batch_of(Collated(collated(DefaultCollate(self._context.leniency), samples)), seed)
+        self._is_reading = True
+        try:
+            made = self._iterable.collate_fn.join(samples, seed, self._iterable, self._last_worker)
+        except DataError:
+            # The worker has answered, so it isn't stuck.
+            self._is_reading = False
+            raise
+        self._is_reading = False
         return self._batch_of(made, seed)
 
     def next(self) -> Batch | None:
@@ -310,6 +317,7 @@ class StreamPasses:
         self._offset += 1
         if not isinstance(given, Collated):
             return Batch(given, row_count(given), seed)
+        self._last_worker = given.worker
         if given.worker is not None:
             self._worker_batches[given.worker] += 1
         if given.short_rows is not None:
