@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from ..deadline import within
+from ..distributed.faults import LostContactError
 from ..distributed.init.rank_names import ranks_in_words
 from ..distributed.init.rendezvous import MARGIN_SECONDS
 from ..errors import DataError
@@ -19,8 +20,8 @@ STDERR = 2
 _POLL_SECONDS = 0.05
 # How long a rank's work may go on once another's has failed, in case it has a cause of its own to report.
 _GRACE_SECONDS = 10.0
-# Causes come before their consequences: a rank that raises leaves the others waiting.
-_BY_PRIORITY = ("fault", "raised", "stuck", "abandoned")
+# Causes come before their consequences: a rank that raises leaves the others waiting, or closes its links.
+_BY_PRIORITY = ("fault", "raised", "disconnected", "stuck", "abandoned")
 _CAUSES_SHOWN = 3
 _LONGEST_ERROR = 600
 # Importing, training and saving get this many times as long as arriving and connecting.
@@ -31,13 +32,13 @@ class _Outcome(NamedTuple):
     """How one rank's work ended.
 
     Attributes:
-        kind: It is "done"; has found a "fault"; has "raised" something unforeseen; is "stuck" at its deadline; or was
-            "abandoned" because another rank's work had failed.
+        kind: It is "done"; has found a "fault"; has "raised" something unforeseen; was "disconnected" from another
+            rank; is "stuck" at its deadline; or was "abandoned" because another rank's work had failed.
         value: What it returned if it is done, and otherwise what went wrong, in words.
         remedy: What to do about a fault, if the fault says so.
     """
 
-    kind: Literal["done", "fault", "raised", "stuck", "abandoned"]
+    kind: Literal["done", "fault", "raised", "disconnected", "stuck", "abandoned"]
     value: Any = None
     remedy: str | None = None
 
@@ -68,7 +69,7 @@ class _WorkThread(threading.Thread):
             if self._is_verbose:
                 traceback.print_exc()
             if isinstance(error, DataError):
-                self.outcome = _Outcome("fault", str(error))
+                self.outcome = _Outcome("disconnected" if isinstance(error, LostContactError) else "fault", str(error))
             else:
                 message = str(error).partition("\nException raised from")[0]
                 self.outcome = _Outcome("raised", f"{type(error).__name__}: {message[:_LONGEST_ERROR]}")

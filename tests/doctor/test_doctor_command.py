@@ -225,6 +225,24 @@ def test_an_error_that_leaves_another_rank_waiting_is_named_long_before_the_dead
     assert not (tmp_path / "run").exists()
 
 
+def raise_on_rank_1_inside_wrap():
+    engine = tiny_model.make_engine(tiny_model.Recipe(tiny_model.sgd))
+    with dpd.wrap(tiny_model.make_loader(), engine, heartbeat=False) as data:
+        if torch.distributed.get_rank() == 1:
+            raise MemoryError("the device is full")
+        data.state_dict()
+
+
+def closing_on_rank_0(_):
+    training.train_in_fp32 = raise_on_rank_1_inside_wrap
+    timeouts.outwait_a_timeout = lambda: 3600.0
+
+
+def test_an_error_is_named_and_not_the_lost_contact_that_it_causes(tmp_path):
+    checks = Doctor(tmp_path, 2, "run", before=closing_on_rank_0).finish(1)
+    assert checks["training"]["detail"] == f"rank 1 on {socket.gethostname()}: MemoryError: the device is full"
+
+
 def hang_with_the_gil():
     ctypes.PyDLL(None).sleep(10 * PATIENCE)
 
