@@ -34,9 +34,14 @@ class EpochAnnouncer:
         # The ids of the listeners that another announcer has since set to another epoch.
         self._displaced: set[int] = set()
 
+    @property
+    def has_listeners(self) -> bool:
+        """Whether any of the objects takes an epoch."""
+        return bool(self._listeners)
+
     def is_due(self, epoch: int) -> bool:
         """Return True if `announce` would call any of the user's code."""
-        return bool(self._listeners) and (epoch != self._epoch or bool(self._displaced))
+        return self.has_listeners and (epoch != self._epoch or bool(self._displaced))
 
     def announce(self, epoch: int) -> None:
         """Make sure that `epoch` is the last epoch that was set on each listener."""

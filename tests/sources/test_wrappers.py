@@ -23,6 +23,56 @@ def test_a_map_style_dataset_hears_each_samples_epoch():
         assert rows_of(run, max_steps=2) == [[0, 1, 2, 100], [101, 102, 200, 201]]
 
 
+class InBulk(Rows):
+    def set_epoch(self, epoch):
+        self.first = 100 * epoch
+
+    def __getitems__(self, rows):
+        return [self[row] for row in rows]
+
+
+@pytest.mark.parametrize("settings", [{}, {"sampler": range(5)}, {"num_workers": 1}])
+def test_getitems_reads_each_row_under_its_own_epoch(settings):
+    expected = [[0, 1, 2, 3], [4, 100, 101, 102], [103, 104, 200, 201]]
+    for stop in (0, 1, 2):
+        with rehearse(DataLoader(InBulk(5), 4, **settings), 4, 1) as run:
+            run.load_state_dict(state_after(DataLoader(InBulk(5), 4, **settings), stop, size=4, per_step=1))
+            assert rows_of(run, max_steps=3) == expected[stop:]
+
+
+def test_a_ready_made_batch_from_getitems_has_the_epoch_of_its_first_row():
+    class Collating(InBulk):
+        def __getitems__(self, rows):
+            batch = default_collate(super().__getitems__(rows))
+            return [(batch["x"], batch["row"]), batch["y"]]
+
+    def named(batch):
+        (x, row), y = batch
+        return {"x": x, "row": row, "noise": y, "y": y}
+
+    # In the third batch, each epoch has as many rows as the list has entries.
+    with rehearse(DataLoader(Collating(5), 4, collate_fn=named), 4, 1) as run:
+        assert rows_of(run, max_steps=3) == [[0, 1, 2, 3], [4, 0, 1, 2], [103, 104, 100, 101]]
+
+
+def test_a_released_state_whose_next_batch_was_read_under_one_epoch_goes_on(caplog):
+    source = {"kind": "indexed", "length": 5, "shuffle": False, "batched": True, "position": 0}
+    state = {
+        "format": 1,
+        "seed": 0,
+        "step": 1,
+        "engine_lag": 0,
+        "skip_steps": [],
+        "skipped_samples": [],
+        "history": [{"step": 0, "seed": 0, "item_rows": 4, "step_items": 1, "source": source}],
+        "source": {**source, "position": 4, "next_batch": {"position": 4, "rows": 4, "digest": 3059595890}},
+    }
+    with rehearse(DataLoader(InBulk(5), 4), 4, 1) as run:
+        run.load_state_dict(state)
+        assert rows_of(run, max_steps=2) == [[4, 100, 101, 102]]
+    assert "WARNING" not in caplog.text
+
+
 class ByEpoch(Rows):
     def set_epoch(self, epoch):
         self.first = 100 * epoch

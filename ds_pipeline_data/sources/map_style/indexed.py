@@ -226,14 +226,19 @@ class IndexedSource:
 
     def _compare_batches(self, check: BatchCheck, tolerance: Tolerance) -> None:
         """Read the batches that the state has digests of, at the size that they had then."""
+        # The release that saved no `fields` gave `__getitems__` a straddling batch under the epoch of its first row.
+        straddles = check.position % self._length + check.rows > self._length
+        had_one_epoch = straddles and not check.fields and uses_getitems(self._settings)
 
         def read(distances: Iterator[int], attempt: int) -> Generator[Item, None, None]:
             positions = (np.array([check.position + distance * check.rows]) for distance in distances)
             requests = (request for first in positions for request in self._requests(self._block_at(first, check.rows)))
+            if had_one_epoch:
+                requests = (_in_first_epoch(request) for request in requests)
             return read_apart(self._settings, self._context, requests, self._worker_seed, attempt)
 
         turn, odd_rows = divmod(check.position - self._origin.position, self._item_rows)
-        first_turn = turn if check.rows == self._item_rows and not odd_rows else None
+        first_turn = turn if check.rows == self._item_rows and not odd_rows and not had_one_epoch else None
         kept = compare_batches(check, first_turn, self._own, read, self._settings, self._context, tolerance)
         self._origin = replace(self._origin, batch_check=kept, sample_check=None)
 
@@ -242,7 +247,7 @@ class IndexedSource:
             # The digest was taken of something else, so a difference would mean nothing.
             return
         (request,) = self._requests(self._block_at(np.array([check.position]), check.bulk_rows or 1))
-        if not compare_sample(check.digest, request, self._settings, self._context, tolerance):
+        if not compare_sample(check.digest, _in_first_epoch(request), self._settings, self._context, tolerance):
             self._origin = replace(self._origin, sample_check=None)
 
     # Comparing readers
@@ -267,6 +272,11 @@ class IndexedSource:
             digests = () if digest is None else (combine([self._length, digest]),)
             return DataFingerprint(context.name, shard.index, digests)
         return None
+
+
+def _in_first_epoch(request: Request) -> Request:
+    """Return a request for the same rows, all under the epoch of the first."""
+    return replace(request, epochs=[request.epochs[0]] * len(request.rows))
 
 
 def _dataset_in_words(length: int, batched: bool, shuffle: bool) -> str:

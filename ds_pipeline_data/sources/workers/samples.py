@@ -1,6 +1,7 @@
 """Reading one batch of a map-style dataset, each sample under its own seed. Workers run this, where there are any."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -128,6 +129,11 @@ def uses_getitems(settings: LoaderSettings) -> bool:
 def _passes_epoch_on(dataset: Any) -> bool:
     """Return True if a wrapper's own `set_epoch` decides the epoch of the datasets in it. A Subset only picks rows."""
     return accepts_epoch(dataset) and not isinstance(dataset, Subset)
+
+
+def _are_samples(result: Any, rows: int) -> bool:
+    """Return True if a result of `__getitems__` is what torch specifies: a list with a sample for each row."""
+    return isinstance(result, list) and len(result) == rows
 
 
 def _copy_or_none(value: Any) -> Any:
@@ -261,10 +267,8 @@ class SampleReader:
 
     def _all_at_once(self, request: Request) -> Any:
         """Return the result of `__getitems__`, or None if a sample is bad and may be skipped, and so must be found."""
-        self._announce(request.epochs[0])
-        self._seed(request.seeds[0])
         try:
-            samples = self._dataset.__getitems__(list(request.rows))
+            samples = self._getitems_by_epoch(request)
         except Exception as error:
             if not self._skip_bad_samples or isinstance(error, _NEVER_SKIPPED):
                 raise
@@ -272,6 +276,32 @@ class SampleReader:
         if self._skip_bad_samples and isinstance(samples, list) and any(sample is None for sample in samples):
             return None
         return samples
+
+    def _getitems_by_epoch(self, request: Request) -> Any:
+        """Return the result of `__getitems__`, from one call for each epoch if the dataset has `set_epoch`."""
+        whole = range(len(request.rows))
+        if not self._epochs.has_listeners or request.epochs[0] == request.epochs[len(whole) - 1]:
+            return self._getitems(request, whole)
+        parts = [list(group) for _, group in itertools.groupby(whole, request.epochs.__getitem__)]
+        if len(set(map(len, parts))) == 1 and self.settings.collate is not default_collate:
+            # A ready-made batch may be a list of fields, and happen to have as many as each part has rows.
+            batch = self._getitems(request, whole)
+            if not _are_samples(batch, len(whole)):
+                return batch
+        samples = []
+        for indices in parts:
+            part = self._getitems(request, indices)
+            if not _are_samples(part, len(indices)):
+                # Only the dataset knows how its ready-made batches could be joined.
+                return self._getitems(request, whole)
+            samples += part
+        return samples
+
+    def _getitems(self, request: Request, indices: Sequence[int]) -> Any:
+        """Return `__getitems__` of the request's rows at `indices`, under the epoch and the seed of the first."""
+        self._announce(request.epochs[indices[0]])
+        self._seed(request.seeds[indices[0]])
+        return self._dataset.__getitems__([request.rows[index] for index in indices])
 
     def _sample(self, request: Request, index: int, replacements: list[Replacement]) -> Any:
         row = request.rows[index]
