@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..errors import MismatchError, explain
+from ..errors import DataError, MismatchError, explain
 from ..log import log
 from ..state.records import FunctionStates
 from .digest import digest
@@ -75,13 +75,17 @@ class ReadContext:
         maker = self.batch_maker
         if self.guard is None:
             return maker.make(raw, seed, owned)
-        return self.guard.run(
+        made, suspicion = self.guard.run(
             lambda batch: maker.make(batch, seed, owned),
             raw,
             seed,
-            lambda made: {"": maker.digest(made)},
+            lambda result: {"": maker.digest(result)},
             warn=log.warning if self.logs and not self.guard.calls else None,
         )
+        # The guard has compared what the engine is given, so a suspicion needs no confirming.
+        if suspicion is not None:
+            raise DataError(suspicion.error)
+        return made
 
     def confirms(self, suspicion: Suspicion, raw: Any, seed: int) -> bool:
         """Return True if the engine would be given something else for `suspicion.rival` than for `raw`."""

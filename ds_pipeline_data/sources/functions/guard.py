@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from ...errors import DataError
 from ...structure import leaves, private_copy
 from ..digest import field_digest
 from ..workers.held_generators import HeldGenerators
@@ -34,6 +33,14 @@ def differing_fields(one: FieldDigests, other: FieldDigests) -> str:
     return ", ".join(repr(path) if path else "its result" for path in paths[:8])
 
 
+def copy_or_none(value: Any) -> Any:
+    """Return a copy that the user's next call can't overwrite, or None for a value that can't be copied."""
+    try:
+        return private_copy(value)
+    except Exception:
+        return None
+
+
 def unreachable_randomness(who: str, fields: str) -> str:
     """Return the warning for something that gives two results under one seed."""
     return (
@@ -56,7 +63,7 @@ class Suspicion(NamedTuple):
 
 
 class FunctionGuard:
-    """Seeds the generators that a function holds, and refuses it if it carries state from one call to the next.
+    """Seeds the generators that a function holds, and notices if it carries state from one call to the next.
 
     Now and then the guard checks whether a call has released something that the function held, as a buffer of documents
     does. Only then is the function called again with the same batch and seed, so a function that counts or logs its
@@ -76,20 +83,6 @@ class FunctionGuard:
         self._first_footprint: Footprint | None = None
         self.calls = 0
 
-    def run(
-        self,
-        work: Callable[[Any], T],
-        batch: Any,
-        seed: int,
-        digests: Callable[[T], FieldDigests],
-        warn: Callable[[str], None] | None = None,
-    ) -> T:
-        """Return `work(batch)`, which the engine is given. Like `run_unjudged`, but a suspicion raises `DataError`."""
-        result, suspicion = self.run_unjudged(work, batch, seed, digests, warn)
-        if suspicion is not None:
-            raise DataError(suspicion.error)
-        return result
-
     def run_unchecked(self, work: Callable[[Any], T], batch: Any, seed: int) -> T:
         """Return `work(batch)` from a trial call, which isn't counted and leaves all generators as they were."""
         # Not `self._generators`, where finding a new generator must trigger a warm-up.
@@ -98,7 +91,7 @@ class FunctionGuard:
         with borrowed_generators(), generators.seeded(seed):
             return work(batch)
 
-    def run_unjudged(
+    def run(
         self,
         work: Callable[[Any], T],
         batch: Any,
@@ -120,10 +113,9 @@ class FunctionGuard:
             with self._generators.seeded(seed):
                 return work(batch), None
         has_new_generators = self._generators.search()
-        try:
-            # The function may change its batch in place.
-            spare = private_copy(batch)
-        except Exception:
+        # The function may change its batch in place.
+        spare = copy_or_none(batch)
+        if spare is None:
             with self._generators.seeded(seed):
                 return work(batch), None
         if has_new_generators:
@@ -141,7 +133,9 @@ class FunctionGuard:
         if not is_probed and not after.has_lost_entries(before, self._first_footprint):
             return result, None
         first = digests(result)
-        rival = _copy_if_possible(result)
+        # Its next call may reuse the result's memory.
+        copied = copy_or_none(result)
+        rival = result if copied is None else copied
         result = self._repeatable(work, spare, seed)
         fields = differing_fields(first, digests(result))
         if fields and has_changed:
@@ -173,11 +167,3 @@ class FunctionGuard:
             "object of its own, apart from the dataset, with state_dict() and load_state_dict(state), which are then "
             "saved with the position; or have its result depend on its batch alone."
         )
-
-
-def _copy_if_possible(result: Any) -> Any:
-    """Return a copy of `result` if it can be copied, since the function's next call may reuse its memory."""
-    try:
-        return private_copy(result)
-    except Exception:
-        return result

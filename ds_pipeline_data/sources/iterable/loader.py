@@ -167,7 +167,7 @@ class SeededCollate:
             return collated(self._collate, samples), None
         # Without the columns, a timestamp that the engine never sees would pass for randomness.
         warns = seeding.warns and seeding.columns and not self._worker and not self._guard.calls
-        return self._guard.run_unjudged(
+        return self._guard.run(
             lambda given: collated(self._collate, given),
             samples,
             # The seed of this batch, in a worker or not.

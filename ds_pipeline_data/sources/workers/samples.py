@@ -10,10 +10,9 @@ from torch.utils.data import DataLoader, Subset, default_collate, default_conver
 
 from ...errors import CacheDamageError, DataError, explain
 from ...order.seeds import replacement_choice, replacement_seed
-from ...structure import private_copy
 from ..digest import field_digests
 from ..epoch_announcer import EpochAnnouncer, accepts_epoch
-from ..functions.guard import FunctionGuard, Suspicion, digests_by_field
+from ..functions.guard import FunctionGuard, Suspicion, copy_or_none, digests_by_field
 from ..functions.state import state_holder, state_put_back, uncollated
 from ..protocol import Replacement
 from ..walk import wrapper_chain
@@ -136,14 +135,6 @@ def _are_samples(result: Any, rows: int) -> bool:
     return isinstance(result, list) and len(result) == rows
 
 
-def _copy_or_none(value: Any) -> Any:
-    """Return a copy that the next read can't overwrite, or None for a value that can't be copied."""
-    try:
-        return private_copy(value)
-    except Exception:
-        return None
-
-
 class SampleReader:
     """Answers requests. It seeds the global generators, and leaves it to its caller to put them back.
 
@@ -177,13 +168,13 @@ class SampleReader:
         replacements: list[Replacement] = []
         rival = None
         try:
-            earlier = _copy_or_none(self._seeded_samples(request, [])) if request.is_first else None
+            earlier = copy_or_none(self._seeded_samples(request, [])) if request.is_first else None
             samples = self._seeded_samples(request, replacements)
             if not request.collate:
                 digests = field_digests(samples if self._uses_getitems else samples[0])
                 return Answer(request, replacements=replacements, field_digests=digests)
             if earlier is not None and (self._guard.probes or field_digests(earlier) != field_digests(samples)):
-                rival = _copy_or_none(self._collated(earlier, request)[0])
+                rival = copy_or_none(self._collated(earlier, request)[0])
         except Exception as error:
             return Answer(request, error=explain(error))
         try:
@@ -207,7 +198,7 @@ class SampleReader:
             # Only a probe gets here, and it must leave no trace.
             with state_put_back(holder, "collate_fn"):
                 return collated(self._collate, samples, request.rows), None
-        return self._guard.run_unjudged(
+        return self._guard.run(
             lambda given: collated(self._collate, given, request.rows),
             samples,
             request.batch_seed,
