@@ -81,7 +81,7 @@ def report_randomness(place: str, context: ReadContext) -> None:
     """Log that a batch differs from its saved digest only in fields that vary from read to read."""
     if context.logs:
         log.warning(
-            "RANDOMNESS THAT WE CAN'T SEED: under one seed, some fields of %s differ from read to read. The run keeps "
+            "Unseeded randomness: under one seed, some fields of %s differ from read to read. The run keeps "
             "its position, but a change of the data in those fields can't be noticed. Draw from the global "
             "generators, or from one that is made once and kept in an attribute.",
             place,

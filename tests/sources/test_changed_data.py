@@ -108,7 +108,7 @@ def test_noise_that_we_cannot_seed_is_no_mismatch_and_hides_none(place, caplog, 
     state = saved(place, Listed(draw=unseedable))
     caplog.clear()
     job(place, Listed(draw=unseedable), state).close()
-    assert caplog.text.count("WARNING") == caplog.text.count("RANDOMNESS THAT WE CAN'T SEED") == 1
+    assert caplog.text.count("WARNING") == caplog.text.count("Unseeded randomness") == 1
     with pytest.raises(dpd.ResumeError, match=CHANGED):
         job(place, Listed(REVERSED, draw=unseedable), state)
 

@@ -21,7 +21,7 @@ from ds_pipeline_data.sources.walk import holdings
 
 Readers = functools.partial(simulation.Readers, sharded=False)
 MODULE_RNG = np.random.default_rng()
-UNREACHABLE = "RANDOMNESS THAT WE CAN'T SEED"
+UNREACHABLE = "Unseeded randomness"
 
 
 def sample(row, noise):

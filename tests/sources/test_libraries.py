@@ -609,7 +609,7 @@ def test_generators_in_grain_are_seeded(way, caplog):
 def test_the_first_step_warns_of_generators_in_grains_threads(caplog):
     with Readers(lambda _: grain_with_noise("threads"), sharded=False) as readers:
         assert len({noise for step in readers.steps(3) for _, noise in step}) == 12
-    assert caplog.text.count("RANDOMNESS THAT WE CAN'T SEED: Grain may draw from") == 1
+    assert caplog.text.count("Unseeded randomness: Grain may draw from") == 1
 
 
 class CountingCollator:

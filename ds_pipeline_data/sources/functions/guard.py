@@ -44,7 +44,7 @@ def copy_or_none(value: Any) -> Any:
 def unreachable_randomness(who: str, fields: str) -> str:
     """Return the warning for something that gives two results under one seed."""
     return (
-        f"RANDOMNESS THAT WE CAN'T SEED: under one seed, {who} gave two results, which differ in {fields}. If the "
+        f"Unseeded randomness: under one seed, {who} gave two results, which differ in {fields}. If the "
         "model sees that, workers may repeat each other's draws, and a resumed run won't be the same as an "
         "uninterrupted one. Draw from the global generators, or from one that is made once and kept in an attribute."
     )

@@ -129,7 +129,7 @@ def _may_manage_its_generators(part: Any) -> bool:
 def _warn_of_threads(paths: list[str]) -> None:
     if paths:
         log.warning(
-            "RANDOMNESS THAT WE CAN'T SEED: Grain may draw from %s in threads or processes of its own. If the model "
+            "Unseeded randomness: Grain may draw from %s in threads or processes of its own. If the model "
             "sees those draws, the run can't be resumed exactly. Draw from the generator that random_map is given; or "
             "read without threads, by to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)).",
             paths[0] if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1} more generators",
