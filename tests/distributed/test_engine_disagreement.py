@@ -293,6 +293,12 @@ def vanish(folder, culprit, how, where):
     for step in data.steps(max_steps=6):
         if step.number == 3 and where == "in the model":
             Tripwire.action = go
+        if step.number == 3 and where == "before the gradients' all-reduce" and rank() == culprit:
+            engine.allreduce_gradients = lambda **_: go()
+        if step.number == 3 and where == "while the others hold the GIL":
+            go()
+            # For longer than the limit on silence, so that the survivors could take each other for frozen.
+            ctypes.PyDLL(None).sleep(7)
         engine.train_batch(data)
         if step.number == 3 and where == "between steps":
             go()
@@ -311,6 +317,8 @@ def vanish(folder, culprit, how, where):
         (1, signal.SIGSTOP, "before a broadcast", "has not answered for 5 s"),
         (2, signal.SIGSTOP, "in a save", "has not answered for 5 s"),
         (3, signal.SIGKILL, "in the model", "has ended unexpectedly"),
+        (3, signal.SIGKILL, "before the gradients' all-reduce", "has ended unexpectedly"),
+        (3, signal.SIGKILL, "while the others hold the GIL", "has ended unexpectedly"),
     ],
 )
 def test_a_frozen_or_killed_rank_is_named_by_all(tmp_path, culprit, how, where, words):
