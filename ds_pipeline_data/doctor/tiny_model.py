@@ -28,7 +28,7 @@ class Shape(NamedTuple):
 
 
 def shape_for(world_size: int) -> Shape:
-    """Several stages and several replicas if the number of ranks allows it, and otherwise one pipeline."""
+    """Return a layout with several stages and replicas if the number of ranks allows it, and otherwise one pipeline."""
     for stages in (*_PREFERRED_STAGES, *range(5, world_size)):
         if world_size % stages == 0 and stages < world_size:
             return Shape(stages, world_size // stages)
@@ -36,12 +36,12 @@ def shape_for(world_size: int) -> Shape:
 
 
 def sgd(parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
-    """For comparing with plain torch: Adam would hide gradients of the wrong scale."""
+    """Return the optimizer for comparing with plain torch. Adam would hide gradients of the wrong scale."""
     return torch.optim.SGD(parameters, lr=0.3, momentum=0.5)
 
 
 def adamw(parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
-    """For resuming: it has the state that real runs have."""
+    """Return the optimizer for resuming, which has the state that real runs have."""
     return torch.optim.AdamW(parameters, lr=0.01)
 
 
@@ -50,7 +50,7 @@ class Recipe:
     """What to train.
 
     Attributes:
-        optimizer: Makes it.
+        optimizer: Returns the optimizer for the model's parameters.
         is_mixed: Whether to use bf16, ZeRO-1, and one matrix for the embedding and the head. Otherwise fp32 and none.
         dropout: The share of activations that each block drops.
     """
@@ -61,7 +61,7 @@ class Recipe:
 
 
 def _weights(rows: int, seed: int) -> nn.Parameter:
-    """The same on every rank, and exact in bf16."""
+    """Return a random matrix that is the same on every rank, and exact in bf16."""
     values = torch.randn(rows, _WIDTH, generator=torch.Generator().manual_seed(seed)) / _WIDTH**0.5
     return nn.Parameter(values.bfloat16().float())
 
@@ -101,7 +101,7 @@ def _layers(recipe: Recipe, stages: int) -> list[nn.Module]:
 
 
 def weights_by_layer(model: nn.Module) -> dict[int, torch.Tensor]:
-    """A copy of each weight that a model or a stage holds, on the CPU, by a number that is its layer's everywhere."""
+    """Return a CPU copy of each weight of a model or a stage, by its layer's number in the whole model."""
     layers = [layer for layer in model.modules() if isinstance(layer, _Embedding | _Block)]
     return {layer.seed: layer.weight.detach().to("cpu", torch.float64, copy=True) for layer in layers}
 
@@ -111,20 +111,20 @@ def _loss(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
 
 
 def _tokens(replicas: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The inputs and the labels of all steps. Each label follows from its token, so there is something to learn."""
+    """Return all steps' inputs and labels. Each label follows from its token, so there is something to learn."""
     rows = STEPS * MICRO_BATCHES * _ROWS * replicas
     inputs = torch.randint(_VOCABULARY, (rows, _LENGTH), generator=torch.Generator().manual_seed(0))
     return inputs, (5 * inputs + 1) % _VOCABULARY
 
 
 def make_loader(*, shuffle: bool = False, workers: int = 0) -> DataLoader[Any]:
-    """The data as a user would pass it, with pinned memory."""
+    """Return the DataLoader as a user would pass it, with pinned memory."""
     dataset = TensorDataset(*_tokens(shape_for(dist.get_world_size()).replicas))
     return DataLoader(dataset, batch_size=_ROWS, shuffle=shuffle, num_workers=workers, pin_memory=True)
 
 
 def make_engine(recipe: Recipe) -> Any:
-    """DeepSpeed's engine for the model. Call it on every rank."""
+    """Return DeepSpeed's engine for the model. Call it on every rank."""
     from deepspeed.pipe import TiedLayerSpec
 
     layers: list[Any] = _layers(recipe, shape_for(dist.get_world_size()).stages)
@@ -145,7 +145,7 @@ def engine_for(
     rows: int,
     settings: dict[str, Any],
 ) -> Any:
-    """An engine for any layers, on the job's `shape_for`, with micro-batches of `rows`."""
+    """Return an engine for any layers, on the job's `shape_for`, with micro-batches of `rows`."""
     import deepspeed
 
     stages = shape_for(dist.get_world_size()).stages

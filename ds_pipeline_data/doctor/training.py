@@ -44,7 +44,8 @@ class _Tolerance(NamedTuple):
 
 
 def _tolerance(recipe: Recipe, device: torch.device) -> _Tolerance:
-    """A CPU repeats itself exactly. A GPU may add in any order, and may multiply fp32 as TF32, with 10 bits."""
+    """Return the tolerances for a recipe on a device."""
+    # A CPU repeats itself exactly. A GPU may add in any order, and may multiply fp32 as TF32, with 10 bits.
     is_cpu = device.type == "cpu"
     if recipe.is_mixed:
         return _Tolerance(loss=2e-2, update=0.1, resumed=0.0 if is_cpu else 2e-3)
@@ -132,7 +133,7 @@ def _compare_with_plain_run(recipe: Recipe, engine: Any, losses: list[float]) ->
 
 
 def _largest_difference(losses: list[float], expected: list[float]) -> float:
-    """Relative; and infinite if a step is missing or a loss isn't a number."""
+    """Return the largest relative difference, or infinity if a step is missing or a loss isn't finite."""
     if len(losses) != len(expected) or not all(map(math.isfinite, losses + expected)):
         return math.inf
     return max(abs(loss - right) / right for loss, right in zip(losses, expected, strict=True))

@@ -111,7 +111,7 @@ def detect_launch(environment: Mapping[str, str], arguments: Sequence[str] = ())
 
 
 def launcher_name(environment: Mapping[str, str]) -> str:
-    """Who has set torch's variables, by the others that it sets."""
+    """Return the name of the launcher that has set torch's variables, known by the other variables that it sets."""
     if "TORCHELASTIC_RUN_ID" in environment:
         return "torchrun"
     if "CROSS_SIZE" in environment and "LOCAL_SIZE" in environment:
@@ -174,7 +174,7 @@ def _master_port(environment: Mapping[str, str]) -> int:
 
 
 def _ranks_are_started_within(task: Task, environment: Mapping[str, str]) -> bool:
-    """Whether the task is a launcher in its turn, as in `srun torchrun`. Refuses one that ignores the other tasks."""
+    """Return True if the task is itself a launcher, as in `srun torchrun`. Refuse one that ignores other tasks."""
     if not all(name in environment for name in _TORCH_VARIABLES) or task.count is None:
         return False
     inner = launcher_name(environment)
@@ -194,7 +194,7 @@ def _ranks_are_started_within(task: Task, environment: Mapping[str, str]) -> boo
 
 
 def _under_another_launcher(task: Task, environment: Mapping[str, str]) -> Launch:
-    """We can't tell where such a launcher has put rank 0, so the user must."""
+    """Return the launch from torch's variables, which the user must set: this launcher doesn't locate rank 0."""
     if not all(name in environment for name in _TORCH_VARIABLES):
         raise DataError(
             f"this process is {task} ({task.variable} is set), which doesn't say where the other ranks are. Start each "
@@ -277,7 +277,8 @@ def _ports_for(job: str) -> tuple[int, ...]:
 
 
 def first_host(host_list: str) -> str:
-    """The first name in one of SLURM's lists: "gpu03" of "gpu[03-05,9],login". `scontrol` may not be in a container."""
+    """Return the first name in one of SLURM's lists of hosts: "gpu03" of "gpu[03-05,9],login"."""
+    # `scontrol` would do this, but may be missing in a container.
     first_of_each_range = re.sub(r"\[(\w+)[^\]]*\]", r"\1", host_list)
     host = first_of_each_range.split(",")[0]
     if not re.fullmatch(r"[\w.-]+", host):
