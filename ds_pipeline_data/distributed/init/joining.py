@@ -85,8 +85,8 @@ def init_process_group(launch: Launch, arrived: Rendezvous | None) -> Launch:
     except dist.DistError as error:
         raise _failure_to_connect(launch, error, has_server=arrived is not None) from None
     except RuntimeError as error:
-        # Gloo's failures have no class of their own.
-        if "connectFullMesh" not in str(error):
+        # Gloo's failures have no class of their own. They are what is left between the rendezvous and a process group.
+        if accelerator.communication_backend_name() != "gloo" or dist.is_initialized():
             raise
         raise DataError(
             f"rank {launch.rank} has found rank 0, but the ranks can't reach each other over gloo. Set "
@@ -97,14 +97,14 @@ def init_process_group(launch: Launch, arrived: Rendezvous | None) -> Launch:
 
 
 def find_launch() -> Launch:
-    """This process's launcher, rank and world size, at once and without joining. Raises as `join_ranks` does."""
+    """Return this process's launcher, rank and world size without joining. Raises as `join_ranks` does."""
     if dist.is_initialized() and dist.group.WORLD in _launches:
         return _launches[dist.group.WORLD]
     return _detect().launch
 
 
 def choose_device(launch: Launch, devices: int | None) -> int:
-    """The index of a rank's device among the `devices` that it sees. None stands for the CPU, which ranks share."""
+    """Return the index of a rank's device among the `devices` that it sees. None stands for the shared CPU."""
     if devices is None or launch.local_rank < devices:
         return launch.local_rank
     # Each task may see its own device alone. That isn't refused, since NCCL fails only if a cgroup hides the others.

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import torch.distributed as dist
 
 from ...errors import DataError
@@ -54,7 +55,7 @@ class Task:
 
 
 def find_task(environment: Mapping[str, str]) -> Task | None:
-    """The task that this process is or descends from. None if there is none, no other, or the user has opted out."""
+    """Return the task that this process belongs to, or None unless it is one of several that form a job."""
     if _are_independent(environment):
         return None
     task = _innermost_task(environment)
@@ -79,7 +80,7 @@ def refuse_lone_rank() -> None:
 
 
 def read_number(environment: Mapping[str, str], name: str) -> int:
-    """A launcher's variable that holds a whole number. Raises `DataError` if it is missing or holds anything else."""
+    """Return the whole number in a launcher's variable. Raises `DataError` if it is missing or is no such number."""
     if name not in environment:
         raise DataError(
             f"{name} isn't set, though other variables of its launcher are. Pass the launcher's whole environment on "
@@ -99,7 +100,8 @@ def _are_independent(environment: Mapping[str, str]) -> bool:
 
 
 def _innermost_task(environment: Mapping[str, str]) -> Task | None:
-    """Under SLURM an MPI starts its own daemons with srun, so its tasks also inherit the variables of a step."""
+    """Return the task of the launcher that is nearest to this process, if there is one."""
+    # Under SLURM an MPI starts its own daemons with srun, so its tasks also inherit the variables of a step.
     if "OMPI_COMM_WORLD_RANK" in environment:
         return _read_task(environment, "mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
     step_task = _srun_task(environment)
@@ -124,7 +126,8 @@ def _innermost_task(environment: Mapping[str, str]) -> Task | None:
 
 
 def _srun_task(environment: Mapping[str, str]) -> Task | None:
-    """SLURM_PROCID and SLURM_NTASKS prove nothing: a batch script has them too, and runs once."""
+    """Return this process's task in a step of srun's, if it is in one."""
+    # SLURM_PROCID and SLURM_NTASKS prove nothing: a batch script has them too, and runs once.
     if "SLURM_STEP_ID" not in environment or environment["SLURM_STEP_ID"].startswith("-"):
         return None
     if read_number(environment, "SLURM_STEP_ID") >= _FIRST_RESERVED_STEP:
@@ -143,13 +146,12 @@ def _read_task(environment: Mapping[str, str], launcher: str, number_variable: s
 
 
 def _is_typed_at_a_prompt(environment: Mapping[str, str]) -> bool:
-    """Whether the task is the shell of `srun --pty bash`. Only one task has the terminal, so no other runs this."""
+    """Return True if the task is the shell of `srun --pty bash`, whose commands no other task runs."""
     if "SLURM_PTY_PORT" not in environment:
         return False
     try:
-        command_line = Path(f"/proc/{environment.get('SLURM_TASK_PID')}/cmdline").read_bytes()
-    except OSError:
+        program, *arguments = psutil.Process(int(environment.get("SLURM_TASK_PID", ""))).cmdline()
+    except (psutil.Error, ValueError):
         return False
-    program, *arguments = os.fsdecode(command_line).rstrip("\0").split("\0")
     has_script = any(not argument.startswith("-") for argument in arguments)
     return Path(program).name.lstrip("-") in _SHELLS and not has_script
