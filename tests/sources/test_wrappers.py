@@ -1,5 +1,6 @@
 """`set_epoch` reaches a dataset, bare or inside wrappers."""
 
+import deepspeed.utils
 import pytest
 from simulation import Readers, rehearse, rows_of, state_after
 from torch.utils.data import (
@@ -12,6 +13,8 @@ from torch.utils.data import (
 )
 from torchdata.stateful_dataloader import StatefulDataLoader
 from toys import Rows, RowStream
+
+import ds_pipeline_data as dpd
 
 
 def test_a_map_style_dataset_hears_each_samples_epoch():
@@ -167,4 +170,34 @@ def test_a_stream_that_draws_samples_from_a_dict_of_loaders_is_batched():
             yield from self.datasets["only"]
 
     with rehearse(FromLoaders()) as run:
+        assert rows_of(run, epochs=1) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
+class Scaling(deepspeed.utils.RepeatingLoader):
+    def __next__(self):
+        batch = super().__next__()
+        return {**batch, "x": batch["x"] * 2}
+
+
+class RepeatingLoader:
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        while True:
+            yield from self.loader
+
+
+@pytest.mark.parametrize("kind", [Scaling, RepeatingLoader])
+def test_a_repeating_loader_with_code_of_its_own_is_refused_and_not_bypassed(kind):
+    with pytest.raises(dpd.DataError, match=r"Pass its \.loader"), rehearse(kind(DataLoader(Rows(8), 2))) as run:
+        rows_of(run, max_steps=1)
+
+
+def test_a_subclass_of_repeating_loader_that_only_adds_to_it_is_unwrapped():
+    class Sized(deepspeed.utils.RepeatingLoader):
+        def __len__(self):
+            return len(self.loader)
+
+    with rehearse(Sized(DataLoader(Rows(8), 2))) as run:
         assert rows_of(run, epochs=1) == [[0, 1, 2, 3], [4, 5, 6, 7]]
