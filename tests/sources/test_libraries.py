@@ -659,3 +659,16 @@ def test_a_datasets_collate_method_sees_its_epoch(library, own, folders, log):
     with Readers(lambda _: loader, per_step=24, sharded=False, state=state) as resumed:
         steps += resumed.steps(1)
     assert [{epoch for _, epoch in step} for step in steps] == [{0}, {0}, {1}, {1}]
+
+
+@pytest.mark.parametrize("library", ["litdata", "mosaic"])
+def test_a_collator_in_workers_gets_the_rows_that_default_collation_would(library, folders, log):
+    def rows(collate):
+        def make(_):
+            dataset = dataset_of(library, folders[f"odd {library}"], log)
+            return DataLoader(dataset, batch_size=4, num_workers=2, collate_fn=collate)
+
+        with Readers(make, size=4, per_step=1, sharded=True) as readers:
+            return readers.rows(7)
+
+    assert rows(lambda samples: default_collate(samples)) == rows(default_collate)
