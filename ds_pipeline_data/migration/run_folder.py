@@ -9,6 +9,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -25,10 +26,12 @@ _DATA_STATE = "data_state.json"
 _LAUNCHES = "launches.jsonl"
 # The keys of a corpus whose default has changed, each with the default that those releases had.
 _OLD_DEFAULTS = {"on_long": "cut", "parse_special_tokens": False}
-_MOVED_FACTORIES = {
-    "ds_pipeline_data.train.vision_language:captioner": "vision_language:captioner",
-    "ds_pipeline_data.train.vision_language:captioned_images": "vision_language:captioned_images",
-}
+# The example of pictures with captions was part of the package. It is now the file that `init` writes with its config.
+_OLD_EXAMPLE = "ds_pipeline_data.train.vision_language:"
+_EXAMPLE = "captioning:"
+_EXAMPLE_FOLDER = str(Path(__file__).parent.parent / "shipped-configs")
+# They were ignored, and a language model was trained.
+_CLASSIFIER_KEYS = ("num_labels", "id2label", "label2id", "problem_type")
 # What they wrote in place of any value that happened to equal a variable with a name like a secret's.
 _HIDDEN_BY_VALUE = re.compile(r"\$\{oc\.env:(\w+),unset\}")
 
@@ -157,8 +160,15 @@ def _settings(old: Json) -> Json:
                 # A launch keeps it among its `corpus_defaults`, which hold only where they apply.
                 spec[key] = None
     for spec in [settings["model"], *_specs(settings).values()]:
-        if spec.get("factory") in _MOVED_FACTORIES:
-            spec["factory"] = _MOVED_FACTORIES[spec["factory"]]
+        if str(spec.get("factory")).startswith(_OLD_EXAMPLE):
+            spec["factory"] = spec["factory"].replace(_OLD_EXAMPLE, _EXAMPLE)
+            settings["python_path"] = list(dict.fromkeys([*settings["python_path"], _EXAMPLE_FOLDER]))
+            if spec is not settings["model"]:
+                spec["arguments"].setdefault("max_tokens", 64)
+    model = settings["model"]
+    model["config"] = {key: value for key, value in model["config"].items() if key not in _CLASSIFIER_KEYS}
+    if "architectures" in model["config"]:
+        model["config"]["architectures"] = None
     return settings
 
 

@@ -37,12 +37,14 @@ def without_layer_list() -> Iterator[None]:
 
     It has no setting for that, and redirecting the standard output would swallow what the user's factory prints.
     """
-    names = vars(importlib.import_module("deepspeed.runtime.pipe.module"))
-    names["print"] = lambda *_, **__: None
+    modules = [importlib.import_module(f"deepspeed.runtime.pipe.{name}") for name in ("module", "topology")]
+    for module in modules:
+        vars(module)["print"] = lambda *_, **__: None
     try:
         yield
     finally:
-        del names["print"]
+        for module in modules:
+            del vars(module)["print"]
 
 
 def keep_output_plain() -> None:

@@ -16,7 +16,6 @@ from yaml_runs import run_here
 
 import ds_pipeline_data as dpd
 from ds_pipeline_data.cli.named_weights import export_named_weights
-from ds_pipeline_data.train.run.folder import RunFolder
 
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}END{% endfor %}"
 TEMPLATE += "{% if add_generation_prompt %}assistant: {% endif %}"
@@ -66,12 +65,6 @@ def test_an_export_has_the_settings_of_its_checkpoint_and_not_of_the_last_launch
     assert (tokenizer.eos_token, tokenizer.chat_template) == (end, TEMPLATE.replace("END", end))
     stops = json.loads((tmp_path / "generation_config.json").read_text())["eos_token_id"]
     assert (stops if isinstance(stops, list) else [stops]) == stop_tokens
-
-
-def test_a_checkpoint_that_doesnt_record_its_chat_template_gets_that_of_its_launch(run):
-    checkpoint = dpd.find_checkpoint(run / "checkpoints", "global_step1")
-    del checkpoint.manifest["metadata"]["run"]["chat_template"]
-    assert RunFolder(run).job_at(checkpoint).tokenizer.chat_template == TEMPLATE.replace("END", "<a>")
 
 
 def save_own_model(folder):

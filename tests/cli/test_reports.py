@@ -45,7 +45,7 @@ def row_of(tokens, trained):
 def test_check_counts_and_places_what_is_trained_on_cut_and_dropped(tmp_path, capsys, streaming):
     pairs = [("Q1 ", "one"), ("Q" * 40, "lost"), ("Q3 ", "x" * 40), ("Q4 ", None)]
     records = [{"prompt": prompt, "completion": completion, "id": 1} for prompt, completion in pairs]
-    arguments = settings(tmp_path, records, "on_bad=skip", f"streaming={streaming}")
+    arguments = settings(tmp_path, records, "on_bad=skip", "on_long=cut", f"streaming={streaming}")
     found = ask(capsys, "prepare", *arguments)["sources"]["docs"]
     assert found["shape"] == "prompt_completion"
     assert (found["trained_tokens"], found["counted_tokens"], found["counted_all"]) == (4 + 29, 7 + 32, True)
@@ -60,10 +60,9 @@ def test_check_counts_and_places_what_is_trained_on_cut_and_dropped(tmp_path, ca
     assert "Q1 ⟦one<|end|>⟧" in printed or f"Q3 ⟦{'x' * 29}⟧" in printed
 
 
-@pytest.mark.parametrize("row_version", [1, 2])
 @pytest.mark.parametrize("streaming", [False, True])
-def test_check_fails_when_nothing_is_trained_on(tmp_path, capsys, streaming, row_version):
-    keys = ["prompt=q", "completion=a", f"streaming={streaming}", f"row_version={row_version}"]
+def test_check_fails_when_nothing_is_trained_on(tmp_path, capsys, streaming):
+    keys = ["prompt=q", "completion=a", f"streaming={streaming}", "on_long=cut"]
     arguments = settings(tmp_path, [{"q": "Q" * 40, "a": "lost"}] * 3, *keys)
     assert "is left to train on, in rows of 32 tokens" in ask(capsys, "check", *arguments, code=1)["error"]
     assert ask(capsys, "prepare", *arguments, "data.sequence_length=48")["sources"]["docs"]["trained_tokens"] == 15

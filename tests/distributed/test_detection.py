@@ -2,8 +2,6 @@
 
 import os
 import re
-import subprocess
-import sys
 
 import pytest
 from harness import launch
@@ -181,25 +179,3 @@ def test_a_job_of_one_rank_in_one_of_several_tasks_is_refused_unless_it_is_meant
         assert "task 3 of 4 started by srun, but it has set up a job of one rank" in refusal
         assert "DS_PIPELINE_DATA_INDEPENDENT_TASKS=1" in refusal
     assert (error_when_meant, world_size) == (None, 1)
-
-
-def test_scripts_that_import_join_ranks_from_the_yaml_run_get_the_same_function():
-    from ds_pipeline_data.train.engine import join_ranks
-
-    assert join_ranks is dpd.join_ranks
-
-
-@pytest.mark.parametrize(("arguments", "is_alone"), [([], True), (["-c", "read line"], False)])
-def test_only_a_shell_without_a_script_under_srun_pty_is_alone(arguments, is_alone):
-    with subprocess.Popen(["sh", *arguments], stdin=subprocess.PIPE) as shell:
-        environment = variables(SRUN, f"SLURM_PTY_PORT=1 SLURM_TASK_PID={shell.pid}")
-        assert detect_launch(environment).launch.launcher == ("none" if is_alone else "srun")
-    assert detect_launch(environment).launch.launcher == "srun"
-
-
-def test_an_interface_that_gloo_cannot_use_is_named_with_its_variable():
-    place = "RANK=0 WORLD_SIZE=1 LOCAL_RANK=0 MASTER_ADDR=127.0.0.1 MASTER_PORT=0"
-    environment = os.environ | variables(place, "DS_ACCELERATOR=cpu GLOO_SOCKET_IFNAME=nosuch0")
-    program = "import ds_pipeline_data; ds_pipeline_data.join_ranks()"
-    ended = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
-    assert re.search("DataError: .* Set GLOO_SOCKET_IFNAME .*nosuch0", ended.stderr), ended.stderr

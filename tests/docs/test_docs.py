@@ -6,6 +6,7 @@ import json
 import os
 import re
 
+import key_reference
 import numpy as np
 import pytest
 import torch
@@ -19,7 +20,6 @@ from user_factories import token_dataset
 
 import ds_pipeline_data as dpd
 from ds_pipeline_data import corpus, models
-from ds_pipeline_data.train.config import schema
 from ds_pipeline_data.train.main import main
 from ds_pipeline_data.train.run.folder import RunFolder
 
@@ -200,13 +200,12 @@ def test_every_signature_in_the_api_is_the_codes():
         assert outline(documented) == outline(real), name
 
 
-def test_every_yaml_key_and_config_is_documented():
-    keys = [
-        *schema.key_paths(schema.Config),
-        *schema.key_paths(schema.SourceConfig),
-        *(path.name for path in ROOT.glob("configs/*")),
-    ]
-    assert [key for key in keys if f"`{key}`" not in page("yaml.md") and f"`{key}." not in page("yaml.md")] == []
+def test_the_reference_of_keys_is_what_the_schema_gives():
+    assert key_reference.PAGE.read_text() == key_reference.reference(), "Run scripts/key_reference.py."
+
+
+def test_every_shipped_config_is_documented():
+    assert [path.name for path in ROOT.glob("configs/*.yaml") if f"`{path.name}`" not in page("yaml.md")] == []
 
 
 def test_troubleshooting_quotes_messages_that_exist():

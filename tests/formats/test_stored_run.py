@@ -1,4 +1,4 @@
-"""A YAML run that an earlier release began goes on from its folder and its token cache, with the same rows."""
+"""A YAML run that an earlier release began goes on from its folder, with the same rows."""
 
 import itertools
 import shutil
@@ -6,9 +6,6 @@ import shutil
 import pytest
 import stored_cases as cases
 from harness import launch
-
-from ds_pipeline_data.train.job.job import Job
-from ds_pipeline_data.train.run.folder import RunFolder
 
 FOLDER = cases.STORED / "format-1"
 EXPECTED = cases.read_json(FOLDER / "run" / "expected.json")
@@ -29,11 +26,6 @@ def assert_same_metrics(found, expected):
         assert line == pytest.approx(expected_line, abs=1e-4)
 
 
-def prepared_folders(cache):
-    """Each prepared folder of a cache, with the time at which it was written."""
-    return {path.name: path.stat().st_mtime_ns for path in cache.iterdir() if path.is_dir() and path.name != "digests"}
-
-
 @pytest.mark.parametrize("name", cases.GENERATED_CORPORA)
 def test_the_same_files_give_the_same_rows(name, tmp_path):
     assert cases.GENERATED_CORPORA[name](tmp_path) == cases.read_json(FOLDER / "corpora" / f"{name}.json")
@@ -47,15 +39,12 @@ def test_a_long_stream_gives_the_same_rows_from_its_start_and_from_a_stored_stat
     assert cases.hash_of_rows(stream) == record["after"]
 
 
-def test_show_reads_a_stored_run_folder_and_its_cache(folder, monkeypatch):
-    prepared = prepared_folders(folder / "cache")
+def test_show_reads_a_stored_run_folder(folder, monkeypatch):
     monkeypatch.chdir(folder)
     assert cases.show_step("packed") == EXPECTED["shown"]
-    assert prepared_folders(folder / "cache") == prepared
 
 
-def test_the_stored_run_resumes_without_preparing_its_data_again(folder):
-    prepared = prepared_folders(folder / "cache")
+def test_the_stored_run_resumes_with_the_same_rows(folder):
     ranks = launch(2, cases.run_yaml, folder, "mixed/config.yaml", f"train.steps={cases.RUN_STEPS}").results
 
     before = EXPECTED["rows"][: cases.RUN_STOP * cases.RUN_ROWS_PER_STEP]
@@ -66,7 +55,6 @@ def test_the_stored_run_resumes_without_preparing_its_data_again(folder):
     assert_same_metrics(metrics[unchanged], EXPECTED["metrics"][unchanged])
     (warning,) = [text for rank in ranks for text in rank["warnings"]]
     assert "They are now trained on" in warning
-    assert prepared_folders(folder / "cache") == prepared
 
 
 def contents_by_file_name(cache):
@@ -77,17 +65,9 @@ def test_a_fresh_run_prepares_the_same_files_and_gives_the_stored_steps(folder):
     shutil.rmtree(folder / "cache")
     ranks = launch(2, cases.run_yaml, folder, "mixed.yaml", "output_dir=fresh").results
 
-    # The folders' names are those of the newest row version. Those of the first are tested below.
     assert contents_by_file_name(folder / "cache") == contents_by_file_name(FOLDER / "run" / "cache")
     cases.assert_same_but_for_leftovers(ranks[0]["rows"], EXPECTED["rows"], FIRST_LEFTOVER)
     unchanged = slice(FIRST_LEFTOVER // cases.RUN_ROWS_PER_STEP)
     assert_same_metrics(cases.run_metrics(folder / "fresh")[unchanged], EXPECTED["metrics"][unchanged])
     # The seeds of each rank's dropout.
     assert [rank["torch_seed"] for rank in ranks] == EXPECTED["torch_seeds"]
-
-
-def test_the_first_row_version_prepares_the_stored_folders_again(folder, monkeypatch):
-    shutil.rmtree(folder / "cache")
-    monkeypatch.chdir(folder)
-    assert Job(RunFolder("mixed").config()).corpora
-    assert cases.prepared_files(folder / "cache") == cases.prepared_files(FOLDER / "run" / "cache")

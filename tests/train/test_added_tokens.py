@@ -87,7 +87,7 @@ def folder(tmp_path_factory):
     for family in FAMILIES:
         write_inputs(folder / family, family)
     job = launch(2, train_and_move, folder)
-    assert job.log.count("chats is taken as conversations ('messages'), under row version 2: 18 tokens in 2 rows") == 4
+    assert job.log.count("chats is taken as conversations ('messages'): 18 tokens in 2 rows") == 4
     return folder
 
 

@@ -9,6 +9,7 @@ from transformers import TrainingArguments
 
 from ds_pipeline_data import DataError
 from ds_pipeline_data.train.config import schema
+from ds_pipeline_data.train.config.keys import key_paths
 from ds_pipeline_data.train.config.loading import load_config
 from ds_pipeline_data.train.config.other_trainers import advice_for
 from ds_pipeline_data.train.engine import engine_settings
@@ -16,7 +17,9 @@ from ds_pipeline_data.train.job.job import Job
 
 
 def settings_with(override):
-    return engine_settings(Job(load_config(QUICKSTART, ["train.warmup_steps=0", override])), micro_batches=1)
+    return engine_settings(
+        Job(load_config(QUICKSTART, ["train={warmup_steps: 0, lr: null}", override])), micro_batches=1
+    )
 
 
 @pytest.mark.parametrize(
@@ -34,10 +37,26 @@ def test_another_trainers_name_leads_to_ours(theirs, ours):
         load_config(QUICKSTART, [f"{theirs}=1"])
 
 
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("train.beta=0.1", "Preference tuning, such as DPO"),
+        ("model.tensor_parallel_size=2", "parallelism isn't supported"),
+        ("train.neftune_noise_alpha=5", "NEFTune isn't supported"),
+        ("data.sources.docs.row_version=2", "Leave it out: there is one set of rules"),
+        ("train.curriculum=x", "Leave it out. The keys there are steps, epochs"),
+    ],
+)
+def test_a_feature_that_is_lacking_is_named_as_such_and_not_as_the_nearest_key(override, words):
+    with pytest.raises(DataError, match=re.escape(words)) as refusal:
+        load_config(QUICKSTART, [override])
+    assert "nearest" not in str(refusal.value)
+
+
 def test_the_advice_for_transformers_arguments_names_keys_that_exist():
     advice = [advice_for(field.name) or "" for field in dataclasses.fields(TrainingArguments)]
     named = [found[1] for text in advice if (found := re.match(r"Here it is ([\w.]*\w)", text))]
-    keys = [*schema.key_paths(schema.Config), *schema.key_paths(schema.SourceConfig, "data.sources.NAME.")]
+    keys = [*key_paths(schema.Config), *key_paths(schema.SourceConfig, "data.sources.NAME.")]
     assert len(named) > 25
     assert [key for key in named if key not in keys and not key.startswith("deepspeed.")] == []
 

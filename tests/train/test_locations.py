@@ -37,7 +37,7 @@ def test_a_url_that_cannot_be_used_is_refused_by_name(key, tmp_path, monkeypatch
     assert not list(tmp_path.iterdir())
 
 
-def test_the_saved_config_holds_no_credentials_and_loads_without_them(tmp_path, monkeypatch):
+def test_the_saved_config_holds_no_credentials_and_keeps_references_to_them(tmp_path, monkeypatch):
     monkeypatch.setenv("SERVICE_TOKEN", SECRET)
     monkeypatch.setenv("SCRATCH", "/scratch/of/the/user")
     overrides = [
@@ -50,11 +50,12 @@ def test_the_saved_config_holds_no_credentials_and_loads_without_them(tmp_path, 
     text = dump_config(load_config(QUICKSTART, overrides))
     assert SECRET not in text
     assert "typed-in" not in text
-    monkeypatch.delenv("SERVICE_TOKEN")
+    monkeypatch.setenv("SERVICE_TOKEN", "another")
     monkeypatch.delenv("SCRATCH")
     (tmp_path / "saved.yaml").write_text(text)
     saved = load_config(tmp_path / "saved.yaml")
     assert (saved.output_dir, saved.model.config["pad_token"]) == ("/scratch/of/the/user/run", "kept")
+    assert saved.deepspeed["comet"]["workspace"] == "at another"
 
 
 def test_errors_hold_no_credentials(monkeypatch, capsys):
@@ -79,7 +80,8 @@ def test_metrics_reach_object_storage_by_themselves_and_outlast_an_outage(monkey
     def away(*_):
         raise StorageError("the server is away")
 
-    writer = metrics_writer.MetricsWriter(store, "metrics", b"1\n", lambda: None)
+    store.replace("metrics", b"1\ndropped\n")
+    writer = metrics_writer.MetricsWriter(store, "metrics", 2, lambda: None)
     with monkeypatch.context() as outage:
         outage.setattr(store, "replace", away)
         writer.add(b"2\n")
@@ -87,7 +89,7 @@ def test_metrics_reach_object_storage_by_themselves_and_outlast_an_outage(monkey
         with pytest.raises(StorageError):
             writer.flush()
     deadline = time.monotonic() + 10
-    while not store.stamp("metrics") and time.monotonic() < deadline:
+    while b"dropped" in store.read("metrics") and time.monotonic() < deadline:
         time.sleep(0.01)
     assert store.read("metrics") == b"1\n2\n"
     writer.close()

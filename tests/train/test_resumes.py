@@ -48,7 +48,7 @@ REFUSALS = {
     "config": ("model.config.rms_norm_eps=0.1", "model.config.rms_norm_eps is 0.1"),
     "lora": ("model.lora.r=2", "model.lora is"),
     "freeze": ("model.freeze=[norm]", "model.freeze is"),
-    "optimizer": ("deepspeed.optimizer={{type: SGD, params: {{lr: 0.1}}}}", "deepspeed.optimizer.type is 'SGD'"),
+    "optimizer": ("deepspeed.optimizer={{type: SGD, params: {{lr: 0.01}}}}", "deepspeed.optimizer.type is 'SGD'"),
     "start": ("checkpoint.start_from={root}/best", "checkpoint.start_from is"),
 }
 
@@ -75,8 +75,8 @@ def all_runs(root, cache):
     outcomes["changed"] = run("changed", "train.steps=6", *CHANGED)
     outcomes["changed_zero"] = run("changed_zero", "train.steps=6", "model.stages=1", ZERO, *CHANGED)
     outcomes["moved_base"] = run("moved_base", "train.steps=4", f"model.name={root}/copy")
-    run("own_optimizer", OWN_OPTIMIZER % 0.01, ZERO)
-    outcomes["own_optimizer"] = run("own_optimizer", "train.steps=6", OWN_OPTIMIZER % 0.003, ZERO)
+    run("own_optimizer", OWN_OPTIMIZER % 0.01, "train.lr=null", ZERO)
+    outcomes["own_optimizer"] = run("own_optimizer", "train.steps=6", OWN_OPTIMIZER % 0.003, "train.lr=null", ZERO)
 
     run("longer", *LINEAR)
     outcomes["longer"] = run("longer", "train.steps=6", *LINEAR)
@@ -167,7 +167,7 @@ def test_a_setting_that_cant_be_applied_is_refused_by_name_and_by_check(outcomes
     for outcome in outcomes[name]:
         assert (outcome.code, outcome.steps) == (1, [1, 2, 3])
         assert words in outcome.log
-    assert RunFolder(root / "first").config().train.steps == 3
+    assert RunFolder(root / "first").launches()[-1].settings["train"]["steps"] == 3
     arguments = [root / "run.yaml", f"output_dir={root}/first", override.format(root=root)]
     assert words in ask(capsys, "check", *arguments, code=1)["error"]
 

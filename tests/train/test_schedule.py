@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ds_pipeline_data.train.config import schema
-from ds_pipeline_data.train.config.changes import rule_of
+from ds_pipeline_data.train.config.keys import key_paths, resume_rule
 from ds_pipeline_data.train.config.schema import Train
 from ds_pipeline_data.train.schedule import BatchSizes, plan_run
 
@@ -66,7 +66,7 @@ def test_through_any_batch_sizes_an_epochs_rate_falls_with_its_rows(stretches, l
 
 
 def test_every_key_has_a_rule_for_a_resume():
-    paths = list(schema.key_paths(schema.Config))
+    paths = list(key_paths(schema.Config))
     keys = [path for path in paths if not any(other.startswith(f"{path}.") for other in paths)]
     assert len(keys) > 70
-    assert [key for key in keys if rule_of(key) is None] == []
+    assert [key for key in keys if resume_rule(schema.Config, key) is None] == []

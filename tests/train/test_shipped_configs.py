@@ -75,8 +75,9 @@ def shrunken(path, folder):
         "train.global_batch_size": 2 * settings["train"]["micro_batch_size"],
         "train.warmup_steps": 1,
         "train.lr": 0.01,
-        "eval.max_samples": 2,
     }
+    if any("validation" in source for source in settings["data"]["sources"].values()):
+        overrides["eval.max_samples"] = 2
     if "lora" in model:
         # Through a frozen head of small random weights, adapters can move the loss only a little.
         overrides["model.lora.modules_to_save"] = "[embed_tokens]"

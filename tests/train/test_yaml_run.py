@@ -19,8 +19,12 @@ import ds_pipeline_data as dpd
 from ds_pipeline_data.cli.main import main as command
 from ds_pipeline_data.corpus import load_tokenizer
 from ds_pipeline_data.train.config.loading import load_config
+from ds_pipeline_data.train.config.settings import settings_of
 from ds_pipeline_data.train.job.job import Job
 from ds_pipeline_data.train.run.folder import RunFolder
+from ds_pipeline_data.train.run.launches import Launch
+from ds_pipeline_data.train.run.stored_job import job_of
+from ds_pipeline_data.train.schedule import BatchSizes
 
 
 def on_rank(config, overrides, killed_after=None):
@@ -116,7 +120,10 @@ def test_bf16_zero_activation_checkpointing_and_monitors_are_set_from_yaml(run, 
 
 
 def test_deepspeeds_own_optimizer_and_scheduler_pass_through(run, tmp_path):
-    own = ["train.warmup_steps=0", "deepspeed.optimizer={type: AdamW, params: {lr: 0.01, torch_adam: true}}"]
+    own = [
+        "train={warmup_steps: 0, lr: null}",
+        "deepspeed.optimizer={type: AdamW, params: {lr: 0.01, torch_adam: true}}",
+    ]
     own.append(
         "deepspeed.scheduler={type: WarmupLR, params: {warmup_max_lr: 0.01, warmup_num_steps: 8, warmup_type: linear}}"
     )
@@ -214,10 +221,10 @@ def test_a_runs_paths_hold_from_anywhere_and_its_names_stay_names(tmp_path, monk
     monkeypatch.chdir(tmp_path)
     for name in ("bytes.txt", "tokens.idx"):
         (tmp_path / name).touch()
-    folder = RunFolder(tmp_path)
-    folder.begin(load_config(QUICKSTART, ["data.sources.docs.path=[bytes.txt, '**/*.txt', tokens, some/set]"]), 0, None)
+    config = load_config(QUICKSTART, ["data.sources.docs.path=[bytes.txt, '**/*.txt', tokens, some/set]"])
+    past = Launch(0, settings_of(config), str(tmp_path), replicas=1, batch_sizes=BatchSizes(()))
     monkeypatch.chdir(ROOT)
-    data = folder.config().data
+    data = job_of(past, past, reads_data=True).config.data
     local = [str(tmp_path / name) for name in ("bytes.txt", "**/*.txt", "tokens")]
     assert (data.tokenizer, data.sources["docs"].path) == ("bytes", [*local, "some/set"])
 

@@ -47,7 +47,7 @@ class Model:
         {},
         REFUSED,
         "Settings of the transformers config. A new model needs `model_type`.",
-        inside=dict.fromkeys(["*dropout*", "*pdrop", "rope_*", "use_cache"], APPLIED),
+        inside=dict.fromkeys(["*dropout*", "*pdrop", "rope_*", "use_cache", "architectures"], APPLIED),
     )
     stages: PositiveCount = key(
         1, APPLIED, "Pipeline stages, at most one for each decoder layer. The other ranks become replicas."
