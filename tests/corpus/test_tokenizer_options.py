@@ -10,14 +10,14 @@ from transformers import AutoTokenizer
 
 from ds_pipeline_data import DataError
 from ds_pipeline_data.corpus import load_tokenizer
-from ds_pipeline_data.corpus.tokenize.tokenizer import fingerprint
+from ds_pipeline_data.corpus.tokenize.tokenizer import fingerprint, vocabulary_digest
 
 TEMPLATE = "{% for m in messages %}\n«{{ m.role }}»\n{{ m.content }}{{ eos_token }}{% endfor %}\n"
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yo"}]
 NAMED = [{"name": "tool_use", "template": "{{ tools }}" + TEMPLATE}, {"name": "default", "template": TEMPLATE}]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 @pytest.mark.parametrize(
     ("name", "content"),
@@ -37,6 +37,17 @@ def test_a_template_is_read_from_a_file_however_it_was_saved(tmp_path, name, con
         assert fingerprint(tokenizer) == fingerprint(load_tokenizer("bytes", TEMPLATE))
 
 
+def test_a_folder_gives_all_the_templates_that_transformers_loads_from_it(tmp_path):
+    saved = load_tokenizer("bytes")
+    saved.chat_template = {"default": TEMPLATE, "tool_use": "{{ tools }}" + TEMPLATE, "rag": "{{ documents }}"}
+    saved.save_pretrained(tmp_path)
+    assert (tmp_path / "additional_chat_templates/tool_use.jinja").exists()
+    assert load_tokenizer("bytes", tmp_path).chat_template == AutoTokenizer.from_pretrained(tmp_path).chat_template
+    (tmp_path / "chat_template.jinja").unlink()
+    with pytest.raises(DataError, match="none is 'default'"):
+        load_tokenizer("bytes", tmp_path)
+
+
 @pytest.mark.parametrize(
     ("given", "content", "message"),
     [
@@ -53,6 +64,7 @@ def test_a_template_is_read_from_a_file_however_it_was_saved(tmp_path, name, con
         ("a.jinja", b"", "a.jinja is no Jinja"),
         ("a.jinja", b"{{ messages }}\n{% for %}", "a.jinja isn't valid Jinja, in line 2"),
         ("a.jinja", b"{{ messages }}\ncaf\xe9", "line 2 isn't UTF-8"),
+        ("a.jinja", TEMPLATE.encode("utf-16"), "line 1 isn't UTF-8. Save the chat template as UTF-8"),
         ("a.json", b"{{ messages }}", "isn't valid JSON.*name it .jinja"),
         ("a.json", b'{"chat_template": null}', 'has no "chat_template".*chat_template.jinja'),
         ("a.json", b"[1]", 'has no "chat_template"'),
@@ -114,3 +126,13 @@ def test_a_tokenizer_without_an_end_token_can_be_given_one(tmp_path):
     with pytest.raises(DataError, match="Name one of its special tokens as `end_token`"):
         load_tokenizer(str(tmp_path))
     assert load_tokenizer(str(tmp_path), end_token="<|end|>").eos_token_id == 256
+
+
+def test_the_vocabulary_digest_follows_the_ids_and_nothing_else(tmp_path):
+    # Run folders store it, so the value is pinned.
+    assert vocabulary_digest(load_tokenizer("bytes")) == "d8d7005d231300d2"
+    tokenizer = load_tokenizer("bytes", added_special_tokens=["<a>", "<b>"])
+    tokenizer.save_pretrained(tmp_path)
+    assert vocabulary_digest(load_tokenizer(str(tmp_path), TEMPLATE, end_token="<a>")) == vocabulary_digest(tokenizer)
+    swapped = load_tokenizer("bytes", added_special_tokens=["<b>", "<a>"])
+    assert vocabulary_digest(swapped) != vocabulary_digest(tokenizer)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import os
 from collections.abc import Mapping
@@ -17,8 +16,10 @@ if TYPE_CHECKING:
 # Jinja text; or several by name, among which transformers chooses "default" or "tool_use".
 ChatTemplate = str | dict[str, str]
 
-# Where a model's folder keeps its template, in the order in which transformers prefers them.
-_FILES_IN_FOLDER = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")
+# Where a model's folder without .jinja files keeps its template, in the order in which transformers prefers them.
+_JSON_FILES = ("chat_template.json", "tokenizer_config.json")
+# Of several templates, transformers picks only these by itself. Others, such as "rag", are kept for an export.
+_NAMES_IN_USE = ("default", "tool_use")
 # Anything larger is a data file that was named by mistake.
 _MAX_BYTES = 2**24
 _REMEDY = (
@@ -40,13 +41,14 @@ def use_chat_template(tokenizer: PreTrainedTokenizerFast, given: str | os.PathLi
         template = given
         called = f"the chat template {given!r:.60}"
     else:
-        path = _template_file(os.fspath(given))
-        template = _read_template(path)
-        called = f"the chat template in {path}"
+        template = _read_path(os.fspath(given))
+        called = f"the chat template in {given}"
     if isinstance(template, dict) and "default" not in template:
         raise DataError(f"{called} has the names {list(template)}, and none is 'default'. Give one that name.")
-    for text in template.values() if isinstance(template, dict) else [template]:
-        _require_messages_kept(tokenizer, text, called)
+    by_name = template if isinstance(template, dict) else {"default": template}
+    for name in _NAMES_IN_USE:
+        if name in by_name:
+            _require_messages_kept(tokenizer, by_name[name], called)
     tokenizer.chat_template = template
 
 
@@ -54,17 +56,33 @@ def _is_jinja(text: str) -> bool:
     return "{{" in text or "{%" in text
 
 
-def _template_file(given: str) -> Path:
-    """The file that `given` names, or the one in that folder."""
+def _read_path(given: str) -> ChatTemplate:
+    """Return the template in the file or the folder `given`."""
     path = os.path.expanduser(given)
-    # Unlike pathlib's, this test doesn't raise for text that is too long to be a name.
-    for candidate in (path, *(os.path.join(path, name) for name in _FILES_IN_FOLDER)):
-        if given and os.path.isfile(candidate):
-            return Path(candidate)
-    raise DataError(
-        f"the chat template {given!r:.200} is no Jinja text, and no such file was found from {Path.cwd()}. Templates "
-        f"have no names here. {_REMEDY}"
-    )
+    # Unlike pathlib's, these tests don't raise for text that is too long to be a name.
+    if os.path.isfile(path):
+        return _read_template(Path(path))
+    template = _read_folder(Path(path)) if os.path.isdir(path) else None
+    if template is None:
+        raise DataError(
+            f"the chat template {given!r:.200} is no Jinja text, and no such file was found from {Path.cwd()}. "
+            f"Templates have no names here. {_REMEDY}"
+        )
+    return template
+
+
+def _read_folder(folder: Path) -> ChatTemplate | None:
+    """Return the templates of a model's folder as transformers loads them, or None if it has no file for one."""
+    from transformers.utils import CHAT_TEMPLATE_DIR, CHAT_TEMPLATE_FILE
+
+    files = {"default": folder / CHAT_TEMPLATE_FILE}
+    files |= {file.stem: file for file in sorted((folder / CHAT_TEMPLATE_DIR).glob("*.jinja"))}
+    by_name = {name: _read_text(file) for name, file in files.items() if file.is_file()}
+    if list(by_name) == ["default"]:
+        return by_name["default"]
+    if by_name:
+        return by_name
+    return next((_read_template(folder / name) for name in _JSON_FILES if (folder / name).is_file()), None)
 
 
 def _read_template(path: Path) -> ChatTemplate:
@@ -94,21 +112,16 @@ def _template_in(settings: Any) -> ChatTemplate | None:
 
 
 def _read_text(path: Path) -> str:
-    """Without a byte-order mark, which would begin every conversation, and with plain line ends."""
+    """Return a UTF-8 file's text without a byte-order mark, which would begin every conversation."""
     try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
+        if path.stat().st_size > _MAX_BYTES:
+            raise DataError(f"{path} has over 16 MiB, and so is no chat template. {_REMEDY}")
+        return path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise DataError(f"the chat template {path} can't be read: {error.strerror}. Check its permissions.") from None
-    if len(data) > _MAX_BYTES:
-        raise DataError(f"{path} has over 16 MiB, and so is no chat template. {_REMEDY}")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise DataError(f"{path}, line {line} isn't UTF-8. Save the chat template as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _require_messages_kept(tokenizer: PreTrainedTokenizerFast, template: str, called: str) -> None:
