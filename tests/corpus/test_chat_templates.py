@@ -133,9 +133,17 @@ def last_word(message):
     return " ".join(message["content"].split()[-2:])
 
 
+def whole_text(tokenizer, name, messages, tools):
+    """GLM's stock templates leave the stop token to the next speaker, so the last turn must be given it."""
+    text = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+    if name.startswith("glm") and not name.endswith("_training"):
+        return text + ("<|observation|>" if "tool_calls" in messages[-1] else "<|user|>")
+    return text
+
+
 def mask_by_prompts(tokenizer, name, messages, tools):
     """A turn runs from where the text parts from its generation prompt, through the first stop after its last word."""
-    text = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+    text = whole_text(tokenizer, name, messages, tools)
     stops = next(stops for family, stops in STOPS.items() if re.match(family, name))
     spans = []
     position = 0
@@ -193,7 +201,8 @@ def test_tokens_are_transformers_and_masks_the_oracles(name):
         if isinstance(example, DataError):
             assert re.search("chat template (drops|refuses)", str(example))
             continue
-        assert example.tokens.tolist() == tokenizer.apply_chat_template(messages, tools=tools)["input_ids"], case
+        text = whole_text(tokenizer, name, messages, tools)
+        assert example.tokens.tolist() == tokenizer.encode(text, add_special_tokens=False), case
         expected = mask_by_prompts(tokenizer, name, messages, tools)
         assert stretches(tokenizer, *example) == stretches(tokenizer, example.tokens, expected), case
         assert example.targets.tolist() == expected, case

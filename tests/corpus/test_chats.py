@@ -30,7 +30,7 @@ from transformers import PreTrainedTokenizerFast
 from ds_pipeline_data.corpus import load_tokenizer
 from ds_pipeline_data.corpus.chat.conversations import parse_conversation, parse_messages
 from ds_pipeline_data.corpus.chat.encoding import ChatEncoder
-from ds_pipeline_data.corpus.chat.stop_tokens import stop_tokens
+from ds_pipeline_data.corpus.chat.stop_tokens import has_irregular_turn_ends, stop_tokens
 from ds_pipeline_data.errors import DataError
 
 EXCHANGE = [user("Hi"), assistant("Hello")]
@@ -295,7 +295,7 @@ def test_options_reach_the_template_and_its_prompt():
     assert trained(smollm2("qwen3"), EXCHANGE) == ["<think>\n\n</think>\n\nHello<|im_end|>"]
     assert trained(smollm2("qwen3"), EXCHANGE, enable_thinking=False) == ["Hello<|im_end|>"]
     messages = [user("Hi/nothink"), assistant("Hello"), user("So"), assistant("Yes")]
-    assert trained(smollm2("glm4moe"), messages, enable_thinking=False) == ["\nHello<|user|>", "\nYes"]
+    assert trained(smollm2("glm4moe"), messages, enable_thinking=False) == ["\nHello<|user|>", "\nYes<|user|>"]
 
 
 def test_reasoning_that_the_prompt_opens_is_trained_from_there():
@@ -320,7 +320,7 @@ def test_parallel_calls_and_empty_results():
     ]
     calls, answer = trained(smollm2("glm4moe"), messages, TOOLS)
     assert re.fullmatch(r"\n<think></think>\nSo\..*Oslo.*Rome.*</tool_call><\|observation\|>", calls, re.DOTALL)
-    assert answer == "\n<think></think>\nB"
+    assert answer == "\n<think></think>\nB<|user|>"
     # Gemma 4 moves the text beside a call to after the results.
     calls, *texts = trained(smollm2("gemma4"), messages, TOOLS)
     assert re.fullmatch(r"<\|tool_call>.*Oslo.*Rome[^<]*<[^<]*<tool_call\|><\|tool_response>", calls)
@@ -358,13 +358,85 @@ def test_the_loss_of_earlier_reasoning_is_told_once_and_can_be_avoided(name, cap
     assert caplog.text.count("reasoning of earlier turns") == 1
 
 
-def test_a_last_answer_without_its_stop_is_told_and_can_be_given_one(caplog):
-    stopped = ["\n<think></think>\nHello<|user|>"]
-    assert trained(smollm2("glm4moe"), [*EXCHANGE, user("")]) == stopped
-    assert trained(smollm2("glm4moe_training"), EXCHANGE) == stopped
+@pytest.mark.parametrize("messages", [EXCHANGE, EXCHANGE * 2, LOOP, LOOP[:2]])
+@pytest.mark.parametrize("name", ["glm4moe", "glm4_7", "glm5_3"])
+def test_a_last_turn_gets_the_stop_token_that_its_template_leaves_to_the_next_speaker(name, messages, caplog):
+    """The oracle is trl's variant for training, which writes that token."""
+    tokenizer = smollm2(name)
+    example = example_of(tokenizer, messages, TOOLS)
+    marked = TEMPLATES[f"{name}_training"]
+    theirs = tokenizer.apply_chat_template(messages, TOOLS, chat_template=marked, return_assistant_tokens_mask=True)
+    assert example.tokens.tolist() == theirs["input_ids"]
+    assert example.targets.tolist() == theirs["assistant_masks"]
+    assert example.tokens[-1] in stop_tokens(tokenizer)
     assert caplog.text == ""
-    assert trained(smollm2("glm4moe"), EXCHANGE) == ["\n<think></think>\nHello"]
-    assert "doesn't teach the model to stop" in caplog.text
+
+
+def test_the_next_speakers_marker_is_written_once_and_must_be_a_stop_token():
+    tokenizer = smollm2("glm4moe")
+    assert trained(tokenizer, [*EXCHANGE, user("")]) == ["\n<think></think>\nHello<|user|>"]
+    with pytest.raises(DataError, match="ends message 2 with none of its stop tokens"):
+        example_of(tokenizer, [*EXCHANGE, system("S"), *EXCHANGE])
+
+
+def always_prompting(opening, closing, header, prompt="", answer="{}", call="<call>{}</call>"):
+    """A tokenizer whose template appends the assistant's header to every conversation."""
+    template = (
+        "<bos>{% for m in messages %}" + opening + "{% if m.tool_calls %}"
+        f"{call.format('{{ m.tool_calls[0].function | tojson }}')}{{% elif m.role == 'assistant' %}}"
+        f"{answer.format('{{ m.content }}')}{closing}{{% else %}}{{{{ m.content }}}}{closing}{{% endif %}}"
+        "{% endfor %}" + header + "{% if add_generation_prompt %}" + prompt + "{% endif %}"
+    )
+    markers = "<bos> <turn> <user> <assistant> <tool> <say> </say> <call> </call> <eot> <eom>".split()
+    return load_tokenizer("bytes", template, added_special_tokens=markers)
+
+
+# The shape of Command A's: headers share their first token, and an answer has markers of its own inside its turn.
+COMMAND = {
+    "opening": "<turn><{{ m.role }}>",
+    "closing": "<eot>",
+    "header": "<turn><assistant>",
+    "answer": "<say>{}</say>",
+    "call": "<call>{}</call><eot>",
+}
+NAMED_ROLES = {"opening": "<turn>{{ m.role }}\n", "closing": "<eot>\n", "header": "<turn>assistant\n", "answer": "{}"}
+BARE_ROLES = {"opening": "<{{ m.role }}>", "header": "<assistant>"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "answer", "after_call", "stops", "is_irregular"),
+    [
+        ({}, "<say>{}</say><eot>", "<eot>", ["<eot>"], True),
+        ({"prompt": "<say>"}, "{}</say><eot>", "<eot>", ["<eot>"], True),
+        ({"closing": "</say><eot>", "answer": "{}"}, "{}</say><eot>", "<eot>", ["<eot>"], True),
+        (NAMED_ROLES, "{}<eot>", "<eot>", ["<eot>"], False),
+        ({**NAMED_ROLES, "call": "<call>{}</call><eom>"}, "{}<eot>", "<eom>", ["<eot>", "<eom>"], True),
+        ({**BARE_ROLES, "answer": "{}"}, "{}<eot>", "<eot>", ["<eot>"], False),
+        (
+            {**BARE_ROLES, "closing": "", "answer": "{}", "call": "<call>{}</call>"},
+            "{}<user>",
+            "<tool>",
+            ["<user>", "<tool>"],
+            True,
+        ),
+    ],
+)
+def test_a_header_that_is_always_appended_is_no_stop_token(changes, answer, after_call, stops, is_irregular):
+    tokenizer = always_prompting(**{**COMMAND, **changes})
+    assert tokenizer.convert_ids_to_tokens(stop_tokens(tokenizer)) == stops
+    assert trained(tokenizer, EXCHANGE * 2) == [answer.format("Hello")] * 2
+    assert trained(tokenizer, [assistant("First"), *EXCHANGE]) == [answer.format("First"), answer.format("Hello")]
+    called = f"<call>{json.dumps(FUNCTION)}</call>{after_call}"
+    assert trained(tokenizer, LOOP) == [called, answer.format("Yes.")]
+    assert trained(tokenizer, LOOP[:2]) == [called]
+    assert has_irregular_turn_ends(tokenizer) == is_irregular
+
+
+@pytest.mark.parametrize(
+    "name", ["glm4moe", "glm4moe_training", "llama3_1_v2", "phi3", "gptoss", "mistral", "llava_next", ""]
+)
+def test_which_published_templates_have_irregular_turn_ends(name):
+    assert has_irregular_turn_ends(smollm2(name)) == (name == "glm4moe")
 
 
 @pytest.mark.parametrize(("name", "date"), [("llama3_2", "26 Jul 2024"), ("gptoss", "2024-07-26")])

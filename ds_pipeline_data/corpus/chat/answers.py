@@ -7,7 +7,6 @@ positions in the whole. Only the stretch between one message's text and the next
 
 import functools
 import json
-import re
 from typing import NamedTuple
 
 from ...errors import DataError
@@ -15,7 +14,7 @@ from ..schemas.contents import Conversation, Message
 from . import probes
 from .outline import CALL, PLACEHOLDER, Outline, placeholder
 from .template import ChatTemplate, any_of
-from .turn_ends import TurnEnds
+from .turn_ends import TurnEnds, trailing_header
 
 _RESULT_ROLES = ("tool", "ipython", "environment")
 _REMEDY = "Fix or remove the record, or give another data.chat_template."
@@ -26,14 +25,6 @@ class Span(NamedTuple):
 
     start: int
     stop: int
-
-
-class Answers(NamedTuple):
-    """What is trained on in a rendering."""
-
-    spans: list[Span]
-    # Whether one of them ends without a stop token, since the template writes that only for the next speaker.
-    lacks_stop: bool
 
 
 class _Speech(NamedTuple):
@@ -60,11 +51,9 @@ class AnswerFinder:
         self._template = template
         self._ends = ends
         self._closer = any_of(ends.closers)
-        # A prompt is matched in whole markers and words: `<think>` and `<tool_call>` have no beginning in common.
-        self._word = re.compile(rf"{template.added_token.pattern}|<[^<>\s]+>|\[[^\[\]\s]+\]|\w+|.", re.DOTALL)
         self._prompt_after = functools.lru_cache(maxsize=256)(self._render_prompt)
 
-    def answers(self, outline: Outline, rendering: str) -> Answers:
+    def answers(self, outline: Outline, rendering: str) -> list[Span]:
         """Raises `DataError` if the rendering doesn't show where a trained turn begins or ends."""
         conversation = outline.conversation
         speeches = _speeches(outline, rendering)
@@ -73,7 +62,6 @@ class AnswerFinder:
             if is_trained and turn not in shown:
                 raise DataError(f"the chat template gives message {turn + 1}, an empty answer, no place. {_REMEDY}")
         spans = []
-        lacks_stop = False
         for number, speech in enumerate(speeches):
             if not conversation.is_trained[speech.turn]:
                 continue
@@ -81,20 +69,14 @@ class AnswerFinder:
             following = speeches[number + 1] if number + 1 < len(speeches) else None
             start = self._start(conversation, rendering, previous, speech, shown)
             closer = self._closer.search(rendering, speech.stop, following.start if following else len(rendering))
-            if closer:
-                spans.append(Span(start, closer.end()))
-            else:
-                spans.append(Span(start, self._open_end(conversation, rendering, speech, following)))
-                lacks_stop |= self._ends.by_next_marker
-        return Answers(spans, lacks_stop)
+            spans.append(Span(start, closer.end() if closer else self._open_end(conversation, speech, following)))
+        return spans
 
-    def _open_end(self, conversation: Conversation, rendering: str, speech: _Speech, following: _Speech | None) -> int:
-        """Where a turn ends that no stop token follows."""
-        if following is None and self._ends.by_next_marker:
-            return len(rendering.rstrip())
+    def _open_end(self, conversation: Conversation, speech: _Speech, following: _Speech | None) -> int:
+        """Return the end of a turn that no stop token follows. Raise `DataError` unless the assistant goes on."""
         # Some templates join an assistant's messages into one turn.
         is_continued = following is not None and conversation.messages[following.turn]["role"] == "assistant"
-        if (is_continued or self._ends.by_next_marker) and not speech.ends_in_call:
+        if is_continued and not speech.ends_in_call:
             return speech.stop
         raise DataError(
             f"the chat template ends message {speech.turn + 1} with none of its stop tokens, {self._ends.stops}, so a "
@@ -124,7 +106,7 @@ class AnswerFinder:
         """Where the rendering parts from the generation prompt that would follow the previous message."""
         prompt = self._prompt(conversation, conversation.messages[previous.turn], previous.turn)
         # The prompt may go further than this turn does, as when it opens reasoning that the turn doesn't have.
-        shared = self._shared_words(prompt.closing + prompt.header, rendering[previous.stop : speech.start])
+        shared = self._template.shared_prefix(prompt.closing + prompt.header, rendering[previous.stop : speech.start])
         follows_user = conversation.messages[previous.turn]["role"] == "user"
         misses_header = follows_user and prompt.header.strip() and len(shared) <= len(prompt.closing)
         if misses_header or len(shared) < len(prompt.closing.rstrip()):
@@ -140,8 +122,8 @@ class AnswerFinder:
     ) -> int | None:
         """For a turn that comes first, or after another of the assistant's: after the header that it would be given."""
         prompt = self._prompt(conversation, probes.user(placeholder(0)), 0)
-        # A template that writes the header unasked has it in what closes the user's turn.
-        words = self._word.findall(prompt.header or "".join(self._closer.split(prompt.closing, maxsplit=1)[1:]))
+        # Some templates have the assistant's header in what closes the user's turn.
+        words = self._template.words(prompt.header or "".join(self._closer.split(prompt.closing, maxsplit=1)[1:]))
         while "".join(words).strip():
             header = "".join(words)
             found = rendering.rfind(header, earliest, speech.start)
@@ -156,15 +138,6 @@ class AnswerFinder:
         if closer:
             return speech.start - len(rendering[closer.end() : speech.start].lstrip())
         return None if previous.ends_in_call else previous.stop
-
-    def _shared_words(self, prompt: str, text: str) -> str:
-        """The beginning of the prompt that the text begins with too."""
-        shared = ""
-        for word in self._word.findall(prompt):
-            if not text.startswith(word, len(shared)):
-                break
-            shared += word
-        return shared
 
     def _prompt(self, conversation: Conversation, last: Message, turn: int) -> _Prompt:
         """The prompt after the message `last`, from the shortest conversation that is like this one.
@@ -188,7 +161,7 @@ class AnswerFinder:
         tools = probes.TOOLS if has_tools else None
         closed = self._template.render(messages, tools, options).rpartition(placeholder(0))[2]
         prompted = self._template.render(messages, tools, options, prompt=True).rpartition(placeholder(0))[2]
-        closing = self._shared_words(prompted, closed)
+        closing = self._template.shared_prefix(prompted, closed.removesuffix(trailing_header(self._template, tools)))
         return _Prompt(closing, prompted[len(closing) :])
 
 

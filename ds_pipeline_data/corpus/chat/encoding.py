@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 class ChatEncoder:
     """Making one raises `DataError` if the tokenizer has no chat template, or one that is of no use.
 
-    An example's tokens are those of `apply_chat_template` for the whole conversation. Where the template leaves out by
-    design what a user might expect to be trained on, a warning says so, once.
+    An example's tokens are those of `apply_chat_template` for the whole conversation, followed by the stop token if
+    the template writes none after the last answer. A warning says once if the template leaves out earlier reasoning.
     """
 
     def __init__(self, tokenizer: PreTrainedTokenizerFast, parse_special_tokens: bool) -> None:
@@ -83,12 +83,6 @@ class ChatEncoder:
                 "The chat template leaves out the reasoning of earlier turns, so that isn't trained on. To train on "
                 "it, make a record that ends with each such turn, with a weight of 0 on the answers before it; or give "
                 "a data.chat_template that keeps it."
-            )
-        if chat.lacks_stop:
-            self._warn_once(
-                f"The chat template ends an answer only with the next speaker's marker, {renderer.ends.stops[0]}, so a "
-                "conversation's last answer doesn't teach the model to stop. To teach that, end each record with an "
-                "empty user message, or give a data.chat_template that writes the marker after the last answer."
             )
         if renderer.template.prints_date:
             self._warn_once(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ...errors import DataError
 from ..schemas.contents import Conversation
-from .answers import AnswerFinder, Answers, Span
+from .answers import AnswerFinder, Span
 from .dropped import drops_earlier_reasoning
 from .outline import EMPTY, PLACEHOLDER, Outline, Outliner, map_strings
 from .template import ChatTemplate, TemplateRefusal
@@ -27,7 +27,6 @@ class RenderedChat(NamedTuple):
     answers: list[Span]
     # The special tokens in `text` that the record spells, and that are to stay text.
     quoted: list[Span]
-    lacks_stop: bool
     drops_reasoning: bool
 
 
@@ -39,7 +38,7 @@ class _Layout(NamedTuple):
     literals: list[str]
     # Those of the placeholders, in the order in which they stand.
     numbers: list[int]
-    answers: Answers
+    answers: list[Span]
     drops_reasoning: bool
 
 
@@ -74,7 +73,11 @@ class ChatRenderer:
         return self._located(text, self._outliner.outline(conversation, marks_empty=False))
 
     def _apply(self, conversation: Conversation) -> str:
-        return self.template.render(conversation.messages, conversation.tools, conversation.template_options)
+        """Render a conversation, and add the stop token after a trained last turn if the template writes none."""
+        text = self.template.render(conversation.messages, conversation.tools, conversation.template_options)
+        ends_in_call = "tool_calls" in conversation.messages[-1]
+        missing = self.ends.missing_after_call if ends_in_call else self.ends.missing_after_answer
+        return missing.added_to(text) if missing and conversation.is_trained[-1] else text
 
     def _located(self, text: str, outline: Outline) -> RenderedChat:
         layout = self._layout(outline)
@@ -86,7 +89,7 @@ class ChatRenderer:
                     "the chat template rewrites these messages, so the answers can't be found in its text. Fix or "
                     "remove the record, or give another data.chat_template."
                 )
-        answers = _moved(layout.answers.spans, layout.rendering, fillings)
+        answers = _moved(layout.answers, layout.rendering, fillings)
         quoted = []
         position = 0
         for literal, filling in zip(layout.literals, fillings, strict=False):
@@ -94,7 +97,7 @@ class ChatRenderer:
             for token in self._quoted_token.finditer(filling):
                 quoted.append(Span(position + token.start(), position + token.end()))
             position += len(filling)
-        return RenderedChat(text, answers, quoted, layout.answers.lacks_stop, layout.drops_reasoning)
+        return RenderedChat(text, answers, quoted, layout.drops_reasoning)
 
     def _layout(self, outline: Outline) -> _Layout:
         key = repr((outline.conversation, [hole.kind for hole in outline.holes]))

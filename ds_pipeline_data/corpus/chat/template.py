@@ -41,6 +41,7 @@ class ChatTemplate:
         self.prints_date = "strftime_now" in self.source
         self.keywords = _keywords(self.source)
         self.added_token = any_of(token for token in tokenizer.get_added_vocab() if token.strip())
+        self._word = re.compile(rf"{self.added_token.pattern}|<[^<>\s]+>|\[[^\[\]\s]+\]|\w+|.", re.DOTALL)
         self._dated_source = _fixed_clock() + self.source if self.prints_date else self.source
 
     def render(
@@ -64,6 +65,19 @@ class ChatTemplate:
             # A template is a program, and may raise anything.
             raise TemplateRefusal(str(error)) from None
         return str(text)
+
+    def words(self, text: str) -> list[str]:
+        """Split `text` into added tokens, other markers, words and single characters."""
+        return self._word.findall(text)
+
+    def shared_prefix(self, first: str, second: str) -> str:
+        """Return the common prefix of two texts in whole `words`, so that `<think>` and `<tool_call>` have none."""
+        shared = ""
+        for word in self.words(first):
+            if not second.startswith(word, len(shared)):
+                break
+            shared += word
+        return shared
 
 
 class TemplateRefusal(DataError):
