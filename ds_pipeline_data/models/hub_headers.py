@@ -1,86 +1,79 @@
-"""Looking into a file of tensors on the hub by requests for ranges of it, without downloading it."""
+"""Reading the names, shapes and dtypes in a weight file on the hub without downloading it."""
 
-import io
+import contextlib
 import zipfile
 from collections.abc import Callable
-from typing import Any
+from typing import IO
 
 import torch
 
-from .tensor_files import SafetensorsHeader, TensorFile, pickled_contents
+from .tensor_files import TensorFile, meta_tensor, pickled_contents
 
-# Most headers come in one request of this size.
-_BYTES_AT_ONCE = 2**17
-_PARTIAL_CONTENT = 206
-_TIMEOUT_SECONDS = 60
+# Enough for the table of tensors in most of torch's files.
+_BYTES_PER_REQUEST = 2**17
 
 
 class HubTensorFile:
-    """A `TensorFile` that stays on the hub until more is asked of it than its header can say.
+    """A `TensorFile` that stays on the hub until its tensors' values are needed.
 
     Args:
-        url: The file's, at one commit.
-        size: Its length in bytes.
-        download: Fetches and opens the whole file.
+        repository: The hub name.
+        file_name: The file's path in the repository.
+        commit: The commit to read from.
+        size: The file's length in bytes.
+        download: Downloads and opens the whole file.
 
     Raises:
-        Exception: Of any kind, if the server gives no ranges or the header can't be read.
+        Exception: Of any kind, if the header can't be read on the hub.
     """
 
-    def __init__(self, url: str, size: int, download: Callable[[], TensorFile]) -> None:
+    def __init__(
+        self, repository: str, file_name: str, commit: str, size: int, download: Callable[[], TensorFile]
+    ) -> None:
+        self._path = f"{repository}@{commit}/{file_name}"
+        self._size = size
         self._download = download
-        self._file = io.BufferedReader(_Ranges(url, size), _BYTES_AT_ONCE)
-        self._header: SafetensorsHeader | None = None
-        if url.endswith(".safetensors"):
-            self._header = SafetensorsHeader(self._file, size)
-            self.contents = self._header.contents
-        elif zipfile.is_zipfile(self._file):
-            self._file.seek(0)
-            self.contents = pickled_contents(self._file)
+        # Where each tensor of a safetensors file begins, in bytes.
+        self._starts: dict[str, int] = {}
+        if file_name.endswith(".safetensors"):
+            self.contents = self._read_safetensors_header(repository, file_name, commit)
         else:
-            raise ValueError("a file from before torch 1.6 can only be read whole")
+            self.contents = self._read_pickle_header()
 
     def reader(self) -> Callable[[str], torch.Tensor]:
+        """Download the file, and return a function from a name to its tensor."""
         return self._download().reader()
 
     def first_row(self, name: str) -> torch.Tensor:
-        if self._header is None:
-            return self._download().first_row(name)
-        return self._header.first_row(self._file, name)
+        """Return the first row of the matrix `name`. The file is downloaded if the row can't be requested alone."""
+        matrix = self.contents[name]
+        if name in self._starts:
+            # The download either works, or fails with the cause that a launch would give.
+            with contextlib.suppress(Exception), self._open("none") as file:
+                file.seek(self._starts[name])
+                row = torch.frombuffer(bytearray(file.read(matrix[0].nbytes)), dtype=matrix.dtype)
+                return row.view(matrix.shape[1:])
+        return self._download().first_row(name)
 
+    def _read_safetensors_header(self, repository: str, file_name: str, commit: str) -> dict[str, torch.Tensor]:
+        from huggingface_hub import HfApi
 
-class _Ranges(io.RawIOBase):
-    """A file on the hub, of which each read is one request."""
+        tensors = HfApi().parse_safetensors_file_metadata(repository, file_name, revision=commit).tensors
+        # The format has the tensors without gaps, from the end of the header to the end of the file.
+        header_bytes = self._size - max((tensor.data_offsets[1] for tensor in tensors.values()), default=0)
+        if header_bytes <= 0:
+            raise ValueError(f"{file_name} is shorter than its tensors")
+        self._starts = {name: header_bytes + tensor.data_offsets[0] for name, tensor in tensors.items()}
+        return {name: meta_tensor(tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
 
-    def __init__(self, url: str, size: int) -> None:
-        self._url = url
-        self._size = size
-        self._position = 0
+    def _read_pickle_header(self) -> dict[str, torch.Tensor]:
+        with self._open("readahead") as file:
+            if not zipfile.is_zipfile(file):
+                raise ValueError("a file from before torch 1.6 can only be read whole")
+            file.seek(0)
+            return pickled_contents(file)
 
-    def readable(self) -> bool:
-        return True
+    def _open(self, cache_type: str) -> IO[bytes]:
+        from huggingface_hub import HfFileSystem
 
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}
-        self._position = max(0, origins[whence] + offset)
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        from huggingface_hub import get_session
-        from huggingface_hub.utils import build_hf_headers
-
-        end = min(self._position + len(buffer), self._size)
-        if end <= self._position:
-            return 0
-        headers = {**build_hf_headers(), "Range": f"bytes={self._position}-{end - 1}", "Accept-Encoding": "identity"}
-        # As a stream, since a server that ignores the range sends the whole file.
-        with get_session().stream("GET", self._url, headers=headers, timeout=_TIMEOUT_SECONDS) as response:
-            if response.status_code != _PARTIAL_CONTENT:
-                raise OSError(f"the hub answered a request for a range with status {response.status_code}")
-            data = response.read()
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
+        return HfFileSystem().open(self._path, block_size=_BYTES_PER_REQUEST, cache_type=cache_type)

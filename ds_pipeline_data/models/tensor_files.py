@@ -1,10 +1,9 @@
 """One file of tensors, as safetensors or as torch's pickle: what it holds, and each tensor without the others."""
 
-import json
 import pickle
 import tempfile
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO, Protocol
 
@@ -13,10 +12,6 @@ from safetensors import SafetensorError, safe_open
 
 from ..errors import DataError
 
-# A safetensors file begins with the length of its header, in this many bytes.
-_LENGTH_BYTES = 8
-# The format allows no longer header.
-_MAX_HEADER_BYTES = 100_000_000
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -55,49 +50,30 @@ def open_tensor_file(path: Path) -> TensorFile:
     return _PickledFile(path)
 
 
-class SafetensorsHeader:
-    """What the start of a safetensors file says. Raises `ValueError` if a file of `size` bytes can't have it."""
-
-    def __init__(self, file: IO[bytes], size: int) -> None:
-        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-        if length > min(size, _MAX_HEADER_BYTES):
-            raise ValueError("its header is longer than the file")
-        entries = json.loads(file.read(length))
-        entries.pop("__metadata__", None)
-        data_start = _LENGTH_BYTES + length
-        if data_start + max((entry["data_offsets"][1] for entry in entries.values()), default=0) != size:
-            raise ValueError("its header gives it another size")
-        self._starts = {name: data_start + entry["data_offsets"][0] for name, entry in entries.items()}
-        # The remaining dtypes are those of packed or quantised numbers, and count as plain bytes.
-        self.contents = {
-            name: torch.empty(entry["shape"], dtype=_DTYPES.get(entry["dtype"], torch.uint8), device="meta")
-            for name, entry in entries.items()
-        }
-
-    def first_row(self, file: IO[bytes], name: str) -> torch.Tensor:
-        matrix = self.contents[name]
-        file.seek(self._starts[name])
-        return torch.frombuffer(bytearray(file.read(matrix[0].nbytes)), dtype=matrix.dtype)
+def meta_tensor(shape: Sequence[int], dtype: str) -> torch.Tensor:
+    """Return a tensor on the meta device for an entry of a safetensors header, whose `dtype` is such as "BF16"."""
+    # The remaining dtypes are those of packed or quantised numbers, and count as plain bytes.
+    return torch.empty(shape, dtype=_DTYPES.get(dtype, torch.uint8), device="meta")
 
 
 class _SafetensorsFile:
+    """A `TensorFile` in the safetensors format."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         try:
-            with path.open("rb") as file:
-                # The library's check of the header is the stricter one.
-                self.reader()
-                self._header = SafetensorsHeader(file, path.stat().st_size)
-        except (SafetensorError, OSError, ValueError) as error:
+            with safe_open(path, "pt") as file:
+                slices = {name: file.get_slice(name) for name in file.keys()}
+                self.contents = {name: meta_tensor(part.get_shape(), part.get_dtype()) for name, part in slices.items()}
+        except (SafetensorError, OSError) as error:
             raise DataError(f"{path} can't be read ({error}). If it was cut short, download it again.") from None
-        self.contents = self._header.contents
 
     def reader(self) -> Callable[[str], torch.Tensor]:
         return safe_open(self._path, "pt").get_tensor
 
     def first_row(self, name: str) -> torch.Tensor:
-        with self._path.open("rb") as file:
-            return self._header.first_row(file, name)
+        with torch.device("cpu"):
+            return safe_open(self._path, "pt").get_slice(name)[:1][0]
 
 
 class _PickledFile:

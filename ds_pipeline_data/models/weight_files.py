@@ -105,10 +105,10 @@ class WeightFiles:
         try:
             facts = get_hf_file_metadata(hf_hub_url(self.name, file_name, revision=self.revision))
             is_cached = isinstance(try_to_load_from_cache(self.name, file_name, revision=facts.commit_hash), str)
-            if is_cached or facts.size is None:
+            if is_cached or facts.size is None or facts.commit_hash is None:
                 return None
-            url = hf_hub_url(self.name, file_name, revision=facts.commit_hash)
-            file = HubTensorFile(url, facts.size, partial(self._open_whole, file_name))
+            download = partial(self._open_whole, file_name)
+            file = HubTensorFile(self.name, file_name, facts.commit_hash, facts.size, download)
         except Exception:
             # Fetching it either works, or fails with the cause that a launch would give.
             return None
