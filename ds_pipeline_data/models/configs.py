@@ -48,6 +48,9 @@ _SHRUNKEN_LATENT_SETTINGS = {
     "qk_head_dim": 16,
     "v_head_dim": 8,
 }
+# Every transformers config accepts these, and only a classifier's head reads them.
+_CLASSIFIER_SETTINGS = ("num_labels", "id2label", "label2id", "problem_type")
+_OTHER_TASK_REMEDY = "For another task, build a PipelineModule of your own, and in a YAML run name it as model.factory."
 
 
 def model_config(name: str | None, settings: Mapping[str, Any] | None = None) -> PreTrainedConfig:
@@ -59,7 +62,8 @@ def model_config(name: str | None, settings: Mapping[str, Any] | None = None) ->
 
     Raises:
         DataError: If the model can't be loaded, the family is unknown, a value is refused, or a setting isn't one of
-            the family's, which transformers itself would accept in silence.
+            the family's, which transformers itself would accept in silence. Also if a setting asks for another
+            task than causal language modelling.
 
     Example:
         >>> config = model_config(None, {"model_type": "gpt2", "num_hidden_layers": 2})
@@ -69,6 +73,7 @@ def model_config(name: str | None, settings: Mapping[str, Any] | None = None) ->
     changes = dict(settings or {})
     family = changes.pop("model_type", None)
     base = _base_config(name, family)
+    _refuse_other_task(changes, base)
     changes = {base.attribute_map.get(key, key): value for key, value in changes.items()}
     for field in dataclasses.fields(base):
         if field.name in changes:
@@ -86,6 +91,40 @@ def model_config(name: str | None, settings: Mapping[str, Any] | None = None) ->
             nearest = difflib.get_close_matches(key, known, 1, cutoff=0)
             raise DataError(f"model.config.{key} isn't a setting of {base.model_type}. The nearest is {nearest[0]}.")
     return config
+
+
+def _refuse_other_task(changes: Mapping[str, Any], base: PreTrainedConfig) -> None:
+    """Raise `DataError` for a setting that asks for anything but the family's causal language model."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    usual = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(base.model_type)]
+    unused = [key for key in _CLASSIFIER_SETTINGS if changes.get(key) is not None]
+    if changes.get("architectures") not in (None, usual, base.architectures):
+        unused.insert(0, "architectures")
+    if unused:
+        raise DataError(
+            f"model.config.{unused[0]} is {changes[unused[0]]!r}, but only a causal language model can be split, so it "
+            f"would have no effect. Leave it out to train one. {_OTHER_TASK_REMEDY}"
+        )
+
+
+def require_language_model(config: PreTrainedConfig) -> None:
+    """Raise `DataError` if `config.architectures` names a class with the head of another task, as a classifier's."""
+    from transformers.models.auto import modeling_auto
+
+    other_tasks = (
+        modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+        modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
+        modeling_auto.MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES,
+        modeling_auto.MODEL_FOR_MULTIPLE_CHOICE_MAPPING_NAMES,
+    )
+    for name in config.architectures or []:
+        if any(name in classes.values() for classes in other_tasks):
+            raise DataError(
+                f"the model's config has architectures={config.architectures}, but only a causal language model can be "
+                "split, so its head would be dropped. To train a language model from the other weights, set "
+                f"model.config.architectures=null. {_OTHER_TASK_REMEDY}"
+            )
 
 
 def _with_floats(value: Any, annotation: Any) -> Any:

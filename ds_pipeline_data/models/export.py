@@ -92,7 +92,10 @@ def export_model(
     base = weights or config.name_or_path
     with torch.device("cpu"):
         # The attention that it was trained with may need an accelerator, and leaves no trace in the files.
-        model = split_model(with_attention(config, None))
+        config = with_attention(config, None)
+        # The checkpoint holds a language model, whatever class its base was saved from.
+        config.architectures = None
+        model = split_model(config)
         plan = None if lora is None and adapter is None else LoraPlan(model.skeleton, lora, adapter)
         trained = TrainedModel(checkpoint, model, plan)
         write: Callable[[Path], None]

@@ -21,7 +21,7 @@ from .attention import (
     with_attention,
     without_precision_warning,
 )
-from .configs import shrunken
+from .configs import require_language_model, shrunken
 from .documents import RowContents
 from .layer_plans import SplitModel
 from .skeleton import Skeleton, UnsplittableError, decoder_layers_name
@@ -63,13 +63,15 @@ def split_model(
 
     Raises:
         DataError: If the model has an auxiliary loss, or fails the trial; the message names the family and the reason.
-            Also if the attention implementation is unknown, isn't one of the family's, or can't be loaded.
+            Also if the config is a classifier's; or if the attention implementation is unknown, isn't one of the
+            family's, or can't be loaded.
 
     Example:
         >>> config = model_config(None, {"model_type": "llama", "num_hidden_layers": 2, "hidden_size": 256})
         >>> split_model(config, packed=True, attention="sdpa").plans[2].names
         ['model.layers.0']
     """
+    require_language_model(config)
     _refuse_auxiliary_loss(config)
     documents_per_row = optional_whole_number("documents_per_row", documents_per_row, 1)
     if documents_per_row is not None and documents_per_row > 1:

@@ -113,6 +113,13 @@ def test_a_setting_that_no_shape_shows_is_refused_at_a_load_and_at_an_export(sav
             export(root, "adapter", tmp_path, settings, LORA | lora, merge=merge)
 
 
+def test_an_export_names_a_language_model_whatever_class_its_base_was(saved, tmp_path):
+    config = model_config(str(saved[0] / "base"))
+    config.architectures = ["LlamaForSequenceClassification"]
+    export_model(dpd.find_checkpoint(saved[0] / "checkpoints", "adapter"), config, tmp_path, lora=LORA, merge=True)
+    assert model_config(str(tmp_path)).architectures == ["LlamaForCausalLM"]
+
+
 def test_a_checkpoint_that_records_no_settings_is_exported(saved, tmp_path):
     root, found = saved
     checkpoint = as_released(dpd.find_checkpoint(root / "checkpoints", "adapter"))

@@ -5,7 +5,7 @@ import torch
 from docstrings import run_docstring_example
 from safetensors.torch import load_file, save_file
 from toy_models import FAMILIES, MODERN, config_of, saved_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import ds_pipeline_data as dpd
 from ds_pipeline_data import models
@@ -77,6 +77,25 @@ def test_wrong_settings_and_weights_are_refused(tmp_path):
         damage()
         with pytest.raises(dpd.DataError, match=message):
             pretrained_weights(skeleton, str(tmp_path), torch.float32)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"architectures": ["LlamaForSequenceClassification"]}, {"architectures": ["Mine"]}, {"num_labels": 3}]
+)
+def test_a_setting_for_another_task_is_refused(setting):
+    with pytest.raises(dpd.DataError, match=rf"model.config.{next(iter(setting))} is .*model.factory"):
+        model_config(None, {"model_type": "llama", **setting})
+
+
+@pytest.mark.parametrize("architectures", [None, ["LlamaForCausalLM"]])
+def test_a_stored_classifier_is_refused_unless_a_language_model_is_asked_for(tmp_path, architectures):
+    AutoModelForSequenceClassification.from_config(config_of("llama")).save_pretrained(tmp_path)
+    with pytest.raises(dpd.DataError, match=r"LlamaForSequenceClassification.*model.config.architectures=null"):
+        split_model(model_config(str(tmp_path)))
+    split = split_model(model_config(str(tmp_path), {"architectures": architectures}))
+    tokens = torch.randint(2, 257, (2, 12))
+    logits = split.logits(pretrained_weights(split.skeleton, str(tmp_path), torch.float32), tokens)
+    torch.testing.assert_close(logits, AutoModelForCausalLM.from_pretrained(tmp_path)(tokens).logits)
 
 
 @pytest.mark.parametrize("name", ["model_config", "split_model", "SplitModel"])
