@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from .. import upstream
 from ..errors import DataError
-from ..log import log
 from .layer_plans import LayerPlan, SplitModel
 from .layers import DecoderLayer, Embedding, Head
 from .tuning import Tuning
@@ -109,7 +108,7 @@ def _active_share(config: object) -> float:
 def stage_bounds(model: SplitModel, stages: int, partition: str, work: list[int]) -> list[int]:
     """The first layer of each stage, and then the number of layers. `work` is from `layer_work`."""
     if partition not in ("parameters", "layers", "compute"):
-        log.warning('partition=%r is taken as "layers". The others are "parameters" and "compute".', partition)
+        raise DataError(f"model.partition is {partition!r}. Use parameters, layers or compute.")
     if partition != "compute":
         return upstream.bounds_by_costs(layer_costs(model, stages, partition), stages)
     decoders = _decoders(model, stages)

@@ -67,12 +67,9 @@ def test_the_head_counts_by_the_share_of_tokens_that_it_is_run_on():
     assert [layers_of_first_stage("compute", share) for share in (None, 1, 0.5, 0.05)] == [19, 19, 17, 15]
 
 
-def test_an_unknown_partition_still_counts_layers_and_says_so(caplog):
-    split = split_model(config_of("llama"))
-    by_layers = stage_bounds(split, 2, "layers", [])
-    assert "is taken as" not in caplog.text
-    assert stage_bounds(split, 2, "computed", []) == by_layers
-    assert "partition='computed' is taken as \"layers\"" in caplog.text
+def test_an_unknown_partition_is_refused():
+    with pytest.raises(dpd.DataError, match=r"'computed'\. Use parameters, layers or compute"):
+        stage_bounds(split_model(config_of("llama")), 2, "computed", [])
 
 
 # On the engine
