@@ -106,7 +106,8 @@ class WeightPlan:
     def _quantised(self, evidence: str) -> DataError:
         return DataError(
             f"{self.files.name} is quantised: it {evidence}. Name the model that it was made from, or save a "
-            "dequantised copy, as docs/models.md shows for FP8."
+            "dequantised copy: for FP8, load it with from_pretrained(..., quantization_config="
+            "FineGrainedFP8Config(dequantize=True)) and save_pretrained it."
         )
 
     def _check_missing(self, absent: list[str], missing: set[str], unexpected: Iterable[str]) -> None:

@@ -221,7 +221,7 @@ def test_fp8_is_refused_and_the_documented_copy_is_right(tmp_path, monkeypatch):
             quantised[f"{name}_scale_inv"] = scale.view(1, 1)
             weight.copy_(quantised[name].float() * scale)
     edit(folder, add=quantised, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
-    with pytest.raises(dpd.DataError, match=r"is quantised: it stores .*weight_scale_inv.*docs/models\.md"):
+    with pytest.raises(dpd.DataError, match=r"is quantised: it stores .*weight_scale_inv.*dequantize=True"):
         ours(folder)
     (recipe,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/models.md").read_text(), re.DOTALL)
     exec(recipe, {})
