@@ -1,11 +1,12 @@
 # Teaches SmolLM2 to caption pictures, which it sees through a frozen ViT and a new projector. It needs Pillow.
+# The model and the dataset are made by configs/captioning.py.
 # The data is a folder in which each image has its caption in a .txt file of the same name, or one with a
 # metadata.jsonl of {"file_name": ..., "text": ...}.
 #   deepspeed --num_gpus 2 --module ds_pipeline_data.train configs/vision_language.yaml data.sources.pictures.arguments.path=my_pictures
 output_dir: runs/vision_language
 
 model:
-  factory: ds_pipeline_data.train.vision_language:captioner
+  factory: captioning:captioner
   stages: 2
   arguments:
     vision_model: google/vit-base-patch16-224
@@ -18,7 +19,7 @@ model:
 data:
   sources:
     pictures:
-      factory: ds_pipeline_data.train.vision_language:captioned_images
+      factory: captioning:captioned_images
       arguments:
         path: ???
         vision_model: ${model.arguments.vision_model}

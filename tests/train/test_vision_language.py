@@ -1,7 +1,8 @@
-"""configs/vision_language.yaml, on small stand-ins for its two models and on generated pictures."""
+"""vision_language.yaml as `init` writes it, on small stand-ins for its two models and on generated pictures."""
 
 import gc
 import json
+import runpy
 
 import pytest
 import torch
@@ -14,16 +15,18 @@ from transformers import AutoModelForCausalLM, ViTConfig, ViTForImageClassificat
 from yaml_runs import by_name, run_config
 
 from ds_pipeline_data import DataError
+from ds_pipeline_data.cli.init import init
 from ds_pipeline_data.corpus import load_tokenizer
-from ds_pipeline_data.train.vision_language import captioned_images
 
 CONFIG = ROOT / "configs/vision_language.yaml"
+captioned_images = runpy.run_path(str(CONFIG.with_name("captioning.py")))["captioned_images"]
 COLOURS = ["red", "green", "blue", "yellow"]
 
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("vision_language")
+    init(CONFIG.stem, str(root / "written"))
     saved_model("llama", root / "language")
     load_tokenizer("bytes").save_pretrained(root / "language")
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
@@ -41,7 +44,7 @@ def root(tmp_path_factory):
 
 def run(root, folder, *overrides):
     return run_config(
-        CONFIG,
+        root / "written" / CONFIG.name,
         root / folder,
         f"model.arguments={{vision_model: {root}/vision, language_model: {root}/language, grid: 2}}",
         f"data.sources.pictures.arguments.path={root}/pictures",
@@ -114,3 +117,10 @@ def test_pictures_get_the_pixels_of_transformers_processor_from_either_kind_of_f
     (tmp_path / "a.txt").write_bytes("Grün".encode("cp1252"))
     with pytest.raises(DataError, match=r"a\.txt isn't UTF-8"):
         captioned_images(tmp_path, root / "vision", "bytes")
+
+
+def test_a_long_caption_is_cut_only_on_request(root, tmp_path):
+    Image.new("RGB", (4, 4)).save(tmp_path / "a.png")
+    (tmp_path / "a.txt").write_text("a" * 99)
+    assert captioned_images(tmp_path, root / "vision", "bytes")[0]["labels"].tolist() == [256, *b"a" * 99, 256]
+    assert captioned_images(tmp_path, root / "vision", "bytes", max_tokens=3)[0]["labels"].tolist() == [256, *b"aa"]
