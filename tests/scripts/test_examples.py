@@ -6,7 +6,12 @@ import re
 import pytest
 from harness import ROOT, launch
 
-EXAMPLES = ["examples.token_budget", "examples.preference_pairs", "examples.resolution_buckets", "vision_language"]
+EXAMPLES = [
+    "examples.token_budget",
+    "examples.preference_pairs",
+    "examples.resolution_buckets",
+    "examples.vision_language",
+]
 STEPS = 12
 
 
@@ -57,6 +62,6 @@ def test_fixed_timesteps_give_the_same_losses_on_another_layout(runs):
 
 
 def test_every_example_is_listed_and_tested():
-    scripts = {f"examples/{path.name}" for path in ROOT.glob("scripts/examples/*.py")} | {"vision_language.py"}
+    scripts = {f"examples/{path.name}" for path in ROOT.glob("scripts/examples/*.py")}
     assert set(re.findall(r"\]\(\.\./scripts/(.*?)\)", (ROOT / "docs/examples.md").read_text())) == scripts
     assert {f"{name.replace('.', '/')}.py" for name in EXAMPLES} == scripts

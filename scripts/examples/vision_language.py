@@ -2,7 +2,7 @@
 
 Run it again and it resumes: on 1 or 2 replicas, with the same steps.
 
-deepspeed --num_gpus 2 scripts/vision_language.py --steps 20 --output runs/vision_language
+deepspeed --num_gpus 2 scripts/examples/vision_language.py --steps 20 --output runs/vision_language
 """
 
 import argparse
@@ -64,7 +64,7 @@ class Block(nn.TransformerEncoderLayer):
 
 
 def main(arguments: list[str] | None = None) -> list[float]:
-    """Returns the loss of each step that it took."""
+    """Train, and return the loss of each step that was taken."""
     parser = argparse.ArgumentParser()
     parser.add_argument("--stages", type=int, choices=(1, 2, 3), help="by default 2, or 1 on a single rank")
     parser.add_argument("--steps", type=int, default=20)
