@@ -160,7 +160,7 @@ def test_the_page_on_new_sources_names_files_that_exist():
 
 
 def vision_language(folder, steps):
-    import vision_language
+    from examples import vision_language
 
     return vision_language.main(["--steps", str(steps), "--output", str(folder)])
 
