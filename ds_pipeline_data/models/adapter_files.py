@@ -23,8 +23,8 @@ class AdapterFiles:
         name: A folder or a hub name.
 
     Attributes:
-        settings: Those of its `LoraConfig`.
-        shapes: Of its tensors, by their keys in the file.
+        settings: The settings of its `LoraConfig`.
+        shapes: The shapes of its tensors, by their keys in the file.
 
     Raises:
         DataError: If a file is missing or damaged, or the adapter isn't a LoRA.
@@ -45,6 +45,7 @@ class AdapterFiles:
             raise DataError(f"model.adapter is {name!r}, whose peft_type is {kind!r}. Use a LoRA adapter.")
 
     def read(self, key: str) -> torch.Tensor:
+        """Return the tensor `key` of the adapter's file, on the CPU."""
         with torch.device("cpu"), safe_open(self._weights_path, "pt") as file:
             return file.get_tensor(key)
 

@@ -26,19 +26,19 @@ class AttentionNeedsDeviceError(DataError):
 
 
 def is_flash(attention: str | None) -> bool:
-    """Whether an implementation takes documents' edges in place of a mask. transformers, too, goes by its name."""
+    """Return True if an implementation takes document boundaries in place of a mask. transformers goes by name too."""
     return attention is not None and "flash" in attention
 
 
 def with_attention(config: PreTrainedConfig, attention: str | None) -> PreTrainedConfig:
-    """A copy of a config whose models get this implementation; or with None, the family's default."""
+    """Return a copy of `config` with this attention implementation, or with the family's default for None."""
     changed = copy.deepcopy(config)
     upstream.set_attention(changed, attention)
     return changed
 
 
 def for_trial(attention: str | None) -> str | None:
-    """The implementation with which to prove a split on a CPU. Every family has "eager", and it can do anything."""
+    """Return the implementation with which to test a split on a CPU. Every family has "eager"."""
     return attention if attention in (None, "sdpa") else "eager"
 
 
@@ -90,7 +90,7 @@ def load_attention(attention: str, small: PreTrainedConfig) -> str:
 
 @contextmanager
 def without_precision_warning() -> Iterator[None]:
-    """While a skeleton is built: it is in float32, of which flash attention would warn, but its layers won't be."""
+    """Silence transformers' warning that flash attention needs half precision. Only the skeleton is in float32."""
     from transformers.utils import logging
 
     verbosity = logging.get_verbosity()
@@ -148,7 +148,7 @@ class FlashStandIn:
 
 
 def _visible(rows: int, length: int, window: int | None, edges: torch.Tensor | None) -> torch.Tensor:
-    """Which keys each query may attend to, in a shape that fits the scores."""
+    """Return the mask of the keys that each query may attend to, in a shape that broadcasts to the scores."""
     distance = torch.arange(length)[:, None] - torch.arange(length)
     visible = (distance >= 0) & (distance < (window or length))
     if edges is None:

@@ -128,7 +128,7 @@ def require_language_model(config: PreTrainedConfig) -> None:
 
 
 def _with_floats(value: Any, annotation: Any) -> Any:
-    """`value` with its whole numbers as floats, where transformers would refuse `0` for `0.0`."""
+    """Return `value` with its integers as floats where `annotation` asks for floats: transformers refuses `0`."""
     choices = [annotation, *typing.get_args(annotation)]
     if type(value) is int and float in choices and int not in choices:
         return float(value)
@@ -140,7 +140,7 @@ def _with_floats(value: Any, annotation: Any) -> Any:
 
 
 def _base_config(name: str | None, family: str | None) -> PreTrainedConfig:
-    """The pretrained model's config as it is stored; or without a name, the family's defaults."""
+    """Return the pretrained model's stored config, or the family's defaults if `name` is None."""
     from transformers import CONFIG_MAPPING, AutoConfig
 
     if name is None and family not in CONFIG_MAPPING:
@@ -157,7 +157,7 @@ def _base_config(name: str | None, family: str | None) -> PreTrainedConfig:
 
 
 def shrunken(config: PreTrainedConfig) -> PreTrainedConfig:
-    """A copy with every layer and every switch of `config`, at a size that is built in an instant."""
+    """Return a copy of `config` with all its layers and switches, at a size that is built in an instant."""
     small = copy.deepcopy(config)
     settings = dict(_SHRUNKEN_SETTINGS)
     if getattr(config, "kv_lora_rank", None):

@@ -24,7 +24,7 @@ _known_edges = weakref.WeakKeyDictionary()
 
 
 def plain_positions(tokens: torch.Tensor) -> torch.Tensor:
-    """The positions of rows that came without any. Having one dimension, they tell every stage so by their shape."""
+    """Return positions for rows that came without any. Having one dimension, they tell every stage so by shape."""
     return torch.arange(tokens.shape[1], device=tokens.device)
 
 
@@ -46,13 +46,13 @@ class RowContents:
         )
 
     def need_mask(self, positions: torch.Tensor) -> bool:
-        """Whether attention that takes a mask needs one to keep these rows' documents apart."""
+        """Return True if attention that takes a mask needs one to keep these rows' documents apart."""
         if self._one_document_each(positions):
             return False
         return self.packed or _edges_on_host(positions) is not None
 
     def flash_arguments(self, positions: torch.Tensor) -> dict[str, Any]:
-        """The documents' edges in all rows laid end to end, and the longest's length, as transformers takes them.
+        """Return flash attention's `cu_seq_lens` and `max_length` arguments for the rows laid end to end.
 
         It is empty if each row is one document: the plain kernel serves then, and linear attention takes no edges.
         Left to find them itself, transformers would read the positions in every layer, and only of a lone row.
@@ -70,7 +70,7 @@ class RowContents:
 
 
 def _starts(positions: torch.Tensor) -> torch.Tensor:
-    """For each token of each row, whether it begins a document."""
+    """Return a mask of the tokens that begin a document."""
     follows = positions.diff(dim=1) == 1
     only_zeros_from_here = positions[:, 1:].flip(1).ne(0).cumsum(1).flip(1) == 0
     first_tokens = torch.ones_like(positions[:, :1], dtype=torch.bool)
@@ -78,7 +78,7 @@ def _starts(positions: torch.Tensor) -> torch.Tensor:
 
 
 def _edges_on_host(positions: torch.Tensor) -> NDArray[np.int32] | None:
-    """Where each document begins in the rows laid end to end, and where the last ends. None if each row is one.
+    """Return the documents' boundaries in the rows laid end to end, or None if each row is one document.
 
     On an accelerator, the first call for a micro-batch makes the host wait.
     """

@@ -1,4 +1,4 @@
-"""From a checkpoint of any layout to a folder that `from_pretrained` loads: a model, or an adapter."""
+"""Exporting a checkpoint of any layout as a model or an adapter that `from_pretrained` loads."""
 
 from __future__ import annotations
 
@@ -62,11 +62,11 @@ def export_model(
         checkpoint: As from `ds_pipeline_data.find_checkpoint`.
         config: The transformers config of the model that was trained.
         folder: Where to write: a path or an fsspec URL. It must be new or empty.
-        tokenizer: One to save beside the model, with its added tokens and its chat template.
+        tokenizer: A tokenizer to save beside the model, with its added tokens and its chat template.
         stop_tokens: The ids of further tokens at which training taught the model to stop, such as a turn's end.
-        dtype: That of the exported weights, by default the run's.
+        dtype: The exported weights' dtype, by default the run's.
         lora: As given to `pipeline_module`. A scale or trained tokens other than the checkpoint records are refused.
-        adapter: Likewise. Only its settings are used.
+        adapter: As given to `pipeline_module`. Only its settings are used.
         merge: Whether to write the whole model, with the adapters added to its weights.
         weights: The base's hub name or folder; by default the one that `config` was loaded from.
         seed: As given to `pipeline_module`, if frozen weights were drawn afresh.
@@ -131,7 +131,7 @@ def _adapter_writer(
 
 
 def _is_taken(store: Store) -> bool:
-    """Whether there is anything but an empty folder."""
+    """Return True if anything but an empty folder is at the store's location."""
     target = store.location
     if isinstance(target, Path):
         return target.exists() and (not target.is_dir() or any(target.iterdir()))
@@ -139,7 +139,7 @@ def _is_taken(store: Store) -> bool:
 
 
 def _scratch_folder(target: Path | str) -> tempfile.TemporaryDirectory[str]:
-    """For a path, beside it, since a rename can't cross file systems."""
+    """Return a temporary folder, beside `target` if that is a path, since a rename can't cross file systems."""
     if not isinstance(target, Path):
         return tempfile.TemporaryDirectory()
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -147,7 +147,7 @@ def _scratch_folder(target: Path | str) -> tempfile.TemporaryDirectory[str]:
 
 
 def _renamed(staging: Path, target: Path | str) -> bool:
-    """False for object storage, and for a mount that can't rename folders."""
+    """Rename `staging` to `target`. Return False on object storage, or on a mount that can't rename folders."""
     if not isinstance(target, Path):
         return False
     try:

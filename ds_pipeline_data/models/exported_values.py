@@ -10,8 +10,8 @@ from ..errors import DataError
 
 def require_finite(checkpoint: Checkpoint, tensors: Mapping[str, torch.Tensor], masks: Container[str]) -> None:
     """Raise `DataError` if one of a checkpoint's tensors holds NaN, or an infinity without being among `masks`."""
-    # A manifest with this key has a flag that covers every tensor, and allows for what each was built with. In an
-    # older one the flag covers only trainable weights, or is missing.
+    # Only in a manifest with this key does the flag cover every tensor, allowing for what each was built with.
+    # Without the key it covers at most the trainable weights.
     if checkpoint.is_finite and "model_settings" in checkpoint.manifest:
         return
     not_finite = [name for name, tensor in tensors.items() if not tensor.isfinite().all()]

@@ -9,7 +9,7 @@ _EXTRA_OF = {"peft": "lora", "bitsandbytes": "qlora"}
 
 
 def import_extra(library: str, needed_for: str) -> Any:
-    """The library, or a `DataError` that says how to install it."""
+    """Import an optional library, or raise a `DataError` that says how to install it."""
     try:
         return importlib.import_module(library)
     except ImportError as error:

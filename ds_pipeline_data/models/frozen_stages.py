@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def trainable_groups(module: PipelineModule, groups: Iterable[dict[str, Any]] | None = None) -> list[dict[str, Any]]:
-    """Parameter groups for an optimizer, with which DeepSpeed can train whatever is frozen. Call it on every rank.
+    """Return parameter groups with which DeepSpeed trains a partly frozen module. Call it on every rank.
 
     DeepSpeed needs an optimizer on every stage, under ZeRO with as many groups on each, and runs a backward pass on
     each. So frozen parameters and empty groups are dropped, and a stage that then has too few groups gets further
@@ -72,7 +72,7 @@ def _needing_gradients(values: Any) -> Any:
 
 
 def _add_placeholder(module: PipelineModule) -> nn.Parameter:
-    """It is the module's own, since ZeRO saves only parameters whose names it knows."""
+    """Add an unused parameter to `module`, and return it. ZeRO saves only parameters whose names it knows."""
     from deepspeed.accelerator import get_accelerator
 
     if not hasattr(module, PLACEHOLDERS):

@@ -16,7 +16,7 @@ _FILE = "generation_config.json"
 
 
 def base_generation_settings(base: str) -> dict[str, Any] | None:
-    """Those of a hub name or a folder. None if it has none, or if `base` is empty, as for a new model."""
+    """Return the generation_config.json of a hub name or a folder; None if it has none, or if `base` is empty."""
     if not base:
         return None
     try:
@@ -34,7 +34,7 @@ def base_generation_settings(base: str) -> dict[str, Any] | None:
 
 
 def write_generation_settings(folder: Path, base_settings: dict[str, Any] | None, stop_tokens: Sequence[int]) -> None:
-    """Replace the file that `save_pretrained` has derived from the model's config. Without a base's, add to it."""
+    """Write generation_config.json: the base's settings, or else the derived ones, with `stop_tokens` added."""
     path = folder / _FILE
     derived = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
     settings = dict(derived if base_settings is None else base_settings)

@@ -17,7 +17,7 @@ class LayerPlan(NamedTuple):
     """What it takes to build one pipeline layer, apart from its weights."""
 
     kind: type[Layer]
-    # Of the model's modules that the layer holds.
+    # The names of the model's modules that the layer holds.
     names: list[str]
     decoder_index: int = 0
 
@@ -63,7 +63,7 @@ class SplitModel:
         return plan.kind(self.skeleton, plan.names, fill, plan.decoder_index)
 
     def sizes(self) -> list[int]:
-        """The number of parameters in each layer. A tied weight counts in both, since both stages hold it."""
+        """Return the number of parameters in each layer. A tied weight counts in both, since both stages hold it."""
         sizes = []
         for plan in self.plans:
             modules = [self.skeleton.model.get_submodule(name) for name in plan.names]

@@ -44,7 +44,7 @@ class Layer(nn.Module):
                 self.held[position] = replacement
 
     def weights(self) -> dict[str, torch.Tensor]:
-        """This layer's parameters, by their names in the whole model."""
+        """Return this layer's parameters by their names in the whole model."""
         return {name_in_model(self.names, name): parameter for name, parameter in self.named_parameters()}
 
 
@@ -58,7 +58,7 @@ class Embedding(Layer):
     """The token embedding alone, so that a tied head can share all of this layer."""
 
     def forward(self, inputs: torch.Tensor | tuple[torch.Tensor, torch.Tensor]) -> Activations:
-        """Takes `input_ids`, or `(input_ids, position_ids)` with positions that start again at each document."""
+        """Embed `input_ids`, or `(input_ids, position_ids)` with positions that start again at each document."""
         if isinstance(inputs, torch.Tensor):
             tokens = inputs
             positions = plain_positions(tokens)
@@ -70,7 +70,7 @@ class Embedding(Layer):
 
 
 class Entrance(Layer):
-    """All between the embedding and the first decoder layer, such as a position embedding, a scale or dropout."""
+    """The layer for all between the embedding and the first decoder layer: position embeddings, a scale, dropout."""
 
     def forward(self, inputs: Activations) -> Activations:
         embedded, positions = inputs
@@ -91,7 +91,7 @@ class DecoderLayer(Layer):
 
 
 class Exit(Layer):
-    """All between the last decoder layer and the head, such as the final norm."""
+    """The layer for all between the last decoder layer and the head, such as the final norm."""
 
     def forward(self, inputs: Activations) -> Activations:
         hidden, positions = inputs
@@ -100,7 +100,7 @@ class Exit(Layer):
 
 
 class Head(Layer):
-    """From hidden states to logits, for a model whose head has a weight of its own.
+    """The layer that turns hidden states into logits, for a model whose head has a weight of its own.
 
     With `chunking` the logits are deferred, and the head must be a plain linear layer.
     """
@@ -120,18 +120,18 @@ class Head(Layer):
 
 
 def tied_head(embedding: Embedding, inputs: Activations) -> torch.Tensor:
-    """From hidden states to logits with the embedding's weight: what an `Embedding` does as the last layer."""
+    """Return the logits for hidden states, using the embedding's weight. It is the last layer of a tied model."""
     hidden, positions = inputs
     logits = nn.functional.linear(hidden, _weight_of(embedding))
     return embedding.skeleton.after_head(logits, positions)
 
 
 def deferred_tied_head(chunking: Chunking, embedding: Embedding, inputs: Activations) -> DeferredLogits:
-    """`tied_head`, with the logits left to the loss."""
+    """Return the logits of `tied_head` in deferred form, for the loss to compute in chunks."""
     hidden, _positions = inputs
     return deferred_logits(hidden, _weight_of(embedding), chunking=chunking)
 
 
 def _weight_of(embedding: Embedding) -> torch.Tensor:
-    """Not always a parameter: where only some tokens' rows are trained, it is put together from two."""
+    """Return the embedding's weight. It is no parameter if only some tokens' rows are trained, but is made of two."""
     return cast(torch.Tensor, embedding.held[0].weight)

@@ -34,7 +34,7 @@ _TRAINED_ROWS = "trainable_tokens_delta"
 
 
 def base_name(name: str) -> str:
-    """The base model's name for one of its tensors, without the wrappers that LoRA has put around its module."""
+    """Return the base model's name for a tensor, without the wrappers that LoRA has put around its module."""
     return re.sub(r"\.(base_layer|token_adapter)(?=\.)", "", name)
 
 
@@ -48,8 +48,8 @@ class LoraPlan:
 
     Attributes:
         config: The `LoraConfig`, as it is to be saved.
-        shapes: Of all the adapted model's tensors, by name. A tied weight is there under both its names.
-        parameter_names: Those of them that are parameters.
+        shapes: The shapes of the adapted model's tensors, by name. A tied weight is there under both its names.
+        parameter_names: The names of those that are parameters.
         trained: The names of those that peft trains.
         file_keys: For each key of the adapter's file, the name of its tensor. A tied one goes by the embedding's.
 
@@ -104,7 +104,7 @@ class LoraPlan:
                 ) from None
 
     def _tie_saved_ends(self, whole: Any) -> None:
-        """Without weights, peft loses the tie that `ensure_weight_tying` makes between its copies of the two."""
+        """Tie peft's copies of the embedding and the head. Without weights, `ensure_weight_tying` loses the tie."""
         if not getattr(whole.peft_config[_ADAPTER], "modules_to_tie", None):
             return
         model = whole.get_base_model()
@@ -112,7 +112,7 @@ class LoraPlan:
         model.get_submodule(f"{self._skeleton.head_name}.modules_to_save.{_ADAPTER}").weight = embedding.weight
 
     def _check_all_are_found(self, given: dict[str, Any]) -> None:
-        """peft is content if any one name or layer matches, so a misspelt one would silently go untrained."""
+        """Raise `DataError` for a target module or layer that doesn't exist. peft is content if any one matches."""
         names = [name for name, _ in self._skeleton.model.named_modules(remove_duplicate=False)]
         targets = given.get("target_modules") or []
         for target in [] if isinstance(targets, str) else targets:
@@ -195,7 +195,7 @@ class LoraPlan:
             self._check_still_tied()
 
     def _check_still_tied(self) -> None:
-        """One layer serves as the embedding and as the head, so peft must have left them one."""
+        """Raise `DataError` if the settings would untie the embedding and the head, which one layer serves as."""
         embedding = self._skeleton.embedding_name
         head = self._skeleton.head_name
         if self._rows.get(embedding) != self._rows.get(head):
@@ -236,7 +236,7 @@ class LoraPlan:
         return name
 
     def checkpoint_settings(self) -> dict[str, Any]:
-        """The settings that decide what the trained tensors mean, and that none of their names or shapes shows."""
+        """Return the settings that decide what the trained tensors mean, and that no name or shape shows."""
         scale = {setting: getattr(self.config, setting) for setting in SCALE_SETTINGS}
         return {**scale, "trainable_token_indices": self._rows}
 
@@ -252,7 +252,7 @@ class LoraPlan:
                 )
 
     def keys_for(self, saved_names: Iterable[str]) -> dict[str, str]:
-        """`file_keys`, and keys for an embedding or a head that a checkpoint has from the adapter it began with."""
+        """Return `file_keys`, plus keys for an embedding or a head that a checkpoint has from its first adapter."""
         ends = (f"{self._skeleton.embedding_name}.", f"{self._skeleton.head_name}.")
         others = set(saved_names).intersection(self.parameter_names).difference(self.file_keys.values())
         return self.file_keys | {_PEFT_PREFIX + name: name for name in sorted(others) if name.startswith(ends)}
@@ -301,7 +301,7 @@ class LoraPlan:
         return self._peft.inject_adapter_in_model(config, holder, _ADAPTER)["target"]
 
     def starting_tensors(self, name: str) -> dict[str, torch.Tensor]:
-        """What the adapter to start from has for the module `name`, by the names within that module."""
+        """Return the initial adapter's tensors for the module `name`, by their names within that module."""
         if self._start is None:
             return {}
         return {
@@ -323,14 +323,14 @@ class LoraPlan:
 
 
 def _shortest_targets(model: nn.Module, targets: set[str]) -> set[str]:
-    """The targets by their last names, such as "q_proj", which servers expect; in full where that would be wrong."""
+    """Return the targets by their last names, such as "q_proj", which servers expect; in full where ambiguous."""
     others = {name.rpartition(".")[2] for name, _ in model.named_modules() if name not in targets}
     return {name if name.rpartition(".")[2] in others else name.rpartition(".")[2] for name in targets}
 
 
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    """peft draws an adapter on the default device before it moves it, so this gives one on any accelerator."""
+    """Make the CPU the default device and seed it, so that peft draws the same adapter on any accelerator."""
     with torch.device("cpu"), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield

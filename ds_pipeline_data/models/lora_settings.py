@@ -1,4 +1,4 @@
-"""From `model.lora` and `model.adapter` to peft's `LoraConfig`. Each setting works, or is refused by name."""
+"""Building peft's `LoraConfig` from `model.lora` and `model.adapter`. Each setting works, or is refused by name."""
 
 import dataclasses
 import difflib
@@ -73,7 +73,7 @@ _OTHER_TRAINERS_NAMES = {"rank": "r", "lora_r": "r", "lora_rank": "r", "alpha": 
 
 
 def lora_config(lora: Any, adapter: AdapterFiles | None) -> Any:
-    """A new `LoraConfig` with the adapter's settings, if there is one, and over them those of `lora`.
+    """Return a new `LoraConfig` with the adapter's settings, if there is one, overridden by those of `lora`.
 
     Args:
         lora: A mapping of settings, a `LoraConfig`, or None.
@@ -104,7 +104,7 @@ def lora_config(lora: Any, adapter: AdapterFiles | None) -> Any:
 
 
 def given_settings(lora: Any) -> dict[str, Any]:
-    """A mapping, a `LoraConfig` or None as a new dict."""
+    """Return the settings in a mapping, a `LoraConfig` or None as a new dict."""
     if lora is None:
         return {}
     if isinstance(lora, Mapping):
@@ -115,7 +115,7 @@ def given_settings(lora: Any) -> dict[str, Any]:
 
 
 def plain_settings(config: Any) -> dict[str, Any]:
-    """The settings of a `LoraConfig` that bear on training, as JSON holds them."""
+    """Return the settings of a `LoraConfig` that bear on training, as JSON values."""
     settings = {key: value for key, value in _as_settings(config).items() if key in _SUPPORTED}
     return {key: sorted(value) if isinstance(value, set) else value for key, value in settings.items()}
 

@@ -7,7 +7,7 @@ from ..errors import DataError
 
 
 def matching_names(patterns: Sequence[str], names: Sequence[str]) -> set[str]:
-    """The names that match any pattern. Raises `DataError` for a pattern that matches none.
+    """Return the names that match any pattern. Raise `DataError` for a pattern that matches none.
 
     A pattern has a shell's wildcards, and matches any run of a name's whole parts. So "layers.1" matches
     "model.layers.1.mlp.weight", and nothing of layer 10.

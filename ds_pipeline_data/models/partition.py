@@ -48,10 +48,10 @@ class Workload:
 def layer_work(
     model: SplitModel, tuning: Tuning, workload: Workload, *, is_chunked: bool, recomputes: bool
 ) -> list[int]:
-    """The multiplications that each layer makes for one token, in its forward and backward passes together.
+    """Return the multiplications that each layer makes for one token, in its forward and backward passes together.
 
     Args:
-        model: Whose layers.
+        model: The split model.
         tuning: What is trained. A frozen matrix gets no gradient, which saves a third of its work.
         workload: What the rows are like.
         is_chunked: Whether the head and the loss are computed in chunks.
@@ -79,7 +79,7 @@ def layer_work(
 
 
 def _matrices(model: SplitModel, plan: LayerPlan, tuning: Tuning) -> dict[str, int]:
-    """The sizes of those that a layer multiplies by. An embedding only looks rows up."""
+    """Return the sizes of the matrices that a layer multiplies by. An embedding only looks rows up, and has none."""
     if plan.kind is Embedding:
         return {}
     sizes = {}
@@ -94,7 +94,7 @@ def _matrices(model: SplitModel, plan: LayerPlan, tuning: Tuning) -> dict[str, i
 
 
 def _active_share(config: object) -> float:
-    """The share of a layer's experts that one token goes through; 1 if it has none."""
+    """Return the share of a layer's experts that one token goes through; 1 if it has none."""
 
     def first_of(names: tuple[str, ...]) -> int | None:
         values = (getattr(config, name, None) for name in names)
@@ -106,7 +106,7 @@ def _active_share(config: object) -> float:
 
 
 def stage_bounds(model: SplitModel, stages: int, partition: str, work: list[int]) -> list[int]:
-    """The first layer of each stage, and then the number of layers. `work` is from `layer_work`."""
+    """Return the first layer of each stage, and then the number of layers. `work` is from `layer_work`."""
     if partition not in ("parameters", "layers", "compute"):
         raise DataError(f"model.partition is {partition!r}. Use parameters, layers or compute.")
     if partition != "compute":
@@ -118,7 +118,7 @@ def stage_bounds(model: SplitModel, stages: int, partition: str, work: list[int]
 
 
 def even_bounds(costs: list[int], stages: int) -> list[int]:
-    """The bounds for which the slowest stage costs least, and after that the next slowest, and so on.
+    """Return the stage bounds for which the slowest stage costs least, then the next slowest, and so on.
 
     DeepSpeed's own search narrows the gap between the slowest stage and the quickest, which isn't the same. Among
     equals the earlier stages get less, since they hold the activations of more micro-batches.
@@ -143,7 +143,7 @@ def even_bounds(costs: list[int], stages: int) -> list[int]:
 
 
 def layer_costs(model: SplitModel, stages: int, partition: str) -> list[int]:
-    """Each layer's share of what is evened out: parameters, or with "layers" the number of decoder layers."""
+    """Return each layer's cost for partitioning: its parameters, or with "layers" 1 for each decoder layer."""
     costs = _charged_to_decoders(model.sizes(), _decoders(model, stages))
     if partition == "parameters":
         return costs
@@ -151,7 +151,7 @@ def layer_costs(model: SplitModel, stages: int, partition: str) -> list[int]:
 
 
 def _decoders(model: SplitModel, stages: int) -> list[int]:
-    """The places of the decoder layers among all. Raises `DataError` unless there is one for each stage."""
+    """Return the indices of the decoder layers. Raise `DataError` unless there is one for each stage."""
     decoders = [index for index, plan in enumerate(model.plans) if plan.kind is DecoderLayer]
     if stages > len(decoders):
         raise DataError(
@@ -162,7 +162,7 @@ def _decoders(model: SplitModel, stages: int) -> list[int]:
 
 
 def _charged_to_decoders(amounts: list[int], decoders: list[int]) -> list[int]:
-    """With the model's ends charged to the decoder layers next to them, so that every stage gets one of those.
+    """Return `amounts` with the model's ends charged to the nearest decoder layer, so that every stage gets one.
 
     A stage with only an embedding would lack a parameter group, and ZeRO hangs unless all stages have as many.
     """

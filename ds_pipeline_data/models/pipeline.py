@@ -63,7 +63,7 @@ def pipeline_module(
         stages: The number of pipeline stages, at most that of the decoder layers. Further ranks become replicas.
         weights: A hub name or a folder with safetensors files. Without one, the weights are drawn afresh.
         seed: For fresh weights and new adapters, which are the same on any layout.
-        dtype: That of the parameters.
+        dtype: The parameters' dtype.
         partition: What to even out among the stages: "parameters", decoder "layers", or "compute", which is their work.
         activation_checkpointing: Whether to recompute each decoder layer in the backward pass, to save memory.
         resize_embeddings: Whether the config's `vocab_size` may be above that of `weights`, as after adding tokens.
@@ -142,20 +142,21 @@ class _StageBuilder:
         self._fill = fresh_weights(model.skeleton, seed, dtype)
 
     def fill(self, name: str, module: nn.Module) -> nn.Module:
-        """Quantizes a layer before the next is read, so that the stage is never held at full size."""
+        """Load and adapt one module. It is quantized before the next is read, so the stage is never at full size."""
         from deepspeed.accelerator import get_accelerator
 
         self._fill(name, module)
         return self._tuning.apply(name, module, self._seed, get_accelerator().current_device_name())
 
     def run(self, own_layers: range, build: Callable[[], None]) -> None:
+        """Download the weights of `own_layers`, and call `build`. A failure on one rank is raised on all."""
         if self._weights is not None:
             revisions = from_every_rank(partial(self._download, self._weights, own_layers), "downloading the weights")
             _require_one_revision(self._weights, revisions)
         on_every_rank(build, "building the layers")
 
     def _download(self, weights: str, own_layers: range) -> str | None:
-        """Returns the hub's commit that the files are of."""
+        """Download the weights of `own_layers`, and return the hub's commit that they come from."""
         skeleton = self._model.skeleton
         modules = [name for index in own_layers for name in self._model.plans[index].names]
         if skeleton.tied and skeleton.head_name in modules:
@@ -168,7 +169,7 @@ class _StageBuilder:
 
 
 def _require_one_revision(weights: str, revisions: list[str | None]) -> None:
-    """A host that can't reach the hub uses what its cache has, which may be older than what the others have."""
+    """Raise `DataError` if the ranks have different commits, as when one can't reach the hub and has an old cache."""
     for rank, revision in enumerate(revisions):
         if revision != revisions[0]:
             raise DataError(
@@ -178,7 +179,7 @@ def _require_one_revision(weights: str, revisions: list[str | None]) -> None:
 
 
 def _layer_specs(model: SplitModel, tuning: Tuning, fill: FillWeights, chunking: Chunking | None) -> list[LayerSpec]:
-    """The plans in DeepSpeed's form, which it builds only on the rank that needs them."""
+    """Return the model's layers as `LayerSpec`s, which DeepSpeed builds only on the rank that needs them."""
     from deepspeed.pipe import LayerSpec, TiedLayerSpec
 
     specs = [LayerSpec(plan.kind, model.skeleton, plan.names, fill, plan.decoder_index) for plan in model.plans]
@@ -201,7 +202,7 @@ def _layer_specs(model: SplitModel, tuning: Tuning, fill: FillWeights, chunking:
 
 
 def head_can_be_chunked(model: SplitModel, tuning: Tuning) -> bool:
-    """Whether the head multiplies by one weight. One with an adapter of its own doesn't."""
+    """Return True if the head multiplies by one weight. A head with an adapter of its own doesn't."""
     return model.skeleton.tied or set(tuning.parameter_names(model.skeleton.head_name)) <= {"weight", "bias"}
 
 

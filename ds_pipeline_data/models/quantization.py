@@ -24,19 +24,19 @@ def check_kind(kind: str) -> None:
 
 
 def is_transposed(module: nn.Module) -> bool:
-    """Whether it is GPT-2's linear layer, whose weight has a row for each input."""
+    """Return True for GPT-2's linear layer, whose weight has a row for each input."""
     from transformers.pytorch_utils import Conv1D
 
     return isinstance(module, Conv1D)
 
 
 def is_linear(module: nn.Module) -> bool:
-    """Whether it only multiplies and adds. Some routers of experts derive from `nn.Linear`, and do more."""
+    """Return True for a plain linear layer. Some routers of experts derive from `nn.Linear`, and do more."""
     return is_transposed(module) or (isinstance(module, nn.Linear) and type(module).__name__.endswith("Linear"))
 
 
 def quantized(linear: Any, kind: str, device: torch.device | str) -> Any:
-    """What takes the place of a linear layer, on `device`. Checkpoints know its weight by the original's values."""
+    """Return a quantized replacement for a linear layer, on `device`, with the original weight's fingerprint."""
     bitsandbytes = import_extra("bitsandbytes", "model.quantize")
     weight = linear.weight.detach()
     source = dataclasses.replace(fingerprint(weight), quantized=kind)
@@ -77,19 +77,19 @@ class _KeepsWeight(nn.Module):
 
 @functools.cache
 def _keeping_weight(layer_class: type[nn.Module]) -> Any:
-    """One of bitsandbytes' layers with `_KeepsWeight`. It is made on demand, since that package is optional."""
+    """Return a subclass of a bitsandbytes layer with `_KeepsWeight`. It is made on demand: the package is optional."""
     return type(layer_class.__name__, (_KeepsWeight, layer_class), {})
 
 
 def _drop_scales(_layer: nn.Module, state: dict[str, Any], prefix: str, _metadata: object) -> None:
-    """They are made again with the weight, but being no parameters they would be saved in every checkpoint."""
+    """Remove a quantized layer's scales from a state dict. They are made again whenever the weight is quantized."""
     for name in list(state):
         if name.startswith(prefix) and name.removeprefix(prefix) not in ("weight", "bias"):
             del state[name]
 
 
 def rounded_weight(linear: Any, kind: str) -> torch.Tensor:
-    """The values that a linear layer's weight has once it is quantized, in its own shape."""
+    """Return the values that a linear layer's weight has once it is quantized, in the weight's own shape."""
     functional = import_extra("bitsandbytes", "model.quantize").functional
     packed = quantized(linear, kind, "cpu").weight
     if kind == "nf4":

@@ -1,4 +1,4 @@
-"""An embedding or a head for another size of vocabulary."""
+"""Resizing an embedding or a head to another size of vocabulary."""
 
 import torch
 
@@ -7,7 +7,7 @@ _ROWS_AT_ONCE = 4096
 
 
 def with_rows(stored: torch.Tensor, rows: int, dtype: torch.dtype) -> torch.Tensor:
-    """A copy of `stored` that has `rows` rows: its last ones are dropped, or each new one is the mean of the old.
+    """Return a copy of `stored` with `rows` rows: its last ones are dropped, or each new one is the mean of the old.
 
     A new token's logit is then the mean of the others', so the model's predictions hardly change. transformers' mean
     resizing adds noise of 3e-5 standard deviations, which isn't needed: each token gets gradients of its own.

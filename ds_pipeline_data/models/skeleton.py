@@ -32,7 +32,7 @@ class UnsplittableError(DataError):
 
 
 def weightless(config: PreTrainedConfig) -> PreTrainedModel:
-    """The model with its parameters on the meta device. Its buffers are real, since no file holds a rotary table."""
+    """Build the model with its parameters on the meta device. Its buffers are real: no file holds a rotary table."""
     from transformers import AutoModelForCausalLM
 
     # torch uses the parameter that a hook returns, though its annotation allows only None.
@@ -47,11 +47,12 @@ def weightless(config: PreTrainedConfig) -> PreTrainedModel:
 
 
 def count_parameters(module: nn.Module) -> int:
+    """Return the number of elements in a module's parameters."""
     return sum(parameter.numel() for parameter in module.parameters())
 
 
 def decoder_layers_name(model: PreTrainedModel) -> str:
-    """The name of the model's list of decoder layers: the largest list with as many modules as the config says."""
+    """Return the name of the list of decoder layers: the largest list with as many modules as the config says."""
     count = model.config.get_text_config().num_hidden_layers
     sizes = {}
     for name, module in model.named_modules():
@@ -111,6 +112,7 @@ class _RecordedCalls:
     is_plain_flash: bool
 
     def is_for(self, hidden: torch.Tensor, positions: torch.Tensor) -> bool:
+        """Return True if the calls were recorded for this micro-batch."""
         return (
             positions.untyped_storage() is self.positions.untyped_storage()
             and positions.storage_offset() == self.positions.storage_offset()
@@ -184,7 +186,7 @@ class Skeleton:
         self.after = self._find_modules_after_layers(self.before)
 
     def copy_module(self, name: str) -> nn.Module:
-        """A copy of one of the model's modules with its real forward, and still without weights."""
+        """Return a copy of the module `name` with its real forward, and still without weights."""
         module = self.model.get_submodule(name)
         stub = vars(module).pop("forward", None)
         # The memo makes the copy share the model's config.
@@ -198,7 +200,7 @@ class Skeleton:
     def before_layers(
         self, embedded: torch.Tensor, positions: torch.Tensor, weights: Weights, training: bool
     ) -> torch.Tensor:
-        """From the embedding's output to the first decoder layer's input. `weights` are those of `before`."""
+        """Return the first decoder layer's input for the embedding's output. `weights` are those of `before`."""
         stubs = _Stubs(layer=_exit_with, head=_exit_with, embedded=embedded)
         return self._run_without_attention(stubs, positions, weights, training)
 
@@ -213,12 +215,12 @@ class Skeleton:
     def after_layers(
         self, hidden: torch.Tensor, positions: torch.Tensor, weights: Weights, training: bool
     ) -> torch.Tensor:
-        """From the last decoder layer's output to the head's input. `weights` are those of `after`."""
+        """Return the head's input for the last decoder layer's output. `weights` are those of `after`."""
         stubs = _Stubs(layer=lambda *_: hidden, head=_exit_with, embedded=self._zero_embeddings(hidden))
         return self._run_without_attention(stubs, positions, weights, training)
 
     def after_head(self, logits: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        """What the model does to the head's output, such as scaling or capping it."""
+        """Apply what the model does to the head's output, such as scaling or capping it."""
         stubs = _Stubs(
             layer=lambda hidden, *_: hidden,
             head=lambda _: logits,
@@ -227,7 +229,7 @@ class Skeleton:
         return self._run_without_attention(stubs, positions, weights={}, training=False)
 
     def after_head_by_token(self, logits: torch.Tensor) -> torch.Tensor:
-        """`after_head` for any tokens' logits, of the shape (tokens, vocabulary). Each is taken as a row of its own."""
+        """Apply `after_head` to logits of the shape (tokens, vocabulary), taking each token as a row of its own."""
         return self.after_head(logits[:, None], torch.zeros(1, dtype=torch.long, device=logits.device))[:, 0]
 
     @cached_property
@@ -262,7 +264,7 @@ class Skeleton:
     def _run_without_attention(
         self, stubs: _Stubs, positions: torch.Tensor, weights: Weights, training: bool
     ) -> torch.Tensor:
-        """A run whose masks no layer gets. So it makes the cheapest, which for most models is none."""
+        """Run the forward when no layer needs its masks, making the cheapest kind, which for most models is none."""
         with ExitStack() as settings:
             settings.enter_context(upstream.packing_known(False))
             # Flex attention always makes a mask, and compiles code to do so.
@@ -310,7 +312,7 @@ class Skeleton:
                 setattr(module, name, buffer.to(placement.device))
 
     def _zero_embeddings(self, like: torch.Tensor) -> torch.Tensor:
-        """An output of the embedding for a run whose result doesn't depend on it."""
+        """Return zeros as the embedding's output, for a run whose result doesn't depend on it."""
         return like.new_zeros(*like.shape[:2], self._embedding_width)
 
     def _embedding_stub(self, *_arguments: object, **_keywords: object) -> torch.Tensor:
@@ -339,7 +341,10 @@ class Skeleton:
         return ran
 
     def _find_modules_after_layers(self, before: list[str]) -> list[str]:
-        """Also refuses weights that no stage could hold: those of a module that never runs, or that holds others."""
+        """Return the names of the outer modules with weights that run after the decoder layers.
+
+        Raises `UnsplittableError` for weights that no stage could hold: of a module that never runs, or holds others.
+        """
         with self._trace_weighted_modules() as ran:
             self.after_layers(torch.zeros(1, 2, self._hidden_width), torch.arange(2)[None], {}, training=False)
         for module, name in self._weighted_modules().items():
@@ -351,12 +356,12 @@ class Skeleton:
         return [name for name in ran if name not in before]
 
     def _weighted_modules(self) -> dict[nn.Module, str]:
-        """The outer modules that have parameters of their own, with their names."""
+        """Return the outer modules that have parameters of their own, with their names."""
         return {module: name for module, name in self._outer_modules.items() if list(module.parameters(recurse=False))}
 
     @contextmanager
     def _trace_weighted_modules(self) -> Iterator[list[str]]:
-        """Yields a list that gets the name of each outer module with weights as it first runs."""
+        """Yield a list that gets the name of each outer module with weights as it first runs."""
         ran: list[str] = []
 
         def note(module: nn.Module, _inputs: object) -> None:

@@ -139,17 +139,19 @@ class _Trial:
         self._split = self._new_split()
 
     def _new_split(self) -> SplitModel:
-        """With a config of its own, so that its attention can be changed and the whole model's not."""
+        """Split the small model with a config of its own, so that its attention can be changed alone."""
         config = copy.deepcopy(self._config)
         return SplitModel.of(Skeleton(config, self.layers_return_tuples, RowContents(packed=True, documents_per_row=2)))
 
     def check_logits(self) -> None:
+        """Check that the split model gives the whole model's logits."""
         if not self._ends_with(self._split, self._expected.logits, self._tokens):
             raise UnsplittableError(
                 self._config, "its layers pass on more than hidden states, so the logits would differ"
             )
 
     def check_loss(self) -> None:
+        """Check that the model's own loss is plain next-token cross-entropy."""
         predictions = self._expected.logits[:, :-1].flatten(0, 1)
         next_tokens = self._tokens[:, 1:].flatten()
         next_token_loss = torch.nn.functional.cross_entropy(predictions, next_tokens)
@@ -159,11 +161,12 @@ class _Trial:
             )
 
     def check_documents_stay_apart(self) -> None:
+        """Check that the documents of a packed row don't attend to each other."""
         if not self._keeps_documents_apart(self._split):
             raise UnsplittableError(self._config, "packed documents would attend to each other. Use `packing: none`")
 
     def check_flash_is_told_enough(self, packed: bool) -> None:
-        """Flash attention gets no mask, so all that the family's masks say must reach it as arguments."""
+        """Check that all which the family's masks say reaches flash attention as arguments, since it gets no mask."""
         split = self._new_split()
         stand_in = FlashStandIn()
         stand_in.install(split.skeleton.model.config)
@@ -180,7 +183,7 @@ class _Trial:
             )
 
     def _keeps_documents_apart(self, split: SplitModel) -> bool:
-        """Whether the second document of a packed row gets the logits that it gets alone."""
+        """Return True if the second document of a packed row gets the logits that it gets alone."""
         positions = torch.cat([torch.arange(_FIRST_DOCUMENT), torch.arange(_SECOND_DOCUMENT)]).repeat(_TRIAL_ROWS, 1)
         alone = self._whole(input_ids=self._tokens[:, _FIRST_DOCUMENT:], use_cache=False)
         return self._ends_with(split, alone.logits, (self._tokens, positions))
@@ -188,7 +191,7 @@ class _Trial:
     def _ends_with(
         self, split: SplitModel, expected: torch.Tensor, inputs: torch.Tensor | tuple[torch.Tensor, torch.Tensor]
     ) -> bool:
-        """Whether a split model's logits for the last tokens of `inputs` are the `expected` ones."""
+        """Return True if a split model's logits for the last tokens of `inputs` are the `expected` ones."""
         weights = self._whole.state_dict()
         logits = split.logits(partial(assign_weights, tensor_for=weights.__getitem__), inputs)
         tokens = expected.shape[1]
@@ -196,7 +199,7 @@ class _Trial:
 
 
 def _random_model(config: PreTrainedConfig) -> PreTrainedModel:
-    """A whole model without dropout, in which every weight has an effect."""
+    """Build a whole model without dropout, in which every weight has an effect."""
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()

@@ -37,14 +37,14 @@ class TensorFile(Protocol):
     contents: dict[str, torch.Tensor]
 
     def reader(self) -> Callable[[str], torch.Tensor]:
-        """A function from a name to its tensor, which may be mapped from the file. Dropping both frees the memory."""
+        """Return a function from a name to its tensor, which may be memory-mapped until both are dropped."""
 
     def first_row(self, name: str) -> torch.Tensor:
-        """A matrix's first row."""
+        """Return the first row of the matrix `name`."""
 
 
 def open_tensor_file(path: Path) -> TensorFile:
-    """Raises `DataError` if the file is damaged, or holds anything but tensors."""
+    """Open a safetensors file or a torch pickle. Raise `DataError` if it is damaged, or holds more than tensors."""
     if path.name.endswith(".safetensors"):
         return _SafetensorsFile(path)
     return _PickledFile(path)
@@ -77,7 +77,7 @@ class _SafetensorsFile:
 
 
 class _PickledFile:
-    """It is read with `weights_only`, so no code in it is run."""
+    """A `TensorFile` that `torch.save` wrote. It is read with `weights_only`, so no code in it is run."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -96,7 +96,7 @@ class _PickledFile:
             raise DataError(f"{path} can't be read ({cause}). If it was cut short, download it again.") from None
 
     def _copy_to_mappable_format(self) -> None:
-        """A file from before torch 1.6 can only be read whole. A temporary copy spares keeping it in memory."""
+        """Copy a file from before torch 1.6, which can only be read whole, to a temporary one that can be mapped."""
         tensors = torch.load(self._path, "cpu", weights_only=True)
         self._copy = tempfile.NamedTemporaryFile(suffix=".bin")
         self._path = Path(self._copy.name)
@@ -111,7 +111,7 @@ class _PickledFile:
 
 
 def pickled_contents(file: Path | IO[bytes]) -> dict[str, torch.Tensor]:
-    """The tensors in what `torch.save` wrote, on the meta device. Their values aren't read."""
+    """Return the tensors in a file that `torch.save` wrote, on the meta device. Their values aren't read."""
     contents = torch.load(file, "meta", weights_only=True)
     if not isinstance(contents, dict) or not all(isinstance(value, torch.Tensor) for value in contents.values()):
         raise ValueError("it isn't a model's state_dict")

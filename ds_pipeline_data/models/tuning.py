@@ -21,7 +21,7 @@ class Tuning:
 
     Attributes:
         lora: Where the adapters go, if there are any.
-        shapes: Of each parameter, adapters included, by its name in the whole model.
+        shapes: The shape of each parameter, adapters included, by its name in the whole model.
         trained: The names of those that are trained.
         quantized: The names of the linear layers that are quantized.
 
@@ -85,7 +85,7 @@ class Tuning:
         return set() if self.lora is None else set(self.lora.file_keys.values())
 
     def parameter_names(self, name: str) -> list[str]:
-        """Those that the model's module `name` will have, within it."""
+        """Return the names of the parameters that the module `name` will have, relative to it."""
         return [full.removeprefix(f"{name}.") for full in self.shapes if full.startswith(f"{name}.")]
 
     def apply(self, name: str, module: nn.Module, seed: int, device: torch.device | str) -> nn.Module:

@@ -33,7 +33,7 @@ class Conversion:
     sources: dict[str, str | None] = field(default_factory=dict)
 
     def apply(self, model: PreTrainedModel, stored: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """The model's tensors from the stored ones. These may be on the meta device, to find the results' shapes."""
+        """Return the model's tensors for the stored ones, which may be on the meta device to find the shapes."""
         if self.rule is None:
             (source,) = self.sources
             return dict.fromkeys(self.targets, stored[source])
@@ -46,7 +46,7 @@ class Conversion:
 
 
 def plan_conversions(model: PreTrainedModel, stored_names: Iterable[str]) -> tuple[list[Conversion], dict[str, str]]:
-    """What `from_pretrained` would do with tensors of these names.
+    """Return the conversions that `from_pretrained` would apply to tensors of these names.
 
     Returns:
         The conversions; and for each stored name that the model has no place for, the name that it was looked for by.
@@ -78,7 +78,7 @@ def plan_conversions(model: PreTrainedModel, stored_names: Iterable[str]) -> tup
 
 
 def _targets(first: str, rule: Any, expected: Iterable[str]) -> list[str]:
-    """A rule that splits a tensor is known by its first result. The others' names differ as its patterns do."""
+    """Return the names of a rule's results, given the first. The others' names differ as its patterns do."""
     if rule is None or len(rule.target_patterns) == 1:
         return [first]
     names = [first.replace(rule.target_patterns[0], pattern) for pattern in rule.target_patterns]
@@ -86,7 +86,7 @@ def _targets(first: str, rule: Any, expected: Iterable[str]) -> list[str]:
 
 
 def not_ignored(model: PreTrainedModel, missing: Iterable[str], unexpected: Iterable[str]) -> tuple[set[str], set[str]]:
-    """Those of the missing and of the unexpected names that `from_pretrained` would report."""
+    """Return those of the missing and of the unexpected names that `from_pretrained` would report."""
     names = SimpleNamespace(missing_keys=set(missing), unexpected_keys=set(unexpected))
     model._adjust_missing_and_unexpected_keys(names)
     return names.missing_keys, names.unexpected_keys

@@ -23,7 +23,7 @@ class _UnreachableError(DataError):
 
 
 class WeightFiles:
-    """The files of a folder or a hub name. Making one fetches the index of the shards, or else the only file.
+    """The weight files of a folder or a hub name. The index of the shards, or the only file, is fetched at once.
 
     Args:
         name: The folder or the hub name.
@@ -48,7 +48,7 @@ class WeightFiles:
         self.file_of = self._list_tensors()
 
     def path(self, file_name: str) -> Path:
-        """One of the files in `file_of`, downloaded if need be."""
+        """Return the local path of one of the files in `file_of`, downloading it if need be."""
         path = self._fetch(file_name)
         if path is None:
             raise DataError(
@@ -58,7 +58,7 @@ class WeightFiles:
         return path
 
     def open(self, file_name: str) -> TensorFile:
-        """One of the files in `file_of`, with its header read."""
+        """Open one of the files in `file_of`, and read its header."""
         if file_name not in self._opened:
             self._opened[file_name] = self._open_on_hub(file_name) or self._open_whole(file_name)
         return self._opened[file_name]
@@ -80,7 +80,7 @@ class WeightFiles:
         )
 
     def _listed_by(self, file_name: str) -> dict[str, str] | None:
-        """`file_of` by an index or by the only file. None if the model has no such file."""
+        """Return `file_of` as an index or the only file gives it, or None if the model has no such file."""
         if file_name.endswith(".json"):
             index = self._fetch(file_name)
             return None if index is None else _read_index(index)
@@ -97,7 +97,7 @@ class WeightFiles:
         return open_tensor_file(self.path(file_name))
 
     def _open_on_hub(self, file_name: str) -> TensorFile | None:
-        """None if the file is to be fetched instead."""
+        """Open a file without downloading it. Return None if it is to be fetched instead."""
         if not self._stays_on_hub:
             return None
         from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
@@ -116,7 +116,7 @@ class WeightFiles:
         return file
 
     def _fetch(self, file_name: str) -> Path | None:
-        """None if the model has no such file."""
+        """Return a file's local path, or None if the model has no such file. The first file fixes `revision`."""
         path = fetch_file(self.name, file_name, self.revision)
         if path is not None and self.revision is None and not self._is_folder:
             # The cache keeps each commit's files in a folder of its name.
@@ -125,7 +125,7 @@ class WeightFiles:
 
 
 def fetch_file(name: str, file_name: str, revision: str | None = None) -> Path | None:
-    """One file of a folder or a hub name; None if there is none. Any other failure is a `DataError` with its cause."""
+    """Return the local path of a file of a folder or a hub name; None if there is none. Raises `DataError`."""
     if Path(name).is_dir():
         path = Path(name, file_name)
         return path if path.is_file() else None
@@ -141,7 +141,7 @@ def fetch_file(name: str, file_name: str, revision: str | None = None) -> Path |
 
 
 def _download_error(name: str, file_name: str, error: Exception) -> DataError:
-    """The cause and the remedy for what huggingface_hub has raised."""
+    """Return an error with the cause and the remedy for what huggingface_hub has raised."""
     from huggingface_hub import constants, errors
 
     if isinstance(error, errors.GatedRepoError):

@@ -26,12 +26,12 @@ _NAMES_SHOWN = 4
 
 
 def vocabulary_tensors(skeleton: Skeleton) -> list[str]:
-    """The names of the tensors that have a row for each token."""
+    """Return the names of the tensors that have a row for each token."""
     return [f"{skeleton.embedding_name}.weight", f"{skeleton.head_name}.weight", f"{skeleton.head_name}.bias"]
 
 
 class WeightPlan:
-    """Where each of a model's tensors comes from. Making one checks the stored names, and opens no further file.
+    """The source of each of a model's tensors. The stored names are checked at once, and no further file is opened.
 
     Attributes:
         files: The stored weights.
@@ -111,7 +111,7 @@ class WeightPlan:
         )
 
     def _check_missing(self, absent: list[str], missing: set[str], unexpected: Iterable[str]) -> None:
-        """`missing` are those of the `absent` tensors that transformers doesn't excuse."""
+        """Refuse the `absent` tensors that are needed. `missing` are those that transformers doesn't excuse."""
         # Some families excuse the head, because it is usually tied. A random one is never meant.
         needed = [name for name in absent if name in missing or name in vocabulary_tensors(self._skeleton)]
         in_their_place = [name for name in unexpected if _QUANTISER_TENSOR.search(name)]
@@ -128,7 +128,7 @@ class WeightPlan:
             self.warnings.append(f"{self.files.name} doesn't store {_some(drawn)}, which start as in a new model.")
 
     def _check_unexpected(self, unexpected: dict[str, str]) -> None:
-        """`unexpected` has the name that each stored tensor was looked for by."""
+        """Refuse stored tensors that have no place. `unexpected` has the name that each was looked for by."""
         buffers = dict(self._skeleton.model.named_buffers(remove_duplicate=False))
         left_out = []
         refused = []
@@ -152,7 +152,7 @@ class WeightPlan:
             self.warnings.append(f"{self.files.name} also stores {_some(left_out)}, which this model doesn't use.")
 
     def _is_of_later_layer(self, name: str) -> bool:
-        """Whether a tensor is of a decoder layer after the config's last, as when only the first few are trained."""
+        """Return True for a tensor of a decoder layer after the config's last, as when only a few are trained."""
         layers = self._skeleton.layers_name
         # A base model is stored without its prefix.
         for prefix in (layers, layers.removeprefix(f"{self._skeleton.model.base_model_prefix}.")):
@@ -211,7 +211,7 @@ class WeightPlan:
         raise DataError(f"{described}, and the config asks for {name} of {expected_shape}. {remedy}.")
 
     def _described(self, source: str) -> torch.Tensor:
-        """A stored tensor on the meta device."""
+        """Return a stored tensor on the meta device."""
         file_name = self.files.file_of[source]
         contents = self.files.open(file_name).contents
         if source not in contents:

@@ -26,7 +26,7 @@ def assign_weights(name: str, module: nn.Module, tensor_for: Callable[[str], tor
 
 
 def fresh_weights(skeleton: Skeleton, seed: int, dtype: torch.dtype) -> FillWeights:
-    """The family's own initial values, seeded by each module's name, so that they are the same on any layout."""
+    """Return a function that initialises a module by its family's rules, seeded by name to be alike on any layout."""
 
     def fill(name: str, module: nn.Module) -> None:
         # NaN shows up a parameter that the family's rules pass over.
@@ -56,7 +56,7 @@ def pretrained_weights(
     *,
     resize_embeddings: bool = False,
 ) -> FillWeights:
-    """The weights of a hub name or a folder as `from_pretrained` gives them, each read when its module is filled.
+    """Return a function that gives a module its weights from a hub name or a folder, as `from_pretrained` would.
 
     The names of all are checked here. Those of `modules`, by default of all, are downloaded, and their shapes and
     dtypes checked. With `resize_embeddings`, the embedding and the head may be stored with another number of rows.
@@ -99,7 +99,7 @@ class _ModuleReader:
         self._converted: dict[str, torch.Tensor] = {}
 
     def tensor(self, name: str) -> torch.Tensor:
-        """The tensor that the model has under `name`, in memory of its own."""
+        """Return the tensor that the model has under `name`, in memory of its own."""
         conversion = self._plan.conversion_of.get(name)
         if conversion is None:
             return self._initial_value(name)
@@ -123,7 +123,7 @@ class _ModuleReader:
         return conversion.apply(self._skeleton.model, stored)
 
     def _initial_value(self, name: str) -> torch.Tensor:
-        """For a tensor that isn't stored, and that the family says needn't be."""
+        """Return the initial value of a tensor that isn't stored, and that the family says needn't be."""
         if name not in self._parameters:
             return self._expected[name]
         owner_name, _, local_name = name.rpartition(".")

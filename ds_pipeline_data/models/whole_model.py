@@ -28,15 +28,15 @@ if TYPE_CHECKING:
 
 
 class TrainedModel:
-    """What a checkpoint holds, checked against the model that it is said to be of.
+    """The weights in a checkpoint, checked against the model that they are said to belong to.
 
     Args:
-        checkpoint: One of a `pipeline_module`.
+        checkpoint: A checkpoint of a `pipeline_module`.
         model: The split model.
         lora: Where its adapters are, if it has any.
 
     Attributes:
-        tensors: Those that were saved, memory-mapped, by their names in the whole model.
+        tensors: The saved tensors, memory-mapped, by their names in the whole model.
 
     Raises:
         DataError: If it is of another model, was trained with other settings, or has weights that aren't finite.
@@ -47,7 +47,7 @@ class TrainedModel:
         self._model = model
         self._lora = lora
         self.tensors = {self._name_in_model(name): tensor for name, tensor in read_weights(checkpoint)}
-        # The frozen weights that it leaves out. The first release took no fingerprints.
+        # The frozen weights that it leaves out, each with its fingerprint if it records one.
         self._excluded = {self._name_in_model(name): found for name, found in read_excluded(checkpoint).items()}
         self._check_tensors()
         self._check_settings()
@@ -103,13 +103,13 @@ class TrainedModel:
         )
 
     def adapter(self, base: str, dtype: torch.dtype | None) -> dict[str, torch.Tensor]:
-        """The tensors of the adapter's file, by their keys in it.
+        """Return the tensors of the adapter's file, by their keys in it.
 
         The base is read only if the checkpoint holds other parameters or changed buffers, which must be as the base's.
 
         Args:
             base: The hub name or folder of the model that the adapter is for.
-            dtype: That of the tensors, by default the run's.
+            dtype: The tensors' dtype, by default the run's.
         """
         assert self._lora is not None
         keys = self._lora.keys_for(self.tensors)
@@ -120,7 +120,7 @@ class TrainedModel:
         return {key: converted(name, self.tensors[name], dtype) for key, name in keys.items()}
 
     def _require_unchanged(self, held: Mapping[str, torch.Tensor], base: str) -> None:
-        """A checkpoint holds a parameter of the base if that was trained, but also if it was saved with all of them."""
+        """Raise `DataError` unless the base's tensors that the checkpoint holds still have the base's values."""
         skeleton = self._model.skeleton
         modules = [name for plan in self._model.plans for name in plan.names if _within(name, held)]
         fill = pretrained_weights(skeleton, base, self._run_dtype(), modules, resize_embeddings=True)
@@ -136,12 +136,12 @@ class TrainedModel:
 
     @torch.no_grad()
     def whole(self, base: str | None, seed: int, dtype: torch.dtype | None) -> PreTrainedModel:
-        """The unsplit model, with its adapters merged. Only one layer at a time is held in float32.
+        """Return the unsplit model, with its adapters merged. Only one layer at a time is held in float32.
 
         Args:
             base: The hub name or folder with the weights that the checkpoint leaves out. None if they were drawn.
             seed: What they were drawn from.
-            dtype: That of the parameters, by default the run's.
+            dtype: The parameters' dtype, by default the run's.
         """
         if self._lora is not None:
             self._lora.check_mergeable()
@@ -166,7 +166,7 @@ class TrainedModel:
         return next(dtype for dtype in dtypes if dtype.is_floating_point)
 
     def _module(self, name: str, fill: FillWeights, base: str | None) -> nn.Module:
-        """One of the model's modules as it was trained."""
+        """Return the module `name` with its trained weights."""
         module = self._model.skeleton.copy_module(name)
         saved = _within(name, self.tensors)
         excluded = {base_name(full): found for full, found in self._excluded.items() if full.startswith(f"{name}.")}

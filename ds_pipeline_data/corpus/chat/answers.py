@@ -1,4 +1,4 @@
-"""Where the assistant generates, in a rendered outline.
+"""Finding the spans that the assistant generates in a rendered outline of a conversation.
 
 A turn begins where the generation prompt leaves off, and ends with the token at which generation stops. Many templates
 write a turn differently once another follows it, so the rendering of a conversation's beginning says nothing about
@@ -21,14 +21,14 @@ _REMEDY = "Fix or remove the record, or give another data.chat_template."
 
 
 class Span(NamedTuple):
-    """A range of characters, without `stop` itself."""
+    """A half-open range of characters."""
 
     start: int
     stop: int
 
 
 class _Speech(NamedTuple):
-    """From the first placeholder of a message to its last, with no other message's in between."""
+    """The span from a message's first placeholder to its last, with no other message's placeholder in between."""
 
     turn: int
     start: int
@@ -54,7 +54,7 @@ class AnswerFinder:
         self._prompt_after = functools.lru_cache(maxsize=256)(self._render_prompt)
 
     def answers(self, outline: Outline, rendering: str) -> list[Span]:
-        """Raises `DataError` if the rendering doesn't show where a trained turn begins or ends."""
+        """Return the span of each trained turn. Raise `DataError` if the rendering doesn't show a turn's bounds."""
         conversation = outline.conversation
         speeches = _speeches(outline, rendering)
         shown = {speech.turn for speech in speeches}
@@ -103,7 +103,7 @@ class AnswerFinder:
         raise DataError(f"the chat template doesn't show where message {speech.turn + 1} begins. {_REMEDY}")
 
     def _start_by_prompt(self, conversation: Conversation, rendering: str, previous: _Speech, speech: _Speech) -> int:
-        """Where the rendering parts from the generation prompt that would follow the previous message."""
+        """Return where the rendering diverges from the generation prompt that would follow the previous message."""
         prompt = self._prompt(conversation, conversation.messages[previous.turn], previous.turn)
         # The prompt may go further than this turn does, as when it opens reasoning that the turn doesn't have.
         shared = self._template.shared_prefix(prompt.closing + prompt.header, rendering[previous.stop : speech.start])
@@ -120,7 +120,7 @@ class AnswerFinder:
     def _start_by_header(
         self, conversation: Conversation, rendering: str, earliest: int, speech: _Speech
     ) -> int | None:
-        """For a turn that comes first, or after another of the assistant's: after the header that it would be given."""
+        """Return the end of the header of a turn that comes first or follows the assistant; None if it has none."""
         prompt = self._prompt(conversation, probes.user(placeholder(0)), 0)
         # Some templates have the assistant's header in what closes the user's turn.
         words = self._template.words(prompt.header or "".join(self._closer.split(prompt.closing, maxsplit=1)[1:]))
@@ -133,14 +133,14 @@ class AnswerFinder:
         return None
 
     def _start_of_continuation(self, rendering: str, previous: _Speech, speech: _Speech) -> int | None:
-        """For a turn without a header, which goes on where the assistant's previous message ended."""
+        """Return the start of a turn without a header, which continues the assistant's previous message."""
         closer = self._closer.search(rendering, previous.stop, speech.start)
         if closer:
             return speech.start - len(rendering[closer.end() : speech.start].lstrip())
         return None if previous.ends_in_call else previous.stop
 
     def _prompt(self, conversation: Conversation, last: Message, turn: int) -> _Prompt:
-        """The prompt after the message `last`, from the shortest conversation that is like this one.
+        """Return the generation prompt after the message `last`, from the shortest conversation like this one.
 
         Rendering all that comes before each turn would take a time that grows with the square of their number.
         """
@@ -166,7 +166,7 @@ class AnswerFinder:
 
 
 def _speeches(outline: Outline, rendering: str) -> list[_Speech]:
-    """In the order of the rendering. A placeholder counts only once, since a result may repeat its call's name."""
+    """Return the messages' spans in rendered order. A placeholder counts once: a result may repeat a call's name."""
     speeches: list[_Speech] = []
     seen = set()
     for match in PLACEHOLDER.finditer(rendering):

@@ -1,4 +1,4 @@
-"""From the values in a record to a `Conversation`, which is the same however the record was written."""
+"""Parsing a record's values into a `Conversation`, which is the same in every chat format."""
 
 from typing import Any
 
@@ -32,7 +32,7 @@ _NO_OPTIONS = frozenset(
 
 
 def parse_messages(value: Any) -> list[Message]:
-    """A column's value as one or more messages. Raises `DataError` if it isn't that.
+    """Return a column's value as a list of messages. Raise `DataError` if it isn't one, or is empty.
 
     Each has a "role" and a string for "content", and no key whose value is None.
     """
@@ -43,7 +43,7 @@ def parse_messages(value: Any) -> list[Message]:
 
 
 def parse_conversation(context: list[Message], rest: list[Message], tools: Any, template_options: Any) -> Conversation:
-    """The messages of `context`, which are never trained on, and then those of `rest`; with a record's raw columns."""
+    """Build a conversation from `context`, which is never trained on, `rest`, and a record's two other columns."""
     roles = [message["role"] for message in rest]
     if "assistant" not in roles:
         raise DataError(f"no message has the role 'assistant', only {roles}, so none is trained on.")
@@ -83,7 +83,7 @@ def _message(value: Any) -> Message:
 
 
 def _gather_refusal(message: Message) -> None:
-    """OpenAI logs the text of a refusal in place of the content, under a key that no template reads."""
+    """Move a refusal into the content. OpenAI logs it under a key that no template reads."""
     if message["role"] != "assistant" or not isinstance(message.get("refusal"), str):
         return
     if message["refusal"] and not message.get("content"):
@@ -129,7 +129,7 @@ def _text(content: Any, role: str) -> str:
 
 
 def _are_parts(content: list[Any]) -> bool:
-    """A tool may return any list. It is one of content parts if an item has a type, and a key that goes with it."""
+    """Return True if a tool's result is a list of content parts: an item has a type, and a key that goes with it."""
     items = [item for item in content if isinstance(item, dict) and isinstance(item.get("type"), str)]
     return any(item["type"] in item or item["type"] in (*_TEXT_PARTS, "image", "audio", "video") for item in items)
 

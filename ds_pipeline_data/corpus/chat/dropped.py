@@ -1,4 +1,4 @@
-"""Noticing what a template leaves out of a conversation."""
+"""Detecting the parts of a conversation that a chat template leaves out."""
 
 from ...errors import DataError
 from . import probes
@@ -14,7 +14,7 @@ _REMEDIES = {
 
 
 def drops_earlier_reasoning(template: ChatTemplate, ends: TurnEnds, outline: Outline, rendering: str) -> bool:
-    """Whether a rendered outline lacks the reasoning of earlier turns, as many templates mean it to.
+    """Return True if a rendered outline lacks the reasoning of earlier turns, which many templates drop by design.
 
     Raises:
         DataError: If it lacks anything else.
@@ -33,7 +33,7 @@ def drops_earlier_reasoning(template: ChatTemplate, ends: TurnEnds, outline: Out
 
 
 def _is_earlier_reasoning(template: ChatTemplate, outline: Outline, number: int) -> bool:
-    """Whether a dropped hole is reasoning that isn't trained on, or that would be shown if its turn came last."""
+    """Return True if a dropped hole is reasoning that isn't trained on, or would be shown if its turn came last."""
     hole = outline.holes[number]
     conversation = outline.conversation
     if hole.turn is None:

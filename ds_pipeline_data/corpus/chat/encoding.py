@@ -1,4 +1,4 @@
-"""The tokens of conversations, and which of them the assistant would generate."""
+"""Tokenizing conversations, with a loss mask on the tokens that the assistant generates."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class ChatEncoder:
-    """Making one raises `DataError` if the tokenizer has no chat template, or one that is of no use.
+    """Turns conversations into examples. Raises `DataError` if the tokenizer has no usable chat template.
 
     An example's tokens are those of `apply_chat_template` for the whole conversation, followed by the stop token if
     the template writes none after the last answer. A warning says once if the template leaves out earlier reasoning.
@@ -48,7 +48,7 @@ class ChatEncoder:
         return QuotingTokenizer(self._tokenizer)
 
     def encode(self, conversations: list[Conversation]) -> list[Example | DataError]:
-        """An example for each conversation, or the error that stands in its place."""
+        """Return an example for each conversation, or the error that refuses it."""
         chats = [self._render(conversation) for conversation in conversations]
         ordinary = [chat.text for chat in chats if isinstance(chat, RenderedChat) and not chat.quoted]
         tokenized = iter(self._tokenize(ordinary))
@@ -96,7 +96,7 @@ class ChatEncoder:
             log.warning("%s", message)
 
     def _tokenize(self, texts: list[str]) -> list[tuple[list[int], Encoding]]:
-        """They go to the tokenizer together, which spreads them over all cores."""
+        """Return each text's token ids and encoding. They are tokenized in one batch, which uses all cores."""
         if not texts:
             return []
         # With `verbose` it would warn of texts longer than the model's context, which are cut later.
@@ -118,7 +118,7 @@ class ChatEncoder:
         return Example(np.array(tokens, np.int32), targets)
 
     def _tokens_of(self, answer: Span, tokens: list[int], encoding: Encoding) -> slice:
-        """Those that overlap an answer, since a token may begin with the space that ends the header."""
+        """Return the slice of tokens that overlap an answer. The first may begin with the header's last space."""
         positions = range(len(tokens))
         first = bisect.bisect_right(positions, answer.start, key=lambda token: _characters(encoding, token).stop)
         stop = bisect.bisect_left(positions, answer.stop, key=lambda token: _characters(encoding, token).start)
@@ -133,7 +133,7 @@ class ChatEncoder:
 
 
 def _characters(encoding: Encoding, position: int) -> Span:
-    """Those that one token stands for. Fetching the offsets of all tokens would take far longer."""
+    """Return the span of characters of one token. Fetching the offsets of all tokens would take far longer."""
     offsets = encoding.token_to_chars(position)
     assert offsets is not None, "only a token that the tokenizer adds has none"
     return Span(*offsets)

@@ -34,7 +34,7 @@ EMPTY = "empty"
 
 
 class Hole(NamedTuple):
-    """What one placeholder stands for."""
+    """The text that one placeholder stands for, with its kind and its message."""
 
     kind: str
     # The number of its message, or None if it belongs to none.
@@ -50,11 +50,12 @@ class Outline(NamedTuple):
 
 
 def placeholder(number: int) -> str:
+    """Return the placeholder for the hole `number`."""
     return f"@#{number}#@"
 
 
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    """A copy of nested lists and dictionaries with every string changed, keys too."""
+    """Return a copy of nested lists and dictionaries with `change` applied to every string, keys included."""
     if isinstance(value, str):
         return change(value)
     if isinstance(value, dict):
@@ -82,7 +83,10 @@ class Outliner:
         self._spelled_token = re.compile(f"{template.added_token.pattern}|{_OPENING}")
 
     def outline(self, conversation: Conversation, marks_empty: bool) -> Outline:
-        """With `marks_empty`, an empty message gets a placeholder too, which may change a template's course."""
+        """Return the outline of a conversation.
+
+        With `marks_empty`, an empty message gets a placeholder too, which may change what the template writes.
+        """
         holes: list[Hole] = []
         messages = [
             self._message(message, turn, marks_empty, holes) for turn, message in enumerate(conversation.messages)
@@ -118,7 +122,7 @@ class Outliner:
         return outlined
 
     def _tool(self, tool: dict[str, Any], holes: list[Hole]) -> Any:
-        """Its description, or else its name, becomes a hole, by which it is seen whether the template shows it."""
+        """Outline a tool. Its description, or else its name, becomes a hole, which shows whether it is rendered."""
         if isinstance(tool.get("function"), dict):
             outlined = self._kept({**tool, "function": None}, holes)
             return {**outlined, "function": self._tool(tool["function"], holes)}
@@ -129,7 +133,7 @@ class Outliner:
         return self._kept(tool, holes)
 
     def _kept(self, value: Any, holes: list[Hole]) -> Any:
-        """A value as it is, but for what could be taken for one of the template's tokens or for a placeholder."""
+        """Return `value` with holes only for text that could be taken for an added token or a placeholder."""
 
         def as_hole(match: re.Match[str]) -> str:
             return _new_hole(Hole(SPELLED_TOKEN, None, match[0]), holes)
@@ -154,14 +158,14 @@ def _content(message: Message, keyword: re.Pattern[str], turn: int, marks_empty:
 
 
 def _with_holes(text: str, keyword: re.Pattern[str], kind: str, turn: int, holes: list[Hole]) -> str:
-    """A text with a placeholder for each stretch between its keywords."""
+    """Return `text` with a placeholder for each stretch between its keywords."""
     pieces = keyword.split(text)
     pieces[::2] = [_stretch(piece, kind, turn, holes) for piece in pieces[::2]]
     return "".join(pieces)
 
 
 def _stretch(text: str, kind: str, turn: int | None, holes: list[Hole]) -> str:
-    """A placeholder, inside the text's white space, which templates often trim."""
+    """Return `text` with a placeholder for all but its outer white space, which templates often trim."""
     core = text.strip()
     if not core:
         return text

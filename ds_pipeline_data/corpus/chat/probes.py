@@ -1,4 +1,4 @@
-"""Small made-up conversations, from whose renderings a template's habits are learned."""
+"""Small made-up conversations, whose renderings show how a chat template behaves."""
 
 from typing import Any
 
@@ -19,20 +19,22 @@ TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "Any.",
 
 
 def user(content: str = QUESTION) -> Message:
+    """Return a user's message."""
     return {"role": "user", "content": content}
 
 
 def answer(**fields: str) -> Message:
+    """Return an assistant's message, with any further `fields`."""
     return {"role": "assistant", "content": ANSWER, **fields}
 
 
 def call(arguments_as_text: bool) -> Message:
-    """An assistant's turn that calls the tool in `TOOLS`."""
+    """Return an assistant's message that calls the tool in `TOOLS`."""
     arguments: Any = f'{{"key": "{ARGUMENT}"}}' if arguments_as_text else {"key": ARGUMENT}
     calls = [{"id": _CALL_ID, "type": "function", "function": {"name": _NAME, "arguments": arguments}}]
     return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
 def result(content: str = RESULT, role: str = "tool") -> Message:
-    """What `call` gets back."""
+    """Return the tool's reply to `call`."""
     return {"role": role, "name": _NAME, "tool_call_id": _CALL_ID, "content": content}

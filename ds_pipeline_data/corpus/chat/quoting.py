@@ -23,12 +23,12 @@ _FIRST_PRIVATE_CHARACTER = 0xF0000
 
 
 def special_tokens(tokenizer: PreTrainedTokenizerFast) -> dict[int, AddedToken]:
-    """By their ids."""
+    """Return the tokenizer's special tokens by their ids."""
     return {number: token for number, token in tokenizer.added_tokens_decoder.items() if token.special}
 
 
 class QuotingTokenizer:
-    """Making one copies the tokenizer, which may take a second."""
+    """Tokenizes text in which chosen special tokens stay text. It copies the tokenizer, which may take a second."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
         from tokenizers import AddedToken, Tokenizer
@@ -52,7 +52,7 @@ class QuotingTokenizer:
         self._alias = any_of(self._aliases.values())
 
     def encode(self, text: str, quoted: list[Span]) -> tuple[list[int], Encoding]:
-        """The text's tokens, with the `quoted` stretches as text; and an encoding, for their offsets."""
+        """Return the token ids of `text`, with the `quoted` spans as plain text, and an encoding for their offsets."""
         if self._alias.search(text):
             raise DataError(f"the text holds {_ALIAS_START!r}, which is no character. Fix or remove the record.")
         pieces = []

@@ -1,4 +1,4 @@
-"""A conversation's text, with where the assistant generates and where the record's own words stand."""
+"""Rendering a conversation, with the spans that are trained on and the special tokens that stay text."""
 
 import itertools
 import re
@@ -31,12 +31,12 @@ class RenderedChat(NamedTuple):
 
 
 class _Layout(NamedTuple):
-    """All that a rendered outline shows."""
+    """A rendered outline, split at its placeholders, with its trained spans."""
 
     rendering: str
     # The template's own text: before the first placeholder, between each two, and after the last.
     literals: list[str]
-    # Those of the placeholders, in the order in which they stand.
+    # The placeholders' numbers, in rendered order.
     numbers: list[int]
     answers: list[Span]
     drops_reasoning: bool
@@ -47,7 +47,7 @@ class _OutlineDiffers(DataError):
 
 
 class ChatRenderer:
-    """Renders conversations through one template. Making one raises `DataError` if the template is of no use.
+    """Renders conversations through one template. Raises `DataError` if the template can't be trained with.
 
     The text is always the template's rendering of the conversation itself. The positions come from its outline, and
     are used only if filling the outline's holes gives that very text.
@@ -62,7 +62,7 @@ class ChatRenderer:
         self._layouts: dict[str, _Layout] = {}
 
     def render(self, conversation: Conversation) -> RenderedChat:
-        """Raises `DataError` if the template refuses the conversation, drops a part of it, or hides its answers."""
+        """Render a conversation. Raise `DataError` if the template refuses it, drops a part, or hides its answers."""
         text = self._apply(_with_arguments_as_text(conversation) if self.ends.arguments_as_text else conversation)
         outline = self._outliner.outline(conversation, marks_empty=True)
         try:
@@ -115,7 +115,7 @@ class ChatRenderer:
         return layout
 
     def _as_written(self, outline: Outline) -> list[str]:
-        """The holes' texts however the template spells them, in the order in which they stand."""
+        """Return the holes' texts as the template spells them, in rendered order."""
 
         def enclosed(match: re.Match[str]) -> str:
             return match[0] + outline.holes[int(match[1])].text + match[0]
@@ -136,7 +136,7 @@ def _with_arguments_as_text(conversation: Conversation) -> Conversation:
 
 
 def _likely_fillings(layout: _Layout, outline: Outline, text: str) -> list[str]:
-    """The holes' texts in the order in which they stand, each as it is or else escaped for JSON."""
+    """Return the holes' texts in rendered order, each verbatim or else escaped for JSON."""
     fillings = []
     position = 0
     for before, number, after in zip(layout.literals, layout.numbers, layout.literals[1:], strict=False):
@@ -154,7 +154,7 @@ def _filled(layout: _Layout, fillings: list[str]) -> str:
 
 
 def _moved(spans: list[Span], rendering: str, fillings: list[str]) -> list[Span]:
-    """Spans of a rendered outline, which are in order, at their places once its holes are filled."""
+    """Return the sorted `spans` of a rendered outline at their positions once its holes are filled."""
     bounds = [bound for span in spans for bound in span]
     moved: list[int] = []
     shift = 0

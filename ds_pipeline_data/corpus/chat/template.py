@@ -1,4 +1,4 @@
-"""A chat template, rendered by transformers, and in the same way on any day."""
+"""Rendering a chat template through transformers, with a fixed date."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class ChatTemplate:
         options: dict[str, Any] | None = None,
         prompt: bool = False,
     ) -> str:
-        """The text of a conversation, with `prompt` followed by the generation prompt. Raises `TemplateRefusal`."""
+        """Render a conversation, with the generation prompt if `prompt` is set. Raises `TemplateRefusal`."""
         try:
             text = self._tokenizer.apply_chat_template(
                 messages,
@@ -92,7 +92,7 @@ class TemplateRefusal(DataError):
 
 
 def template_source(tokenizer: PreTrainedTokenizerFast, with_tools: bool) -> str:
-    """A tokenizer may have several templates by name, of which transformers takes "tool_use" or "default"."""
+    """Return the Jinja text of the tokenizer's template. Of several, transformers picks "tool_use" or "default"."""
     if not tokenizer.chat_template:
         raise DataError(
             f"the tokenizer {tokenizer.name_or_path!r} has no chat template. Use its instruction-tuned sibling, "
@@ -108,7 +108,7 @@ def template_source(tokenizer: PreTrainedTokenizerFast, with_tools: bool) -> str
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """Matches any of the texts, and the longest where one begins with another. Without any it matches nothing."""
+    """Return a pattern that matches any of `texts`, the longest first. With no texts it matches nothing."""
     longest_first = sorted(set(texts), key=lambda text: (-len(text), text))
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
@@ -120,7 +120,7 @@ def _keywords(source: str) -> set[str]:
 
 
 def _fixed_clock() -> str:
-    """A macro that hides transformers' `strftime_now`. It is in Jinja, since a template can't be given functions."""
+    """Return a Jinja macro that shadows transformers' `strftime_now`, since a template can't be given functions."""
     fields = {}
     for letter in "CDFGHIMRSTUVWYdegjmuwyzZ":
         for directive in (f"%{letter}", f"%-{letter}"):

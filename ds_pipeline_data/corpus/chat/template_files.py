@@ -1,4 +1,4 @@
-"""A chat template that the user gives: as Jinja text, or as a file that holds one."""
+"""Loading a chat template that the user gives as Jinja text, a file or a model's folder."""
 
 from __future__ import annotations
 
@@ -102,7 +102,7 @@ def _read_template(path: Path) -> ChatTemplate:
 
 
 def _template_in(settings: Any) -> ChatTemplate | None:
-    """transformers stores several templates as a list of `{"name": ..., "template": ...}`."""
+    """Return the "chat_template" of parsed JSON, or None. Several are stored as a list of names and templates."""
     stored = settings.get("chat_template") if isinstance(settings, dict) else None
     if isinstance(stored, list) and all(isinstance(entry, dict) for entry in stored):
         stored = {str(entry.get("name")): entry.get("template") for entry in stored}
@@ -125,7 +125,7 @@ def _read_text(path: Path) -> str:
 
 
 def _require_messages_kept(tokenizer: PreTrainedTokenizerFast, template: str, called: str) -> None:
-    """Try one exchange, with its contents as strings and as lists of parts."""
+    """Raise `DataError` if the template is invalid, or drops a trial exchange both as strings and as content parts."""
     from jinja2 import TemplateSyntaxError
 
     if not _is_jinja(template):

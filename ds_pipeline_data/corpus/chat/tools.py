@@ -1,4 +1,4 @@
-"""A record's tools and calls, in the form that transformers documents for chat templates."""
+"""Parsing a record's tools and tool calls into the form that transformers' chat templates take."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ _KEYS_OF_A_BARE_CALL = ("function", "name", "type", "id", "call_id", "tool_call_
 
 
 def parse_tools(value: Any) -> list[dict[str, Any]] | None:
-    """A list of JSON schemas, or None if there are none. Raises `DataError` if the value is anything else."""
+    """Return the tools as a list of JSON schemas, or None if there are none. Raise `DataError` for anything else."""
     tools = from_json(value)
     if tools in (None, "", []):
         return None
@@ -34,7 +34,7 @@ def parse_tools(value: Any) -> list[dict[str, Any]] | None:
 
 
 def _schema(value: Any) -> Any:
-    """Without the nulls that a table has put there."""
+    """Return a JSON schema without the nulls that Parquet or Arrow have added."""
     if isinstance(value, list):
         return [_schema(item) for item in value]
     if not isinstance(value, dict):
@@ -49,7 +49,7 @@ def _schema(value: Any) -> Any:
 
 
 def parse_calls(value: Any) -> list[dict[str, Any]]:
-    """Each as {"type": "function", "function": {"name": ..., "arguments": {...}}}, with any other keys that it has."""
+    """Return each call as {"type": "function", "function": {"name": ..., "arguments": {...}}}, with its other keys."""
     calls = from_json(value)
     if calls == "":
         return []
@@ -90,7 +90,7 @@ def _gather_arguments(call: dict[str, Any], function: dict[str, Any]) -> None:
 
 
 def _arguments(function: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI stores them as JSON text, which most templates would encode a second time."""
+    """Return a call's arguments as a dictionary. OpenAI stores JSON text, which most templates would encode twice."""
     given = function.get("arguments", "")
     arguments = {} if given == "" else from_json(given)
     if not isinstance(arguments, dict):

@@ -7,7 +7,7 @@ from ...errors import DataError
 
 
 def from_json(value: Any) -> Any:
-    """What a string spells in JSON, as a CSV cell must. Any other value, or a string that isn't JSON, as it is."""
+    """Parse a string as JSON, as a CSV cell needs. Return any other value, or invalid JSON, unchanged."""
     if not isinstance(value, str):
         return value
     try:
@@ -17,7 +17,7 @@ def from_json(value: Any) -> Any:
 
 
 def to_json(value: Any) -> str:
-    """A value as chat templates print it. Raises `DataError` if JSON can't hold it."""
+    """Return `value` as JSON, as chat templates print it. Raise `DataError` if JSON can't hold it."""
     try:
         return json.dumps(value, ensure_ascii=False)
     except (TypeError, ValueError, RecursionError) as error:
@@ -25,5 +25,5 @@ def to_json(value: Any) -> str:
 
 
 def without_nones(fields: dict[str, Any]) -> dict[str, Any]:
-    """Parquet and Arrow give every record the keys of all the others, with None for those that it lacks."""
+    """Return `fields` without None values, which Parquet and Arrow fill in for the keys that a record lacks."""
     return {name: value for name, value in fields.items() if value is not None}

@@ -35,8 +35,8 @@ def load_tokenizer(
     Args:
         name: A hub name, a folder, or "bytes". The last needs no download: it has one token for each byte, one for
             the end of a document, and a plain chat template.
-        chat_template: One to use in place of the tokenizer's own: Jinja text, or several by name; or the path of a
-            .jinja file, a tokenizer_config.json, a chat_template.json, or a folder that has one of these.
+        chat_template: A template to use in place of the tokenizer's own: Jinja text, or several by name; or the path
+            of a .jinja file, a tokenizer_config.json, a chat_template.json, or a model's folder.
         added_tokens: Strings that are to be one token each, wherever they occur. New ones get the next ids, in order.
         added_special_tokens: The same for markers, which come after those. They are tokens where a template writes
             them, and stay text in the data unless its spec has `parse_special_tokens`.
@@ -91,7 +91,7 @@ def _add_tokens(tokenizer: PreTrainedTokenizerFast, plain: Sequence[str], specia
 
 
 def _set_end_token(tokenizer: PreTrainedTokenizerFast, token: str) -> None:
-    """It must be special already. transformers would make it so on loading an export, and tokenize text otherwise."""
+    """Make a special token the end token. Any other would become special when an export is loaded, so is refused."""
     special = _special_tokens(tokenizer)
     if token not in special:
         raise DataError(
@@ -117,7 +117,7 @@ def _pretrained(name: str) -> PreTrainedTokenizerFast:
 
 
 def _byte_tokenizer() -> PreTrainedTokenizerFast:
-    """A BPE model that knows no character, and so falls back to bytes for all of them."""
+    """Return a tokenizer with a token for each byte: a BPE model that knows no character, and falls back to bytes."""
     from tokenizers import Tokenizer, decoders, models
     from transformers import PreTrainedTokenizerFast
 
@@ -128,7 +128,7 @@ def _byte_tokenizer() -> PreTrainedTokenizerFast:
 
 
 def fingerprint(tokenizer: PreTrainedTokenizerFast) -> str:
-    """A hash of all that decides a tokenizer's output, whatever name it was loaded by."""
+    """Return a SHA-256 hex digest of all that decides a tokenizer's output, whatever name it was loaded by."""
     rules = json.loads(tokenizer.backend_tokenizer.to_str())
     # These two are left over from whichever call came last, and aren't part of the tokenizer.
     rules["truncation"] = None
