@@ -85,7 +85,7 @@ def _check_config(job: Job, steps: int, read_all: bool) -> Report:
 
 
 def _check_language_model(job: Job) -> Report:
-    """That it splits into the config's stages."""
+    """Check that the model splits into the config's stages, and describe them."""
     config = job.config
     notes = []
     try:
@@ -174,7 +174,7 @@ def _try_own_evaluation_sets(job: Job) -> None:
 
 
 def _require_tokens(job: Job, micro_batches: list[Any], what: str) -> None:
-    """The language model isn't built here, so see that the user's batches are what it takes."""
+    """Check that the user's batches are what the language model takes, which isn't built here."""
     if job.config.model.factory is not None or not job.config.python_path:
         return
     vocabulary = job.model_config.get_text_config().vocab_size
@@ -214,7 +214,7 @@ def _check_loader(target: str, overrides: Sequence[str], steps: int) -> Report:
 
 
 def _import_function(target: str) -> Callable[..., object]:
-    """The function that `package.module:function` or `folder/file.py:function` names, from the working directory."""
+    """Return the function that `module:function` or `folder/file.py:function` names, from the working directory."""
     location, _, name = target.rpartition(":")
     module_name = location.removesuffix(".py").replace("/", ".")
     sys.path.insert(0, os.getcwd())
@@ -239,7 +239,7 @@ def _parse_option(option: str) -> tuple[str, Any]:
 
 
 def _default_micro_batch_size(make_loader: Callable[..., object], options: dict[str, Any]) -> int:
-    """The loader's own batch size, or 1 if it has none, or if it can't be made without a shard."""
+    """Return the loader's own batch size, or 1 if it has none, or if it can't be made without a shard."""
     if "shards" in options:
         return 1
     return getattr(make_loader(), "batch_size", None) or 1

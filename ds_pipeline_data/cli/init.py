@@ -65,7 +65,7 @@ def _find(name: str) -> Path:
 
 
 def _companions(config: Path) -> list[Path]:
-    """The shipped files that a config can't do without: those that it names, and the modules of its factories."""
+    """Return the shipped files that a config needs: those that it names, and the modules of its factories."""
     text = config.read_text()
     names = _PATH_IN_CLONE.findall(text)
     names += [f"{module}.py" for module in re.findall(r"factory: *['\"]?(\w+)(?:\.py)?:", text)]
@@ -74,7 +74,7 @@ def _companions(config: Path) -> list[Path]:
 
 
 def _for_folder(text: str, folder: str) -> str:
-    """A shipped file's text, with the paths of a clone replaced by those of the written files."""
+    """Return a shipped file's text, with the paths of a clone replaced by those of the written files."""
     return _PATH_IN_CLONE.sub(lambda found: str(Path(folder, found[1])), text)
 
 
@@ -104,7 +104,7 @@ def _leading_comment(text: str) -> list[str]:
 
 
 def _needed_settings(settings: object, path: str = "") -> Iterator[str]:
-    """The dotted keys whose value is `???`, which is OmegaConf's mark for one that the user must give."""
+    """Yield the dotted keys whose value is `???`, which is OmegaConf's mark for one that the user must give."""
     if settings == "???":
         yield path
     elif isinstance(settings, dict):

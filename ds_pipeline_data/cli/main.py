@@ -50,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(parsed: argparse.Namespace) -> Report:
-    """Only the chosen command is imported. Most need torch, which takes far longer than `status` does."""
+    """Import the chosen command alone, and run it. Most need torch, which takes far longer than `status` does."""
     module, _, function = parsed.function.partition(":")
     command = getattr(importlib.import_module(f".{module}", __package__), function)
     return command(*(getattr(parsed, name) for name in parsed.passes))
@@ -70,7 +70,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _build_parser() -> argparse.ArgumentParser:
-    """The parser of all commands. Each sets its `function`, and the arguments that it `passes` to that."""
+    """Return the parser of all commands. Each sets its `function`, and the arguments that it `passes` to that."""
     parser = argparse.ArgumentParser(
         "ds-pipeline-data",
         description="Train on a DeepSpeed pipeline from a YAML file, and see what its data is doing.",

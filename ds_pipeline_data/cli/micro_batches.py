@@ -18,7 +18,7 @@ class BatchPart:
 
 
 def describe_micro_batch(micro_batch: tuple[object, object], options: Mapping[str, Any]) -> dict[str, BatchPart]:
-    """The tensors of an `(inputs, labels)` pair by their place in it, such as "inputs.0". `options` are `wrap`'s."""
+    """Return the tensors of an `(inputs, labels)` pair by their place in it, given the options of `wrap`."""
     parts = {}
     for role, half in zip(("inputs", "labels"), micro_batch, strict=True):
         selectors = options.get(role)

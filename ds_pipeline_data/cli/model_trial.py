@@ -24,7 +24,7 @@ _PRECISION_SECTIONS = ("bf16", "bfloat16", "fp16", "torch_autocast")
 
 
 def whole_module(job: Job) -> PipelineModule:
-    """The user's model as one stage. Raises `DataError` if its factory fails, or it has too few layers."""
+    """Return the user's model as one stage. Raises `DataError` if its factory fails, or it has too few layers."""
     from deepspeed.accelerator import get_accelerator
 
     if not dist.is_initialized():

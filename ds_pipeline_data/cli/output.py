@@ -37,7 +37,7 @@ def write_json(facts: Mapping[str, Any], file: TextIO) -> None:
 
 
 def plain(text: str, style: str = "") -> Text:
-    """A user's text, with nothing in it that a terminal or rich would act on."""
+    """Return a user's text, with nothing in it that a terminal or rich would act on."""
     return Text("".join(map(_printable, text)), style)
 
 
@@ -49,7 +49,7 @@ def _printable(character: str) -> str:
 
 
 def table(title: str, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    """A table in which whole numbers get thousands separators, None is a dash, and long cells wrap."""
+    """Return a table in which whole numbers get thousands separators, None is a dash, and long cells wrap."""
     result = Table(title=plain(title, "bold"), title_justify="left", box=box.SIMPLE_HEAD, min_width=len(title))
     for heading in headings:
         result.add_column(plain(heading), overflow="fold")

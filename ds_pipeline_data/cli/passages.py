@@ -35,7 +35,7 @@ class Passage(NamedTuple):
 
 
 def unpadded_length(row: TokenRow) -> int:
-    """Padding is told by its position of 0, since its token may be a real one."""
+    """Return a row's length without padding, which is told by its position of 0: its token may be a real one."""
     later_positions = row["position_ids"].nonzero()
     return int(later_positions[-1]) + 1 if len(later_positions) else 1
 
@@ -58,7 +58,7 @@ class RowText:
         self.passages = self._cut(self._is_target)
 
     def facts(self) -> dict[str, Any]:
-        """For the JSON output."""
+        """Return the row's entry in the JSON output."""
         # In `trained_on` a document's first token, which is never a target, goes with the token after it.
         with_first_tokens = list(self._is_target)
         for index, position in enumerate(self._positions[:-1]):
@@ -71,7 +71,7 @@ class RowText:
         }
 
     def marked(self, full: bool) -> Text:
-        """For a terminal or a file. Unless `full`, long passages lose their middles, so that the seams still show."""
+        """Return the text with its marks. Unless `full`, long passages lose their middles, so that the seams show."""
         passages = self.passages
         if not full and len(self._text) > _SHOWN_CHARACTERS:
             passages = passages[:_SHOWN_PASSAGES]
@@ -86,7 +86,7 @@ class RowText:
         return marked
 
     def _cut(self, is_trained: list[bool]) -> list[Passage]:
-        """By decoding ever longer beginnings: a passage alone could lose its first space, or part of a character."""
+        """Return the passages. Ever longer beginnings are decoded, since a passage alone could lose its first space."""
         passages = []
         tokens = 0
         start = 0
@@ -108,7 +108,7 @@ class RowText:
 
 
 def _pieces(tokens: list[int], tokenizer: PreTrainedTokenizerFast) -> list[list[str]]:
-    """For each token, the names in the vocabulary that the decoder is to get for it.
+    """Return, for each token, the names in the vocabulary that the decoder is to get for it.
 
     A decoder turns a whole run of byte tokens into U+FFFD if any of it is no UTF-8, as where a row cuts a character.
     So it gets only whole characters, each at its last byte, with U+FFFD in the place of a broken one.
@@ -129,7 +129,7 @@ def _pieces(tokens: list[int], tokenizer: PreTrainedTokenizerFast) -> list[list[
 
 
 def _share_of_each(lengths: list[int]) -> int:
-    """The most characters of each passage, such that short ones leave their share to the long ones."""
+    """Return the most characters of each passage, such that short ones leave their share to the long ones."""
     left = _SHOWN_CHARACTERS
     for done, length in enumerate(sorted(lengths)):
         share = left // (len(lengths) - done)

@@ -44,7 +44,7 @@ def job_to_launch(config: Config) -> Job:
 
 
 def summarise_corpora(job: Job, read_all: bool, with_examples: bool) -> Report:
-    """Each source's and evaluation set's size, and what is trained on, cut and dropped; `with_examples`, a row too."""
+    """Return each corpus's size, and what is trained on, cut and dropped; `with_examples`, a row too."""
     summaries = summarise(job, read_all)
     facts: dict[str, Any] = {"sources": {}, "evaluation_sets": {}}
     title = f"Rows of {job.config.data.sequence_length} tokens"

@@ -28,7 +28,9 @@ _IF_CORRECTED = "If they are unchanged, an upgrade has corrected the rows, and o
 
 
 def show(run: str, step: int, full: bool) -> Report:
-    """The rows and shapes of any step, past or future, and a corpus's text. Unless `full`, long rows are shortened.
+    """Return the rows and shapes of any step, past or future, and a corpus's text.
+
+    Unless `full`, long rows are shortened.
 
     A step that has been trained is read under the settings that it had, and refused unless it has its recorded digest.
     """
@@ -127,7 +129,7 @@ def _report(
 
 
 def _list_rows(job: Job, step: int, rows: list[Row], full: bool) -> Report:
-    """A corpus's rows with their text, and a factory's by their numbers."""
+    """Return a corpus's rows with their text, and a factory's by their numbers."""
     facts = []
     display: list[RenderableType] = []
     without_text = []
@@ -149,7 +151,7 @@ def _list_rows(job: Job, step: int, rows: list[Row], full: bool) -> Report:
 
 
 def _list_shapes(replayed: ReplayedStep, options: Mapping[str, Any]) -> Report:
-    """Each micro-batch's tensors. In the display, one line stands for all in which a tensor is alike."""
+    """Return each micro-batch's tensors. In the display, one line stands for all in which a tensor is alike."""
     facts = []
     counts: dict[tuple[str, object, str], int] = {}
     for micro_batch in replayed.micro_batches:

@@ -42,7 +42,7 @@ class _Stage:
 
 
 def describe_stages(job: Job, model: SplitModel) -> Report:
-    """As a launch would divide `model`, which is the job's, split with any attention."""
+    """Describe the stages into which a launch would divide `model`, which is the job's."""
     settings = job.config.model
     tuning = Tuning(model.skeleton, **tuning_options(job, model))
     work = layer_work(
@@ -70,7 +70,7 @@ def describe_stages(job: Job, model: SplitModel) -> Report:
 
 
 def _memory(job: Job, tuning: Tuning, modules: list[str]) -> tuple[int, int]:
-    """The bytes of these modules' weights; and of those, their gradients and the optimizer's state together."""
+    """Return the bytes of these modules' weights; and of those, their gradients and the optimizer's state together."""
     config = job.config
     dtype = parameter_dtype(config.deepspeed)
     # In half precision the optimizer has a float32 copy of each weight too.

@@ -39,7 +39,7 @@ class _CheckpointStatus:
     checked: str
 
     def cells(self) -> list[object]:
-        """Its line in the table of checkpoints."""
+        """Return the checkpoint's line in the table."""
         complete = "yes" if self.complete else f"NO: {self.problem}"
         if self.complete and not self.finite:
             complete = "yes, but its weights are NOT FINITE"
@@ -71,7 +71,7 @@ class _StepSummary:
 
 
 def status(run: str, verify: bool = False) -> Report:
-    """The checkpoints and metrics of a run, or of any folder of checkpoints. A damaged one gives exit code 1.
+    """Return the checkpoints and metrics of a run, or of any folder of checkpoints. A damaged one gives exit code 1.
 
     With `verify`, every file is read and compared with its checksum.
     """
@@ -130,7 +130,7 @@ def _checkpoint_status(checkpoint: dpd.Checkpoint, verify: bool) -> _CheckpointS
 
 
 def _verification_notes(checkpoints: list[_CheckpointStatus]) -> list[RenderableType]:
-    """What was checked of the checkpoints in which no damage was found."""
+    """Return what was checked of the checkpoints in which no damage was found."""
     complete = [checkpoint for checkpoint in checkpoints if checkpoint.complete]
     by_checksums = [checkpoint.tag for checkpoint in complete if checkpoint.checked == "checksums"]
     by_sizes = [checkpoint.tag for checkpoint in complete if checkpoint.checked == "sizes"]
@@ -143,7 +143,7 @@ def _verification_notes(checkpoints: list[_CheckpointStatus]) -> list[Renderable
 
 
 def _checkpoint_tables(checkpoints: list[_CheckpointStatus]) -> list[RenderableType]:
-    """The checkpoints, and any samples that were skipped up to the latest complete one."""
+    """Return the checkpoints, and any samples that were skipped up to the latest complete one."""
     headings = ["tag", "complete", "stages x replicas", "position", "skipped samples"]
     tables: list[RenderableType] = [table("Checkpoints", headings, [checkpoint.cells() for checkpoint in checkpoints])]
     complete = [checkpoint for checkpoint in checkpoints if checkpoint.complete]
@@ -177,7 +177,7 @@ def _evaluation_table(results: list[tuple[int, str, EvaluationMetrics]]) -> list
 
 
 def _rounded(value: float | None) -> str | float | None:
-    """To four decimals. None and zero are left for the table to show as they are."""
+    """Round to four decimals. None and zero are left for the table to show as they are."""
     if not value:
         return value
     return f"{value:.4f}"

@@ -54,7 +54,7 @@ class CorpusSummary:
         return self.reading.example
 
     def facts(self) -> dict[str, Any]:
-        """For the JSON output."""
+        """Return the corpus's entry in the JSON output."""
         facts: dict[str, Any] = {"share": self.share, "packing": self.spec.how_packed}
         if self.corpus is not None:
             facts.update(self.corpus.counts)
@@ -70,7 +70,7 @@ class CorpusSummary:
         return facts
 
     def cells(self) -> list[object]:
-        """One for each of `HEADINGS`."""
+        """Return a cell for each of `HEADINGS`."""
         facts = self.facts()
         share = "eval" if self.share is None else f"{self.share:.1%}"
         counts = [facts.get(name) for name in ("tokens", "rows", "validation_rows", "truncated")]
@@ -78,7 +78,7 @@ class CorpusSummary:
         return [self.name, share, self.spec.how_packed, *counts, padding]
 
     def in_words(self) -> list[RenderableType]:
-        """A heading, and what is trained on, cut and dropped, with the places."""
+        """Return a heading, and what is trained on, cut and dropped, with the places."""
         reading = self.reading
         report = reading.report
         lines = [_amount_in_words(reading, "Evaluated" if self.share is None else "Trained")]
@@ -97,7 +97,7 @@ class CorpusSummary:
 
 
 def summarise(job: Job, read_all: bool) -> list[CorpusSummary]:
-    """The sources, and then the evaluation sets. Those that the cache lacks are prepared for it.
+    """Return the sources, and then the evaluation sets. Those that the cache lacks are prepared for it.
 
     Args:
         job: Whose corpora.

@@ -29,7 +29,7 @@ _DROPOUT_SEED_STRIDE = 1_000_003
 
 
 def engine_settings(job: Job, micro_batches: int) -> dict[str, Any]:
-    """The `deepspeed` section with the batch sizes added. Raises `DataError` if DeepSpeed doesn't accept it."""
+    """Return the `deepspeed` section with the batch sizes added. Raises `DataError` if DeepSpeed doesn't accept it."""
     settings = {
         **copy.deepcopy(job.config.deepspeed),
         "train_micro_batch_size_per_gpu": job.config.train.micro_batch_size,
@@ -43,7 +43,7 @@ def engine_settings(job: Job, micro_batches: int) -> dict[str, Any]:
 
 
 def _check_accumulation(settings: dict[str, Any], zero_stage: int) -> None:
-    """DeepSpeed would refuse this too, but only once the model is built, and with no remedy."""
+    """Refuse a `grad_accum_dtype` that DeepSpeed would refuse only once the model is built, and with no remedy."""
     from deepspeed.runtime.config import DtypeEnum
 
     name = settings.get("data_types", {}).get("grad_accum_dtype")
@@ -61,7 +61,7 @@ def _check_accumulation(settings: dict[str, Any], zero_stage: int) -> None:
 
 
 def _offloads(settings: dict[str, Any]) -> bool:
-    """Whether the settings ask for the optimizer to run on the host, in the present or the deprecated way."""
+    """Return True if the settings ask for the optimizer to run on the host, in the present or the deprecated way."""
     zero = settings.get("zero_optimization")
     if not isinstance(zero, dict):
         return False
@@ -70,7 +70,7 @@ def _offloads(settings: dict[str, Any]) -> bool:
 
 
 def _allow_own_optimizer(settings: dict[str, Any]) -> None:
-    """By default DeepSpeed offloads only its own compiled optimizers, for the sake of speed."""
+    """Let DeepSpeed offload the run's AdamW. By default it offloads only its own compiled optimizers."""
     if settings.setdefault("zero_force_ds_cpu_optimizer", False):
         raise DataError(
             "deepspeed.zero_force_ds_cpu_optimizer is true, which rules out the run's own AdamW. Leave it out; or, for "
@@ -124,7 +124,10 @@ def build_engine(job: Job, settings: dict[str, Any]) -> PipelineEngine:
 
 
 def parameter_dtype(settings: dict[str, Any]) -> torch.dtype:
-    """The dtype that the engine will train in. Layers are built in it, so that no float32 copy is ever held whole."""
+    """Return the dtype that the engine will train in.
+
+    Layers are built in it, so that no float32 copy is ever held whole.
+    """
     for section, dtype in _DTYPE_BY_SECTION.items():
         if settings.get(section, {}).get("enabled"):
             return dtype

@@ -19,7 +19,7 @@ _MAX_LOSS_WITH_PERPLEXITY = 700
 
 
 def evaluate_set(job: Job, engine: PipelineEngine, name: str, source: Any, **changed: Any) -> EvaluationMetrics:
-    """A set's entry in metrics.jsonl, with the user's metrics by their names. Call it on every rank.
+    """Return a set's entry in metrics.jsonl, with the user's metrics by their names. Call it on every rank.
 
     Args:
         job: The run's.
@@ -61,7 +61,7 @@ def try_evaluation_sets(job: Job, engine: PipelineEngine) -> None:
 
 
 def in_words(result: EvaluationMetrics) -> str:
-    """A set's entry for the log."""
+    """Return a set's entry for the log."""
     figures = [f"loss {result['loss']:.4f}"]
     if result["perplexity"] is not None:
         figures.append(f"perplexity {result['perplexity']:.2f}")
@@ -70,6 +70,6 @@ def in_words(result: EvaluationMetrics) -> str:
 
 
 def monitor_events(name: str, result: EvaluationMetrics, samples: int) -> list[tuple[str, Any, int]]:
-    """A set's entry for DeepSpeed's monitors, which count in samples trained on."""
+    """Return a set's entry for DeepSpeed's monitors, which count in samples trained on."""
     figures = {"loss": result["loss"], **named_metrics(result)}
     return [(f"Eval/{name}/{figure}", value, samples) for figure, value in figures.items()]

@@ -101,14 +101,14 @@ def _prepare(config: Config, folder: RunFolder, rank: int) -> Job:
     on_every_rank(lambda: {**job.corpora, **job.evaluation_corpora}, "preparing the data")
     on_rank_zero(lambda: _log_corpora(job))
     if config.model.freeze and config.model.factory is None:
-        # For its warning, which one rank should give.
+        # Only for its errors, which would otherwise wait until the model is built, or never come.
         on_rank_zero(lambda: check_tuning(job, job.model))
     return job
 
 
 @contextmanager
 def _collecting_seldom() -> Iterator[None]:
-    """Imports make a million objects that stay. Searching them for garbage again and again takes a tenth of a start."""
+    """Collect garbage seldom. Imports make a million objects that stay, and searching them takes a tenth of a start."""
     thresholds = gc.get_threshold()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
@@ -118,7 +118,7 @@ def _collecting_seldom() -> Iterator[None]:
 
 
 def _log_corpora(job: Job) -> None:
-    """What is dropped isn't said here: a corpus says that itself as it is opened, and a stream as it is read."""
+    """Log each corpus's shape and size. A corpus itself logs what it drops."""
     for name, spec in job.source_specs.items():
         _log_corpus(job, name, spec, job.corpora.get(name))
     for name, spec in job.evaluation_specs.items():
@@ -126,7 +126,7 @@ def _log_corpora(job: Job) -> None:
 
 
 def _log_corpus(job: Job, name: str, spec: CorpusSpec, corpus: Corpus | None) -> None:
-    """`corpus` is None for a stream."""
+    """Log one corpus's shape and size. `corpus` is None for a stream."""
     taken_as = f"{name} is taken as {job.record_kind(spec).in_words}"
     if corpus is None:
         log.info("%s, and streamed.", taken_as)

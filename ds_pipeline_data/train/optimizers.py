@@ -16,7 +16,10 @@ _NOT_SETTINGS = ("params", "param_names", "step", "fused", "foreach", "capturabl
 
 
 def parameter_groups(module: nn.Module) -> list[dict[str, Any]]:
-    """The matrices, which get weight decay, and then the biases and norms, which don't. Neither group is empty."""
+    """Return the matrices, which get weight decay, and then the biases and norms, which don't.
+
+    Neither group is empty.
+    """
     matrices = [parameter for parameter in module.parameters() if parameter.ndim > 1]
     others = [parameter for parameter in module.parameters() if parameter.ndim <= 1]
     groups: list[dict[str, Any]] = []
@@ -28,7 +31,7 @@ def parameter_groups(module: nn.Module) -> list[dict[str, Any]]:
 
 
 def build_optimizer(groups: list[dict[str, Any]], train: Train, on_host: bool = False) -> torch.optim.Optimizer:
-    """The run's AdamW. `on_host` says that DeepSpeed will offload it."""
+    """Return the run's AdamW. `on_host` says that DeepSpeed will offload it."""
     betas = (train.betas[0], train.betas[1])
     # On a CPU, torch's default passes over the state several times, and makes temporary copies of its size.
     fused = True if on_host else None
@@ -36,7 +39,10 @@ def build_optimizer(groups: list[dict[str, Any]], train: Train, on_host: bool = 
 
 
 def build_scheduler(train: Train, total_steps: int | None, optimizer: torch.optim.Optimizer) -> LambdaLR:
-    """The run's scheduler. Once the data's length and position are known, `put_in_force` gives it its schedule."""
+    """Return the run's scheduler.
+
+    Once the data's length and position are known, `put_in_force` gives it its schedule.
+    """
     return LambdaLR(optimizer, _rate_function(Schedule(train, train.decay_steps or total_steps)))
 
 
@@ -46,7 +52,7 @@ def _rate_function(schedule: Schedule) -> Callable[[int], float]:
 
 
 def group_settings(engine: Any) -> list[dict[str, Any]]:
-    """The rate, betas, weight decay and so on of each of this rank's parameter groups."""
+    """Return the rate, betas, weight decay and so on of each of this rank's parameter groups."""
     return [
         {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
         for group in engine.basic_optimizer.param_groups
@@ -81,7 +87,7 @@ def put_in_force(engine: Any, settings: list[dict[str, Any]], schedule: Schedule
 
 
 def _replay(scheduler: Any, steps: int, batch_size: int) -> None:
-    """Step by step, and as the engine does it, since some schedulers work out each rate from the one before."""
+    """Step a scheduler as the engine would have, since some work out each rate from the one before."""
     for _ in range(steps):
         try:
             scheduler.step()

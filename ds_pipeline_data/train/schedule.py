@@ -25,18 +25,18 @@ class BatchSizes:
     changes: tuple[tuple[int, int], ...]
 
     def going_on(self, step: int, size: int) -> "BatchSizes":
-        """With this size after `step`."""
+        """Return the sizes of a run that has this size after `step`."""
         earlier = tuple(change for change in self.changes if change[0] < step)
         if earlier and earlier[-1][1] == size:
             return BatchSizes(earlier)
         return BatchSizes((*earlier, (step, size)))
 
     def size_of(self, step: int) -> int:
-        """The rows of one step."""
+        """Return the rows of one step."""
         return self.rows_through(step) - self.rows_through(step - 1)
 
     def rows_through(self, step: int) -> int:
-        """The rows of all steps up to and including this one."""
+        """Return the rows of all steps up to and including this one."""
         rows = 0
         for steps_before, size in reversed(self.changes):
             if step > steps_before:
@@ -69,7 +69,7 @@ class Schedule:
     sizes: BatchSizes = _EVEN
 
     def factor(self, done: int) -> float:
-        """The share of `train.lr` for the step that follows `done` steps."""
+        """Return the share of `train.lr` for the step that follows `done` steps."""
         train = self.train
         step = done + 1
         rows_through = self.sizes.rows_through
@@ -161,5 +161,5 @@ def plan_run(
 
 
 def as_written(number: float) -> Fraction:
-    """The decimal number that the user wrote. In floats, 0.07 of 100 steps would be rounded up to 8."""
+    """Return the decimal number that the user wrote. In floats, 0.07 of 100 steps would be rounded up to 8."""
     return Fraction(str(number))

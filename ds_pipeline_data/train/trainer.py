@@ -124,7 +124,7 @@ class _Trainer:
         return step
 
     def _steps(self) -> Iterator[dpd.Step]:
-        """The data's steps, which go on after a background save has failed."""
+        """Yield the data's steps, which go on after a background save has failed."""
         config = self._config
         max_steps = config.train.steps
         epochs = None
@@ -148,7 +148,7 @@ class _Trainer:
                 self._saver.count_failure(error)
 
     def completes_run(self, step: dpd.Step) -> bool:
-        """Whether the run has reached its end with this step, and isn't just stopping early."""
+        """Return True if the run has reached its end with this step, and isn't just stopping early."""
         return step.is_last and (step.stop_reason is None or step.number == self._total_steps)
 
     def _train_step(self, step: dpd.Step, timer: _StepTimer) -> StepMetrics:
@@ -180,7 +180,7 @@ class _Trainer:
         return metrics
 
     def _count_tokens(self, step: dpd.Step, metrics: StepMetrics, seconds: float) -> None:
-        """A step's tokens are its loss terms. Once a step has gone uncounted, so has the run."""
+        """Add a step's loss terms to its metrics as tokens. Once a step has gone uncounted, so has the run."""
         record = self._record
         if step.loss_terms is None:
             record.total_tokens = None
@@ -225,7 +225,7 @@ class _Trainer:
             self._saver.save_and_go_on(new_best)
 
     def _improvement(self, step: dpd.Step, results: dict[str, EvaluationMetrics]) -> Best | None:
-        """This step's figure, if `checkpoint.best` names one and it is the best so far."""
+        """Return this step's figure, if `checkpoint.best` names one and it is the best so far."""
         best = improvement(self._config.checkpoint, self._saver.best_saved(), step.number, results)
         if best is not None and self._is_rank_zero:
             log.info("Step %d has the best %s so far, %.4f.", best.step, best.figure, best.value)
@@ -259,14 +259,14 @@ class _Trainer:
         return DivergenceError(f"{what_happened} {advice(self._config, tag, last_sound_step, step.number)}")
 
     def _save_before_failing(self) -> None:
-        """A data error leaves the engine's state valid, so no step need be lost to it."""
+        """Save after a data error, which leaves the engine's state valid, so that no step is lost."""
         try:
             self._saver.save_unless_saved()
         except dpd.DataError as error:
             log.warning("The steps since the last checkpoint could not be saved: %s", error)
 
     def _evaluate(self) -> dict[str, EvaluationMetrics]:
-        """Each evaluation set's result by its name, which also goes to the log and to DeepSpeed's monitors."""
+        """Return each evaluation set's result by its name, which also goes to the log and to DeepSpeed's monitors."""
         engine = self._engine
         results = {}
         for name, dataset in self._job.evaluation_sets().items():

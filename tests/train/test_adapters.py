@@ -26,7 +26,6 @@ RUNS = {
     "half": [ADDED, "model.quantize=nf4", "deepspeed.bf16.enabled=true", ZERO, "model.config.rms_norm_eps=1e-4"],
     "adapter": ["model.lora=null", "model.adapter={root}/adapter_files", "train.steps=8"],
     "frozen": ["model.lora=null", "model.freeze=[embed_tokens, layers.0, layers.1]", ZERO],
-    "frozen_tokens": [ADDED, "model.freeze=[embed_tokens]"],
 }
 
 
@@ -57,7 +56,6 @@ def runs(tmp_path_factory, cache):
     commands = [[*common, f"output_dir={root / name}", *more] for name, more in RUNS.items()]
     job = launch(2, train_each, [[word.format(root=root) for word in command] for command in commands])
     assert job.results == [[0] * len(RUNS)] * 2, job.log
-    assert job.log.count("won't learn the added tokens") == 1, job.log
     losses = {name: [line["loss"] for line in RunFolder(str(root / name)).metrics()] for name in RUNS}
     return root, common, losses
 
@@ -101,6 +99,7 @@ def test_check_refuses_what_a_launch_would(runs, capsys):
         (["model.freeze=[decoder]"], "'decoder', which matches no parameter"),
         (["model.lora.init_lora_weights=eva"], "init_lora_weights is 'eva'"),
         ([ADDED, "model.lora.trainable_token_indices=[3]"], "would never be learned"),
+        ([ADDED, "model.freeze=[embed_tokens]"], "would never learn the added tokens ['<sum>']"),
     ]:
         assert words in ask(capsys, "check", *common, *overrides, code=1)["error"]
     ask(capsys, "check", *common, ADDED, "model.lora.trainable_token_indices=[3, 257]")

@@ -50,7 +50,7 @@ def changes_between(saved: Settings, now: Settings) -> list[Change]:
 
 
 def _with_defaults(saved: Settings) -> Settings:
-    """A key that the schema has gained since a checkpoint was saved had its default then."""
+    """Return saved settings with the default of each key that the schema has gained since."""
     filled = dict(saved)
     for name, default in settings_of(Config()).items():
         filled[name] = {**default, **saved.get(name, {})} if isinstance(default, dict) else saved.get(name, default)

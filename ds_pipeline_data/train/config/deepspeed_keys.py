@@ -85,7 +85,7 @@ class _NotingDict(dict[Any, Any]):
 
 
 def _parse(settings: Mapping[str, Any]) -> tuple[_NotingDict, Exception | None]:
-    """The settings as DeepSpeed's parser has read them, and what it raised."""
+    """Return the settings as DeepSpeed's parser has read them, and what it raised."""
     from deepspeed.runtime.config import DeepSpeedConfig
 
     noting = _NotingDict({**_LEAST, **settings})
@@ -99,7 +99,7 @@ def _parse(settings: Mapping[str, Any]) -> tuple[_NotingDict, Exception | None]:
 
 @contextlib.contextmanager
 def _without_deepspeed_log() -> Iterator[None]:
-    """The real settings are parsed too, and their warnings shouldn't be repeated."""
+    """Silence DeepSpeed's log. The real settings are parsed too, and their warnings shouldn't be repeated."""
     logger = logging.getLogger("DeepSpeed")
     was_disabled = logger.disabled
     logger.disabled = True
@@ -134,7 +134,7 @@ def _check_section(name: str, section: dict[Any, Any]) -> None:
 
 
 def _fully_read(section: dict[Any, Any], is_typed: bool = False) -> dict[Any, Any]:
-    """A section changed so that the parser passes over none of it, as it does what is off, "auto", or has no type."""
+    """Return a section that the parser will read whole. It passes over what is off, "auto", or has no type."""
     changed: dict[Any, Any] = {"type": "any"} if is_typed else {}
     for key, value in section.items():
         if isinstance(value, dict):
@@ -147,7 +147,7 @@ def _fully_read(section: dict[Any, Any], is_typed: bool = False) -> dict[Any, An
 
 
 def _check_asked(prefix: str, section: dict[Any, Any], noting: _NotingDict) -> None:
-    """For sections that the parser reads key by key. One that it hands on unread is for its taker to judge."""
+    """Refuse the keys that the parser didn't ask for, in a section that it reads key by key."""
     is_read_by_key = bool(noting.asked) and not noting.is_taken_whole
     for key, value in section.items():
         if is_read_by_key and key not in noting.asked:
@@ -183,7 +183,7 @@ def _paths(section: dict[Any, Any]) -> Iterator[tuple[str, ...]]:
 
 
 def _fields(model_name: str, place: tuple[str, ...]) -> list[str]:
-    """The keys of the section at `place` in one of DeepSpeed's pydantic models."""
+    """Return the keys of the section at `place` in one of DeepSpeed's pydantic models."""
     from deepspeed.runtime.config_utils import DeepSpeedConfigModel
 
     every_model = list(_subclasses(DeepSpeedConfigModel))
@@ -203,7 +203,7 @@ def _subclasses(base: type) -> Iterator[Any]:
 
 
 def _check_kind(path: str, value: object, default: object) -> None:
-    """DeepSpeed takes such a value unchecked. Text then counts as true, or fails in the first step."""
+    """Refuse a value of another kind than its default. DeepSpeed would take text for true, or fail in a step."""
     if isinstance(default, bool):
         wanted = None if value in (True, False, None) else "true or false"
     elif isinstance(default, int | float) or (path == "steps_per_print" and value is not None):

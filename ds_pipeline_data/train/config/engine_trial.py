@@ -95,7 +95,7 @@ def _check_monitors(parsed: Any) -> None:
 
 
 def _try_optimizer(parsed: Any) -> torch.optim.Optimizer:
-    """The optimizer that the settings name, or a stand-in for it, after a step."""
+    """Return the optimizer that the settings name, or a stand-in for it, after a step."""
     name = parsed.optimizer_name
     params = _params("optimizer", parsed.optimizer_params)
     if "max_grad_norm" in params:
@@ -126,7 +126,7 @@ def _try_optimizer(parsed: Any) -> torch.optim.Optimizer:
 
 
 def _optimizer_class(parsed: Any, params: Mapping[str, Any]) -> Any:
-    """The class that the engine would choose. Only making one of DeepSpeed's own compiles it."""
+    """Return the class that the engine would choose. Only making one of DeepSpeed's own compiles it."""
     from deepspeed.ops import adagrad, adam, lamb, lion
     from deepspeed.runtime.config import DEEPSPEED_OPTIMIZERS
 
@@ -173,7 +173,7 @@ def _tried(name: str, kind: Any, params: Mapping[str, Any]) -> torch.optim.Optim
 
 
 def _stepped(kind: Any, params: Mapping[str, Any]) -> torch.optim.Optimizer:
-    """An optimizer with the run's two groups, of matrices and of the rest, after one step."""
+    """Return an optimizer with the run's two groups, of matrices and of the rest, after one step."""
     parameters = [torch.ones(2, 2, requires_grad=True), torch.ones(2, requires_grad=True)]
     # `capturable` only says how an accelerator runs the step, and this trial is on the CPU.
     portable = {key: value for key, value in params.items() if key != "capturable"}
@@ -227,13 +227,13 @@ def _params(section: str, params: object) -> dict[str, Any]:
 
 
 def _subclasses_in(module: Any, base: type) -> dict[str, Any]:
-    """The module's public classes that derive from `base`, by name."""
+    """Return the module's public classes that derive from `base`, by name."""
     classes = inspect.getmembers(module, inspect.isclass)
     return {name: kind for name, kind in classes if issubclass(kind, base) and kind is not base and name[0] != "_"}
 
 
 def _arguments(kind: Any) -> list[str]:
-    """The names of a constructor's arguments, but for the first, which the engine gives."""
+    """Return the names of a constructor's arguments, but for the first, which the engine gives."""
     return list(inspect.signature(kind).parameters)[1:]
 
 

@@ -51,7 +51,7 @@ def check_precision(config: Config) -> None:
 
 
 def _check_output_dir(output_dir: str) -> None:
-    """Only a write could tell of a URL."""
+    """Refuse a local folder that can't be made or written to. Only a write could tell of a URL."""
     folder = open_store(output_dir).location
     if not isinstance(folder, Path):
         return

@@ -18,7 +18,7 @@ _WITH_POSITIONS = ("input_ids", "position_ids")
 
 
 def training_options(config: Config, corpora: Mapping[str, CorpusSpec]) -> dict[str, Any]:
-    """The keyword arguments for `wrap`, with their functions imported. `corpora` is `Job.source_specs`."""
+    """Return the keyword arguments for `wrap`, with their functions imported. `corpora` is `Job.source_specs`."""
     data = config.data
     # A loader must give positions only to share steps with packed rows.
     has_positions = not data.has_factories or any(spec.how_packed == "best_fit" for spec in corpora.values())
@@ -33,7 +33,7 @@ def training_options(config: Config, corpora: Mapping[str, CorpusSpec]) -> dict[
 
 
 def evaluation_options(config: Config, name: str) -> dict[str, Any]:
-    """The keyword arguments for `evaluate`, for one of `eval.sets` or for the held-out part of the source `name`."""
+    """Return the keyword arguments for `evaluate`, on one of `eval.sets` or on a source's held-out part."""
     spec = config.eval.sets.get(name) or config.data.sources[name]
     own: dict[str, Any] = {}
     if isinstance(spec, EvaluationSet):
@@ -62,7 +62,7 @@ def _batch_keys(config: Config) -> dict[str, Any]:
 
 
 def _with_defaults(config: Config, given: dict[str, Any], has_positions: bool) -> dict[str, Any]:
-    """Where the run has our language model or a corpus, fill in what is left open as rows of tokens need it."""
+    """Return the options with the defaults that rows of tokens need, if the run has a language model or a corpus."""
     options = {**given, "seed": config.seed}
     if config.model.factory is None or config.corpora:
         if options["inputs"] is None:
@@ -83,7 +83,7 @@ def _with_defaults(config: Config, given: dict[str, Any], has_positions: bool) -
 
 
 def _sharded(config: Config) -> Any:
-    """`data.sharded`, together with the fact that a streamed corpus gives every replica the same rows."""
+    """Return `data.sharded`, with each streamed corpus marked as giving every replica the same rows."""
     data = config.data
     streams = [name for name, spec in data.sources.items() if spec.streaming]
     if data.shards is not None or not streams or data.sharded is False:
@@ -94,7 +94,7 @@ def _sharded(config: Config) -> Any:
 
 
 def _imported(options: dict[str, Any], section: str, config: Config) -> dict[str, Any]:
-    """With each `module:function` replaced by the function, and a list of fields by a tuple."""
+    """Return the options with each `module:function` imported, and each list of fields as a tuple."""
 
     def imported(key: str, value: Any) -> Any:
         if isinstance(value, list):

@@ -39,6 +39,7 @@ class Job:
         config: The settings.
         chat_template: What `data.chat_template` held when a run read it, if it isn't to be read again.
         corpus_defaults: As in `Launch`.
+        resumes: Whether it goes on from a checkpoint of its own run.
     """
 
     def __init__(
@@ -47,8 +48,10 @@ class Job:
         *,
         chat_template: ChatTemplate | None = None,
         corpus_defaults: Mapping[str, dict[str, Any]] | None = None,
+        resumes: bool = False,
     ) -> None:
         self.config = config
+        self.starts_from_base = not resumes and config.checkpoint.start_from is None
         self.corpus_defaults = {path: kept for path, kept in (corpus_defaults or {}).items() if path in config.corpora}
         self._chat_template = config.data.chat_template if chat_template is None else chat_template
         # With a factory among the sources: what `learn_length` has found.
@@ -153,7 +156,7 @@ class Job:
         return config
 
     def _vocabulary_size(self, rows: int) -> int:
-        """The model's `rows`, or more if the added tokens need them. Other tokens without a row are refused."""
+        """Return the model's `rows`, or more if the added tokens need them. Other tokens without a row are refused."""
         tokenizer = self.tokenizer
         data = self.config.data
         added = tokenizer.convert_tokens_to_ids([*data.added_tokens, *data.added_special_tokens])
@@ -176,7 +179,7 @@ class Job:
         return self.split_with(self.config.model.attention)
 
     def split_with(self, attention: str | None) -> SplitModel:
-        """The model with this attention implementation, told what the run's rows hold."""
+        """Return the model with this attention implementation, told what the run's rows hold."""
         if not self._may_get_own_positions() and not self._uses_packing("best_fit"):
             return split_model(self.model_config, documents_per_row=1, attention=attention)
         packed = split_model(self.model_config, packed=True, attention=attention)
@@ -188,7 +191,7 @@ class Job:
         return split_model(self.model_config, attention=attention)
 
     def _may_get_own_positions(self) -> bool:
-        """Whether the user's code may give the model positions, and so rows with any number of documents."""
+        """Return True if the user's code may give the model positions, and so rows with any number of documents."""
         if not self.config.python_path and not self.config.data.has_factories:
             return False
         all_options = [self.training_options(), *map(self.evaluation_options, self.config.eval.sets)]
@@ -252,7 +255,7 @@ class Job:
         return self._open_corpora(self.evaluation_specs)
 
     def source(self) -> Any:
-        """The training data, in a form that `wrap` takes: one source, or a mixture of them by weight.
+        """Return the training data, in a form that `wrap` takes: one source, or a mixture of them by weight.
 
         A factory isn't called here, but by `wrap`, on the ranks that read.
         """
@@ -264,7 +267,7 @@ class Job:
         return dpd.mix(sources, weights, per=self.config.data.mix_per)
 
     def evaluation_sets(self) -> dict[str, Any]:
-        """The held-out part of each source under the source's name, and then the sets of `eval.sets`."""
+        """Return the held-out part of each source under the source's name, and then the sets of `eval.sets`."""
         sets: dict[str, Any] = {}
         for name, spec in self.source_specs.items():
             if not spec.validation:
@@ -286,20 +289,20 @@ class Job:
         return sets
 
     def training_options(self) -> dict[str, Any]:
-        """The keyword arguments for `wrap`."""
+        """Return the keyword arguments for `wrap`."""
         options = data_options.training_options(self.config, self.source_specs)
         self._require_positions("data.inputs", options, self.source_specs)
         return options
 
     def evaluation_options(self, name: str) -> dict[str, Any]:
-        """The keyword arguments for `evaluate`, on one of `evaluation_sets`."""
+        """Return the keyword arguments for `evaluate`, on one of `evaluation_sets`."""
         options = data_options.evaluation_options(self.config, name)
         if name in self.evaluation_specs:
             self._require_positions(f"eval.sets.{name}.options.inputs", options, {name: self.evaluation_specs[name]})
         return options
 
     def _require_positions(self, key: str, options: Mapping[str, Any], specs: Mapping[str, CorpusSpec]) -> None:
-        """Only its positions keep the documents of a packed row apart."""
+        """Refuse inputs without positions for packed rows, since only those keep a row's documents apart."""
         inputs = data_options.as_list(options["inputs"])
         if self.config.model.factory is not None or len(inputs) > 1 or callable(inputs[0]):
             return
@@ -328,7 +331,7 @@ class Job:
         return corpora
 
     def _named_source(self, name: str) -> Any:
-        """One of `data.sources`: a dataset, or else a function that `wrap` calls on the ranks that read."""
+        """Return one of `data.sources`: a dataset, or else a function that `wrap` calls on the ranks that read."""
         source = self.config.data.sources[name]
         if source.factory is not None:
             return self._factory_source(f"data.sources.{name}", source)
@@ -345,7 +348,7 @@ class Job:
         return partial(factory.call, self.config.seed)
 
     def stream(self, spec: CorpusSpec, **options: Any) -> TextStream:
-        """A new stream of a source's or an evaluation set's rows. `options` are those of `TextStream`."""
+        """Return a new stream of a source's or an evaluation set's rows. `options` are those of `TextStream`."""
         return TextStream(spec, self.tokenizer, self.config.data.sequence_length, seed=self.config.seed, **options)
 
     # The run's length
@@ -375,7 +378,10 @@ class Job:
                 )
 
     def epoch_steps(self) -> Fraction | None:
-        """The steps in an epoch, not rounded. None for a mixture, which has no epochs, and if the length is unknown."""
+        """Return the steps in an epoch, not rounded.
+
+        None for a mixture, which has no epochs, and if the length is unknown.
+        """
         data = self.config.data
         if data.has_factories:
             return self._learnt_epoch_steps
@@ -384,12 +390,12 @@ class Job:
         return Fraction(len(self.source()), self.config.train.global_batch_size)
 
     def steps_per_epoch(self) -> int | None:
-        """`epoch_steps`, counting the step that straddles the epoch's end."""
+        """Return `epoch_steps`, counting the step that straddles the epoch's end."""
         steps = self.epoch_steps()
         return None if steps is None else math.ceil(steps)
 
     def total_steps(self) -> int | None:
-        """The step at which the run ends, or None if only epochs of an unknown length limit it."""
+        """Return the step at which the run ends, or None if only epochs of an unknown length limit it."""
         train = self.config.train
         limits = []
         if train.steps:

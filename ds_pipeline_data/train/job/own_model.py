@@ -30,7 +30,7 @@ def model_factory(config: Config) -> Factory:
 
 
 def own_module(config: Config, stages: int | None = None) -> PipelineModule:
-    """This rank's part of the user's model, in `stages` or else `model.stages`. Call it on every rank.
+    """Return this rank's part of the user's model, in `stages` or else `model.stages`. Call it on every rank.
 
     A `PipelineModule`'s constructor has collectives, in which the others would wait in vain for a rank whose factory
     has raised. So the ranks meet before each group of those, and a rank that fails comes to the next meeting.

@@ -26,7 +26,7 @@ class RecordKind(NamedTuple):
 
 
 def record_kind(spec: CorpusSpec, tokenizer: PreTrainedTokenizerFast) -> RecordKind:
-    """For a spec whose columns are named or have been recognised. It may read the first record."""
+    """Return what a corpus's records are taken as. Its columns must be named. This may read the first record."""
     first = find_inputs(spec)[0]
     if first.is_tokenized:
         return RecordKind("token_files", "token files")
@@ -51,7 +51,7 @@ def record_kind(spec: CorpusSpec, tokenizer: PreTrainedTokenizerFast) -> RecordK
 
 
 def _begins_with_conversation(part: Input, spec: CorpusSpec, tokenizer: PreTrainedTokenizerFast) -> bool:
-    """A prompt and its completion may be strings or lists of messages, which only a record shows."""
+    """Return True if the first record's prompt and completion are lists of messages, and not strings."""
     omissions = Omissions(skips_bad=spec.on_bad == "skip")
     entry = next(RecordEncoder(spec, tokenizer).entries(part.records(spec), omissions), None)
     return entry is not None and isinstance(entry.content, Conversation)

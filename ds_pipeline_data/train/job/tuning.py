@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
+from ...corpus import load_tokenizer
 from ...errors import DataError
-from ...log import log
 from ...models import SplitModel
 from ...models.lora import LoraPlan
 from ...models.tuning import Tuning
@@ -12,7 +12,7 @@ from .job import Job
 
 
 def tuning_options(job: Job, model: SplitModel) -> dict[str, Any]:
-    """The keyword arguments for `pipeline_module`. `model` is the job's, split with any attention."""
+    """Return the keyword arguments for `pipeline_module`. `model` is the job's, split with any attention."""
     settings = job.config.model
     return {
         "lora": lora_settings(job, model),
@@ -23,14 +23,11 @@ def tuning_options(job: Job, model: SplitModel) -> dict[str, Any]:
 
 
 def check_tuning(job: Job, model: SplitModel) -> str | None:
-    """Raise the `DataError` that a launch would, or say what is trained. None if that is the whole model.
-
-    It warns of added tokens whose rows are frozen.
-    """
+    """Raise the `DataError` that a launch would, or say what is trained. Return None if that is the whole model."""
     tuning = Tuning(model.skeleton, **tuning_options(job, model))
     if not tuning.has_base:
         return None
-    _warn_if_tokens_are_frozen(job, model, tuning)
+    _refuse_frozen_new_tokens(job, model, tuning)
     skeleton = model.skeleton
     sizes = {name: math.prod(shape) for name, shape in tuning.shapes.items()}
     if skeleton.tied:
@@ -43,21 +40,26 @@ def check_tuning(job: Job, model: SplitModel) -> str | None:
     return words
 
 
-def _warn_if_tokens_are_frozen(job: Job, model: SplitModel, tuning: Tuning) -> None:
-    """No refusal, since an earlier run may have taught them."""
+def _refuse_frozen_new_tokens(job: Job, model: SplitModel, tuning: Tuning) -> None:
+    """Refuse to begin a run that adds tokens and could never learn them."""
     data = job.config.data
-    if not data.added_tokens and not data.added_special_tokens:
+    added = [*data.added_tokens, *data.added_special_tokens]
+    # Weights from a checkpoint or an adapter may have learnt them already.
+    if not added or not job.starts_from_base or job.config.model.adapter is not None:
         return
-    for end in (model.skeleton.embedding_name, model.skeleton.head_name):
-        is_tied_head = model.skeleton.tied and end == model.skeleton.head_name
-        if not is_tied_head and not any(name.startswith(f"{end}.") for name in tuning.trained):
-            log.warning(
-                "model.freeze has %s, so this run won't learn the added tokens. To learn them, unfreeze it.", end
+    known = load_tokenizer(data.tokenizer or str(job.config.model.name)).get_vocab()
+    new = [token for token in added if token not in known]
+    skeleton = model.skeleton
+    for end in [skeleton.embedding_name] if skeleton.tied else [skeleton.embedding_name, skeleton.head_name]:
+        if new and not any(name.startswith(f"{end}.") for name in tuning.trained):
+            raise DataError(
+                f"model.freeze has {end}, so the run would never learn the added tokens {new!r:.200}. Unfreeze it, or "
+                "leave those tokens out."
             )
 
 
 def lora_settings(job: Job, model: SplitModel) -> dict[str, Any] | None:
-    """`model.lora`; and so that added tokens are learned, their rows of an embedding and a head that are frozen."""
+    """Return `model.lora`, extended so that added tokens' rows are trained in a frozen embedding and head."""
     settings = job.config.model
     added = [*job.config.data.added_tokens, *job.config.data.added_special_tokens]
     if not added or (settings.lora is None and settings.adapter is None):

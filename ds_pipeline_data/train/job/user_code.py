@@ -20,7 +20,7 @@ from ...errors import DataError
 
 
 def import_reference(key: str, reference: str, folders: Sequence[str]) -> Callable[..., Any]:
-    """The function that a key of the config names.
+    """Return the function that a key of the config names.
 
     Args:
         key: Its dotted path, for messages.
@@ -71,7 +71,7 @@ def _not_found(key: str, reference: str, what: str, folders: Sequence[str]) -> D
 
 
 def failure(subject: str, error: BaseException) -> DataError:
-    """The error that says that some of the user's code has raised. `subject` begins its sentence."""
+    """Return the error that says that some of the user's code has raised. `subject` begins its sentence."""
     if isinstance(error, DataError):
         failed = DataError(f"{subject} failed: {error}")
         failed.summary = error.summary and f"{subject} failed: {error.summary}"
@@ -126,7 +126,7 @@ class Factory:
         return f"{self.section}.factory ({self.reference})"
 
     def call(self, seed: int) -> Any:
-        """What it returns. Whatever it draws from the global generators is the same on every rank and at every start.
+        """Call the function, and return its result. Its draws from the global generators are alike on every rank.
 
         Raises:
             DataError: If it raises, or returns nothing.
@@ -150,7 +150,7 @@ def seed_generators(seed: int) -> None:
 
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    """`seed_generators`, which are put back afterwards."""
+    """Seed the global generators for the body, and put them back afterwards."""
     python_state = random.getstate()
     numpy_state = np.random.get_state()
     torch_state = torch.get_rng_state()

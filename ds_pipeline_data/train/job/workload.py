@@ -5,7 +5,7 @@ from .job import Job
 
 
 def workload_of(job: Job) -> Workload:
-    """From the counts that were taken when the corpora were prepared, so it is the same on every rank."""
+    """Return the run's mean row, from the counts of the prepared corpora. It is the same on every rank."""
     data = job.config.data
     # All by the sources' weights.
     rows = 0.0
@@ -24,7 +24,7 @@ def workload_of(job: Job) -> Workload:
 
 
 def _usual_row(job: Job, name: str) -> tuple[float, float] | None:
-    """The positions in a source's mean row, and how many of them are trained on; None if that isn't known."""
+    """Return the positions in a source's mean row, and how many of them are trained on; None if that isn't known."""
     length = job.config.data.sequence_length
     spec = job.source_specs.get(name)
     if spec is None:

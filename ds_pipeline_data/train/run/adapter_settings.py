@@ -27,7 +27,7 @@ def lora_in_force(model: Model) -> LoraSettings | None:
 
 
 def scale_difference(saved: LoraSettings | None, model: Model) -> str | None:
-    """How `model` would scale a checkpoint's adapters otherwise, which no shape shows; or None if it wouldn't."""
+    """Return how `model` would scale a checkpoint's adapters otherwise, which no shape shows; or else None."""
     if saved is None:
         return None
     now = lora_in_force(model)

@@ -36,7 +36,10 @@ class Best:
 
 
 def split_figure(figure: str, sets: Iterable[str]) -> tuple[str, str] | None:
-    """The set's name and the metric's in "SET.NAME", or None if it begins with none of `sets`. Both may have dots."""
+    """Return the set's name and the metric's in "SET.NAME", or None if it begins with none of `sets`.
+
+    Both may have dots.
+    """
     for name in sorted(sets, key=len, reverse=True):
         if figure.startswith(f"{name}."):
             return name, figure.removeprefix(f"{name}.")
@@ -46,7 +49,7 @@ def split_figure(figure: str, sets: Iterable[str]) -> tuple[str, str] | None:
 def improvement(
     checkpointing: Checkpointing, best: Best | None, step: int, results: Mapping[str, Mapping[str, object]]
 ) -> Best | None:
-    """This step's figure, if it is better than `best`. Of two equal ones the earlier stays the best.
+    """Return this step's figure, if it is better than `best`. Of two equal ones the earlier stays the best.
 
     Raises:
         DataError: If the results have no such figure.
@@ -67,7 +70,7 @@ def improvement(
 
 
 def makes_incomparable(change: Change, figure: str) -> bool:
-    """Whether, after this change, a figure can't be compared with its earlier values."""
+    """Return True if, after this change, a figure can't be compared with its earlier values."""
     if any(change.key == key or change.key.startswith(f"{key}.") for key in _KEYS_OF_EVERY_SET):
         return True
     for section in ("eval.sets.", "data.sources."):

@@ -52,7 +52,10 @@ class DivergenceCheck:
             scaler.raise_error_at_min_scale = False
 
     def judge(self, metrics: StepMetrics, will_save: bool) -> str | None:
-        """Why the step just taken shows that the run has diverged, or None. One that was skipped is marked so."""
+        """Return why the step just taken shows that the run has diverged, or None.
+
+        One that was skipped is marked so.
+        """
         was_skipped = self._engine.skipped_steps > self._skipped_steps
         self._skipped_steps = self._engine.skipped_steps
         if was_skipped:
@@ -81,7 +84,10 @@ def _is_finite(loss: float | None) -> bool:
 
 
 def advice(config: Config, tag: str | None, last_sound_step: int, step: int) -> str:
-    """How to go on from a divergence at `step`. `tag` is the trusted checkpoint that is now the latest, if any."""
+    """Return how to go on from a divergence at `step`.
+
+    `tag` is the trusted checkpoint that is now the latest, if any.
+    """
     if tag is None:
         rate = f"train.lr than {config.train.lr:g}"
         if "optimizer" in config.deepspeed or "scheduler" in config.deepspeed:
@@ -99,7 +105,7 @@ def advice(config: Config, tag: str | None, last_sound_step: int, step: int) -> 
 
 
 def _with_skip(skips: list[list[int]], first: int, last: int) -> list[list[int]]:
-    """`data.skip_steps`, extended past the data that steps `first` to `last` got. Skips among them merge into it."""
+    """Return `skips`, extended past the data that steps `first` to `last` got. Skips among them merge into it."""
     others = []
     skipped_among = 0
     for start, end in skips:

@@ -100,12 +100,12 @@ class RunFolder:
         checkpoints = dpd.list_checkpoints(self.checkpoints)
         if not checkpoints:
             job = Job(config)
-            if config.checkpoint.start_from is None:
+            if job.starts_from_base:
                 job.check_tokenizer_fits_base()
             return job
         latest = self.latest_checkpoint()
         launch = self.resumed_record(latest or checkpoints[-1], config).launch
-        job = Job(config, corpus_defaults=launch.corpus_defaults)
+        job = Job(config, corpus_defaults=launch.corpus_defaults, resumes=True)
         if latest is not None:
             check_can_resume(launch, job, str(latest.path))
         return job

@@ -118,7 +118,7 @@ def _load(job: Job, data: dpd.PipelineData, folder: RunFolder) -> dict[str, Any]
 
 
 def _note_on_failed_load(job: Job, folder: RunFolder, conflict: Conflict | None) -> str:
-    """The library's refusal knows no keys. This names those that differ, and gives its remedies as keys."""
+    """Return lines for a refused load that name the keys which differ, and give its remedies as keys."""
     latest = folder.latest_checkpoint()
     if latest is None:
         return ""

@@ -60,7 +60,7 @@ class RunSaver:
             self._data.request_save()
 
     def best_saved(self) -> Best | None:
-        """The best figure that has a checkpoint. If that depends on the save in flight, this waits for it."""
+        """Return the best figure that has a checkpoint. If that depends on the save in flight, this waits for it."""
         if self._step_in_flight is not None and self._best_in_flight is not None:
             self._finish_or_count_failure()
         return self._record.best
@@ -79,7 +79,7 @@ class RunSaver:
         self._save(wait=True, new_best=new_best)
 
     def save_unless_saved(self) -> None:
-        """The same for a run that is failing: only if some step would be lost, and without deleting anything."""
+        """Save a run that is failing, if some step would otherwise be lost. Nothing is deleted."""
         self.finish()
         if self._engine.global_steps > self._saved_step:
             self._save(wait=True, may_delete=False)
@@ -155,7 +155,7 @@ class RunSaver:
             self._remove_request()
 
     def _prepare(self) -> bool:
-        """On rank 0: make the metrics durable, and return whether this save is one that the user has asked for."""
+        """Make the metrics durable, and return True if the user has asked for this save. Call it on rank 0."""
         is_requested = self._is_requested
         self._is_requested = False
         if is_requested:

@@ -35,7 +35,7 @@ def folder_and_tag(checkpoint: dpd.Checkpoint) -> tuple[str, str]:
 
 
 def _checkpoint_at(given: str) -> dpd.Checkpoint:
-    """`given` is a run's folder, a folder of checkpoints, one checkpoint, or `RUN/checkpoints/best`."""
+    """Return the checkpoint at a run's folder, a folder of checkpoints, one of them, or `RUN/checkpoints/best`."""
     run = RunFolder(given)
     location = str(run.path)
     if dpd.Checkpoint.at(run.path).manifest:

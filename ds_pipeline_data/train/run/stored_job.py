@@ -28,7 +28,7 @@ def job_of(launch: Launch, last: Launch, *, reads_data: bool) -> Job:
         config.model.name = moved.model.name
         config.model.adapter = moved.model.adapter
         config.data.tokenizer = moved.data.tokenizer
-    return Job(config, chat_template=launch.chat_template, corpus_defaults=launch.corpus_defaults)
+    return Job(config, chat_template=launch.chat_template, corpus_defaults=launch.corpus_defaults, resumes=True)
 
 
 def _config_of(launch: Launch, settings: Settings) -> Config:
