@@ -259,7 +259,7 @@ def test_check_tries_the_model_on_the_data_and_fails_where_a_launch_does(root):
         ("data.sequence_length=8", "it shapes only a corpus's rows"),
         ("data.pad=[x]", "Map fields to numbers"),
         ("data.on_error=ignore", "Use one of raise, skip"),
-        ("eval.sets.held_out.options.seed=1", "isn't an option of a set"),
+        ("eval.sets.held_out.options.seed=1", "options.seed isn't a key. Leave it out. The keys there are inputs"),
     ],
 )
 def test_keys_that_are_malformed_or_would_do_nothing_are_refused(root, capsys, override, words):

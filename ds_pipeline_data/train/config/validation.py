@@ -33,6 +33,7 @@ _REMEDIES = {
 # Other trainers take a name or a path under these sections' names.
 _HOW_TO_FILL = {
     "deepspeed": "Write DeepSpeed's settings below it, not the path of a file that has them.",
+    "data.pad": "Map fields to numbers, as in {input_ids: 0, labels: -100}.",
     "model": "A hub name or a folder goes in model.name.",
 }
 
@@ -102,7 +103,8 @@ def _unknown_key(name: str, section: Any, prefix: str) -> DataError:
     if advice is not None:
         return DataError(f"{problem} {advice}")
     every_key = [*key_paths(Config), *key_paths(SourceConfig, "data.sources.NAME.")]
-    elsewhere = [path for path in every_key if path == name or path.endswith(f".{name}")]
+    # The options of an evaluation set are keys of `data` too, so another section's key says nothing there.
+    elsewhere = [path for path in every_key if f".{path}".endswith(f".{name}") and section is not BatchOptions]
     # A key that another section has is more likely misplaced than misspelt.
     misspelt = difflib.get_close_matches(name.lower(), fields_of(section), 1, cutoff=0.85 if elsewhere else 0.75)
     if misspelt:
