@@ -1,4 +1,4 @@
-"""Saying something about a corpus's files once, although every rank finds them, and more than once."""
+"""Log a message about a corpus's files once, although every rank finds them, and more than once."""
 
 import functools
 import os
@@ -7,12 +7,12 @@ from ..log import log
 
 
 def is_first_rank() -> bool:
-    """Every rank opens the corpus, perhaps before the ranks have met, and one of them is enough to speak of it."""
+    """Return True on rank 0. It goes by `RANK`, since a corpus may be opened before the process group exists."""
     return os.environ.get("RANK", "0") == "0"
 
 
 @functools.cache
 def say_once(level: int, message: str) -> None:
-    """Log it, if this is the first rank and hasn't yet."""
+    """Log `message` on rank 0, unless this process has logged it before."""
     if is_first_rank():
         log.log(level, "%s", message)

@@ -14,7 +14,7 @@ class Tally:
     """How many records something happened to, and the first few of them.
 
     Attributes:
-        count: All of them.
+        count: The number of records.
         places: The file and line of up to ten, each with its cause where there are several causes.
     """
 
@@ -22,23 +22,23 @@ class Tally:
     places: list[str] = field(default_factory=list)
 
     def add(self, place: str) -> None:
-        """Count one more."""
+        """Count one more record, at `place`."""
         self.count += 1
         if len(self.places) < MOST_PLACES:
             self.places.append(place)
 
     def include(self, count: int, places: list[str]) -> None:
-        """Count several more, of which these are the first."""
+        """Count `count` more records, the first of which are at `places`."""
         self.count += count
         self.places = (self.places + places)[:MOST_PLACES]
 
     def are(self, noun: str) -> str:
-        """The beginning of a sentence about them, as "1 example is" or "2 examples are"."""
+        """Return the beginning of a sentence about the records, as "1 example is" or "2 examples are"."""
         return f"1 {noun} is" if self.count == 1 else f"{self.count:,} {noun}s are"
 
     @property
     def where(self) -> str:
-        """The end of a sentence about them, with a line for each place."""
+        """The end of a sentence about the records, with a line for each place."""
         if not self.places:
             return "."
         more = [f"and {self.count - len(self.places):,} more"] if self.count > len(self.places) else []
@@ -56,7 +56,7 @@ class Omissions:
     unread_columns: list[str] = field(default_factory=list)
 
     def found_unread(self, columns: list[str]) -> None:
-        """Note those of one record."""
+        """Add the columns that nothing read of one record to `unread_columns`."""
         for column in columns:
             if column not in self.unread_columns and len(self.unread_columns) < _MOST_COLUMNS:
                 self.unread_columns.append(column)
@@ -70,7 +70,7 @@ class Omissions:
 
 
 def bad_record_error(place: str) -> DataError:
-    """The error for a bad record, given its place with the cause."""
+    """Return the error for a bad record, given its place with the cause."""
     return DataError(f"{place} To leave out such records and have them counted, set `on_bad: skip`.")
 
 

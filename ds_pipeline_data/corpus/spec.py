@@ -1,7 +1,7 @@
 """What a corpus is, and how it is to be read."""
 
-import codecs
 import string
+from collections.abc import Collection
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +10,8 @@ from ..errors import DataError
 FORMATS = ("text", "jsonl", "json", "csv", "parquet", "arrow", "tokens", "hub")
 # The columns in which TRL and transformers mark the tokens that are trained on.
 LOSS_MASKS = ("completion_mask", "assistant_masks")
+ON_LONG_IS_FOR = "`packing` best_fit and none; a concatenated document goes on in the next row"
+_QUOTINGS = ("csv", "none")
 _DOCUMENTS = ("file", "paragraph", "line")
 _PACKINGS = ("concatenate", "best_fit", "none")
 
@@ -23,7 +25,6 @@ class Shape(NamedTuple):
     settings: dict[str, Any]
 
 
-# In the order in which they are recognised.
 SHAPES = {
     "text": Shape("plain text", ("text",), {}),
     "input_ids": Shape("tokens, in input_ids and any labels", ("input_ids",), {"input_ids": "input_ids"}),
@@ -36,43 +37,59 @@ SHAPES = {
 }
 
 
+def shapes_among(columns: Collection[str]) -> list[str]:
+    """Return the name of each shape all of whose columns are among `columns`."""
+    return [name for name, shape in SHAPES.items() if all(column in columns for column in shape.columns)]
+
+
 @dataclass
 class CorpusSpec:
     """Where a corpus is, which of its columns to train on, and how they become rows.
 
     Its fields are also the keys of a source in the YAML file. Making one checks nothing: `check` does, and
-    `open_corpus` and `TextStream` call it.
+    `open_corpus` and `TextStream` call it. A setting that applies to none of the corpus's files or records is refused.
 
     Attributes:
-        path: A file, a glob, a folder, a URL, a dataset's hub name, "builtin:python-docs", or a list of them.
-        format: "text", "jsonl", "json", "csv", "parquet", "arrow", "tokens" or "hub". By default a file's name decides.
-        encoding: That of text files without a byte-order mark. UTF-8 by default.
-        subset: A hub dataset's configuration.
-        split: That of a hub dataset, or of a saved `DatasetDict`.
-        text: The column of plain text, all of which is trained on.
-        prompt: A column that the model is given but not trained on. It goes with `completion`.
-        completion: The column that follows the prompt, and is trained on.
-        separator: Text to put between the prompt and the completion.
-        messages: A column of `{role, content}` lists. Only the assistant's turns are trained on.
-        documents: What a document is in a text file: the "file", a "paragraph" or a "line".
-        parse_special_tokens: Whether text like `<|endoftext|>` in the data becomes that token, or stays text.
-            By default it stays text, but the choice is asked for if the first records spell such a token.
-        packing: "concatenate" joins documents and cuts them into rows, "best_fit" packs whole examples into rows, and
-            "none" gives each its own. By default plain text is concatenated, and the rest is packed by best fit.
-        validation: The share to hold out, from 0 to below 1.
-        streaming: Whether to tokenize while training, as `TextStream` does, and not beforehand.
-        shape: Which common set of columns the records have, if none is named above: "text", "input_ids", "messages",
-            "sharegpt", "alpaca" or "prompt_completion". By default the first record that fits any decides.
-        template: Text with columns' names in braces. It is the whole text, or with `completion` the prompt.
-        tools: The column of the tools that a conversation may call, where the records have it.
-        input_ids: A column of tokens, which are taken as they are.
-        labels: With `input_ids`: a column of the same tokens, with -100 at those that aren't trained on; or
-            "completion_mask" or "assistant_masks", which have 0 there.
-        on_bad: What to do about a record that can't be made an example: "raise" or "skip".
-        on_long: What to do about an example that doesn't fit a row: "raise", the default, "cut" or "skip".
-        revision: A hub dataset's branch, tag or commit.
-        data_files: Which of a hub dataset's files to read: a pattern, or a list of them.
+        path: Where the data is: a file, a glob, a folder, a URL, a dataset's name on the Hugging Face Hub,
+            "builtin:python-docs", or a list of them.
+        format: The files' format: "text", "jsonl", "json", "csv", "parquet", "arrow", "tokens" or "hub". By default
+            each file's suffix decides.
+        encoding: The encoding of text, JSON and CSV files, such as "cp1252" or "utf-16". By default it is UTF-8.
+        subset: The configuration to load of a hub dataset.
+        split: The split to read of a hub dataset, of a saved `DatasetDict`, or of a folder whose files are named for
+            splits, as train.jsonl and test.jsonl are.
+        text: The column that holds plain text, all of which is trained on.
+        prompt: The column that the model is given but isn't trained on. It needs `completion`.
+        completion: The column that follows the prompt and is trained on. It needs `prompt` or `template`.
+        separator: Text to put between a prompt and a completion that are strings.
+        messages: The column that holds conversations, as lists of `{role, content}`. Only the assistant's turns are
+            trained on.
+        documents: What counts as one document in a plain text file: the "file", a "paragraph" or a "line".
+        parse_special_tokens: Whether text like `<|endoftext|>` in the data becomes that token (true) or stays text
+            (false). If it isn't set, such text in the first records is refused, and later it stays text.
+        packing: How examples become rows. "concatenate" joins documents and cuts them into rows, "best_fit" packs whole
+            examples into rows, and "none" gives each its own row. By default plain text is concatenated, and examples
+            with answers are packed by best fit.
+        validation: The share of the data to hold out for validation, from 0 to below 1.
+        streaming: Whether to tokenize while training, and not beforehand. It is for a corpus too large to prepare.
+        shape: The common set of columns to read: "text", "input_ids", "messages", "sharegpt", "alpaca" or
+            "prompt_completion". It is needed only if no column is named and the records fit more than one.
+        template: Text with column names in braces, such as "Q: {question}", that each record fills in. It makes the
+            whole text, or with `completion` the prompt.
+        tools: The column that holds the tools which a conversation may call.
+        input_ids: The column that holds tokens, for records that are tokenized already.
+        labels: The column that says which of the `input_ids` are trained on. It has the same tokens with -100 at the
+            others; or it is "completion_mask", "assistant_masks" or "loss_mask", and has 1 at those and 0 elsewhere.
+        on_bad: What to do with a record that can't be made an example: "raise" an error, or "skip" and count it.
+        on_long: What to do with an example that is longer than a row: "raise" an error, which is the default, "cut" off
+            its end, or "skip" it. It doesn't apply to documents that are concatenated.
+        revision: The branch, tag or commit to load of a hub dataset.
+        data_files: The files to read of a hub dataset: a pattern, or a list of them.
         dtype: The type of the tokens in a `.bin` file that has no `.idx`, such as "uint16".
+        quoting: What double quotes mean in a CSV or TSV file: "csv" if they enclose cells, or "none" if they are text.
+            By default they enclose cells, but a TSV row that could be read both ways is refused.
+        ignore_columns: A column, or a list of columns, to treat as absent. Without it, a record is refused if it has a
+            column that other trainers act on and this one doesn't, such as `images`, `rejected` or a false `label`.
 
     Example:
         >>> spec = CorpusSpec("pairs/*.jsonl", prompt="question", completion="answer", validation=0.05)
@@ -107,6 +124,9 @@ class CorpusSpec:
     revision: str | None = None
     data_files: Any = None
     dtype: str | None = None
+    quoting: str | None = None
+    # A string or a list of them.
+    ignore_columns: Any = None
 
     @property
     def paths(self) -> list[str]:
@@ -116,8 +136,15 @@ class CorpusSpec:
         return list(self.path)
 
     @property
+    def ignored_columns(self) -> tuple[str, ...]:
+        """`ignore_columns` as a tuple, however it was given."""
+        if isinstance(self.ignore_columns, str):
+            return (self.ignore_columns,)
+        return tuple(self.ignore_columns or ())
+
+    @property
     def names_columns(self) -> bool:
-        """Whether it says which columns to read, so that nothing has to be recognised."""
+        """Whether the spec says which columns to read, so that nothing has to be recognised."""
         named = (self.prompt, self.completion, self.messages, self.template, self.input_ids)
         return self.text != "text" or self.shape in ("text", "alpaca") or any(name is not None for name in named)
 
@@ -141,7 +168,7 @@ class CorpusSpec:
     def optional_columns(self) -> list[str]:
         """The columns that are used where a record has them."""
         if self.input_ids is not None:
-            return ["labels", "attention_mask", *LOSS_MASKS]
+            return ["labels", "attention_mask", "position_ids", *LOSS_MASKS]
         if not self.has_answers:
             return []
         of_conversations = [self.tools, "system", "chat_template_kwargs"]
@@ -165,7 +192,7 @@ class CorpusSpec:
         return self.on_long or "raise"
 
     def check(self, at: str = "") -> None:
-        """Refuse settings that are wrong in themselves or together. No file is opened.
+        """Refuse settings that are wrong in themselves or together, or that apply to nothing. No file is opened.
 
         Args:
             at: What to put before a field's name in the message, such as "data.sources.web.".
@@ -179,6 +206,8 @@ class CorpusSpec:
         if self.format is not None:
             _require_choice(f"{at}format", self.format, FORMATS)
         _require_choice(f"{at}documents", self.documents, _DOCUMENTS)
+        if self.quoting is not None:
+            _require_choice(f"{at}quoting", self.quoting, _QUOTINGS)
         if self.packing is not None:
             _require_choice(f"{at}packing", self.packing, _PACKINGS)
         _require_choice(f"{at}on_bad", self.on_bad, ("raise", "skip"))
@@ -192,9 +221,15 @@ class CorpusSpec:
         if not 0 <= self.validation < 1:
             raise DataError(f"{at}validation is {self.validation}. Give the share to hold out: 0 or more, and below 1.")
         try:
-            codecs.lookup(self.encoding or "utf-8")
+            "".encode(self.encoding or "utf-8")
         except LookupError:
-            raise DataError(f"{at}encoding is {self.encoding!r}, which Python doesn't know. Try cp1252.") from None
+            raise DataError(
+                f"{at}encoding is {self.encoding!r}, which is no text encoding that Python knows. Try cp1252 or utf-16."
+            ) from None
+        self._check_ignored_columns(at)
+        # Otherwise the records decide the shape, and `recognised` checks again.
+        if self.names_columns:
+            self._check_idle_settings(at)
 
     def _check_columns(self, at: str) -> None:
         has_prompt = self.prompt is not None or (self.template is not None and self.completion is not None)
@@ -212,9 +247,40 @@ class CorpusSpec:
         if self.template is not None and not any(column for _, column in template_parts(self.template)):
             raise DataError(f"{at}template is {self.template!r:.60}, which names no column. Write one as {{question}}.")
 
+    def _check_ignored_columns(self, at: str) -> None:
+        is_list = isinstance(self.ignore_columns, str | list | tuple | None)
+        if not is_list or not all(isinstance(column, str) for column in self.ignored_columns):
+            raise DataError(f"{at}ignore_columns is {self.ignore_columns!r:.60}. Give a list of column names.")
+        for column in self.ignored_columns:
+            if self.names_columns and column in self.columns:
+                raise DataError(f"{at}ignore_columns has {column!r}, which is a column to train on. Take it out.")
+
+    def _check_idle_settings(self, at: str) -> None:
+        """Refuse a setting that records with these columns have no use for."""
+        has_completion = self.completion is not None or self.shape == "alpaca"
+        uses = {
+            "text": (self.text in self.columns, "plain text, but other columns are named"),
+            "separator": (has_completion, "a prompt and a completion"),
+            "tools": (has_completion or self.messages is not None, "conversations"),
+            # False asks for nothing that tokens don't have.
+            "parse_special_tokens": (self.input_ids is None or not self.parse_special_tokens, "text, not for tokens"),
+            "on_long": (self.how_packed != "concatenate", ON_LONG_IS_FOR),
+        }
+        for name, (is_used, purpose) in uses.items():
+            if not is_used and getattr(self, name) != getattr(CorpusSpec, name):
+                raise idle_setting_error(self, name, purpose, at)
+
+
+def idle_setting_error(spec: CorpusSpec, name: str, purpose: str, at: str = "") -> DataError:
+    """Return the error for a setting that applies to nothing in the corpus. `purpose` says what it would apply to."""
+    return DataError(
+        f"`{at}{name}` is {getattr(spec, name)!r}, which doesn't apply to {spec.path}. It is for {purpose}. "
+        "Leave it out."
+    )
+
 
 def template_parts(template: str) -> list[tuple[str, str | None]]:
-    """A template as stretches of text, each with the column that follows it. Raises `DataError` if it is malformed."""
+    """Split a template into texts, each with the column that follows it. Raise `DataError` if it is malformed."""
     remedy = "Put only columns' names in braces, and write {{ and }} for braces that are text."
     try:
         parsed = list(string.Formatter().parse(template))

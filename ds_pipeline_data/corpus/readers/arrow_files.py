@@ -14,7 +14,7 @@ _STREAM_END = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 def read_arrow(path: DataFile, columns: Columns) -> Iterator[Record]:
-    """The file's records, with only `columns` if it has them all."""
+    """Yield the file's records, with only `columns` if it has them all."""
     import pyarrow
 
     try:
@@ -46,7 +46,7 @@ def _batches(stored: IO[bytes]) -> Iterator[Any]:
 
 
 def _checked(batches: Iterator[Any]) -> Iterator[Any]:
-    """Arrow trusts the offsets in a file, and a damaged one would crash the process."""
+    """Yield each batch after validating it. Arrow trusts a file's offsets, and a damaged one would crash it."""
     for batch in batches:
         batch.validate(full=True)
         yield batch

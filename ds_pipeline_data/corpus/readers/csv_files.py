@@ -6,16 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ...errors import DataError
+from ..spec import shapes_among
 from .decoding import MAX_RECORD_CHARACTERS, Line, open_text, read_lines
 from .record import Columns, DataFile, Record
 
-# In the message for a file whose header lacks the required columns, which others may therefore be tried on.
 _DELIMITERS = ",\t;|"
 _LINES_SEARCHED_FOR_HEADER = 10
-
-
-class MissingHeaderError(DataError):
-    """No line of a CSV file has the columns that were asked for."""
+_COLUMN_SETTINGS = "`text`, `prompt` and `completion`, or `messages`"
 
 
 @dataclass(frozen=True)
@@ -30,115 +27,155 @@ class _Header:
     delimiter: str
     # Only then is a space at the start of a cell layout, and not part of its text.
     space_after_delimiter: bool
+    # Whether it has quotes, which shows that whatever wrote the file quotes cells.
+    is_quoted: bool
 
 
-def read_csv(path: DataFile, encoding: str | None, columns: Columns) -> Iterator[Record]:
-    """The records below the header that has the required columns. Every cell stays text, exactly as it is written."""
+def read_csv(path: DataFile, encoding: str | None, quoting: str | None, columns: Columns) -> Iterator[Record]:
+    """Yield the records below the header that has the required columns. Every cell stays text, as it is written."""
     # The limit is the whole process's, so it is never lowered.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     with open_text(path, encoding) as file:
         lines = read_lines(file)
         header = _find_header(lines, path, columns)
-        # Of the lines that the parser has taken for the current row.
-        faults: list[Line] = []
+        # Spreadsheets and pandas quote the cells of a TSV file. Most other programs don't, and their quotes are text.
+        may_be_unquoted = quoting is None and header.delimiter == "\t" and not header.is_quoted
+        # The lines that the parser has taken for the current row. A quoted cell may span several.
+        row_lines: list[Line] = []
         parser = csv.reader(
-            _texts(lines, faults, path),
+            _texts(lines, row_lines, path),
             strict=True,
             delimiter=header.delimiter,
             skipinitialspace=header.space_after_delimiter,
+            quoting=csv.QUOTE_NONE if quoting == "none" else csv.QUOTE_MINIMAL,
         )
-        # A quoted cell may span lines, and a record is reported at its first.
-        first_line = header.line + 1
         try:
             for cells in parser:
-                if faults:
-                    yield Record({}, f"{path}, line {faults[0].number}", error=faults[0].fault)
-                    faults.clear()
+                faulty = next((line for line in row_lines if line.fault is not None), None)
+                if faulty is not None:
+                    yield Record({}, f"{path}, line {faulty.number}", error=faulty.fault)
                 elif _holds_data(cells, header):
-                    yield _as_record(cells, header, columns, f"{path}, line {first_line}")
-                first_line = header.line + parser.line_num + 1
+                    record = _as_record(cells, header, columns, f"{path}, line {row_lines[0].number}")
+                    if may_be_unquoted and _quotes_may_be_text(cells, row_lines, len(header.names)):
+                        record = record._replace(ambiguity=_ask_for_quoting(row_lines))
+                    yield record
+                row_lines.clear()
         except csv.Error as error:
             # After a stray quote nothing shows where the next row begins, so this one can't be skipped.
-            raise DataError(f"{path}, line {first_line}: {_not_csv(str(error), header)}") from None
+            raise DataError(f"{path}, line {row_lines[0].number}: {_not_csv(str(error), header)}") from None
 
 
-def _texts(lines: Iterator[Line], faults: list[Line], path: DataFile) -> Iterator[str]:
-    """The lines' texts. Those that have a fault are also added to `faults`."""
+def _texts(lines: Iterator[Line], taken: list[Line], path: DataFile) -> Iterator[str]:
+    """Yield the text of each line, and append the line to `taken`."""
     for line in lines:
-        if line.fault is not None:
-            # Without its text, nothing shows whether it opens a quote.
-            if not line.text:
-                raise DataError(f"{path}, line {line.number}: {line.fault}")
-            faults.append(line)
+        # Without its text, nothing shows whether it opens a quote.
+        if line.fault is not None and not line.text:
+            raise DataError(f"{path}, line {line.number}: {line.fault}")
+        taken.append(line)
         yield line.text
 
 
 def _holds_data(cells: list[str], header: _Header) -> bool:
-    """False for a blank line, and for the header again."""
+    """Return False for a blank row, and for a repeat of the header."""
     stripped = [cell.strip() for cell in cells]
     return any(stripped) and stripped[: len(header.names)] not in (header.names, header.repeated)
 
 
+def _has_width(cells: list[str], width: int) -> bool:
+    """Return True if a row has `width` cells, apart from the blank ones that spreadsheets add at its end."""
+    return len(cells) >= width and not any(map(str.strip, cells[width:]))
+
+
 def _as_record(cells: list[str], header: _Header, columns: Columns, location: str) -> Record:
     width = len(header.names)
-    # Spreadsheets add blank cells at the end, which do no harm.
-    if len(cells) < width or any(map(str.strip, cells[width:])):
+    if not _has_width(cells, width):
         return Record({}, location, error=_not_csv(f"it has {len(cells)} fields, and the header has {width}", header))
-    fields = dict(zip(header.names, cells, strict=False))
-    for name in columns.optional or ():
-        # An empty cell is the only way in which a row can lack a column.
-        if fields.get(name) == "" and name not in columns.required:
-            del fields[name]
+    # An empty cell is the only way in which a row can lack a column.
+    fields = {
+        name: cell
+        for name, cell in zip(header.names, cells, strict=False)
+        if cell or name in columns.required or name not in columns.optional
+    }
     return Record(fields, location)
+
+
+def _quotes_may_be_text(cells: list[str], lines: list[Line], width: int) -> bool:
+    """Return True if the lines of a TSV row would be other valid rows, were their quotes taken as text."""
+    as_typed = [line.text.rstrip("\n").split("\t") for line in lines if line.text.strip()]
+    if not all(_has_width(row, width) for row in as_typed):
+        return False
+    if len(lines) > 1:
+        # With one column any line is a valid row, so its width shows nothing.
+        return width > 1
+    # Doubled quotes inside a cell are the mark of a writer that quotes. So is "" for an empty cell.
+    return any(
+        typed.lstrip(" ").startswith('"') and cell and '"' not in cell
+        for typed, cell in zip(as_typed[0], cells, strict=False)
+    )
+
+
+def _ask_for_quoting(lines: list[Line]) -> str:
+    effect = "enclose a cell" if len(lines) == 1 else f"join lines {lines[0].number} to {lines[-1].number} into one row"
+    return (
+        f"the double quotes in {lines[0].text.strip()!r:.80} may be text, or may {effect}. Set `quoting: none` if "
+        "they are text, or `quoting: csv` if a spreadsheet, pandas or Python's csv module wrote the file."
+    )
 
 
 def _not_csv(finding: str, header: _Header) -> str:
     return (
         f"this row isn't valid CSV ({finding}). Put double quotes around a field that holds {header.delimiter!r}, a "
-        "quote or a line break, and double the quotes inside it."
+        "quote or a line break, and double the quotes inside it. If all quotes in the file are text, set "
+        "`quoting: none`."
     )
 
 
 def _find_header(lines: Iterator[Line], path: DataFile, columns: Columns) -> _Header:
-    """Consume `lines` through the first that has all required columns under some delimiter."""
-    wanted = columns.required
-    delimiters = _DELIMITERS
-    if not columns.first_version:
-        wanted += columns.optional or ()
-        # A header of one column fits every delimiter.
-        if ".tsv" in path.name.lower():
-            delimiters = "\t" + _DELIMITERS
-    # While a shape is being recognised, a cell like "text" in a row of data must not pass for the header.
-    is_guess = columns.optional is None and len(columns.required) == 1
-    full_widths: set[tuple[str, int]] = set()
+    """Consume `lines` through the first that has the required columns under some delimiter, and return it."""
+    # A header of one column fits every delimiter.
+    delimiters = "\t" + _DELIMITERS if ".tsv" in path.name.lower() else _DELIMITERS
+    # The earlier lines that could be a header, by their delimiter and their width.
+    possible_headers: dict[tuple[str, int], Line] = {}
     first_text = None
     for line in itertools.islice(lines, _LINES_SEARCHED_FOR_HEADER):
         if line.fault is not None:
             raise DataError(f"{path}, line {line.number}: {line.fault}")
-        for delimiter in delimiters:
+        for delimiter in dict.fromkeys(delimiters):
             cells = [cell.strip() for cell in next(csv.reader([line.text], delimiter=delimiter, skipinitialspace=True))]
-            names = _column_names(cells, wanted)
-            is_below_a_header = is_guess and (delimiter, len(cells)) in full_widths
+            names = _column_names(cells, columns.wanted + columns.ignored)
+            if columns.are_among(names):
+                _check_header(names, columns, possible_headers.get((delimiter, len(cells))), line, path)
+                while names and not names[-1]:
+                    names.pop()
+                has_spaces = f"{delimiter} " in line.text
+                return _Header(line.number, names, cells[: len(names)], delimiter, has_spaces, '"' in line.text)
             if len(cells) > 1 and all(cells[1:]):
-                full_widths.add((delimiter, len(cells)))
-            if is_below_a_header or not set(columns.required) <= set(names):
-                continue
-            for column in wanted:
-                if names.count(column) > 1:
-                    raise DataError(f"{path}, line {line.number}: the header has {column!r} twice. Rename one of them.")
-            while names and not names[-1]:
-                names.pop()
-            repeated = names if columns.first_version else cells[: len(names)]
-            return _Header(line.number, names, repeated, delimiter, space_after_delimiter=f"{delimiter} " in line.text)
+                possible_headers.setdefault((delimiter, len(cells)), line)
         if first_text is None and line.text.strip():
             first_text = f"line {line.number} is {line.text.strip()[:120]!r}"
-    raise MissingHeaderError(
-        f"{path} has no header with the columns {list(columns.required)}: {first_text or 'it is empty'}. "
-        "Name the columns that it has with `text`, `prompt` and `completion`, or `messages`."
+    if first_text is None:
+        raise DataError(f"{path} has no header and no rows. Make it again, or leave it out.")
+    missing = list(columns.required) or "of any `shape`"
+    raise DataError(
+        f"{path} has no header with the columns {missing}: {first_text}. Name the columns that it has with "
+        f"{_COLUMN_SETTINGS}."
     )
 
 
+def _check_header(names: list[str], columns: Columns, full_line_above: Line | None, line: Line, path: DataFile) -> None:
+    """Raise if a header has a wanted column twice, or may be a row of data in which one cell is a word like "text"."""
+    for column in columns.wanted:
+        if names.count(column) > 1:
+            raise DataError(f"{path}, line {line.number}: the header has {column!r} twice. Rename one of them.")
+    if not columns.required and sum(name in columns.wanted for name in names) == 1 and full_line_above is not None:
+        raise DataError(
+            f"{path}: the header may be line {full_line_above.number}, {full_line_above.text.strip()!r:.80}, or line "
+            f"{line.number}, {line.text.strip()!r:.80}. If it is the second, set `shape: {shapes_among(names)[0]}`. "
+            f"Otherwise name the columns with {_COLUMN_SETTINGS}."
+        )
+
+
 def _column_names(cells: list[str], wanted: Sequence[str]) -> list[str]:
-    """A line read as a header. Spreadsheets change a header's case, so a missing column is matched in any case."""
+    """Return a line's cells as column names. Spreadsheets change their case, so a missing one matches in any case."""
     missing = {column.casefold(): column for column in wanted if column not in cells}
     return [cell if cell in wanted else missing.get(cell.casefold(), cell) for cell in cells]

@@ -1,39 +1,27 @@
-"""From a file's bytes to text, as people save it: compressed or not, in any encoding, with any line ends."""
+"""Open a file as text, and find the lines that aren't text in its encoding."""
 
-import bz2
-import codecs
 import contextlib
-import gzip
-import io
 import lzma
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
+
+from fsspec.core import OpenFile
 
 from ...errors import DataError
 from .record import DataFile
-from .zstd_files import open_zstd
+from .zstd_files import ZSTD
 
-DECOMPRESSORS: dict[str, Callable[..., Any]] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".zst": open_zstd,
-    ".zstd": open_zstd,
-}
+# fsspec's codec for each suffix. Its `compression="infer"` would take a truncated .zst for a complete one, and would
+# read only the first file of a .zip.
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": ZSTD, ".zstd": ZSTD}
 # A record is held whole, so without a limit a file that lacks line breaks could fill the memory.
 MAX_RECORD_CHARACTERS = 2**26
 
-# UTF-32 comes first, because its mark begins with that of UTF-16.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 # NUL, and the code points that "surrogateescape" puts in place of bytes that it can't decode.
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+_NAME_THE_ENCODING = "Save the file as UTF-8, or name its encoding, as in `encoding: cp1252` or `encoding: utf-16`."
 
 
 class Line(NamedTuple):
@@ -45,28 +33,35 @@ class Line(NamedTuple):
     fault: str | None = None
 
 
+class _OneFile(NamedTuple):
+    """A file system of one file, through which fsspec reads a `RemoteFile` with its retries and its version checks."""
+
+    file: DataFile
+
+    def open(self, _path: str, mode: str) -> Any:
+        stored: Any = self.file.open(mode)
+        # Some codecs take an empty file for a complete one, but every compressor writes a header.
+        if self.file.suffix.lower() in COMPRESSIONS and not stored.peek(1):
+            stored.close()
+            raise EOFError("it has 0 bytes")
+        return stored
+
+
 @contextlib.contextmanager
 def open_text(path: DataFile, encoding: str | None) -> Iterator[IO[str]]:
-    """Open a file as text. Its byte-order mark decides the encoding, else `encoding`, else UTF-8.
+    """Open a file as text in `encoding`, by default UTF-8, and decompress it as its suffix says.
 
     Bytes that can't be decoded are let through, because the decoder doesn't know their line: pass whatever is read to
     `require_text`. Faults of the disk or the compression that surface inside the block become `DataError`s.
     """
-    decompress = DECOMPRESSORS.get(path.suffix.lower(), contextlib.nullcontext)
+    compression = COMPRESSIONS.get(path.suffix.lower())
     try:
-        with path.open("rb") as stored, decompress(stored) as binary:
-            encoding = _marked_encoding(binary.peek(4)) or encoding or "utf-8"
-            with io.TextIOWrapper(binary, encoding, errors="surrogateescape") as text:
-                yield text
-    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
+        with OpenFile(_OneFile(path), str(path), "rt", compression, encoding or "utf-8-sig", "surrogateescape") as text:
+            yield text
+    except UnicodeError as error:
+        raise DataError(f"{path} can't be read as {encoding}: {error}. {_NAME_THE_ENCODING}") from None
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise DataError(f"{path} can't be read: {error}. If it was cut short or damaged, copy it again.") from None
-
-
-def _marked_encoding(first_bytes: bytes) -> str | None:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if first_bytes.startswith(mark):
-            return encoding
-    return None
 
 
 def require_text(text: str, path: DataFile, first_line: int) -> None:
@@ -77,24 +72,23 @@ def require_text(text: str, path: DataFile, first_line: int) -> None:
         raise DataError(f"{path}, line {line}: {_not_text(found)}")
 
 
-def require_within_limit(characters: int, path: DataFile, line: int) -> None:
-    """Raise if the record that begins on `line` has more characters than a record may."""
-    if characters > MAX_RECORD_CHARACTERS:
-        raise DataError(f"{path}, line {line}: {_too_long()}") from None
-
-
 def read_lines(file: IO[str]) -> Iterator[Line]:
-    """The lines of a file from `open_text`, also those that aren't text. One that is too long comes empty."""
+    """Yield the lines of a file from `open_text`, also those that aren't text. One that is too long comes empty."""
     texts = iter(lambda: file.readline(MAX_RECORD_CHARACTERS + 1), "")
     for number, text in enumerate(texts, 1):
         if len(text) > MAX_RECORD_CHARACTERS:
-            yield Line(number, "", _too_long())
+            yield Line(number, "", too_long())
             while text and not text.endswith("\n"):
                 text = next(texts, "")
             continue
         found = _first_bad_byte(text)
         # Files joined with `cat` have a byte-order mark where each of them began.
         yield Line(number, text.removeprefix("\ufeff"), _not_text(found) if found else None)
+
+
+def too_long() -> str:
+    """Return the cause and the remedy for a record of more than `MAX_RECORD_CHARACTERS`."""
+    return f"the record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters. Split it up."
 
 
 def _first_bad_byte(text: str) -> re.Match[str] | None:
@@ -105,11 +99,4 @@ def _first_bad_byte(text: str) -> re.Match[str] | None:
 
 
 def _not_text(found: re.Match[str]) -> str:
-    return (
-        f"the byte 0x{ord(found[0]) & 0xFF:02x} isn't text in the file's encoding. Save it as UTF-8, or name its "
-        "encoding, as in `encoding: cp1252`."
-    )
-
-
-def _too_long() -> str:
-    return f"the record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters. Split it up."
+    return f"the byte 0x{ord(found[0]) & 0xFF:02x} isn't text in the encoding that it is read in. {_NAME_THE_ENCODING}"

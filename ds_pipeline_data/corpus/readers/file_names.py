@@ -2,7 +2,7 @@
 
 from pathlib import PurePosixPath
 
-from .decoding import DECOMPRESSORS
+from .decoding import COMPRESSIONS
 
 _FORMAT_BY_SUFFIX = {
     ".txt": "text",
@@ -24,8 +24,8 @@ _FORMAT_BY_SUFFIX = {
 
 
 def format_by_name(name: str) -> str | None:
-    """The format that its suffix stands for, under any suffix of compression."""
+    """Return the format that a file name's suffix stands for, ignoring a suffix of compression, or None."""
     path = PurePosixPath(name)
-    if path.suffix.lower() in DECOMPRESSORS:
+    if path.suffix.lower() in COMPRESSIONS:
         path = path.with_suffix("")
     return _FORMAT_BY_SUFFIX.get(path.suffix.lower())

@@ -25,7 +25,7 @@ class Folder(NamedTuple):
 
 
 def search(given: str) -> Sequence[DataFile] | Sequence[Folder]:
-    """The files that a path, a prefix of token files or a glob names, sorted; or if it names none, the folders."""
+    """Return the files that a path, a prefix of token files or a glob names, sorted; or without any, the folders."""
     url = data_url(given)
     if url is None or url.startswith("file://"):
         return _search_disk(local_path(given, "path").expanduser())
@@ -49,7 +49,7 @@ def _local_folder(path: Path) -> Folder:
 
 
 def _walk(folder: Path, ancestors: tuple[Path, ...]) -> dict[str, DataFile]:
-    """Links are followed, except back into a folder that is being walked. A hidden folder counts as one file."""
+    """Return the files under `folder`. Follow links, except into `ancestors`. A hidden folder counts as one file."""
     if folder.resolve() in ancestors:
         return {}
     try:

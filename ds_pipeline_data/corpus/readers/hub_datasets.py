@@ -11,7 +11,7 @@ from .tables import RECORDS_PER_BATCH, table_records
 
 
 def data_files(spec: CorpusSpec) -> list[str]:
-    """The spec's `data_files` as a list, however it was given."""
+    """Return the spec's `data_files` as a list, however it was given."""
     patterns = [spec.data_files] if isinstance(spec.data_files, str) else spec.data_files
     if patterns is None:
         return []
@@ -21,7 +21,7 @@ def data_files(spec: CorpusSpec) -> list[str]:
 
 
 def load_hub_dataset(name: str, spec: CorpusSpec) -> Any:
-    """A `Dataset` whose rows are in its `cache_files`; or if the spec is streamed, an `IterableDataset`."""
+    """Load a `Dataset` whose rows are in its `cache_files`; or if the spec is streamed, an `IterableDataset`."""
     import datasets
 
     patterns = data_files(spec)
@@ -45,12 +45,9 @@ def load_hub_dataset(name: str, spec: CorpusSpec) -> Any:
 
 
 def read_hub_dataset(dataset: Any, label: str, columns: Columns) -> Iterator[Record]:
-    """The records of a dataset, or of one shard of a streamed one. `label` says which."""
+    """Yield the records of a dataset, or of one shard of a streamed one. `label` names it in messages."""
     try:
-        if columns.first_version:
-            yield from (Record(fields, f"{label}, row {number}") for number, fields in enumerate(dataset, 1))
-        else:
-            yield from table_records(dataset.with_format("arrow").iter(RECORDS_PER_BATCH), label, columns)
+        yield from table_records(dataset.with_format("arrow").iter(RECORDS_PER_BATCH), label, columns)
     except Exception as error:
         raise DataError(
             f"{label} can't be read ({type(error).__name__}: {error}). Check the connection and the dataset's files."
@@ -58,8 +55,8 @@ def read_hub_dataset(dataset: Any, label: str, columns: Columns) -> Iterator[Rec
 
 
 def rows_digest(dataset: Any, label: str) -> tuple[str]:
-    """A hash of all rows, for a dataset that has no files here to stand for them."""
+    """Return a hash of all rows, for a dataset that has no files here to stand for them."""
     digest = hashlib.sha256()
-    for record in read_hub_dataset(dataset, label, Columns(())):
+    for record in read_hub_dataset(dataset, label, Columns(with_others=True)):
         digest.update(ascii((record.fields, record.error)).encode())
     return (digest.hexdigest(),)

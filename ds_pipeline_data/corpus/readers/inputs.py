@@ -1,6 +1,5 @@
 """From a spec's paths to the files, or the hub dataset, that they stand for."""
 
-import logging
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -10,16 +9,16 @@ from typing import Any
 
 from ...errors import DataError
 from ...storage.remote_files import data_url
-from ..notices import say_once
-from ..spec import FORMATS, CorpusSpec
+from ..schemas.unread_columns import meanings
+from ..spec import FORMATS, ON_LONG_IS_FOR, CorpusSpec, idle_setting_error
 from ..token_files.arrays import DTYPES, TokenArray
 from ..token_files.megatron import CheckedTokenFile, TokenFile
 from .arrow_files import read_arrow
 from .csv_files import read_csv
-from .decoding import DECOMPRESSORS
+from .decoding import COMPRESSIONS
 from .file_names import format_by_name
 from .file_search import Folder, search
-from .folders import data_files_in, is_saved_with_splits
+from .folders import data_files_in
 from .hub_datasets import data_files, load_hub_dataset, read_hub_dataset, rows_digest
 from .json_files import read_json, read_json_lines
 from .parquet_files import read_parquet
@@ -28,20 +27,25 @@ from .record import Columns, DataFile, Record
 
 PYTHON_DOCS = "builtin:python-docs"
 _HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
-_OF_RECORDS = ("prompt", "messages", "template", "input_ids", "shape")
+_OF_RECORDS = (
+    *("prompt", "completion", "separator", "messages", "tools", "template", "input_ids", "labels", "shape"),
+    *("parse_special_tokens", "on_bad"),
+)
+_OF_COLUMNS = ("text", "ignore_columns")
 # The settings that only some inputs have a use for, and which inputs those are.
 _SETTINGS_FOR = {
+    "format": "files and hub datasets",
     "encoding": "text, JSON and CSV files",
+    "quoting": "CSV and TSV files",
     "documents": "plain text files",
     "subset": "hub datasets, and folders under `format: hub`",
-    "split": "hub datasets, folders under `format: hub`, and saved DatasetDicts",
+    "split": "hub datasets, saved DatasetDicts, and folders whose files are named for splits",
     "revision": "datasets on the hub",
     "data_files": "hub datasets, and folders under `format: hub`",
     "dtype": "arrays of tokens that have no .idx file",
+    **dict.fromkeys(_OF_COLUMNS, "records that have columns, which plain text and token files don't"),
     **dict.fromkeys(_OF_RECORDS, "records, which token files don't have"),
 }
-# It took neither folders nor URLs.
-_IGNORED_BY_FIRST_RELEASE = ("encoding", "documents", "subset", "split", "prompt", "messages")
 
 
 @dataclass(frozen=True)
@@ -64,17 +68,23 @@ class Input:
 
     @cached_property
     def identity(self) -> tuple[Any, ...]:
-        """Whatever else than `files` decides the records, as plain JSON values, for the cache's key."""
+        """Whatever decides the records besides `files`, as plain JSON values, for the cache's key."""
         return self.identify()
 
     @property
     def is_tokenized(self) -> bool:
-        """Whether it is a file of tokens, which has no records."""
+        """Whether the input is a file of tokens, which has no records."""
         return self.format == "tokens"
 
     def records(self, spec: CorpusSpec) -> Iterator[Record]:
-        """With at least the columns that the spec reads."""
-        return self.read(Columns(tuple(spec.columns), tuple(spec.optional_columns)))
+        """Return the records, with the columns that the spec reads and those that it mustn't overlook."""
+        optional = dict.fromkeys([*spec.optional_columns, *meanings(spec)])
+        return self.records_with(Columns(tuple(spec.columns), tuple(optional), spec.ignored_columns))
+
+    def records_with(self, columns: Columns) -> Iterator[Record]:
+        """Return the records, with at least the wanted columns where they have them, and without the ignored ones."""
+        records = self.read(columns)
+        return map(partial(_without, columns.ignored), records) if columns.ignored else records
 
     def open_tokens(self) -> TokenFile:
         """Open the tokens of a file that `is_tokenized`."""
@@ -83,8 +93,12 @@ class Input:
         return CheckedTokenFile(self.files[0])
 
 
+def _without(columns: tuple[str, ...], record: Record) -> Record:
+    return record._replace(fields={name: value for name, value in record.fields.items() if name not in columns})
+
+
 def find_inputs(spec: CorpusSpec) -> list[Input]:
-    """A corpus's inputs in the order of its paths, with the files of each glob and folder sorted by name.
+    """Return a corpus's inputs in the order of its paths, with the files of each glob and folder sorted by name.
 
     There is at least one, no file comes twice, and either all are token files or none is.
     """
@@ -105,20 +119,22 @@ def find_inputs(spec: CorpusSpec) -> list[Input]:
 
 
 def _check_idle_settings(spec: CorpusSpec, inputs: list[Input]) -> None:
-    """Refuse a setting that no input has a use for; or only warn, where programs may rely on its being ignored."""
+    """Refuse a setting that no input has a use for."""
     used = {name for part in inputs for name in part.settings}
-    has_folder = spec.format != "hub" and any(data_url(given) or Path(given).is_dir() for given in spec.paths)
-    for name, users in _SETTINGS_FOR.items():
-        if name in used or getattr(spec, name) == getattr(CorpusSpec, name):
-            continue
-        problem = f"`{name}` is {getattr(spec, name)!r}, which doesn't apply to {spec.path}. It is for {users}."
-        if has_folder or name not in _IGNORED_BY_FIRST_RELEASE:
-            raise DataError(f"{problem} Leave it out.")
-        say_once(logging.WARNING, f"{problem} It is ignored.")
+    if any(path != PYTHON_DOCS for path in spec.paths):
+        used.add("format")
+    # False asks for nothing that token files don't have.
+    if not spec.parse_special_tokens:
+        used.add("parse_special_tokens")
+    for name, purpose in _SETTINGS_FOR.items():
+        if name not in used and getattr(spec, name) != getattr(CorpusSpec, name):
+            raise idle_setting_error(spec, name, purpose)
+    if inputs[0].is_tokenized and spec.how_packed == "concatenate" and spec.on_long is not None:
+        raise idle_setting_error(spec, "on_long", ON_LONG_IS_FOR)
 
 
 def _inputs_at(given: str, spec: CorpusSpec) -> list[Input]:
-    """What one path stands for. Local files win over a hub dataset of the same name."""
+    """Return the inputs that one path stands for. Local files win over a hub dataset of the same name."""
     if given == PYTHON_DOCS:
         return [_python_docs(spec.text)]
     if spec.format == "hub":
@@ -135,25 +151,26 @@ def _inputs_at(given: str, spec: CorpusSpec) -> list[Input]:
 
 
 def _without_repeats(inputs: list[Input]) -> list[Input]:
-    """Globs may overlap, and one may match both halves of a pair of token files."""
+    """Return each input once. Globs may overlap, and one may match both halves of a pair of token files."""
     by_identity = {part.files or (id(part) if part.format == "hub" else part.name): part for part in inputs}
     return list(by_identity.values())
 
 
 def _is_hub_name(given: str) -> bool:
-    """Whether `given` looks like `owner/dataset`, and not like a mistyped path, which deserves its own error."""
+    """Return True if `given` looks like `owner/dataset`, and not like a mistyped path, which has its own error."""
     return bool(_HUB_NAME.fullmatch(given)) and format_by_name(given) is None and not Path(given).parent.exists()
 
 
 def _folder_inputs(folder: Folder, spec: CorpusSpec) -> list[Input]:
-    inputs = [_file_input(file, spec) for file in data_files_in(folder, spec.format, spec.split)]
-    if is_saved_with_splits(folder):
+    files, has_splits = data_files_in(folder, spec.format, spec.split)
+    inputs = [_file_input(file, spec) for file in files]
+    if has_splits:
         return [replace(part, settings=(*part.settings, "split")) for part in inputs]
     return inputs
 
 
 def _file_input(file: DataFile, spec: CorpusSpec) -> Input:
-    """One file, with the parser for the format that the spec or the file's name gives."""
+    """Return the input for one file, with the parser for the format that the spec or the file's name gives."""
     file_format = spec.format or format_by_name(file.name)
     if file_format is None:
         raise DataError(
@@ -163,11 +180,11 @@ def _file_input(file: DataFile, spec: CorpusSpec) -> Input:
         return _token_input(file, spec)
     parsers: dict[str, tuple[Callable[[Columns], Iterator[Record]], tuple[str, ...]]] = {
         "text": (partial(_read_text, file, spec), ("encoding", "documents")),
-        "jsonl": (partial(read_json_lines, file, spec.encoding), ("encoding",)),
-        "json": (partial(read_json, file, spec.encoding), ("encoding",)),
-        "csv": (partial(read_csv, file, spec.encoding), ("encoding",)),
-        "parquet": (partial(read_parquet, file), ()),
-        "arrow": (partial(read_arrow, file), ()),
+        "jsonl": (partial(read_json_lines, file, spec.encoding), ("encoding", *_OF_COLUMNS)),
+        "json": (partial(read_json, file, spec.encoding), ("encoding", *_OF_COLUMNS)),
+        "csv": (partial(read_csv, file, spec.encoding, spec.quoting), ("encoding", "quoting", *_OF_COLUMNS)),
+        "parquet": (partial(read_parquet, file), _OF_COLUMNS),
+        "arrow": (partial(read_arrow, file), _OF_COLUMNS),
     }
     read, settings = parsers[file_format]
     if isinstance(file, Path):
@@ -180,7 +197,7 @@ def _read_text(file: DataFile, spec: CorpusSpec, _: Columns) -> Iterator[Record]
 
 
 def _token_input(file: DataFile, spec: CorpusSpec) -> Input:
-    """One of Megatron's pairs, by any of its files; or an array of tokens."""
+    """Return the input for one of Megatron's pairs, given any of its files, or for an array of tokens."""
     if not isinstance(file, Path):
         raise DataError(
             f"{file} is a token file, and those are memory-mapped, which a URL can't be. Copy it to a local disk or a "
@@ -190,7 +207,7 @@ def _token_input(file: DataFile, spec: CorpusSpec) -> Input:
     suffix = file.suffix.lower()
     if suffix in (".idx", ".mask") or (suffix != ".npy" and index.is_file()):
         return Input("tokens", str(index), (index,), _no_records, settings=())
-    if suffix in DECOMPRESSORS:
+    if suffix in COMPRESSIONS:
         raise DataError(f"{file} is compressed, but token files are memory-mapped. Decompress it.")
     array = TokenArray(file, spec.dtype, spec.validation)
     if not array.has_documents and spec.how_packed != "concatenate":
@@ -206,7 +223,7 @@ def _no_records(_: Columns) -> Iterator[Record]:
 
 
 def _python_docs(column: str) -> Input:
-    """Python's own help pages: real text that every installation has, so that a first run needs no download."""
+    """Return Python's help pages as an input: real text that needs no download, for a first run."""
     from pydoc_data import topics
 
     def read(_: Columns) -> Iterator[Record]:
@@ -217,9 +234,11 @@ def _python_docs(column: str) -> Input:
 
 
 def _hub_inputs(name: str, spec: CorpusSpec) -> list[Input]:
-    """A hub dataset as one input; or, when it is streamed, one for each of its shards, to be shuffled like files."""
+    """Return a hub dataset as one input, or if it is streamed as one for each shard, to be shuffled like files."""
     dataset = load_hub_dataset(name, spec)
-    settings = (*_OF_RECORDS, "subset", "split", "data_files", *(() if Path(name).is_dir() else ("revision",)))
+    settings: tuple[str, ...] = (*_OF_RECORDS, *_OF_COLUMNS, "subset", "split", "data_files")
+    if not Path(name).is_dir():
+        settings += ("revision",)
     if not spec.streaming:
         files = tuple(Path(cached["filename"]) for cached in dataset.cache_files)
         return [Input("hub", name, files, partial(read_hub_dataset, dataset, name), settings)]

@@ -10,7 +10,7 @@ _BUFFER_BYTES = 2**20
 
 
 def read_parquet(path: DataFile, columns: Columns) -> Iterator[Record]:
-    """The file's records, with only `columns` if it has them all."""
+    """Yield the file's records, with only `columns` if it has them all."""
     import pyarrow
     import pyarrow.parquet
 

@@ -37,7 +37,7 @@ class Excerpt(NamedTuple):
 
 
 def may_cut(text: str, position: int, passage_length: int) -> bool:
-    """Whether a passage that has this length so far is to end at this position of `text`."""
+    """Return True if a passage that has `passage_length` characters so far is to end at `position` of `text`."""
     if not MARGIN <= position <= len(text) - MARGIN:
         return False
     if passage_length >= LONGEST_PASSAGE:
@@ -54,7 +54,7 @@ def _is_run(sample: str) -> bool:
 
 
 def excerpt_of(text: str, start: int, stop: int) -> Excerpt:
-    """A range of `text` as a passage of its own. Each of its ends is the text's, or one that `may_cut` allows."""
+    """Return a range of `text` as a passage. Each of its ends must be the text's, or one that `may_cut` allows."""
     is_cut_before = start > 0
     is_cut_after = stop < len(text)
     first = start - MARGIN if is_cut_before else 0
@@ -63,7 +63,7 @@ def excerpt_of(text: str, start: int, stop: int) -> Excerpt:
 
 
 def excerpts_of(text: str, length: int) -> list[Excerpt]:
-    """All of a text in passages of `length` characters, or of a multiple where a run is in the way."""
+    """Split `text` into passages of `length` characters, or of a multiple where a run is in the way."""
     excerpts = []
     start = 0
     for position in range(length, len(text), length):

@@ -18,7 +18,7 @@ _THROUGH_LAST_WORD = re.compile(r"(?s).*\S(?= \S)")
 
 
 def read_text(path: DataFile, encoding: str | None, documents: str, column: str) -> Iterator[Record]:
-    """Records with their text under `column`. `documents` says what one is: the "file", a "paragraph" or a "line"."""
+    """Yield records with their text under `column`. A document is the "file", a "paragraph" or a "line"."""
     with open_text(path, encoding) as file:
         if documents == "file":
             yield from _with_passages(_chunks(file, path, column), column)
@@ -53,7 +53,7 @@ def _document(lines: list[Line], path: DataFile, column: str) -> Record:
 
 
 def _chunks(file: IO[str], path: DataFile, column: str) -> Iterator[Record]:
-    """A whole file of any size as one document, in chunks that join up to it without the blank lines at its ends."""
+    """Yield a file of any size as the chunks of one document, without the blank lines at its ends."""
     buffer = ""
     line = 1  # Where the buffer begins.
     is_first = True
@@ -61,6 +61,8 @@ def _chunks(file: IO[str], path: DataFile, column: str) -> Iterator[Record]:
         require_text(block, path, line + buffer.count("\n"))
         buffer += block
         if is_first:
+            # Only utf-8-sig, utf-16 and utf-32 take off a byte-order mark themselves.
+            buffer = buffer.removeprefix("\ufeff")
             blank = _LEADING_BLANK_LINES.match(buffer)
             if blank:
                 buffer = buffer[blank.end() :]
@@ -80,7 +82,7 @@ def _chunks(file: IO[str], path: DataFile, column: str) -> Iterator[Record]:
 
 
 def _blocks(file: IO[str]) -> Iterator[str]:
-    """A file's text. Blocks of white space come joined to the next, or a long run would be scanned again for each."""
+    """Yield a file's text in blocks. White space is joined to the next block, so a long run is scanned only once."""
     held = []
     for block in iter(lambda: file.read(_CHUNK_CHARACTERS), ""):
         held.append(block)
@@ -90,7 +92,7 @@ def _blocks(file: IO[str]) -> Iterator[str]:
 
 
 def _first_chunk(head: str) -> str:
-    """Of a text one character longer than a chunk may be. It ends between lines, or else between words."""
+    """Return the first chunk of `head`, which is one character too long for one. Cut between lines, or else words."""
     chunk = _THROUGH_LAST_LINE_BREAK.match(head) or _THROUGH_LAST_WORD.match(head)
     if chunk is None:
         return head[:_CHUNK_CHARACTERS]
@@ -98,7 +100,7 @@ def _first_chunk(head: str) -> str:
 
 
 def _with_passages(chunks: Iterable[Record], column: str) -> Iterator[Record]:
-    """One document's chunks, each with the passage that decides its tokens. Most have one to themselves."""
+    """Yield one document's chunks, each with the passage that decides its tokens. Most have one to themselves."""
     # The chunks of the passage that is being gathered, and those after them that are read but not yet placed.
     gathered: list[Record] = []
     ahead: deque[Record] = deque()
@@ -124,7 +126,7 @@ def _with_passages(chunks: Iterable[Record], column: str) -> Iterator[Record]:
 
 
 def _placed(chunks: list[Record], whole: Excerpt, column: str) -> Iterator[Record]:
-    """The chunks that make up `whole`, each with its own part of it."""
+    """Yield the chunks that make up `whole`, each with its own part of it."""
     start = whole.start
     for chunk in chunks:
         stop = start + len(chunk.fields[column])

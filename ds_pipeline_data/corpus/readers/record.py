@@ -1,23 +1,39 @@
 """What every format's parser is asked for, and what it yields."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...storage.remote_files import RemoteFile
+from ..spec import SHAPES, shapes_among
 from .passages import Excerpt
 
 DataFile = Path | RemoteFile
 
 
 class Columns(NamedTuple):
-    """The columns that are wanted. A parser may give more."""
+    """The columns that a parser is asked for. It may give more."""
 
-    # A CSV file's header is the line that has these.
-    required: tuple[str, ...]
-    # Others to give where the file has them. None for all.
-    optional: tuple[str, ...] | None = None
-    # Whether their values are to be those of row version 1, faults included.
-    first_version: bool = False
+    # They identify a CSV file's header, and the list in a JSON file's outer object. If empty, any shape's columns do.
+    required: tuple[str, ...] = ()
+    # Others to give where the file has them.
+    optional: tuple[str, ...] = ()
+    # Those that the caller will drop.
+    ignored: tuple[str, ...] = ()
+    # Whether a table is to give all its other columns too.
+    with_others: bool = False
+
+    @property
+    def wanted(self) -> tuple[str, ...]:
+        """The names of the columns to give where the file has them."""
+        required = self.required or tuple(name for shape in SHAPES.values() for name in shape.columns)
+        return required + self.optional
+
+    def are_among(self, names: Collection[str]) -> bool:
+        """Return True if `names` has the required columns, or without any, all columns of some shape."""
+        if self.required:
+            return all(column in names for column in self.required)
+        return bool(shapes_among(names))
 
 
 class Record(NamedTuple):
@@ -34,3 +50,5 @@ class Record(NamedTuple):
     excerpt: Excerpt | None = None
     # Why it can't be parsed, with a remedy, where the records after it can. Then it has no fields.
     error: str | None = None
+    # How else the file could be read here, with the setting that decides. `on_bad` doesn't skip such a record.
+    ambiguity: str | None = None

@@ -20,19 +20,19 @@ _Restore = Callable[[Any], Any]
 
 
 def wanted_names(names: list[str], columns: Columns) -> list[str]:
-    """Which of a table's columns to read. With a required one missing it is all, so that the error can list them."""
-    if columns.optional is None or not set(columns.required) <= set(names):
+    """Return which of a table's columns to read: all if a required one is missing, so that the error can list them."""
+    if columns.with_others or not columns.are_among(names):
         return names
-    return [name for name in names if name in columns.required + columns.optional]
+    return [name for name in names if name in columns.wanted and name not in columns.ignored]
 
 
 def table_records(batches: Iterable[Any], label: str, columns: Columns) -> Iterator[Record]:
-    """A record for each row of some of pyarrow's tables or record batches. `label` says where they are from."""
+    """Yield a record for each row of pyarrow's tables or record batches. `label` names their source in messages."""
     number = 0
     for whole in batches:
         wanted = wanted_names(whole.schema.names, columns)
         table = whole.select([index for index, name in enumerate(whole.schema.names) if name in wanted])
-        restorers = {} if columns.first_version else _restorers(table.schema)
+        restorers = _restorers(table.schema)
         for start in range(0, table.num_rows, RECORDS_PER_BATCH):
             for row in _rows(table.slice(start, RECORDS_PER_BATCH), restorers):
                 number += 1
@@ -41,7 +41,7 @@ def table_records(batches: Iterable[Any], label: str, columns: Columns) -> Itera
 
 
 def _rows(batch: Any, restorers: dict[str, _Restore]) -> list[dict[str, Any] | str]:
-    """Each row's fields, or in their place why they can't be read."""
+    """Return each row's fields, or in their place why they can't be read."""
     try:
         rows = batch.to_pylist()
         for row in rows:
@@ -56,13 +56,13 @@ def _rows(batch: Any, restorers: dict[str, _Restore]) -> list[dict[str, Any] | s
 
 
 def _restorers(fields: Iterable[Any]) -> dict[str, _Restore]:
-    """For those of a schema's or a struct's fields whose values aren't given back as they were written."""
+    """Return a `_restorer` for each field of a schema or a struct that needs one."""
     by_name = {field.name: _restorer(field.type) for field in fields}
     return {name: restore for name, restore in by_name.items() if restore is not None}
 
 
 def _restorer(arrow_type: Any) -> _Restore | None:
-    """What turns a value of this type, other than None, into what was written. None if it is that already."""
+    """Return a function that turns a value of this type into what was written, or None if it is that already."""
     from pyarrow import types
 
     if getattr(arrow_type, "extension_name", None) == "arrow.json":

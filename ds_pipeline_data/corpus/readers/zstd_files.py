@@ -1,18 +1,25 @@
-"""Reading Zstandard's compression. The library's own reader takes a file that was cut short for a complete one."""
+"""A Zstandard codec for fsspec that notices a truncated file.
+
+fsspec's own reads through `zstandard`'s `stream_reader`, which takes a file that was cut short for a complete one.
+pyarrow's and `backports.zstd`'s notice, but as fsspec calls them they refuse a file made with `zstd --long=31`.
+"""
 
 import io
 from typing import IO, Any
 
 import zstandard
+from fsspec.compression import register_compression
 
-# Small, since nothing limits what one read expands to.
-_READ_BYTES = 2**13
+# The codec's name. It claims no suffix, so other users of fsspec aren't affected.
+ZSTD = "ds_pipeline_data.zstd"
+# Nothing else limits what one read expands to, which is at most 32,768 times as much.
+_READ_BYTES = 2**10
 # What `zstd --long=31` makes, as for large dumps. The memory is taken only if a file needs it.
 _LARGEST_WINDOW_BYTES = 2**31
 
 
-def open_zstd(stored: IO[bytes]) -> io.BufferedReader:
-    """The content of all frames in turn. Reads raise `OSError` for damage, and `EOFError` if a frame has no end."""
+def _open_zstd(stored: IO[bytes], mode: str) -> io.BufferedReader:
+    """Open the content of all frames. Reads raise `OSError` for damage, and `EOFError` if a frame has no end."""
     return io.BufferedReader(_Reader(stored))
 
 
@@ -52,3 +59,6 @@ class _Reader(io.RawIOBase):
         if self._frame.eof:
             self._frame = None
         return content
+
+
+register_compression(ZSTD, _open_zstd, extensions=[], force=True)

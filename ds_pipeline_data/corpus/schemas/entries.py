@@ -28,8 +28,10 @@ class Entry(NamedTuple):
 
 
 def entries(records: Iterable[Record], reader: ContentReader, held_out: float, omissions: Omissions) -> Iterator[Entry]:
-    """An entry for each record that is neither bad nor a blank document. `held_out` is the validation part's share."""
+    """Yield an entry for each record that is neither bad nor blank. `held_out` is the validation part's share."""
     for record in records:
+        if record.ambiguity is not None:
+            raise DataError(f"{record.location}: {record.ambiguity}")
         try:
             if record.error is not None:
                 raise DataError(record.error)
@@ -48,7 +50,7 @@ def entries(records: Iterable[Record], reader: ContentReader, held_out: float, o
 
 
 def _as_bytes(content: Content, separator: str) -> bytes:
-    """A content in a form that depends neither on the file's format nor on the settings."""
+    """Return `content` as bytes, in a form that depends neither on the file's format nor on the settings."""
     if isinstance(content, Text):
         text = content.text
     elif isinstance(content, Pair):
@@ -67,7 +69,7 @@ def _in_one_order(message: Message) -> Message:
 
 
 def encoded(text: str) -> bytes:
-    """Text as UTF-8. Raises `DataError` if it has none, in which case no tokenizer would take it."""
+    """Return `text` as UTF-8. Raise `DataError` if it has a lone surrogate, which no tokenizer would take."""
     try:
         return text.encode()
     except UnicodeEncodeError:
@@ -75,7 +77,7 @@ def encoded(text: str) -> bytes:
 
 
 def is_held_out(content: bytes, share: float) -> bool:
-    """Decide by a hash of the content alone: the same on any layout, in any file order, and for its duplicates."""
+    """Return True if `content` is for validation. Its hash decides, so file order doesn't, and duplicates agree."""
     if not share:
         return False
     draw = int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
@@ -83,7 +85,7 @@ def is_held_out(content: bytes, share: float) -> bool:
 
 
 def windows(stream: Iterable[Entry], window_bytes: int) -> Iterator[list[Entry]]:
-    """Consecutive entries in lists of about `window_bytes`, none empty: as much as is tokenized in one call.
+    """Yield consecutive entries in lists of about `window_bytes`, none empty: as much as is tokenized in one call.
 
     A stream's rows and its saved state both depend on where the windows end.
     """
