@@ -20,6 +20,7 @@ from .packing.plan import PlanCounts, PlanSettings, plan_once
 from .packing.rows import PackedRows, TokenRow, TokenRows
 from .readers.inputs import Input, find_inputs
 from .report import CorpusReport, nothing_left_error
+from .schemas.first_records import check_first_records
 from .schemas.shapes import recognised
 from .spec import CorpusSpec
 from .token_files.megatron import TokenFile
@@ -157,6 +158,7 @@ class _Opener:
 
     def open(self, spec: CorpusSpec) -> Corpus:
         spec = recognised(spec, self.inputs)
+        check_first_records(spec, self.inputs, self.tokenizer)
         try:
             corpus = self._open_once(spec)
         except CacheDamageError:
