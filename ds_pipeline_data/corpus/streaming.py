@@ -18,6 +18,7 @@ from .packing.rows import TokenRow, build_row
 from .readers.inputs import Input, find_inputs
 from .report import CorpusReport
 from .schemas.entries import Entry, windows
+from .schemas.first_records import check_first_records
 from .schemas.shapes import recognised
 from .spec import CorpusSpec
 from .stream_report import StreamReport
@@ -117,6 +118,7 @@ class TextStream(IterableDataset[TokenRow]):
             raise DataError(f"{spec.path} is token files, which are read in place at any size. Leave out `streaming`.")
         # By the first of all files, so that every shard finds the same shape.
         self._spec = recognised(spec, inputs)
+        check_first_records(self._spec, inputs, tokenizer)
         self._encoder = RecordEncoder(self._spec, tokenizer)
         self._report = StreamReport(self._spec, length)
         self._is_sharded_by_file = len(inputs) >= shard.count
