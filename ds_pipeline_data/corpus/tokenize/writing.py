@@ -39,6 +39,7 @@ _VALIDATION = "validation"
 _DECIDING_SETTINGS = (
     *("encoding", "text", "prompt", "completion", "separator", "messages", "template", "tools", "input_ids", "labels"),
     *("documents", "parse_special_tokens", "validation"),
+    *("quoting", "ignored_columns"),
     # Slices of one split, as in train[:10%], have the same files.
     "split",
 )
