@@ -7,6 +7,7 @@ import itertools
 import json
 import re
 import struct
+import tracemalloc
 
 import datasets
 import pyarrow
@@ -19,7 +20,9 @@ from toy_corpora import QA, TOKENIZER, corpus, megatron_files, numbered
 from toy_files import COMPRESSORS, as_bytes, as_lists, records_of, texts_of, write
 
 import ds_pipeline_data as dpd
+from ds_pipeline_data.corpus import CorpusSpec
 from ds_pipeline_data.corpus.readers import decoding
+from ds_pipeline_data.corpus.readers.inputs import find_inputs
 
 SUFFIXES = [".jsonl", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".feather", ".csv.gz", ".jsonl.zst"]
 PIECES = ["word", "007", "NA", "null", " ", ",", ";", "\t", '"', "\\", "\n", "{", "]", "é", "😀", "\u2028", "\x85"]
@@ -235,8 +238,6 @@ def test_a_table_gives_back_conversations_without_the_keys_that_it_filled_in(tmp
         for streaming in (False, True):
             found = records_of(path.parent, messages="messages", format="hub", streaming=streaming)
             assert without_empty_columns(found) == CHATS
-        stored = pyarrow.parquet.read_table(path, columns=["messages"]).to_pylist()
-        assert [record.fields for record in records_of(path, messages="messages", row_version=1)] == stored
 
 
 def test_columns_of_json_and_of_maps_keep_their_own_nulls_and_order(tmp_path, monkeypatch):
@@ -290,9 +291,8 @@ GOOD = b'{"q": "1", "a": "2"}\n'
 def test_a_bad_line_names_its_place_and_can_be_skipped(tmp_path, monkeypatch, name, content, cause):
     monkeypatch.setattr(decoding, "MAX_RECORD_CHARACTERS", 10_000)
     (tmp_path / name).write_bytes(content)
-    for version in (1, 2):
-        with pytest.raises(dpd.DataError, match=f"{name}, line 2: {cause}"):
-            corpus(tmp_path, tmp_path / name, row_version=version, **QA)
+    with pytest.raises(dpd.DataError, match=f"{name}, line 2: {cause}"):
+        corpus(tmp_path, tmp_path / name, **QA)
     skipped = corpus(tmp_path, tmp_path / name, on_bad="skip", **QA)
     assert (skipped.counts["documents"], skipped.report.bad.count) == (2, 1)
 
@@ -301,7 +301,6 @@ def test_nesting_has_a_fixed_limit_and_a_json_file_of_lines_can_skip_as_json_lin
     for depth, is_bad in ((99, False), (100, True)):
         (tmp_path / "a.jsonl").write_text('{"text": "[[", "x": ' + "[" * depth + "]" * depth + "}")
         assert bool(records_of(tmp_path / "a.jsonl")[0].error) == is_bad
-        assert texts_of(tmp_path / "a.jsonl", row_version=1) == ["[["]
     for bad in (b'{"q": ' + b"1" * 5000 + b"}\n", b'{"q": ' + b"[" * 5000 + b"\n"):
         (tmp_path / "a.json").write_bytes(GOOD + bad + GOOD)
         with pytest.raises(dpd.DataError, match=r"a\.json, line 2: .*`format: jsonl`"):
@@ -332,7 +331,7 @@ def test_a_file_that_is_cut_short_anywhere_is_refused(tmp_path, suffix):
     content = as_bytes(numbered(5), suffix)
     # Arrow's messages begin at multiples of 8.
     step = 1 if suffix.startswith(".jsonl") else 8
-    for size in range(step, len(content), step):
+    for size in range(0, len(content), step):
         (tmp_path / f"a{suffix}").write_bytes(content[:size])
         with pytest.raises(dpd.DataError, match=f"a{suffix} can't be read"):
             records_of(tmp_path / f"a{suffix}")
@@ -348,10 +347,30 @@ def test_zstandard_frames_are_read_in_turn_whatever_their_window(tmp_path):
     assert [record.fields for record in records_of(tmp_path / "a.jsonl.zst")] == numbered(20_002)
 
 
+@pytest.mark.parametrize("suffix", [".gz", ".zst"])
+def test_a_compressed_file_is_never_held_whole(tmp_path, suffix):
+    line = as_bytes([{"text": "word " * 20_000}], ".jsonl")
+    (tmp_path / f"a.jsonl{suffix}").write_bytes(COMPRESSORS[suffix](line * 600))
+    spec = CorpusSpec(str(tmp_path / f"a.jsonl{suffix}"))
+    tracemalloc.start()
+    try:
+        count = sum(1 for _ in find_inputs(spec)[0].records(spec))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert count == 600
+    assert peak < 600 * len(line) / 2
+
+
 def test_a_cell_that_spells_a_columns_name_is_not_taken_for_the_header(tmp_path):
     (tmp_path / "a.csv").write_text("prompt,completion,kind\n1+1=,2,text\n2+2=,4,sum\n")
     (row,) = corpus(tmp_path, tmp_path / "a.csv", 12).train
     assert TOKENIZER.decode(row["input_ids"]) == "1+1=2<|end|>2+2=4<|end|>"
+    (tmp_path / "a.csv").write_text("q,a,kind\n1+1=,2,text\n2+2=,4,sum\n")
+    with pytest.raises(dpd.DataError, match="the header may be line 1, 'q,a,kind', or line 2"):
+        corpus(tmp_path, tmp_path / "a.csv")
+    (tmp_path / "a.csv").write_text("Exported,today\nid,text\n1,one\n")
+    assert corpus(tmp_path, tmp_path / "a.csv", shape="text").counts["tokens"] == 4
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import zipfile
 
 import pyarrow
 import pyarrow.parquet
@@ -50,7 +51,6 @@ FILES = {
 SAVED_AS = {
     "clean": str.encode,
     "BOM and CRLF": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
-    "UTF-16": lambda text: text.encode("utf-16"),
     "no last newline": lambda text: text.rstrip("\n").encode(),
 }
 
@@ -68,6 +68,79 @@ def test_a_text_file_is_one_document_or_its_paragraphs_or_its_lines(tmp_path, sa
     assert read(path) == [[" one\ntwo\n\n\nthrée"]]
     assert read(path, documents="paragraph") == [[" one\ntwo"], ["thrée"]]
     assert read(path, documents="line") == [[" one"], ["two"], ["thrée"]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+@pytest.mark.parametrize("name", ["plain.jsonl", "list.json", "plain.csv", "a.txt"])
+def test_a_file_that_is_not_utf_8_needs_its_encoding(tmp_path, name, encoding):
+    (tmp_path / name).write_bytes(FILES.get(name, "thrée").encode(encoding))
+    columns, expected = (QA, PAIRS) if name in FILES else ({}, [["thrée"]])
+    with pytest.raises(dpd.DataError, match=f"{name}, line .*`encoding: {encoding}`"):
+        read(tmp_path / name, **columns)
+    assert read(tmp_path / name, encoding=encoding, **columns) == expected
+
+
+def test_a_wrong_encoding_or_an_archive_is_refused_and_a_byte_order_mark_is_no_text(tmp_path):
+    (path := tmp_path / "a.txt").write_text("one", encoding="utf-8-sig")
+    assert read(path, encoding="utf-8") == [["one"]]
+    with pytest.raises(dpd.DataError, match=r"a\.txt can't be read as utf-16"):
+        read(path, encoding="utf-16")
+    with pytest.raises(dpd.DataError, match="no text encoding"):
+        corpus(tmp_path, path, encoding="base64")
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("a.txt", "one")
+        archive.writestr("b.txt", "two")
+    with pytest.raises(dpd.DataError, match=r"a\.zip"):
+        read(tmp_path / "a.zip", format="text")
+
+
+@pytest.mark.parametrize(
+    ("body", "as_csv"),
+    [
+        ('A\t"Begin\nB\tmiddle\nC\tend."\n', [["A", "Begin\nB\tmiddle\nC\tend."]]),
+        ('A\t"Hello"\n', [["A", "Hello"]]),
+        ('A\t"Hello," she said.\n', None),
+    ],
+)
+def test_a_tsv_file_whose_quotes_may_be_text_asks_for_quoting(tmp_path, body, as_csv):
+    # Beyond the first records, which are looked at before anything is tokenized.
+    (path := tmp_path / "a.tsv").write_text("q\ta\n" + "1\t2\n" * 100 + body)
+    as_typed = [line.split("\t") for line in body.splitlines()]
+    assert read(path, quoting="none", **QA)[100:] == as_typed
+    if as_csv:
+        assert read(path, quoting="csv", **QA)[100:] == as_csv
+    assert corpus(tmp_path, path, quoting="none", **QA).counts["documents"] == 100 + len(as_typed)
+    with pytest.raises(dpd.DataError, match=r"a\.tsv, line 102: .*`quoting: none`"):
+        corpus(tmp_path, path, on_bad="skip", **QA)
+
+
+def test_a_tsv_file_with_a_quoted_header_has_quoted_cells(tmp_path):
+    (tmp_path / "a.tsv").write_text('"q"\t"a"\n"A"\t"Hello"\n')
+    assert read(tmp_path / "a.tsv", **QA) == [["A", "Hello"]]
+
+
+def test_a_list_of_records_may_be_wrapped_in_the_files_only_object(tmp_path):
+    path = tmp_path / "a.json"
+    path.write_text(json.dumps({"version": 1, "authors": [{"name": "N"}], "data": numbered(2)}))
+    assert read(path) == [["<0>"], ["<1>"]]
+    assert corpus(tmp_path, path).counts["documents"] == 2
+    path.write_text(json.dumps({"text": "outer", "replies": numbered(2)}))
+    assert read(path) == [["outer"]]
+    for content, message in [
+        (json.dumps({"test": numbered(1), "train": numbered(1)}), r"under each of \['test', 'train'\]"),
+        (json.dumps({"turns": numbered(2)}) * 2, "there is no column 'text'"),
+        (json.dumps([{"turns": numbered(2)}]), "there is no column 'text'"),
+        (json.dumps({"data": [*numbered(1), {"text": None}]}), r"a\.json, row 2: column 'text' is None"),
+    ]:
+        path.write_text(content)
+        with pytest.raises(dpd.DataError, match=message):
+            corpus(tmp_path, path)
+
+
+def test_a_header_alone_is_said_to_have_no_rows(tmp_path):
+    (tmp_path / "a.csv").write_text("id,prompt,completion\n")
+    with pytest.raises(dpd.DataError, match=r"a\.csv: it has no rows"):
+        corpus(tmp_path, tmp_path / "a.csv")
 
 
 @given(st.lists(st.sampled_from(["word", " ", "\n", "\n\n", "é" * 3000, "a b\n" * 500]), max_size=20))
@@ -104,7 +177,7 @@ def test_parquet_gzip_globs_other_encodings_and_dataset_folders(tmp_path, monkey
         ("a.jsonl", b'{"q": "1", "a": null}', "line 1: column 'a' is None, not text"),
         ("a.jsonl", b'["q", "a"]', "line 1: a record must be an object"),
         ("a.jsonl", b'\n{"q": "caf\xe9", "a": ""}', "line 2: the byte 0xe9.*encoding: cp1252"),
-        ("a.jsonl", b'{"q": "\\ud83d", "a": ""}', "line 1.*surrogate"),
+        ("a.jsonl", b'{"q": "\\ud83d", "a": "2"}', "line 1.*surrogate"),
         ("a.jsonl", JSON_LINES.encode("utf-16-le"), "line 1: the byte 0x00"),
         ("a.jsonl", b'{"q": "' + b"x" * 2000, "line 1.*longer than the limit of 1,000"),
         ("a.jsonl", b"\n", "no text in"),

@@ -4,9 +4,9 @@ import itertools
 import logging
 import os
 import random
-import re
 
 import datasets
+import datasets.data_files
 import fsspec
 import pytest
 from torch.utils.data import DataLoader
@@ -70,15 +70,67 @@ def test_a_folder_is_its_data_files_by_name_and_the_log_says_what_is_left_out(fo
     with caplog.at_level(logging.INFO, "ds_pipeline_data"):
         assert texts_of(folder) == texts_of([str(folder), f"{folder}/c.jsonl"]) == texts(12)
     assert caplog.text.count("metadata: .git, .x.jsonl, README.md, _SUCCESS, a/LICENSE.txt, dataset_info.json.") == 1
-    assert "give no format: make.py." in caplog.text
+    assert "gives no `format`: make.py." in caplog.text
     assert texts_of(folder / "a" / "d*") == texts(2, 6)
 
 
-def test_a_folder_says_when_it_has_a_test_set_no_data_or_a_dead_link(tmp_path, caplog):
-    write(tmp_path / "set" / "train.jsonl", numbered(1))
-    write(tmp_path / "set" / "test.jsonl", numbered(1, 1))
-    assert texts_of(tmp_path / "set") == ["<1>", "<0>"]
-    assert "is read, also test.jsonl" in caplog.text
+def write_named(folder, names):
+    """Write files that each have one record, whose text is the file's name."""
+    for name in names:
+        write(folder / name, [{"text": name}])
+    return folder
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["train.jsonl", "test.jsonl"],
+        ["web_train_1.jsonl", "web_train_2.jsonl", "dev.jsonl", "my-eval.jsonl"],
+        ["en/train/a.jsonl", "en/train/test_cases.jsonl", "en/val/a.jsonl"],
+        ["data/train-00000-of-00001.jsonl", "data/hard_set-00000-of-00001.jsonl"],
+        ["contest.jsonl", "citation.jsonl", "restraint.jsonl"],
+    ],
+)
+def test_a_folder_has_the_splits_that_datasets_finds(tmp_path, names):
+    folder = write_named(tmp_path / "set", names)
+    patterns = datasets.data_files.get_data_patterns(str(folder))
+    for split, files in datasets.data_files.DataFilesDict.from_patterns(patterns, str(folder)).items():
+        assert texts_of(folder, split=str(split)) == sorted(os.path.relpath(file, folder) for file in files)
+
+
+def test_a_test_set_is_left_out_in_any_case_and_at_a_url_and_the_log_says_so(tmp_path, publish, caplog):
+    write_named(tmp_path / "served" / "set", ["Train.jsonl", "TEST.jsonl"])
+    url = f"{publish()}/set"
+    assert texts_of(url) == ["Train.jsonl"]
+    assert caplog.text.count("Left out as another `split`: TEST.jsonl.") == 1
+    assert texts_of(f"{url}/*.jsonl") == ["TEST.jsonl", "Train.jsonl"]
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["train.jsonl", "holdout.jsonl"], r"holdout\.jsonl is in no split.*a glob"),
+        (["train.jsonl", "train_test.jsonl"], "in the splits 'train' and 'test'"),
+        (["test.jsonl"], r"no split 'train'. Set `split` to one of \['test'\]"),
+        (["a.jsonl", "b.jsonl.lz4"], r"b\.jsonl\.lz4, which may be data"),
+    ],
+)
+def test_a_folder_whose_files_to_train_on_are_in_doubt_is_refused(tmp_path, names, message):
+    for name in names:
+        (tmp_path / name).write_bytes(as_bytes(numbered(1), ".jsonl"))
+    with pytest.raises(dpd.DataError, match=message):
+        texts_of(tmp_path)
+
+
+def test_a_name_that_only_begins_like_metadata_is_data(tmp_path):
+    write_named(tmp_path, ["citation.jsonl", "notice.csv"])
+    for name in ("license_agreements.txt", "LICENSE.txt", "README_zh.md"):
+        (tmp_path / name).write_text(name)
+    assert texts_of(tmp_path) == ["citation.jsonl", "license_agreements.txt", "notice.csv"]
+
+
+def test_a_folder_says_when_it_has_no_data_or_a_dead_link(tmp_path):
+    write(tmp_path / "set" / "a.jsonl", numbered(1))
     (tmp_path / "set" / "gone.jsonl").symlink_to("nowhere")
     with pytest.raises(dpd.DataError, match=r"gone\.jsonl is a link that leads nowhere"):
         texts_of(tmp_path / "set")
@@ -228,10 +280,9 @@ def test_hub_datasets_never_share_a_cache_even_if_they_may_be_held_in_memory(tmp
     monkeypatch.setattr("datasets.config.IN_MEMORY_MAX_SIZE", 10**9)
     for name in ("one", "two"):
         write(tmp_path / name / "train.jsonl", [{"text": name}])
-        for version in (1, 2):
-            (row,) = corpus(tmp_path, tmp_path / name, 4, format="hub", streaming=streaming, row_version=version).train
-            assert TOKENIZER.decode(row["input_ids"][:3]) == name
-    assert len(list(tmp_path.glob("cache/tokens-*"))) == 4
+        (row,) = corpus(tmp_path, tmp_path / name, 4, format="hub", streaming=streaming).train
+        assert TOKENIZER.decode(row["input_ids"][:3]) == name
+    assert len(list(tmp_path.glob("cache/tokens-*"))) == 2
 
 
 @pytest.mark.parametrize("streaming", [False, True])
@@ -261,40 +312,55 @@ def test_a_revision_is_the_one_that_is_asked_of_the_hub(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "setting", "was_ignored"),
+    ("name", "setting"),
     [
-        ("a.jsonl", {"split": "test"}, True),
-        ("a.jsonl", {"subset": "en"}, True),
-        ("a.jsonl", {"documents": "line"}, True),
-        ("a.parquet", {"encoding": "cp1252"}, True),
-        ("a.idx", {"messages": "chat"}, True),
-        ("a.jsonl", {"revision": "main"}, False),
-        ("a.jsonl", {"data_files": "*.jsonl"}, False),
-        ("a.jsonl", {"dtype": "uint16"}, False),
-        ("a.bin", {"dtype": "uint16"}, False),
-        ("set", {"revision": "main", "format": "hub"}, False),
+        ("a.jsonl", {"split": "test"}),
+        ("plain", {"split": "test"}),
+        ("a.jsonl", {"subset": "en"}),
+        ("a.jsonl", {"documents": "line"}),
+        ("a.jsonl", {"quoting": "none"}),
+        ("a.parquet", {"encoding": "cp1252"}),
+        ("a.jsonl", {"revision": "main"}),
+        ("a.jsonl", {"data_files": "*.jsonl"}),
+        ("a.jsonl", {"dtype": "uint16"}),
+        ("a.bin", {"dtype": "uint16"}),
+        ("set", {"revision": "main", "format": "hub"}),
+        ("a.jsonl", {"separator": " "}),
+        ("a.jsonl", {"tools": "functions"}),
+        ("a.jsonl", {"on_long": "cut"}),
+        ("a.jsonl", {"text": "body", "template": "{text}"}),
+        ("a.txt", {"text": "body"}),
+        ("a.txt", {"ignore_columns": ["id"]}),
+        ("a.idx", {"messages": "chat"}),
+        ("a.idx", {"text": "body"}),
+        ("a.idx", {"separator": " "}),
+        ("a.idx", {"on_bad": "skip"}),
+        ("a.idx", {"on_long": "skip"}),
+        ("a.idx", {"parse_special_tokens": True}),
+        ("tokens.jsonl", {"parse_special_tokens": True}),
+        ("chat.jsonl", {"separator": " "}),
+        ("alpaca.jsonl", {"separator": " "}),
     ],
 )
-def test_a_setting_that_does_not_apply_is_refused_or_warned_of(tmp_path, caplog, name, setting, was_ignored):
-    for path in ("a.jsonl", "a.parquet", "set/train.jsonl"):
+def test_a_setting_that_does_not_apply_is_refused(tmp_path, name, setting):
+    for path in ("a.jsonl", "a.parquet", "set/train.jsonl", "plain/a.jsonl"):
         write(tmp_path / path, numbered(1))
+    write(tmp_path / "tokens.jsonl", [{"input_ids": [1, 2]}])
+    write(tmp_path / "chat.jsonl", [{"messages": [{"role": "assistant", "content": "A"}]}])
+    write(tmp_path / "alpaca.jsonl", [{"instruction": "Q", "output": "A"}])
+    (tmp_path / "a.txt").write_text("one")
     megatron_files(tmp_path / "a", [[1, 2]], [0, 1])
-    key = next(iter(setting))
-    without = records_of(tmp_path / name, **{**setting, key: getattr(CorpusSpec, key)})
-    if was_ignored:
-        assert records_of(tmp_path / name, **setting) == without
-        assert re.search(f"`{key}` is .*doesn't apply to .*{name}.*It is ignored", caplog.text)
-    else:
-        with pytest.raises(dpd.DataError, match=f"`{key}` is .*doesn't apply to .*{name}.*Leave it out"):
-            records_of(tmp_path / name, **setting)
+    key, *others = setting
+    with pytest.raises(dpd.DataError, match=f"`{key}` is .*doesn't apply to .*{name}.*Leave it out"):
+        corpus(tmp_path, tmp_path / name, **setting)
+    assert corpus(tmp_path, tmp_path / name, parse_special_tokens=False, **{other: setting[other] for other in others})
 
 
 @pytest.mark.parametrize(("documents", "kept"), [("line", 3), ("paragraph", 2)])
 def test_a_line_of_a_text_file_that_is_no_text_can_be_skipped(tmp_path, documents, kept):
     (tmp_path / "a.txt").write_bytes(b"one\n\ntwo\nthr\xe9e\n\nfour\n")
-    for version in (1, 2):
-        with pytest.raises(dpd.DataError, match="line 4: the byte 0xe9"):
-            corpus(tmp_path, tmp_path / "a.txt", documents=documents, row_version=version)
+    with pytest.raises(dpd.DataError, match="line 4: the byte 0xe9"):
+        corpus(tmp_path, tmp_path / "a.txt", documents=documents)
     opened = corpus(tmp_path, tmp_path / "a.txt", documents=documents, on_bad="skip")
     assert (opened.counts["documents"], opened.report.bad.count) == (kept, 1)
 

@@ -6,13 +6,17 @@ import logging
 
 import pytest
 from toy_corpora import TOKENIZER, corpus, write_lines
+from toy_files import write
 
 from ds_pipeline_data import DataError
 from ds_pipeline_data.corpus import CorpusSpec, TextStream, load_tokenizer
+from ds_pipeline_data.corpus.schemas.shapes import recognised
 
 CHAT = "user: Q<|end|>assistant: [A<|end|>]"
 USER = {"role": "user", "content": "Q"}
 ANSWER = {"role": "assistant", "content": "A"}
+PAIR = {"prompt": "Q", "completion": "A"}
+TOKENS = {"input_ids": [97, 98, 99, 100]}
 CASES = {
     "text": ({"text": "abc", "id": 1}, {}, "a[bc<|end|>]", None),
     "messages": ({"messages": [USER, ANSWER]}, {}, CHAT, "conversations, in messages"),
@@ -51,6 +55,18 @@ CASES = {
         "ab[c]",
         "tokens",
     ),
+    "loss_mask": (
+        {**TOKENS, "loss_mask": [0, 0, 1, 0]},
+        {"input_ids": "input_ids", "labels": "loss_mask"},
+        "ab[c]",
+        None,
+    ),
+    "the better answer": (
+        {"prompt": "Q", "chosen": "A", "rejected": "B"},
+        {"prompt": "prompt", "completion": "chosen"},
+        "Q[A<|end|>]",
+        None,
+    ),
     "TRL's masks": (
         {"input_ids": [97, 98, 99, 100], "completion_mask": [0, 0, 1, 1], "assistant_masks": [True, True, True, False]},
         {},
@@ -81,6 +97,9 @@ def test_a_shape_is_recognised_and_gives_its_row_prepared_streamed_and_from_csv(
         assert marked(corpus(tmp_path, path, 80, **settings).train[0]) == expected
     assert f"are taken as {taken_as}" in caplog.text if taken_as else "are taken as" not in caplog.text
     assert [marked(row) for row in TextStream(CorpusSpec(str(path), **settings), TOKENIZER, 80)] == [expected]
+    named = recognised(CorpusSpec(str(path), **settings))
+    assert recognised(named) == named
+    assert [marked(row) for row in TextStream(named, TOKENIZER, 80)] == [expected]
 
     # A prompt in a cell stays text, even if it spells a list.
     if name != "conversations":
@@ -116,6 +135,21 @@ def test_columns_that_nothing_reads_are_named(tmp_path):
         ([{"a": "x"}], {"template": "{a!r}"}, "more or less than a name"),
         ([{"a": "x"}], {"template": "{a.__class__}"}, r"no column 'a\.__class__'"),
         ([{"a": "x"}], {"template": "plain"}, "names no column"),
+        ([{**PAIR, "text": "x"}], {}, r"more than one shape.*`shape: text`.*`shape: prompt_completion`"),
+        ([{"text": "x"}, {"text": "x", "messages": [ANSWER]}], {}, "more than one shape"),
+        ([PAIR], {"packing": "concatenate"}, "would cut answers from their prompts"),
+        ([{"messages": [ANSWER]}], {"tools": "tols"}, "`tools` is 'tols', but none"),
+        ([PAIR], {"prompt": "prompt", "completion": "completion", "ignore_columns": "prompt"}, "a column to train on"),
+        ([PAIR], {"ignore_columns": 1}, "Give a list of column names"),
+        ([{"prompt": "Q", "chosen": "A", "rejected": "B"}], {}, "part of a preference pair"),
+        ([{**TOKENS, "attention_mask": [1, 1, 2, 2]}], {}, "line 1: .* several documents in one record"),
+        ([{**TOKENS, "completion_mask": [0, 1, 2, 2]}], {}, "line 1: .* a mask has only 0 and 1"),
+        ([{**PAIR, "completion": " \n"}], {}, "line 1: column 'completion' is blank"),
+        ([{"instruction": "Q", "output": ""}], {}, "line 1: the answer in message 2 is blank"),
+        ([{"messages": [USER, {**ANSWER, "content": ""}]}], {}, "line 1: the answer in message 2 is blank"),
+        ([{"prompt": str([USER]), "completion": str([ANSWER])}], {}, "line 1: .* how Python prints a list"),
+        ([{"messages": str([USER, ANSWER])}], {}, "line 1: .* how Python prints a list"),
+        ([{"prompt": json.dumps([USER]), "completion": json.dumps([ANSWER])}], {}, "line 1: .* as JSON text"),
         ([{"text": "x"}], {"shape": "alpaka"}, "Use one of text, input_ids"),
         ([{"text": "x"}], {"shape": "sharegpt"}, "no column 'conversations'"),
     ],
@@ -134,6 +168,69 @@ def test_an_empty_file_or_a_bad_record_at_the_start_does_not_hide_the_shape(tmp_
     assert "b.jsonl, line 1: there is no column 'completion'" in found.report.bad.places[0]
 
 
+@pytest.mark.parametrize(
+    ("record", "column", "harmless", "harmful"),
+    [
+        (PAIR, "label", True, False),
+        ({"messages": [USER, ANSWER]}, "kto_tag", True, False),
+        (PAIR, "images", [], ["cat.png"]),
+        ({"text": "abc"}, "audio", None, "cat.wav"),
+        ({"messages": [USER, ANSWER]}, "videos", [], ["cat.mp4"]),
+        ({"messages": [USER, ANSWER]}, "rejected_response", None, "B"),
+        ({"messages": [USER, ANSWER]}, "functions", [], [{"name": "f"}]),
+        (PAIR, "weight", 1.0, 0.5),
+        (PAIR, "system", "", "S"),
+        (PAIR, "history", [], [["q", "a"]]),
+        (TOKENS, "position_ids", [0, 1, 2, 3], [0, 1, 0, 1]),
+        (TOKENS, "seq_lengths", [4], [2, 2]),
+        (TOKENS, "cu_seqlens", [0, 4], [0, 2, 4]),
+        (TOKENS, "loss_mask", None, [0, 1, 1, 0]),
+    ],
+)
+@pytest.mark.parametrize("suffix", [".jsonl", ".csv", ".parquet"])
+def test_a_column_that_other_trainers_act_on_is_refused_unless_it_is_ignored(
+    tmp_path, record, column, harmless, harmful, suffix
+):
+    first = record if harmless is None else {**record, column: harmless}
+    path = write(tmp_path / f"a{suffix}", [first, {**record, column: harmful}])
+    stream = TextStream(CorpusSpec(str(path), on_bad="skip", packing="none"), TOKENIZER, 80)
+    (row,) = stream
+    (place,) = stream.report.bad.places
+    assert f"column '{column}'" in place
+    assert f"`ignore_columns: [{column}]`" in place
+    ignoring = TextStream(CorpusSpec(str(path), ignore_columns=[column], packing="none"), TOKENIZER, 80)
+    assert list(map(marked, ignoring)) == [marked(row)] * 2
+
+
+def test_an_ignored_column_is_absent_in_any_case_and_is_part_of_the_caches_key(tmp_path):
+    (path := tmp_path / "a.csv").write_text("Prompt,Completion,Text,Label\nQ,A,note,False\n")
+    ignoring = corpus(tmp_path, path, ignore_columns=["text", "label"])
+    assert (marked(ignoring.train[0]), ignoring.report.unused_columns) == ("Q[A<|end|>]", [])
+    with pytest.raises(DataError, match="column 'label' is 'False'"):
+        corpus(tmp_path, path, ignore_columns="text")
+
+
+def test_an_input_is_not_left_out_of_its_instruction_and_nan_is_no_input(tmp_path):
+    path = write_lines(tmp_path / "a.jsonl", [{"instruction": "Q", "input": float("nan"), "output": "A"}])
+    assert marked(corpus(tmp_path, path, 80).train[0]) == CHAT
+    write_lines(path, [{"instruction": "Q", "input": "I", "output": "A"}])
+    with pytest.raises(DataError, match="column 'input' is 'I', which belongs to the instruction"):
+        corpus(tmp_path, path, prompt="instruction", completion="output")
+
+
+@pytest.mark.parametrize("record", [{"text": "a<|end|>b"}, {"prompt": "a<|end|>", "completion": "b"}])
+def test_text_that_spells_a_special_token_asks_how_to_take_it(tmp_path, record):
+    path = write_lines(tmp_path / "a.jsonl", [record])
+    message = r"line 1: the text spells '<\|end\|>'.*`parse_special_tokens: true`"
+    with pytest.raises(DataError, match=message):
+        corpus(tmp_path, path)
+    with pytest.raises(DataError, match=message):
+        TextStream(CorpusSpec(str(path)), TOKENIZER, 32)
+    for parse, tokens in ((True, [97, 256, 98, 256]), (False, [*b"a<|end|>b", 256])):
+        (row,) = corpus(tmp_path, path, packing="none", parse_special_tokens=parse).train
+        assert row["input_ids"].tolist() == tokens
+
+
 def test_a_stray_quote_in_the_first_row_is_not_blamed_on_the_header(tmp_path):
     (tmp_path / "a.tsv").write_text('prompt\tcompletion\n"Hi" he said\tA\n')
     with pytest.raises(DataError, match="line 2: this row isn't valid CSV"):
@@ -148,7 +245,6 @@ def test_labels_are_recognised_in_any_case_in_csv(tmp_path):
 @pytest.mark.parametrize(
     ("records", "unused"),
     [
-        ([{"prompt": "Q", "completion": "A", "system": "S"}], ["system"]),
         ([{"prompt": "Q", "completion": "A"}, {"prompt": "Q", "completion": "A", "tools": "[]"}], ["tools"]),
         ([{"prompt": [USER], "completion": [ANSWER], "system": "S"}], []),
         ([{"instruction": "Q", "output": "A"}, {"instruction": "Q", "context": "C", "output": "A"}], ["context"]),
@@ -165,9 +261,9 @@ def test_a_csv_column_that_is_read_in_another_case_is_not_called_unused(tmp_path
 
 def test_places_name_a_moved_file_where_it_is_now(tmp_path):
     path = write_lines(tmp_path / "old.jsonl", [{"text": None}, {"text": " "}, {"text": "too long for a row"}])
-    corpus(tmp_path, path, 8, on_bad="skip", packing="none")
+    corpus(tmp_path, path, 8, on_bad="skip", on_long="cut", packing="none")
     moved = path.rename(tmp_path / "new.jsonl")
-    report = corpus(tmp_path, moved, 8, on_bad="skip", packing="none").report
+    report = corpus(tmp_path, moved, 8, on_bad="skip", on_long="cut", packing="none").report
     assert report.bad.places[0].startswith(f"{moved}, line 1: ")
     assert report.blank.places == [f"{moved}, line 2"]
     assert report.cut.places == [f"{moved}, line 3"]
