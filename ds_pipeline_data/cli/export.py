@@ -1,6 +1,7 @@
 """`export`: a run's model, or its adapter, as a folder that transformers or peft loads."""
 
 import contextlib
+from collections.abc import Sequence
 
 import ds_pipeline_data as dpd
 
@@ -8,6 +9,7 @@ from ..corpus.chat.stop_tokens import stop_tokens
 from ..log import log
 from ..models import export_model
 from ..models.export import DTYPES
+from ..train.config.errors import ConfigError
 from ..train.config.schema import Model
 from ..train.job.job import Job
 from ..train.job.tuning import lora_settings
@@ -19,13 +21,28 @@ from ..train.run.stored_job import job_of
 from .named_weights import export_named_weights
 from .output import Report, plain
 
+_MOVABLE_KEYS = ("model.name", "model.adapter", "data.tokenizer")
 
-def export(run: str, destination: str, tag: str | None, merge: bool = False, dtype: str | None = None) -> Report:
+
+def export(
+    run: str,
+    destination: str,
+    tag: str | None,
+    merge: bool = False,
+    dtype: str | None = None,
+    overrides: Sequence[str] = (),
+) -> Report:
     """Write the run's model and tokenizer for `from_pretrained`, from the checkpoint `tag` or else the latest.
 
     Their settings are those that the checkpoint was saved under, whatever later launches have changed.
     Of a run with adapters it writes those alone, unless `merge` is set. `dtype` is a key of `DTYPES`.
+    `overrides` say where the pretrained model, the adapter or the tokenizer is now.
     """
+    for override in overrides:
+        if override.partition("=")[0] not in _MOVABLE_KEYS:
+            raise ConfigError(
+                f"{override!r} would change what was trained. export takes only {', '.join(_MOVABLE_KEYS)}."
+            )
     folder = RunFolder(run)
     checkpoint = dpd.find_checkpoint(folder.checkpoints, folder.resolve_tag(tag))
     launches = folder.launches()
@@ -41,7 +58,7 @@ def export(run: str, destination: str, tag: str | None, merge: bool = False, dty
             f"the same, pass --tag {checkpoint.tag}."
         )
     launch = record.launch
-    job = job_of(launch, launches[-1] if launches else launch, reads_data=False)
+    job = job_of(launch, launches[-1] if launches else launch, reads_data=False, overrides=overrides)
     model = job.config.model
     has_adapters = model.lora is not None or model.adapter is not None
     if merge and not has_adapters:

@@ -109,9 +109,10 @@ def _build_parser() -> argparse.ArgumentParser:
 
     command = add_command("show", "print the rows that a step trained on")
     _add_run_argument(command)
+    command.add_argument("overrides", nargs="*", metavar="key=value", help="for files that have moved")
     command.add_argument("--step", type=_positive_int, required=True)
     command.add_argument("--full", action="store_true", help="don't shorten long rows")
-    command.set_defaults(function="show:show", passes=["run_folder", "step", "full"])
+    command.set_defaults(function="show:show", passes=["run_folder", "step", "full", "overrides"])
 
     command = add_command("status", "list a run's checkpoints, and draw its loss")
     _add_run_argument(command)
@@ -121,10 +122,13 @@ def _build_parser() -> argparse.ArgumentParser:
     command = add_command("export", "write a folder that from_pretrained loads")
     _add_run_argument(command)
     command.add_argument("destination", metavar="FOLDER", help="a path or a URL")
+    command.add_argument("overrides", nargs="*", metavar="key=value", help="for a model or tokenizer that has moved")
     command.add_argument("--tag", help="a checkpoint other than the latest, or best")
     command.add_argument("--merge", action="store_true", help="write the whole model, with its adapters merged in")
     command.add_argument("--dtype", choices=_EXPORT_DTYPES, help="of the weights (default: the run's)")
-    command.set_defaults(function="export:export", passes=["run_folder", "destination", "tag", "merge", "dtype"])
+    command.set_defaults(
+        function="export:export", passes=["run_folder", "destination", "tag", "merge", "dtype", "overrides"]
+    )
     return parser
 
 

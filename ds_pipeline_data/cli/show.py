@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +27,13 @@ from .replay import ReplayedStep, replay_step
 _IF_CORRECTED = "If they are unchanged, an upgrade has corrected the rows, and only the earlier release can show these."
 
 
-def show(run: str, step: int, full: bool) -> Report:
+def show(run: str, step: int, full: bool, overrides: Sequence[str] = ()) -> Report:
     """Return the rows and shapes of any step, past or future, and a corpus's text.
 
     Unless `full`, long rows are shortened.
 
     A step that has been trained is read under the settings that it had, and refused unless it has its recorded digest.
+    `overrides` say where files are now, or how to read them.
     """
     folder = RunFolder(run)
     launches = folder.launches()
@@ -44,7 +45,7 @@ def show(run: str, step: int, full: bool) -> Report:
             f"{run} has the settings of its steps from {launches[0].step + 1} on. For step {step}, give the output_dir "
             "that its first checkpoint was copied from."
         )
-    job = job_of(launch, launches[-1], reads_data=True)
+    job = job_of(launch, launches[-1], reads_data=True, overrides=overrides)
     if launch.data_state is None or job.config.data.has_streams:
         raise dpd.DataError(f"{run} streams its data, so a step's rows can't be computed. That needs streaming: false.")
     recorded: Mapping[str, Any] = next((metrics for metrics in folder.metrics() if metrics["step"] == step), {})

@@ -558,3 +558,11 @@ def test_arguments_under_an_unknown_key_are_not_taken_for_none():
 def test_a_turn_in_another_tools_words_gives_the_same_example(written, meant):
     examples = [example_of(QWEN3_ON_BYTES, [user("A"), turn, *EXCHANGE]) for turn in (written, meant)]
     assert as_lists(examples[0]) == as_lists(examples[1])
+
+
+def test_a_misspelt_assistant_is_refused_and_a_role_of_ones_own_is_kept():
+    from ds_pipeline_data.corpus.chat.conversations import parse_messages
+
+    assert parse_messages([{"role": "narrator", "content": "Once"}])[0]["role"] == "narrator"
+    with pytest.raises(dpd.DataError, match="role 'asistant', so it wouldn't be trained on"):
+        parse_messages([{"role": "asistant", "content": "Yo"}])

@@ -128,6 +128,7 @@ SCHEDULER = "deepspeed.scheduler={type: WarmupLR, params: {warmup_max_lr: 0.1}}"
         (["checkpoint.best_mode=max"], "checkpoint.best isn't set"),
         (["data.max_skips=3"], "data.on_error isn't skip"),
         (["data.pad_multiple=8"], "nothing is padded"),
+        (["data.sources.docs.path=some/set", "eval.sets.test.path=some/set"], "it would be the training data"),
     ],
 )
 def test_a_key_that_would_be_ignored_is_refused(overrides, message):

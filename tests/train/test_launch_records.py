@@ -144,6 +144,15 @@ def test_a_tokenizer_that_was_saved_again_elsewhere_is_the_same(root, outcomes, 
     assert "data.tokenizer is" in ask(capsys, *resume, f"data.tokenizer={root}/other", code=1)["error"]
 
 
+def test_show_and_export_are_told_where_files_have_moved(root, base, tmp_path, capsys):
+    moved = base.rename(tmp_path / "moved")
+    text = shutil.copy(root / "text.jsonl", tmp_path)
+    overrides = [f"model.name={moved}", f"data.sources.text.path={text}"]
+    assert ask(capsys, "show", root / "run", "--step", 1, *overrides)["verified"]
+    assert "would change what" in ask(capsys, "export", root / "run", tmp_path / "out", "seed=1", code=2)["error"]
+    assert ask(capsys, "export", root / "run", tmp_path / "out", overrides[0])["step"] == 2
+
+
 def test_a_new_run_is_refused_a_tokenizer_that_isnt_its_pretrained_models(root, tmp_path, capsys):
     arguments = ["prepare", root / "run.yaml", f"output_dir={tmp_path}", f"data.tokenizer={root}/other"]
     assert "model.new_vocabulary=true" in ask(capsys, *arguments, code=1)["error"]

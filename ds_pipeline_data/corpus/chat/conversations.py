@@ -1,5 +1,6 @@
 """Parsing a record's values into a `Conversation`, which is the same in every chat format."""
 
+import difflib
 from typing import Any
 
 from ...errors import DataError
@@ -68,6 +69,8 @@ def _message(value: Any) -> Message:
         raise _not_a_message(value)
     spelling = role.strip().lower()
     message["role"] = _ROLES.get(spelling, role)
+    if spelling not in _ROLES and difflib.get_close_matches(spelling, ["assistant"], cutoff=0.8):
+        raise DataError(f"a message has the role {role!r}, so it wouldn't be trained on. Spell it 'assistant'.")
     if spelling in _CALL_ROLES and "function_call" not in message:
         message["function_call"] = message.pop("content", "")
     _gather_refusal(message)

@@ -4,6 +4,9 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from omegaconf import OmegaConf
+
+from ...corpus.readers.file_names import format_by_name
 from ...errors import DataError
 from ...storage.locations import as_url, open_store
 from ..run.best import split_figure
@@ -33,6 +36,7 @@ def check_config(config: Config, given: Mapping[str, Any]) -> None:
         raise invalid("output_dir", config.output_dir, "Name the folder for this run")
     check_factory_keys(config)
     _check_data(config)
+    _check_evaluation_splits(config, given)
     _check_training(config)
     _check_schedule(config)
     _check_checkpointing(config)
@@ -96,6 +100,22 @@ def _check_data(config: Config) -> None:
     for steps in data.skip_steps:
         if len(steps) != 2 or steps[0] > steps[1]:
             raise invalid("data.skip_steps", steps, "Give [[first, last], ...]")
+
+
+def _check_evaluation_splits(config: Config, given: Mapping[str, Any]) -> None:
+    """Refuse a set that would be the training data only because `split` is train by default."""
+    trained = [spec.paths for spec in config.data.sources.values() if spec.factory is None and spec.split == "train"]
+    for name, spec in config.eval.sets.items():
+        if spec.factory is not None or spec.data_files is not None or spec.paths not in trained:
+            continue
+        written = OmegaConf.create(dict(given)).eval.sets[name]
+        # A file, or a glob of files, has no splits.
+        has_splits = spec.format in (None, "hub") and not any(map(format_by_name, spec.paths))
+        if has_splits and written.get("split") is None and "*" not in "".join(spec.paths):
+            raise DataError(
+                f"eval.sets.{name} has a source's path and no split, so it would be the training data. Set its split, "
+                "to test or validation; or to train, if that is meant."
+            )
 
 
 def _check_training(config: Config) -> None:

@@ -61,7 +61,7 @@ def _merged(settings: dict[Any, Any], overrides: Sequence[str]) -> dict[Any, Any
     merged = OmegaConf.create(settings)
     for override in overrides:
         try:
-            merged.merge_with(_parse_override(override))
+            merged.merge_with(parse_override(override))
         except TypeError:
             raise DataError(
                 f"the override {override!r} puts a list where the file has keys, or keys where it has a list. Give "
@@ -141,7 +141,7 @@ def _read_bytes(path: str | os.PathLike[str]) -> bytes:
     return bytes(data)
 
 
-def _parse_override(override: str) -> dict[str, Any]:
+def parse_override(override: str) -> dict[str, Any]:
     """Turn `train.steps=200` into `{"train": {"steps": 200}}`."""
     path, equals, text = override.partition("=")
     if not equals or not path:

@@ -1,46 +1,55 @@
 """Making a past launch's tokenizer, model and data again, for `show` and `export`."""
 
 import glob
+from collections.abc import Sequence
 from pathlib import Path
 
-from ..config.changes import changes_between
-from ..config.schema import Config
+from ...errors import DataError
+from ..config.errors import ConfigError
+from ..config.loading import parse_override
 from ..config.settings import Settings, config_from, with_environment
 from ..job.job import Job
 from .launches import Launch
 
 
-def job_of(launch: Launch, last: Launch, *, reads_data: bool) -> Job:
+def job_of(launch: Launch, last: Launch, *, reads_data: bool, overrides: Sequence[str] = ()) -> Job:
     """Return the job that a launch ran, with paths that hold from any working directory.
 
     Args:
         launch: The launch.
         last: The run's last launch. It knows where the model's and the tokenizer's files have moved.
         reads_data: Whether the factories of its sources will be called, and so need their environment variables.
+        overrides: `key=value` words that take the place of the launch's settings.
 
     Raises:
-        DataError: If such a variable isn't set.
+        DataError: If such a variable isn't set, or an override is wrong.
     """
-    config = _config_of(launch, with_environment(launch.settings, "data" if reads_data else None))
-    moved = _config_of(last, last.settings)
-    keys = {change.key for change in changes_between(launch.settings, last.settings)}
-    if launch.working_directory != last.working_directory or keys & {"model.name", "model.adapter", "data.tokenizer"}:
-        config.model.name = moved.model.name
-        config.model.adapter = moved.model.adapter
-        config.data.tokenizer = moved.data.tokenizer
+    settings = with_environment(launch.settings, "data" if reads_data else None)
+    origin = Path(launch.working_directory or ".").absolute()
+    for section, group in (("data", "sources"), ("eval", "sets")):
+        for spec in settings[section][group].values():
+            paths = [spec["path"]] if isinstance(spec["path"], str) else spec["path"]
+            spec["path"] = paths and [_resolved(given, origin) for given in paths]
+    settings["data"]["cache_dir"] = _resolved(settings["data"]["cache_dir"], origin)
+    last_origin = Path(last.working_directory or ".").absolute()
+    for section, key in (("model", "name"), ("model", "adapter"), ("data", "tokenizer")):
+        settings[section][key] = _resolved(last.settings[section].get(key), last_origin)
+    try:
+        for override in overrides:
+            _overlay(settings, parse_override(override))
+        config = config_from(settings)
+    except DataError as error:
+        raise ConfigError(str(error)) from None
     return Job(config, chat_template=launch.chat_template, corpus_defaults=launch.corpus_defaults, resumes=True)
 
 
-def _config_of(launch: Launch, settings: Settings) -> Config:
-    config = config_from(settings)
-    origin = Path(launch.working_directory or ".").absolute()
-    for spec in config.corpora.values():
-        spec.path = [_resolved(given, origin) for given in spec.paths]
-    config.model.name = _resolved(config.model.name, origin)
-    config.model.adapter = _resolved(config.model.adapter, origin)
-    config.data.tokenizer = _resolved(config.data.tokenizer, origin)
-    config.data.cache_dir = _resolved(config.data.cache_dir, origin)
-    return config
+def _overlay(settings: Settings, override: Settings) -> None:
+    """Merge nested keys into `settings`. OmegaConf would take the `${` in a stored text for a reference."""
+    for name, value in override.items():
+        if isinstance(value, dict) and isinstance(settings.get(name), dict):
+            _overlay(settings[name], value)
+        else:
+            settings[name] = value
 
 
 def _resolved(given: str | None, origin: Path) -> str | None:
