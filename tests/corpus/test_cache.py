@@ -1,12 +1,14 @@
 """The token cache: its key, its lock, and the memory that preparing takes."""
 
+import hashlib
 import multiprocessing
 import os
 import tracemalloc
 from pathlib import Path
+from unittest import mock
 
 import pytest
-from toy_corpora import TOKENIZER, corpus, numbered, write_lines
+from toy_corpora import TOKENIZER, corpus, megatron_files, numbered, write_lines
 
 import ds_pipeline_data as dpd
 import ds_pipeline_data.corpus
@@ -16,6 +18,7 @@ from ds_pipeline_data.corpus import (
     load_tokenizer,
     open_corpus,
 )
+from ds_pipeline_data.corpus.cache.folders import content_digest
 
 
 def test_the_cache_is_keyed_by_content_tokenizer_and_settings(tmp_path, caplog):
@@ -92,3 +95,27 @@ def test_memory_while_preparing_does_not_grow_with_the_corpus(tmp_path, monkeypa
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < peaks[1] + 150_000
+
+
+def test_syncs_and_cache_entries_follow_the_bytes_and_not_the_files(tmp_path, monkeypatch):
+    syncs = []
+    monkeypatch.setattr(os, "fsync", syncs.append)
+    for number in range(100):
+        write_lines(tmp_path / f"small-{number}.jsonl", numbered(1, number))
+        megatron_files(tmp_path / f"tokens-{number}", [[1, 2, number]], [0, 1])
+    corpus(tmp_path, tmp_path / "small-*.jsonl")
+    assert len(list(tmp_path.glob("cache/**/*"))) < 10
+    corpus(tmp_path, tmp_path / "tokens-*.idx", packing="best_fit")
+    assert not syncs
+    corpus(tmp_path, write_lines(tmp_path / "large.jsonl", [{"text": "abcdefg" * 30_000}]))
+    assert 1 <= len(syncs) <= 3
+
+
+def test_a_large_file_is_hashed_once_until_it_is_written_to(tmp_path):
+    path = tmp_path / "large"
+    with mock.patch.object(hashlib, "file_digest", wraps=hashlib.file_digest) as file_digest:
+        for content in (b"a" * 2**19, b"b" * 2**20):
+            path.write_bytes(content)
+            for _ in range(2):
+                assert content_digest(path, tmp_path / "cache") == hashlib.sha256(content).hexdigest()
+    assert file_digest.call_count == 2

@@ -13,14 +13,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, default_collate
-from toy_corpora import QA, TOKENIZER, corpus, numbered, write_lines
+from toy_corpora import QA, corpus, numbered, write_lines
 
 import ds_pipeline_data as dpd
-from ds_pipeline_data.corpus import open_corpus
-from ds_pipeline_data.corpus.cache import block_sums, folder_records
+from ds_pipeline_data.corpus.cache import block_sums, folders, manifest
 from ds_pipeline_data.corpus.tokenize import writing as tokenizing
 from ds_pipeline_data.errors import CacheDamageError
-from ds_pipeline_data.train.config.schema import WeightedCorpusSpec
 
 RELEASED = Path(__file__).parent.parent / "stored" / "format-1" / "run"
 RECORDS = [{"text": f"<{number}>" * (1 + number % 3), "q": f"{number}?", "a": "yes"} for number in range(40)]
@@ -32,7 +30,7 @@ WARNING = "THE CACHE IS DAMAGED"
 def small_blocks(monkeypatch):
     """Make a toy cache behave as a large one: many blocks, and no file that is verified whole at opening."""
     monkeypatch.setattr(block_sums, "_BLOCK_BYTES", 56)
-    monkeypatch.setattr(folder_records, "_SMALL_FILE_BYTES", 0)
+    monkeypatch.setattr(manifest, "_SMALL_FILE_BYTES", 0)
 
 
 @pytest.fixture
@@ -94,7 +92,7 @@ def make_read_only(monkeypatch):
 
     monkeypatch.setattr(os, "access", lambda _path, mode: mode != os.W_OK)
     monkeypatch.setattr(Path, "touch", refuse)
-    monkeypatch.setattr("ds_pipeline_data.corpus.cache.folders._lock_if_possible", refuse)
+    monkeypatch.setattr("ds_pipeline_data.corpus.cache.folders.lock_if_possible", refuse)
 
 
 def assert_no_row_changes(opened, reopen, expected):
@@ -153,13 +151,13 @@ def test_rot_in_any_block_of_the_index_does_not_reach_a_new_plan(tmp_path, small
         set_mtime(index, status, keep=True)
 
 
-def test_a_changed_count_in_a_report_is_noticed(tmp_path, caplog):
+def test_a_changed_count_in_a_manifest_is_noticed(tmp_path, caplog):
     reopen = opener(tmp_path, "masked")
     counts = reopen().counts
-    for report in tmp_path.glob("cache/rows-*/report.json"):
+    for report in tmp_path.glob("cache/rows-*/manifest.json"):
         report.write_text(report.read_text().replace('"truncated": 0', '"truncated": 1'))
     assert reopen().counts == counts
-    assert "report.json fails its checksum" in caplog.text
+    assert "manifest.json fails its checksum" in caplog.text
 
 
 @pytest.mark.parametrize("keep_mtime", [False, True])
@@ -236,7 +234,7 @@ def test_a_worker_refuses_the_row_and_has_it_prepared_again(tmp_path, small_bloc
 @pytest.mark.parametrize("packing", ["concatenate", "best_fit"])
 def test_a_start_reads_little_and_a_copy_is_read_whole_only_once(tmp_path, monkeypatch, verified_bytes, packing):
     monkeypatch.setattr(block_sums, "_BLOCK_BYTES", 1024)
-    monkeypatch.setattr(folder_records, "_SMALL_FILE_BYTES", 1024)
+    monkeypatch.setattr(manifest, "_SMALL_FILE_BYTES", 1024)
     path = write_lines(tmp_path / "a.jsonl", numbered(5000))
     corpus(tmp_path, path, packing=packing)
     files = [file for file in tmp_path.glob("cache/*/*") if file.suffix in (".bin", ".idx", ".rows", ".spans")]
@@ -302,14 +300,17 @@ def test_a_mark_from_a_reader_of_the_replaced_file_prepares_nothing(tmp_path, sm
     assert not list(tmp_path.glob("cache/*/damaged"))
 
 
-def test_preparing_again_says_so_if_the_rows_come_out_differently(tmp_path, monkeypatch, caplog):
+def test_rows_that_come_out_differently_the_second_time_have_another_key_and_reach_no_earlier_reader(
+    tmp_path, monkeypatch
+):
     reopen = opener(tmp_path)
-    reopen()
+    earlier = reopen().train
     cached(tmp_path, "train.bin").unlink()
     all_entries = tokenizing._all_entries
     monkeypatch.setattr(tokenizing, "_all_entries", lambda *given: list(all_entries(*given))[::-1])
-    list(content(reopen()))
-    assert "THE DATA HAS CHANGED" in caplog.text
+    assert reopen().train.rows._file.content_key != earlier.rows._file.content_key
+    with pytest.raises(CacheDamageError):
+        list(pickle.loads(pickle.dumps(earlier)))
 
 
 def test_a_read_only_cache_is_verified_as_it_is_read(tmp_path, small_blocks, monkeypatch):
@@ -327,26 +328,21 @@ def test_a_read_only_cache_is_verified_as_it_is_read(tmp_path, small_blocks, mon
         reopen()
 
 
-def test_a_released_cache_is_used_as_it_is_until_it_is_damaged(tmp_path, monkeypatch, caplog):
-    folder = shutil.copytree(RELEASED, tmp_path / "run")
+def test_a_read_only_cache_serves_a_large_file_that_has_moved(tmp_path, monkeypatch):
+    monkeypatch.setattr(folders, "_QUICKLY_HASHED_BYTES", 0)
+    path = write_lines(tmp_path / "a.jsonl", RECORDS)
+    expected = list(content(corpus(tmp_path, path, validation=0.3)))
+    moved = path.rename(tmp_path / "b.jsonl")
+    make_read_only(monkeypatch)
+    assert list(content(corpus(tmp_path, moved, validation=0.3))) == expected
 
-    def reopen():
-        spec = WeightedCorpusSpec(str(folder / "answers.jsonl"), separator="? ", validation=0.25, **QA)
-        return open_corpus(spec, TOKENIZER, 48, cache_dir=folder / "cache")
 
-    def files():
-        return {path: path.stat().st_mtime_ns for path in folder.glob("cache/*s-*/*")}
-
-    before = files()
-    expected = list(content(reopen()))
-    with monkeypatch.context() as patch:
-        make_read_only(patch)
-        assert list(content(reopen())) == expected
-    assert files() == before
-    assert caplog.text.count("lack a checksums.json") == 1
-    assert "WARNING" not in caplog.text
-
-    for path in folder.glob("cache/*/train.mask"):
-        os.truncate(path, 4)
-    assert list(content(reopen())) == expected
-    assert len(list(folder.glob("cache/tokens-*/checksums.json"))) == 1
+def test_the_token_files_of_a_cache_without_checksums_open_as_megatrons_pairs(tmp_path):
+    prefixes = [path.with_suffix("") for path in RELEASED.glob("cache/tokens-*/train.mask")]
+    assert prefixes
+    for prefix in prefixes:
+        rows = list(corpus(tmp_path, prefix, 64, packing="none").train)
+        tokens = np.fromfile(prefix.with_suffix(".bin"), "<u2")
+        is_trained = np.fromfile(prefix.with_suffix(".mask"), np.bool_)
+        assert np.concatenate([row["input_ids"] for row in rows]).tolist() == tokens.tolist()
+        assert (np.concatenate([row["labels"] for row in rows]) != -100).tolist() == is_trained.tolist()

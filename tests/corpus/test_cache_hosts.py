@@ -19,7 +19,10 @@ CONTEXT = multiprocessing.get_context("fork")
 
 
 class Host:
-    """A process that runs `work(pause)`. At `pause()` it waits until the test lets it go on."""
+    """A process that runs `work(pause)`. At `pause()` it waits until the test lets it go on.
+
+    With a name it acts as another host, whose locks reach nobody.
+    """
 
     def __init__(self, name, work):
         self.pipe, other_end = CONTEXT.Pipe()
@@ -32,8 +35,8 @@ class Host:
             pipe.send("paused")
             pipe.recv()
 
-        fcntl.flock = lambda *_: None
         if name is not None:
+            fcntl.flock = lambda *_: None
             staging.this_machine = lambda: name
         try:
             pipe.send(work(pause))
@@ -116,33 +119,28 @@ def test_a_file_system_without_locks_will_do(tmp_path, monkeypatch, code):
         raise OSError(code, os.strerror(code))
 
     monkeypatch.setattr(fcntl, "flock", refuse)
+    slow = paused_host(None, tmp_path, b"slow")
     assert prepare(tmp_path) == ("rows", b"rowsrows")
+    assert len(staged(tmp_path)) == 1
+    assert slow.finish() == ("rows", b"rowsrows")
 
 
-def test_what_a_killed_builder_left_goes_at_once_on_its_host_and_after_an_hour_on_another(tmp_path):
+def test_what_a_killed_builder_left_goes_at_once_on_its_host_and_after_a_day_on_another(tmp_path):
     paused_host("elsewhere", tmp_path).kill()
     (foreign,) = staged(tmp_path)
     paused_host(None, tmp_path).kill()
-    earlier_release = tmp_path / ".toy-0123.partial"
-    earlier_release.mkdir()
-    assert len(staged(tmp_path)) == 3
+    assert len(staged(tmp_path)) == 2
     assert Host(None, lambda _: prepare(tmp_path)).answer() == ("rows", b"rowsrows")
-    assert set(staged(tmp_path)) == {foreign, earlier_release}
-    age(foreign, 3700)
-    age(earlier_release, 3700)
+    assert set(staged(tmp_path)) == {foreign}
+    age(foreign, 25 * 3600)
     assert prepare(tmp_path) == ("rows", b"rowsrows")
     assert not staged(tmp_path)
 
 
-def test_a_builder_that_writes_nothing_for_hours_keeps_its_folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(staging, "_TOUCH_SECONDS", 0.01)
-    slow = paused_host("a", tmp_path)
-    (folder,) = staged(tmp_path)
-    age(folder, 7200)
-    deadline = time.monotonic() + 60
-    while folder.stat().st_mtime < time.time() - 3600:
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+@pytest.mark.parametrize(("host", "hours"), [("elsewhere", 20), (None, 1000)])
+def test_a_builder_that_writes_nothing_for_hours_keeps_its_folder(tmp_path, host, hours):
+    slow = paused_host(host, tmp_path)
+    age(staged(tmp_path)[0], hours * 3600)
     staging.clear_abandoned(tmp_path)
     assert slow.finish() == ("rows", b"rowsrows")
 
@@ -150,7 +148,7 @@ def test_a_builder_that_writes_nothing_for_hours_keeps_its_folder(tmp_path, monk
 @pytest.mark.parametrize("another_finishes", [False, True])
 def test_a_builder_that_was_taken_for_dead_publishes_nothing(tmp_path, another_finishes):
     frozen = paused_host("a", tmp_path, b"slow")
-    age(staged(tmp_path)[0], 3700)
+    age(staged(tmp_path)[0], 25 * 3600)
     staging.clear_abandoned(tmp_path)
     if another_finishes:
         assert prepare(tmp_path) == frozen.finish() == ("rows", b"rowsrows")
@@ -181,7 +179,7 @@ def test_four_hosts_prepare_and_mend_a_corpus_at_the_same_moment(tmp_path):
         return rows(tmp_path)
 
     expected = rows(tmp_path / "alone")
-    for damaged in ("train.bin", "plan.spans", "checksums.json", "report.json", "nothing"):
+    for damaged in ("train.bin", "plan.spans", "manifest.json", "nothing"):
         hosts = [Host(name, race) for name in "abcd"]
         assert [host.answer() for host in hosts] == ["paused"] * 4
         for host in hosts:

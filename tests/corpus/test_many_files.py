@@ -14,7 +14,7 @@ from toy_corpora import QA, corpus, write_lines
 
 import ds_pipeline_data as dpd
 from ds_pipeline_data.corpus import TokenRows
-from ds_pipeline_data.corpus.cache import block_sums, block_verifier, folder_records
+from ds_pipeline_data.corpus.cache import block_sums, manifest
 from ds_pipeline_data.corpus.token_files import mapped_files
 from ds_pipeline_data.errors import CacheDamageError
 
@@ -29,7 +29,7 @@ def descriptors():
 
 @pytest.fixture
 def few_maps(monkeypatch):
-    monkeypatch.setattr(mapped_files, "_mapped", mapped_files.OpenFiles(lambda: 8))
+    monkeypatch.setattr(mapped_files, "_most_open_files", lambda: 8)
 
 
 def write_pair(prefix, tokens):
@@ -73,7 +73,7 @@ def test_files_and_plans_beyond_the_limits_are_opened_again(tmp_path, monkeypatc
     rows = corpus(Path(), "part-*.idx", 4, packing=packing).train
     monkeypatch.chdir("/")
     assert tokens_of(rows) == tokens_of(pickle.loads(pickle.dumps(rows))) == expected
-    assert maps_under(tmp_path) <= 8 + allowed // 4
+    assert maps_under(tmp_path) <= 8
 
 
 def test_a_mixture_of_more_cached_corpora_than_descriptors(tmp_path, descriptors):
@@ -110,9 +110,9 @@ def test_a_file_that_is_opened_again_must_be_the_same(tmp_path, few_maps, change
 
 
 def test_a_cached_file_that_was_replaced_while_it_was_closed_is_verified_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(block_verifier, "_with_descriptors", mapped_files.OpenFiles(lambda: 4))
+    monkeypatch.setattr(mapped_files, "_most_open_files", lambda: 4)
     monkeypatch.setattr(block_sums, "_BLOCK_BYTES", 56)
-    monkeypatch.setattr(folder_records, "_SMALL_FILE_BYTES", 0)
+    monkeypatch.setattr(manifest, "_SMALL_FILE_BYTES", 0)
     rows = corpus(tmp_path, write_lines(tmp_path / "a.jsonl", [{"text": "abc" * 50}]), 8).train
     tokens_of(rows)
     (tokens,) = tmp_path.glob("cache/*/train.bin")

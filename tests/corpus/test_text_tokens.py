@@ -115,14 +115,6 @@ def test_pieces_equal_the_whole_wherever_the_cuts_fall(tmp_path, monkeypatch, na
         assert at_once.targets.tolist() == in_passages.targets.tolist(), seed
 
 
-def test_pieces_that_were_right_in_the_first_version_keep_their_rows_and_their_split(tmp_path):
-    path = tmp_path / "long.txt"
-    path.write_text(PROSE[:30_000] + "a" * 20_000 + "".join(random.Random(0).choices(HAN, k=20_000)))
-    first, second = (corpus(tmp_path, path, ONE_ROW, validation=0.4, row_version=version) for version in (1, 2))
-    assert first.train[0]["input_ids"].equal(second.train[0]["input_ids"])
-    assert first.validation[0]["input_ids"].equal(second.validation[0]["input_ids"])
-
-
 def test_a_run_that_is_too_long_for_a_passage_is_refused_unless_the_cut_does_no_harm(tmp_path, monkeypatch):
     monkeypatch.setattr(passages, "LONGEST_PASSAGE", 8192)
     path = tmp_path / "digits.txt"

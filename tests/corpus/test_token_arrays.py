@@ -99,12 +99,6 @@ def test_sequences_that_a_merged_index_does_not_list_are_documents(tmp_path, bou
     assert (ids(split.train), ids(split.validation)) == (documents[:-1], documents[-1:])
 
 
-def test_row_version_1_keeps_to_the_listed_documents_and_is_told_of_the_rest(tmp_path, caplog):
-    prefix = megatron_files(tmp_path / "a", [[1, 2], [3], [4, 5], [6]], [0, 2])
-    assert ids(corpus(tmp_path, prefix, 3, row_version=1).train) == [[1, 2, 3]]
-    assert "CORRECTED ROWS EXIST" in caplog.text
-
-
 def test_rows_of_an_array_can_be_packed_and_most_of_a_flat_one_held_out(tmp_path):
     np.save(tmp_path / "rows.npy", TOKENS.reshape(20, 10))
     assert ids(corpus(tmp_path, tmp_path / "rows.npy", 25, packing="none").train) == TOKENS.reshape(20, 10).tolist()

@@ -1,6 +1,7 @@
 """A checksum for each block of a file, taken as the file is written, so that any part can be verified by itself."""
 
 import io
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -14,12 +15,12 @@ _DIGITS = len(checksum(b""))
 
 @dataclass(frozen=True)
 class BlockSums:
-    """What a file must hold.
+    """The size and the checksums of one file.
 
     Attributes:
-        size: The file's, in bytes.
+        size: The file's size in bytes.
         block_bytes: The size of each block but the last, which may be shorter.
-        checksums: Those of all blocks, back to back.
+        checksums: The hex digests of all blocks, back to back.
     """
 
     size: int
@@ -28,12 +29,24 @@ class BlockSums:
 
     @property
     def blocks(self) -> int:
-        """How many the file has."""
+        """The number of blocks in the file."""
         return len(self.checksums) // _DIGITS
 
     def matches(self, block: int, data: bytes) -> bool:
-        """Whether `data` is what was written as this block."""
+        """Return True if `data` is what was written as this block."""
         return checksum(data) == self.checksums[block * _DIGITS : (block + 1) * _DIGITS]
+
+    def problem_in(self, descriptor: int, block: int) -> str | None:
+        """Read a block of the open file, and return what is wrong with it, or None if it is intact."""
+        start = block * self.block_bytes
+        size = min(self.block_bytes, self.size - start)
+        try:
+            data = os.pread(descriptor, size, start)
+        except OSError as error:
+            return f"can't be read in block {block} ({error.strerror})"
+        if not self.matches(block, data):
+            return f"fails its checksum in block {block} (bytes {start:,} to {start + size - 1:,})"
+        return None
 
 
 class _SummingFile(io.FileIO):
@@ -79,8 +92,8 @@ class FolderWriter:
     def create(self, name: str) -> IO[bytes]:
         """Open a new file, to be written without seeking. The caller closes it."""
         self._files[name] = _SummingFile(self.path / name)
-        return io.BufferedWriter(self._files[name])
+        return io.BufferedWriter(self._files[name], _BLOCK_BYTES)
 
     def sums(self) -> dict[str, BlockSums]:
-        """Each file's checksums, by its name. All files must have been closed."""
+        """Return each file's checksums, by its name. All files must have been closed."""
         return {name: file.sums() for name, file in self._files.items()}

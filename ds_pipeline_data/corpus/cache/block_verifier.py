@@ -2,45 +2,24 @@
 
 import errno
 import os
-import resource
-import weakref
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...errors import CacheDamageError, DataError
-from ..token_files.mapped_files import OpenFiles, map_bytes, most_maps
+from ...errors import CacheDamageError
+from ..token_files.mapped_files import FileBytes, OpenFile, unmappable_error
 from .block_sums import BlockSums
 
 # An empty file of this name has its folder verified whole at the next opening.
 DAMAGE_MARK = "damaged"
 _ALL_VERIFIED = -1
-# More than the files that one row is read from, so that none is closed between being verified and being used.
-_FEWEST_DESCRIPTORS = 16
+# These say that the process has reached a limit, or that the file system has no maps. The file may be intact.
+_NOT_DAMAGE = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENODEV)
 
 
-def _most_descriptors() -> int:
-    """A quarter of those that this process may have. Sockets and workers' tensors need the rest."""
-    allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return max(_FEWEST_DESCRIPTORS, min(allowed // 4, most_maps() // 2))
-
-
-_with_descriptors = OpenFiles(_most_descriptors)
-
-
-class _OpenFile:
-    """A descriptor, and the map of the same file once it is needed. Both last as long as this object."""
-
-    def __init__(self, path: Path) -> None:
-        self.descriptor = os.open(path, os.O_RDONLY)
-        self.content: NDArray[np.uint8] | None = None
-        weakref.finalize(self, os.close, self.descriptor)
-
-
-class BlockVerifier:
-    """The `FileBytes` of a cached file. Before using bytes of its `content`, a reader has them verified here.
+class BlockVerifier(FileBytes):
+    """The bytes of a cached file. A reader has a part of `content` verified here before using it.
 
     A process verifies a block once, and again after anything has written to the file or replaced it. Blocks are read
     from the file and not from the map, where a bad sector or a missing end would kill the process. Both go through one
@@ -48,100 +27,41 @@ class BlockVerifier:
 
     Args:
         path: The file.
-        sums: What it must hold.
-        marks_damage: Whether to leave a `DAMAGE_MARK` beside a damaged file.
+        sums: Its size and checksums.
 
     Raises:
-        CacheDamageError: From the constructor and every method, if the file is missing, unreadable or changed.
+        CacheDamageError: From the constructor and every method, if the file is missing, unreadable or changed. A
+            `DAMAGE_MARK` is then left beside it.
     """
 
-    def __init__(self, path: Path, sums: BlockSums, *, marks_damage: bool = True) -> None:
-        self._path = path.absolute()
+    def __init__(self, path: Path, sums: BlockSums) -> None:
+        super().__init__(path)
+        self.size = sums.size
         self._sums = sums
-        self._marks_damage = marks_damage
-        # A byte for each block, which is 1 once it is verified; and the same memory as an array.
+        # A byte for each block, which is 1 once it is verified.
         self._verified = bytearray(sums.blocks)
-        self._verified_array = np.frombuffer(self._verified, np.bool_)
         self._first_unverified = 0
         # The file's inode and its modification and change times, for which `_verified` holds.
-        self._stamp = (0, 0, 0)
-        self._file: _OpenFile | None = None
-        self._open()
+        self._stamp: tuple[int, int, int] | None = None
+        self._opened()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_file": None, "_verified_array": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._verified = bytearray(self._sums.blocks)
-        self._verified_array = np.frombuffer(self._verified, np.bool_)
-        self._first_unverified = 0
-
-    @property
-    def size(self) -> int:
-        return self._sums.size
-
-    @property
-    def content(self) -> NDArray[np.uint8]:
-        file = self._file or self._open()
-        if file.content is None:
-            try:
-                file.content = map_bytes(file.descriptor, self._sums.size)
-            except OSError as error:
-                raise DataError(
-                    f"{self._path} can't be memory-mapped ({error.strerror}). Check that `ulimit -v` is unlimited, or "
-                    "set data.cache_dir to a folder on another file system."
-                ) from None
-        return file.content
-
-    def release(self) -> None:
-        self._file = None
+    def __getstate__(self) -> dict[str, object]:
+        # A copy may be on another host, so it verifies for itself.
+        return {**super().__getstate__(), "_verified": bytearray(self._sums.blocks), "_first_unverified": 0}
 
     def notice_writes(self) -> None:
         """Check the file's size, and forget what was verified if it has been written to. Call it before each read."""
-        file = self._file
-        if file is None:
-            self._open()
-        else:
-            self._check_status(file)
-
-    def _open(self) -> _OpenFile:
-        try:
-            file = _OpenFile(self._path)
-        except OSError as error:
-            if error.errno in (errno.EMFILE, errno.ENFILE):
-                raise DataError(f"{self._path} can't be opened ({error.strerror}). Raise `ulimit -n`.") from None
-            raise self._damage(f"can't be opened ({error.strerror})") from None
-        self._check_status(file)
-        self._file = file
-        _with_descriptors.add(self)
-        return file
-
-    def _check_status(self, file: _OpenFile) -> None:
-        try:
-            status = os.fstat(file.descriptor)
-        except OSError as error:
-            raise self._damage(f"can't be read ({error.strerror})") from None
-        if status.st_size != self._sums.size:
-            raise self._damage(f"has {status.st_size:,} bytes, not {self._sums.size:,}")
-        stamp = (status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
-        if stamp != self._stamp:
-            self._verified_array[:] = False
-            self._first_unverified = 0
-            self._stamp = stamp
+        self._check_status(self._opened())
 
     def verify(self, start: int, stop: int) -> None:
         """Verify the bytes from `start` up to `stop`."""
         if self._first_unverified == _ALL_VERIFIED or start >= stop:
             return
+        file = self._opened()
         block_bytes = self._sums.block_bytes
         for block in range(start // block_bytes, (stop - 1) // block_bytes + 1):
             if not self._verified[block]:
-                self._verify_block(block)
-
-    def verify_whole(self) -> None:
-        """Verify every byte."""
-        self.verify(0, self._sums.size)
+                self._verify_block(file, block)
 
     def verify_rows(self, rows: NDArray[np.int64], offset: int, row_bytes: int) -> None:
         """Verify some rows of a table that begins at byte `offset`."""
@@ -152,30 +72,46 @@ class BlockVerifier:
         # Such a row lies in two blocks at most, so its ends tell whether it is verified.
         if row_bytes <= block_bytes:
             ends = np.concatenate((starts, starts + (row_bytes - 1)))
-            if np.count_nonzero(self._verified_array.take(ends // block_bytes)) == len(ends):
+            if np.count_nonzero(np.frombuffer(self._verified, np.bool_).take(ends // block_bytes)) == len(ends):
                 return
         for start in starts.tolist():
             self.verify(start, start + row_bytes)
 
-    def _verify_block(self, block: int) -> None:
-        start = block * self._sums.block_bytes
-        size = min(self._sums.block_bytes, self._sums.size - start)
-        file = self._file or self._open()
+    def _open(self) -> OpenFile:
         try:
-            data = os.pread(file.descriptor, size, start)
+            file = OpenFile(self._path)
         except OSError as error:
-            raise self._damage(f"can't be read in block {block} ({error.strerror})") from None
-        if not self._sums.matches(block, data):
-            raise self._damage(f"fails its checksum in block {block} (bytes {start:,} to {start + size - 1:,})")
+            if error.errno in _NOT_DAMAGE:
+                raise unmappable_error(self._path, error) from None
+            raise self._damage(f"can't be opened ({error.strerror})") from None
+        self._check_status(file)
+        return file
+
+    def _check_status(self, file: OpenFile) -> None:
+        try:
+            status = os.fstat(file.descriptor)
+        except OSError as error:
+            raise self._damage(f"can't be read ({error.strerror})") from None
+        for size in (status.st_size, len(file.content)):
+            if size != self.size:
+                raise self._damage(f"has {size:,} bytes, not {self.size:,}")
+        stamp = (status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
+        if stamp != self._stamp:
+            self._verified = bytearray(self._sums.blocks)
+            self._first_unverified = 0
+            self._stamp = stamp
+
+    def _verify_block(self, file: OpenFile, block: int) -> None:
+        problem = self._sums.problem_in(file.descriptor, block)
+        if problem is not None:
+            raise self._damage(problem)
         self._verified[block] = 1
         # `find` gives -1, which is `_ALL_VERIFIED`, when no block is left.
         self._first_unverified = self._verified.find(0, max(self._first_unverified, 0))
 
     def _damage(self, problem: str) -> CacheDamageError:
-        """Mark the folder, and make the error to raise."""
+        """Mark the folder as damaged, and return the error to raise."""
         finding = f"{self._path} {problem}"
-        if not self._marks_damage:
-            return CacheDamageError(finding)
         folder = self._path.parent
         try:
             (folder / DAMAGE_MARK).touch()

@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import DataError
+from ...storage.checksums import checksum
 from ..token_files.megatron import HEADER_BYTES, TokenFile, TokenFileWriter
 from .block_sums import BlockSums, FolderWriter
 from .block_verifier import BlockVerifier
 
-# Of an offset and of a document bound in the index.
+# The size of an offset, and of a document bound, in the index.
 _ENTRY_BYTES = 8
 
 
@@ -22,11 +23,15 @@ class CachedTokenFile(TokenFile):
     Args:
         prefix: The files' path without a suffix.
         sums: The checksums of the files in their folder, by name.
+
+    Attributes:
+        content_key: A digest of the tokens, the index and any mask, which is made from their checksums.
     """
 
     def __init__(self, prefix: Path, sums: dict[str, BlockSums]) -> None:
         names = [name for name in sums if Path(name).stem == prefix.name]
         verifiers = {Path(name).suffix: BlockVerifier(prefix.with_name(name), sums[name]) for name in names}
+        self.content_key = checksum("".join(sums[name].checksums for name in sorted(names)).encode())
         self._verifiers = verifiers
         self._index_verifier = verifiers[".idx"]
         self._token_verifier = verifiers[".bin"]
@@ -36,7 +41,7 @@ class CachedTokenFile(TokenFile):
             super().__init__(prefix)
         except DataError:
             # The index's last entries give the size of the tokens, so damage there looks like a mismatched pair.
-            self._index_verifier.verify_whole()
+            self._index_verifier.verify(0, self._index_verifier.size)
             raise
 
     def _open(self, path: Path) -> BlockVerifier:
@@ -55,7 +60,7 @@ class CachedTokenFile(TokenFile):
         verifier.notice_writes()
         verifier.verify(offsets_start + start * _ENTRY_BYTES, offsets_start + min(stop + 1, documents) * _ENTRY_BYTES)
         verifier.verify(bounds_start + start * _ENTRY_BYTES, bounds_start + (min(stop, documents) + 1) * _ENTRY_BYTES)
-        edges = super().edges(start, stop)
+        edges = self._unchecked_edges(start, stop)
         # Packing goes through the whole index, whose pages would stay in memory with its map.
         verifier.release()
         return edges

@@ -8,7 +8,7 @@ from ...storage.locations import as_url
 
 
 def local_path(location: str | os.PathLike[str], setting: str) -> Path:
-    """The path that a location names, be it a path or a `file://` URL.
+    """Return the path that a location names, be it a path or a `file://` URL.
 
     Args:
         location: What the user gave.

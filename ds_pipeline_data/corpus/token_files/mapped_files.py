@@ -1,17 +1,16 @@
-"""Any number of memory-mapped files, within the system's limits on descriptors and on maps.
+"""Any number of memory-mapped files, of which only the most recently opened stay open.
 
-A map holds no descriptor. When a process has too many maps, the oldest is dropped, and made again when it is next read.
+Each map holds a file descriptor, and a corpus may have more files than `ulimit -n` allows. So the oldest are closed,
+and are opened again when they are next read.
 """
 
-import ctypes
-import functools
-import mmap
+import abc
 import os
+import resource
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,90 +18,92 @@ from numpy.typing import NDArray
 from ...errors import CacheDamageError, DataError
 from ...storage.checksums import checksum
 
-_LINUX_DEFAULT_MAPS = 65530
+# More than the files that one row is read from, so that none is closed between being verified and being used.
+_FEWEST_OPEN_FILES = 16
+# A quarter of the maps that Linux allows a process by default.
+_MOST_OPEN_FILES = 2**14
 _HEAD_BYTES = 4096
 
-# Python's own `mmap` keeps a descriptor open for each map.
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-_MAP_FAILED = ctypes.c_void_p(-1).value
+# In the order of opening. It has no lock, so that a process may fork at any time.
+_open_files: OrderedDict[int, weakref.ref["FileBytes"]] = OrderedDict()
 
 
-class _Map:
-    """Read-only memory that numpy can view, and that is unmapped when the last view has gone."""
-
-    def __init__(self, descriptor: int, size: int) -> None:
-        address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
-        if address == _MAP_FAILED:
-            code = ctypes.get_errno()
-            raise OSError(code, os.strerror(code))
-        self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (address, True)}
-        # At exit, another thread may still be reading.
-        weakref.finalize(self, _libc.munmap, address, size).atexit = False
+def _most_open_files() -> int:
+    """Return how many files may stay open: a quarter of `ulimit -n`, at two descriptors for each."""
+    allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return max(_FEWEST_OPEN_FILES, min(allowed // 8, _MOST_OPEN_FILES))
 
 
-def map_bytes(descriptor: int, size: int) -> NDArray[np.uint8]:
-    """A file's first `size` bytes, read-only. They stay valid after the descriptor is closed."""
-    # The system refuses a map of no bytes.
-    if not size:
-        return np.empty(0, np.uint8)
-    return np.asarray(_Map(descriptor, size))
+class OpenFile:
+    """A file's descriptor and its read-only memory map. The map outlives this object for as long as it is viewed."""
+
+    def __init__(self, path: Path) -> None:
+        self.descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+        # An empty file can't be mapped.
+        self.content: NDArray[np.uint8] = np.empty(0, np.uint8)
+        if os.fstat(self.descriptor).st_size:
+            with open(self.descriptor, "rb", buffering=0, closefd=False) as file:
+                # A plain array is several times quicker to slice than the subclass.
+                self.content = np.asarray(np.memmap(file, np.uint8, "r"))
 
 
-class FileBytes(Protocol):
-    """A file as an array, which opens itself again after `release`. It pickles without its content."""
+class FileBytes(abc.ABC):
+    """A file as an array of bytes. It is opened again whenever it has been closed, and pickles without its content.
 
-    @property
-    def size(self) -> int:
-        """In bytes."""
+    Attributes:
+        size: The file's size in bytes.
+    """
+
+    size: int
+
+    def __init__(self, path: Path) -> None:
+        self._path = path.absolute()
+        self._file: OpenFile | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_file": None}
 
     @property
     def content(self) -> NDArray[np.uint8]:
-        """All its bytes, read-only. Whoever keeps this keeps a map, so ask for it at each read."""
+        """The file's bytes, read-only. Keeping the array keeps the file open, so ask for it at each read."""
+        return self._opened().content
 
     def release(self) -> None:
-        """Give back what it holds of the system's, once no read is using it."""
+        """Close the file, once no array is viewing it."""
+        self._file = None
+
+    @abc.abstractmethod
+    def _open(self) -> OpenFile:
+        """Open the file. Raise `DataError` unless it is the expected one."""
+
+    def _opened(self) -> OpenFile:
+        return self._file or self._keep_open(self._open())
+
+    def _keep_open(self, file: OpenFile) -> OpenFile:
+        """Hold on to `file`, and close the oldest files of this process that are beyond the limit."""
+        self._file = file
+        key = id(self)
+        _open_files.pop(key, None)
+        _open_files[key] = weakref.ref(self, lambda _: _open_files.pop(key, None))
+        while len(_open_files) > _most_open_files():
+            _, reference = _open_files.popitem(last=False)
+            oldest = reference()
+            if oldest is not None:
+                oldest.release()
+        return file
 
 
-class OpenFiles:
-    """The files that hold one scarce thing each. Beyond `limit()` of them, the earliest are made to release it.
-
-    It takes no lock, so a process may fork at any time.
-    """
-
-    def __init__(self, limit: Callable[[], int]) -> None:
-        self._limit = limit
-        self._files: OrderedDict[int, weakref.ref[FileBytes]] = OrderedDict()
-
-    def add(self, file: FileBytes) -> None:
-        """Count a file that has just been opened."""
-        key = id(file)
-        self._files[key] = weakref.ref(file, lambda _: self._files.pop(key, None))
-        limit = self._limit()
-        while len(self._files) > limit:
-            _, reference = self._files.popitem(last=False)
-            earliest = reference()
-            if earliest is not None:
-                earliest.release()
-
-
-@functools.cache
-def most_maps() -> int:
-    """A third of the maps that a process may have. Libraries, the allocator and workers' tensors need some too."""
-    try:
-        allowed = int(Path("/proc/sys/vm/max_map_count").read_text())
-    except OSError:
-        allowed = _LINUX_DEFAULT_MAPS
-    return allowed // 3
-
-
-_mapped = OpenFiles(most_maps)
+def unmappable_error(path: Path, error: OSError) -> DataError:
+    """Return the error for a file that the system refuses to open or to map."""
+    return DataError(
+        f"{path} can't be memory-mapped ({error.strerror}). Check its permissions and its file system, that "
+        "`ulimit -v` is unlimited, and that `ulimit -n` isn't used up."
+    )
 
 
 class FileChangedError(CacheDamageError):
-    """A file isn't the one that was opened. As with damage to the cache, no sample is at fault or may be skipped."""
+    """A token file was replaced or deleted during a run. As with a damaged cache, no sample may be skipped for it."""
 
     def __init__(self, message: str) -> None:
         DataError.__init__(self, message)
@@ -110,12 +111,18 @@ class FileChangedError(CacheDamageError):
 
 
 class _Identity(NamedTuple):
-    """What tells a file without checksums from another that has taken its name."""
+    """The facts that tell a file without checksums from another that has taken its name."""
 
     size: int
     head_hash: str
     inode: int
     mtime: int
+
+    @staticmethod
+    def of(file: OpenFile) -> "_Identity":
+        status = os.fstat(file.descriptor)
+        head_hash = checksum(os.pread(file.descriptor, _HEAD_BYTES, 0))
+        return _Identity(status.st_size, head_hash, status.st_ino, status.st_mtime_ns)
 
     def is_same_file(self, other: "_Identity") -> bool:
         # Users touch files to save them from a purge, and some mounts number their files anew. Neither does both.
@@ -123,61 +130,30 @@ class _Identity(NamedTuple):
         return is_in_place and self.size == other.size and self.head_hash == other.head_hash
 
 
-class MappedFile:
-    """The `FileBytes` of a file without checksums.
+class MappedFile(FileBytes):
+    """The bytes of a user's file, which has no checksums.
 
     Raises:
         DataError: If it can't be opened; and from `content`, if it has to be opened again and is gone or replaced.
     """
 
     def __init__(self, path: Path) -> None:
-        self._path = path.absolute()
+        super().__init__(path)
         try:
-            content, identity = self._map()
+            file = OpenFile(path)
+            self._identity = _Identity.of(file)
         except OSError as error:
-            raise DataError(
-                f"{path} can't be memory-mapped ({error.strerror}). Check its permissions and its file system, and "
-                "that `ulimit -v` is unlimited."
-            ) from None
-        self._identity = identity
-        self._content: NDArray[np.uint8] | None = content
-        _mapped.add(self)
+            raise unmappable_error(path, error) from None
+        self.size = self._identity.size
+        self._keep_open(file)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_content": None}
-
-    @property
-    def size(self) -> int:
-        return self._identity.size
-
-    @property
-    def content(self) -> NDArray[np.uint8]:
-        content = self._content
-        if content is None:
-            content = self._map_again()
-            self._content = content
-            _mapped.add(self)
-        return content
-
-    def release(self) -> None:
-        self._content = None
-
-    def _map_again(self) -> NDArray[np.uint8]:
+    def _open(self) -> OpenFile:
         remedy = "Token files must stay as they are while a run reads them. Put it back, and start again."
         try:
-            content, identity = self._map()
+            file = OpenFile(self._path)
+            identity = _Identity.of(file)
         except OSError as error:
             raise FileChangedError(f"{self._path} can no longer be opened ({error.strerror}). {remedy}") from None
         if not identity.is_same_file(self._identity):
             raise FileChangedError(f"{self._path} has been replaced since it was opened. {remedy}")
-        return content
-
-    def _map(self) -> tuple[NDArray[np.uint8], _Identity]:
-        descriptor = os.open(self._path, os.O_RDONLY)
-        try:
-            status = os.fstat(descriptor)
-            head_hash = checksum(os.pread(descriptor, _HEAD_BYTES, 0))
-            identity = _Identity(status.st_size, head_hash, status.st_ino, status.st_mtime_ns)
-            return map_bytes(descriptor, status.st_size), identity
-        finally:
-            os.close(descriptor)
+        return file

@@ -98,8 +98,8 @@ def _read_index(path: Path, file: FileBytes) -> _Index:
 class TokenFile:
     """A pair of `.bin` and `.idx` files in Megatron's format, as memory-mapped arrays.
 
-    Opening one costs the same at any size, and so does sending one to a worker process. It holds no descriptor, and a
-    process may have any number of them.
+    Opening one costs the same at any size, and so does sending one to a worker process. A process may have any number
+    of them, whatever its `ulimit -n`.
 
     Args:
         path: Either file of the pair, or their common prefix.
@@ -170,7 +170,7 @@ class TokenFile:
 
     @property
     def documents(self) -> int:
-        """How many documents the file has."""
+        """The number of documents in the file."""
         return self._listed_documents + self._unlisted_sequences
 
     @property
@@ -179,7 +179,7 @@ class TokenFile:
 
     @property
     def _unlisted_sequences(self) -> int:
-        """Those after the last document that the index lists."""
+        """The number of sequences after the last document that the index lists, as in GPT-NeoX's merged files."""
         index = self._index
         # As in all files of ours, for which the header then suffices.
         if self._listed_documents == index.sequences:
@@ -188,11 +188,11 @@ class TokenFile:
         return index.sequences - listed if 0 <= listed <= index.sequences else 0
 
     def first_held_out(self, share: float) -> int:
-        """The document from which on they are held out for validation, if that share of them is."""
+        """Return the first document of the validation part, which is the last `share` of the documents."""
         return self.documents - math.ceil(self.documents * share)
 
     def _first_sequences(self, start: int, stop: int) -> NDArray[np.int64]:
-        """That of each document from `start` through `stop`. The file's end counts as one more document."""
+        """Return the first sequence of each document from `start` through `stop`, which may be the file's end."""
         listed = self._index.document_bounds[start : stop + 1]
         if not self._unlisted_sequences:
             return listed
@@ -200,7 +200,15 @@ class TokenFile:
         return np.concatenate([listed, unlisted + self._index.sequences - self.documents])
 
     def edges(self, start: int, stop: int) -> NDArray[np.int64]:
-        """Where in `tokens` each document of `range(start, stop)` begins, followed by where the last of them ends."""
+        """Return where in `tokens` each document of `range(start, stop)` begins, and then where the last one ends.
+
+        Raises:
+            DataError: If this part of the index contradicts itself.
+        """
+        self._check_documents(max(start - 1, 0), min(stop + 1, self.documents))
+        return self._unchecked_edges(start, stop)
+
+    def _unchecked_edges(self, start: int, stop: int) -> NDArray[np.int64]:
         sequences = self._first_sequences(start, stop)
         # The end of the file has no offset of its own: it looks up the first one, which is then replaced.
         has_offset = sequences < self._index.sequences
@@ -211,19 +219,11 @@ class TokenFile:
         """Verify parts of `tokens` and `targets` before they are used. Only files in the cache have checksums."""
 
     def verify_rows(self, rows: NDArray[np.int64], start: int, length: int) -> None:
-        """Likewise for some rows of `tokens`, when it is cut into rows of `length` from the token `start`."""
+        """Verify some rows of `tokens`, which is cut into rows of `length` from the token `start`."""
 
-
-class CheckedTokenFile(TokenFile):
-    """A user's `TokenFile`, which has no checksums. `edges` raises `DataError` where the index contradicts itself.
-
-    Only the part of the index that is asked for is checked, with its neighbours, so opening still costs nothing.
-    """
-
-    def edges(self, start: int, stop: int) -> NDArray[np.int64]:
+    def _check_documents(self, first: int, last: int) -> None:
+        """Raise unless the index is consistent for these documents. Checking all of it would slow every start."""
         index = self._index
-        first = max(start - 1, 0)
-        last = min(stop + 1, self.documents)
         sequences = self._first_sequences(first, last)
         is_in_order = (sequences[:-1] <= sequences[1:]).all() and 0 <= sequences[0] <= sequences[-1] <= index.sequences
         has_gap = (first == 0 and sequences[0] != 0) or (last == self.documents and sequences[-1] != index.sequences)
@@ -235,10 +235,9 @@ class CheckedTokenFile(TokenFile):
             raise self._damage(f"it has {spare_bytes:,} bytes more than its header describes")
         for block in range(int(sequences[0]), int(sequences[-1]), _SEQUENCES_PER_CHECK):
             self._check_sequences(block, min(block + _SEQUENCES_PER_CHECK, int(sequences[-1])))
-        return super().edges(start, stop)
 
     def _check_sequences(self, start: int, stop: int) -> None:
-        """Raise unless each lies within the tokens, and ends where the next one begins."""
+        """Raise unless each sequence lies within the tokens, and ends where the next one begins."""
         index = self._index
         token_bytes = index.dtype.itemsize
         lengths = index.lengths[start:stop].astype(np.int64)
@@ -266,8 +265,8 @@ class TokenFileWriter:
         with_targets: Whether to write a `.mask` file too, which says which tokens are trained on.
 
     Attributes:
-        documents: How many have been added.
-        tokens: How many those have in all.
+        documents: The number of documents added so far.
+        tokens: The number of tokens in them.
 
     Raises:
         DataError: If `prefix` is a URL.

@@ -19,7 +19,6 @@ from ..readers.inputs import Input
 from ..schemas.entries import Entry, windows
 from ..schemas.shapes import unused_columns
 from ..spec import CorpusSpec
-from ..token_files.megatron import TokenFile
 from .encoder import RecordEncoder
 from .likely_places import LikelyPlaces
 from .tokenizer import fingerprint
@@ -48,7 +47,7 @@ _DECIDING_SETTINGS = (
 class TokenizedPart(NamedTuple):
     """The training or the validation part, with a document for each entry. It may be empty."""
 
-    file: TokenFile
+    file: CachedTokenFile
     # As in `LikelyPlaces`.
     places: dict[str, str]
     # Its documents that are empty, since they stand for entries that turned out to be bad.
@@ -96,8 +95,7 @@ def _identity(inputs: list[Input], spec: CorpusSpec, tokenizer: PreTrainedTokeni
 
 
 def _open(folder: CachedFolder[Any], name: str, new_names: dict[str, str]) -> TokenizedPart:
-    prefix = folder.path / name
-    file = TokenFile(prefix) if folder.sums is None else CachedTokenFile(prefix, folder.sums)
+    file = CachedTokenFile(folder.path / name, folder.sums)
     facts = (folder.result or {}).get(name, {})
     places = {number: _renamed(place, new_names) for number, place in facts.get("places", {}).items()}
     return TokenizedPart(file, places, facts.get("gaps", 0))
