@@ -12,7 +12,7 @@ from ...storage.remote_files import data_url
 from ..schemas.unread_columns import meanings
 from ..spec import FORMATS, ON_LONG_IS_FOR, CorpusSpec, idle_setting_error
 from ..token_files.arrays import DTYPES, TokenArray
-from ..token_files.megatron import CheckedTokenFile, TokenFile
+from ..token_files.megatron import TokenFile
 from .arrow_files import read_arrow
 from .csv_files import read_csv
 from .decoding import COMPRESSIONS
@@ -90,7 +90,7 @@ class Input:
         """Open the tokens of a file that `is_tokenized`."""
         if self.array is not None:
             return self.array
-        return CheckedTokenFile(self.files[0])
+        return TokenFile(self.files[0])
 
 
 def _without(columns: tuple[str, ...], record: Record) -> Record:
