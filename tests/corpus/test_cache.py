@@ -1,8 +1,10 @@
 """The token cache: its key, its lock, and the memory that preparing takes."""
 
+import dataclasses
 import hashlib
 import multiprocessing
 import os
+import threading
 import tracemalloc
 from pathlib import Path
 from unittest import mock
@@ -19,6 +21,8 @@ from ds_pipeline_data.corpus import (
     open_corpus,
 )
 from ds_pipeline_data.corpus.cache.folders import content_digest
+from ds_pipeline_data.corpus.tokenize import writing
+from ds_pipeline_data.corpus.tokenize.text_tokens import TextEncoder
 
 
 def test_the_cache_is_keyed_by_content_tokenizer_and_settings(tmp_path, caplog):
@@ -119,3 +123,48 @@ def test_a_large_file_is_hashed_once_until_it_is_written_to(tmp_path):
             for _ in range(2):
                 assert content_digest(path, tmp_path / "cache") == hashlib.sha256(content).hexdigest()
     assert file_digest.call_count == 2
+
+
+def test_a_new_field_of_the_spec_is_part_of_the_key_and_a_field_of_a_subclass_is_not(tmp_path, monkeypatch):
+    extended = dataclasses.make_dataclass("Extended", [("novelty", int, 0)], bases=(CorpusSpec,), kw_only=True)
+    path = str(write_lines(tmp_path / "a.jsonl", numbered(5)))
+
+    def folders_after_two_values():
+        for novelty in (1, 2):
+            open_corpus(extended(path, novelty=novelty), TOKENIZER, 8, cache_dir=tmp_path / "cache")
+        return len(list(tmp_path.glob("cache/tokens-*")))
+
+    assert folders_after_two_values() == 1
+    monkeypatch.setattr(writing, "CorpusSpec", extended)
+    assert folders_after_two_values() == 3
+    assert set(writing._SETTINGS_OUTSIDE_KEY) <= {field.name for field in dataclasses.fields(CorpusSpec)}
+
+
+def test_an_empty_file_among_others_is_refused_unless_bad_records_are_skipped(tmp_path):
+    write_lines(tmp_path / "a.jsonl", numbered(5))
+    empty = write_lines(tmp_path / "b.jsonl", [])
+    with pytest.raises(dpd.DataError, match=r"b.jsonl: this file has no text.*on_bad: skip"):
+        corpus(tmp_path, tmp_path / "*.jsonl")
+    assert corpus(tmp_path, tmp_path / "*.jsonl", on_bad="skip").report.bad.count == 1
+    empty.rename(tmp_path / "c.jsonl")
+    with pytest.raises(dpd.DataError, match=r"c.jsonl: this file has no text"):
+        corpus(tmp_path, tmp_path / "*.jsonl")
+
+
+def test_windows_that_are_tokenized_ahead_keep_their_order_and_their_bad_records(tmp_path, monkeypatch):
+    monkeypatch.setattr(writing, "_WINDOW_BYTES", 200)
+    documents = TextEncoder.documents
+
+    def refusing_sevens(self, texts):
+        examples = zip(texts, documents(self, texts), strict=True)
+        return [dpd.DataError("a seven.") if "7" in text.text else example for text, example in examples]
+
+    monkeypatch.setattr(TextEncoder, "documents", refusing_sevens)
+    path = write_lines(tmp_path / "a.jsonl", numbered(50))
+    with pytest.raises(dpd.DataError, match="line 8: a seven"):
+        corpus(tmp_path, path)
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("tokenizing")]
+    opened = corpus(tmp_path, path, packing="none", on_bad="skip")
+    expected = [f"<{number}><|end|>" for number in range(50) if number % 10 != 7]
+    assert [TOKENIZER.decode(row["input_ids"]) for row in opened.train] == expected
+    assert opened.report.bad.places == [f"{path}, line {line}: a seven." for line in range(8, 50, 10)]

@@ -40,7 +40,7 @@ class TokenArray(TokenFile):
     Args:
         path: The file.
         dtype: The tokens' type, one of `DTYPES`, little-endian. It is needed if the file has no header.
-        held_out: That share.
+        held_out: The share of a one-dimensional array's tokens to hold out.
 
     Raises:
         DataError: If it isn't such an array, is truncated, or doesn't have that type.
@@ -66,7 +66,7 @@ class TokenArray(TokenFile):
 
     @property
     def has_documents(self) -> bool:
-        """Whether the file says where they end."""
+        """Whether the file says where its documents end."""
         return len(self._layout.shape) == 2
 
     @property
@@ -90,7 +90,7 @@ class TokenArray(TokenFile):
 
 
 def _described_layout(head: bytes, path: Path) -> _Layout | None:
-    """What the file's header says, if it has one."""
+    """Return the layout that the file's header describes, or None if it has no header."""
     if head.startswith(_NUMPY_MAGIC):
         return _numpy_layout(head, path)
     magic, version, tokens = _LLM_C_HEADER.unpack_from(head.ljust(_LLM_C_HEADER.size, b"\0"))
@@ -137,7 +137,7 @@ def _bare_layout(head: bytes, size: int, path: Path, dtype: str | None) -> _Layo
 
 
 def _looks_wider(tokens: NDArray[np.integer]) -> bool:
-    """Too wide a type gives tokens beyond any vocabulary. Too narrow a one gives halves, which would pass as tokens."""
+    """Return True if these look like the halves of wider tokens, which no check of the vocabulary would catch."""
     if len(tokens) < _FEWEST_TOKENS_TO_JUDGE or tokens.itemsize == 8:
         return False
     # The upper 16 bits of a token are at most this, in vocabularies of up to 327,680.

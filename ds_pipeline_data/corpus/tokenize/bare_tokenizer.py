@@ -47,15 +47,15 @@ class BareTokenizer:
             self._keep_as_text(special)
 
     def tokens(self, texts: Sequence[str]) -> Iterator[TokenArray]:
-        """Each text's tokens. It is quicker than `encodings`."""
+        """Yield each text's tokens. This is quicker than `encodings`."""
         return map(tokens_of, self._encode(self._backend.encode_batch_fast, texts))
 
     def encodings(self, texts: Sequence[str]) -> Iterator[Encoding]:
-        """Each text's tokens with their offsets."""
+        """Yield each text's tokens with their offsets."""
         return self._encode(self._backend.encode_batch, texts)
 
     def note_cut_word(self) -> None:
-        """Say, once, if the tokens of a word whose beginning wasn't seen may differ in a way that nothing shows."""
+        """Note that a passage begins inside a word, and warn once if the tokenizer may then break ties otherwise."""
         if self._may_break_ties_otherwise:
             self._may_break_ties_otherwise = False
             log.warning(
@@ -80,7 +80,7 @@ class BareTokenizer:
             yield from encode_batch(batch, add_special_tokens=False)
 
     def _keep_as_text(self, special: dict[int, str]) -> None:
-        """Some models, such as T5's, have the special tokens among their own pieces, and find them in any text."""
+        """Stop the model from finding these special tokens in text, as T5's does by having them among its pieces."""
         # After a line break, no prefix space can merge with the first character.
         spelled = self.tokens([f"{text}\n{text}" for text in special.values()])
         found = {text for (number, text), tokens in zip(special.items(), spelled, strict=True) if number in tokens}
@@ -91,7 +91,7 @@ class BareTokenizer:
 
 
 def _model_without(backend: Tokenizer, pieces: set[str]) -> Any:
-    """The backend's model with the same numbering, in which no text has any of these pieces."""
+    """Return the backend's model with the same numbering, in which no text has any of these pieces."""
     from tokenizers import Tokenizer
 
     def out_of_reach(piece: str) -> str:
@@ -110,11 +110,12 @@ def _model_without(backend: Tokenizer, pieces: set[str]) -> Any:
 
 
 def tokens_of(encoding: Encoding) -> TokenArray:
+    """Return an encoding's token ids as an array."""
     return np.fromiter(encoding.ids, np.int32, len(encoding))
 
 
 def tokens_before(encoding: Encoding, position: int) -> int:
-    """How many tokens end at or before a position in the text. One that spans it isn't among them."""
+    """Return the number of tokens that end at or before a position in the text."""
     token: int | None = encoding.char_to_token(position)
     if token is not None:
         return token

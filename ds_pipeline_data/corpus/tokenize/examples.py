@@ -14,13 +14,14 @@ class Example(NamedTuple):
     targets: NDArray[np.bool_] | None = None
 
     def truncated(self, length: int) -> "Example":
+        """Return the example's first `length` tokens as an example."""
         if self.targets is None:
             return Example(self.tokens[:length])
         return Example(self.tokens[:length], self.targets[:length])
 
     @property
     def trained_tokens(self) -> int:
-        """How many are predicted, which the first never is."""
+        """The number of tokens that are predicted. The first token never is."""
         if self.targets is None:
             return max(0, len(self.tokens) - 1)
         return int(self.targets[1:].sum())

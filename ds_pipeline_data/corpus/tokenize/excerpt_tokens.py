@@ -33,7 +33,7 @@ class _TokenizedPassage(NamedTuple):
 
 
 def excerpt_tokens(tokenizer: BareTokenizer, excerpts: Sequence[Excerpt]) -> list[TokenArray | None]:
-    """Each excerpt's tokens; or None where they depend on text beyond its passage."""
+    """Return each excerpt's tokens; or None where they depend on text beyond its passage."""
     positions: dict[Passage, set[int]] = {}
     for excerpt in excerpts:
         positions.setdefault(excerpt.passage, set()).update((excerpt.start, excerpt.stop))
@@ -48,7 +48,7 @@ def excerpt_tokens(tokenizer: BareTokenizer, excerpts: Sequence[Excerpt]) -> lis
 
 
 def _tokenize_seams(tokenizer: BareTokenizer, passages: list[Passage]) -> dict[str, _Seam]:
-    """By their text. One that may lie inside an added token, and so shows nothing, is left out."""
+    """Return the passages' seams by their text, without those that may lie inside an added token."""
     distinct = {passage.text[: 2 * MARGIN] for passage in passages if passage.is_cut_before}
     distinct |= {passage.text[-2 * MARGIN :] for passage in passages if passage.is_cut_after}
     for token in tokenizer.added_tokens:
@@ -67,7 +67,7 @@ def _tokenize_seams(tokenizer: BareTokenizer, passages: list[Passage]) -> dict[s
 def _tokenize_passages(
     tokenizer: BareTokenizer, positions: dict[Passage, set[int]]
 ) -> dict[Passage, _TokenizedPassage]:
-    """With the counts for those positions that aren't at a passage's ends. Only they need offsets."""
+    """Tokenize the passages, and count the tokens before each position inside one. Only such need offsets."""
     inner = {passage: sorted(wanted - set(_ends_of(passage))) for passage, wanted in positions.items()}
     undivided = [passage for passage in inner if not inner[passage]]
     divided = [passage for passage in inner if inner[passage]]
@@ -81,12 +81,12 @@ def _tokenize_passages(
 
 
 def _ends_of(passage: Passage) -> tuple[int, int]:
-    """Where its own text begins and ends, between the margins."""
+    """Return where a passage's own text begins and ends, between its margins."""
     return MARGIN * passage.is_cut_before, len(passage.text) - MARGIN * passage.is_cut_after
 
 
 def _count_margins(passage: Passage, tokenized: _TokenizedPassage, seams: dict[str, _Seam]) -> bool:
-    """Fill in the counts for a passage's two ends. Returns whether it has its seams' tokens at both."""
+    """Fill in the counts for a passage's two ends. Return True if it has its seams' tokens at both."""
     tokens, counts = tokenized
     start, stop = _ends_of(passage)
     counts[start] = 0

@@ -1,4 +1,4 @@
-"""Remembering where those examples came from that a row may turn out to be too short for."""
+"""Remembering where the examples came from that may turn out to be longer than a row."""
 
 import heapq
 
@@ -10,13 +10,14 @@ _MOST_KEPT = 20_000
 
 
 class LikelyPlaces:
-    """A corpus is tokenized before the length of a row is known, and has too many places to keep all.
+    """The file and line of each example that a report on long examples may have to name.
 
-    Whatever the length, the first ten examples that exceed it were each among the ten longest when they came. So only
-    such are kept, and likewise those whose first trained token comes latest.
+    A corpus is tokenized before the length of a row is known, and has too many places to keep all. Whatever the length,
+    the first ten examples that exceed it were each among the ten longest when they came. So only their places are
+    kept, and likewise those of the examples whose first trained token comes latest.
 
     Attributes:
-        places: By the example's number, as a string since it goes into JSON.
+        places: The places by the example's number, which is a string since it goes into JSON.
     """
 
     def __init__(self) -> None:
@@ -25,7 +26,7 @@ class LikelyPlaces:
         self._latest_first_targets: list[int] = []
 
     def note(self, number: int, example: Example, place: str) -> None:
-        """Call it for each example in turn."""
+        """Keep an example's place if it may be needed. Call this for each example in turn."""
         if not len(example.tokens):
             return
         is_likely = _joins_greatest(self._longest, len(example.tokens))

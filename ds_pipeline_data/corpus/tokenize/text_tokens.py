@@ -45,7 +45,7 @@ class TextEncoder:
         return BareTokenizer(self._tokenizer, self._parse_special_tokens)
 
     def documents(self, texts: list[Text]) -> list[Example | DataError]:
-        """All trained on. Of a long document's pieces, only the outer ones get its start and end tokens."""
+        """Encode documents, all of whose tokens are trained on. Only a long one's outer pieces get special tokens."""
         excerpts = [text.excerpt for text in texts if text.excerpt is not None]
         of_pieces = iter(excerpt_tokens(self._bare, excerpts))
         of_short = self._bare.tokens([text.text for text in texts if text.excerpt is None and _is_short(text.text)])
@@ -69,7 +69,7 @@ class TextEncoder:
         return examples
 
     def pairs(self, pairs: list[Pair]) -> list[Example | DataError]:
-        """Trained on the end token, and on each token that has any of the completion in it."""
+        """Encode pairs. The end token is trained on, and each token that has any of the completion in it."""
         texts = [pair.prompt + pair.completion for pair in pairs]
         of_short = self._bare.encodings([text for text in texts if _is_short(text)])
         examples: list[Example | DataError] = []
@@ -92,19 +92,20 @@ class TextEncoder:
         return examples
 
     def _start_for(self, text: str) -> TokenArray:
-        """The tokens to put before a document that begins with `text`, which may be rendered and have them already."""
+        """Return the tokens to put before a document that begins with `text`, unless it has them already."""
         if self._parse_special_tokens and text.lstrip().startswith(self._start_text):
             return _NO_TOKENS
         return self._start
 
     def _end_for(self, text: str) -> TokenArray:
-        """Likewise after one that ends with `text`. Chat templates put a line break after the end token."""
+        """Return the tokens to put after a document that ends with `text`, unless it has them already."""
+        # Chat templates put a line break after the end token.
         if self._parse_special_tokens and text.rstrip().endswith(self._end_texts):
             return _NO_TOKENS
         return self._end
 
     def _tokenize_long(self, text: str, position: int) -> tuple[TokenArray | None, int]:
-        """A long record's tokens, or None if they can't be had; and how many of them end at or before `position`."""
+        """Return a long record's tokens, or None if they can't be had; and how many end at or before `position`."""
         tokens, before = self._joined(excerpts_of(text, _LONG_RECORD), position)
         if tokens is None and len(text) <= 2 * LONGEST_PASSAGE:
             return self._joined([Excerpt(Passage(text), 0, len(text))], position)
@@ -120,7 +121,7 @@ class TextEncoder:
 
 
 def _start_and_end(tokenizer: PreTrainedTokenizerFast) -> tuple[list[int], list[int]]:
-    """What the tokenizer puts around a text, with the end token added if that isn't among it."""
+    """Return the tokens that the tokenizer puts before and after a text, with the end token added if need be."""
     # Many tokenizers name a beginning token that their model never saw used, so see what this one does.
     encoded = tokenizer("a", return_special_tokens_mask=True)
     tokens = encoded["input_ids"]
@@ -141,7 +142,7 @@ def _is_short(text: str) -> bool:
 
 
 def _divided(excerpts: list[Excerpt], position: int) -> tuple[list[Excerpt], list[Excerpt]]:
-    """Consecutive excerpts as those before and those after a position in their text. One may become two."""
+    """Divide consecutive excerpts into those before and those after a position in their text. One may become two."""
     before = []
     after = []
     remaining = position

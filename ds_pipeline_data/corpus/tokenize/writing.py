@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -20,6 +22,7 @@ from ..schemas.entries import Entry, windows
 from ..schemas.shapes import unused_columns
 from ..spec import CorpusSpec
 from .encoder import RecordEncoder
+from .examples import Example
 from .likely_places import LikelyPlaces
 from .tokenizer import fingerprint
 
@@ -27,35 +30,38 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
 _WINDOW_BYTES = 2**20
-# What follows a file's name in a place.
-_POSITION = re.compile(r", (line|row) \d")
+# What follows a file's name in a place: a position in it, or what is wrong with all of it.
+_AFTER_NAME = re.compile(r", (line|row) \d|: ")
 _KIND = "tokens"
 # Part of a corpus's key in the cache. Raise it when the same files and settings would give other examples.
 _TOKENIZING_RULES = 3
 _TRAIN = "train"
 _VALIDATION = "validation"
-# Of a spec's fields, those that decide the examples once the files and the shape are known.
-_DECIDING_SETTINGS = (
-    *("encoding", "text", "prompt", "completion", "separator", "messages", "template", "tools", "input_ids", "labels"),
-    *("documents", "parse_special_tokens", "validation"),
-    *("quoting", "ignored_columns"),
-    # Slices of one split, as in train[:10%], have the same files.
-    "split",
+# The fields of a spec that can't change the examples. All others are part of a corpus's key in the cache.
+_SETTINGS_OUTSIDE_KEY = (
+    # These choose the inputs, whose format and content are in the key.
+    *("path", "format", "subset", "revision", "data_files"),
+    # These act on the examples once they are made. Bad records are counted in the cache, and refused from there.
+    *("packing", "on_long", "on_bad", "streaming"),
 )
 
 
 class TokenizedPart(NamedTuple):
-    """The training or the validation part, with a document for each entry. It may be empty."""
+    """A corpus's training or validation part, which may be empty.
+
+    Attributes:
+        file: The tokens, with a document for each entry.
+        places: The file and line of some documents, as `LikelyPlaces` chose them.
+        gaps: The number of documents that are empty, since they stand for entries that turned out to be bad.
+    """
 
     file: CachedTokenFile
-    # As in `LikelyPlaces`.
     places: dict[str, str]
-    # Its documents that are empty, since they stand for entries that turned out to be bad.
-    gaps: int = 0
+    gaps: int
 
 
 class TokenizedCorpus(NamedTuple):
-    """A corpus's two parts, and what is in neither."""
+    """A corpus's two parts, and the records and columns that are in neither."""
 
     train: TokenizedPart
     validation: TokenizedPart
@@ -64,51 +70,61 @@ class TokenizedCorpus(NamedTuple):
     unused_columns: list[str]
 
 
+class _EncodedWindow(NamedTuple):
+    """Consecutive entries, an example for each, and the entries that turned out to be bad."""
+
+    entries: list[Entry]
+    examples: list[Example]
+    bad: Tally
+
+
 def tokenize_once(
     inputs: list[Input], spec: CorpusSpec, tokenizer: PreTrainedTokenizerFast, cache: Path
 ) -> TokenizedCorpus:
     """Open the token files for this content, tokenizer and settings, writing them first if the cache lacks them."""
     identity = _identity(inputs, spec, tokenizer, cache)
     folder = build_once(cache, _KIND, identity, partial(_write_token_files, inputs, spec, tokenizer))
-    result = folder.result or {}
-    new_names = dict(zip(result.get("names", []), (part.name for part in inputs), strict=False))
-    bad = _tally(result.get("bad", {}), new_names)
+    result = folder.result
+    new_names = dict(zip(result["names"], (part.name for part in inputs), strict=True))
+    bad = _tally(result["bad"], new_names)
     if bad.count and spec.on_bad == "raise":
         raise bad_record_error(bad.places[0])
     return TokenizedCorpus(
         _open(folder, _TRAIN, new_names),
         _open(folder, _VALIDATION, new_names),
         bad,
-        _tally(result.get("blank", {}), new_names),
-        result.get("unused_columns", []),
+        _tally(result["blank"], new_names),
+        result["unused_columns"],
     )
 
 
 def _identity(inputs: list[Input], spec: CorpusSpec, tokenizer: PreTrainedTokenizerFast, cache: Path) -> list[Any]:
-    """All that decides the examples. The content stands in for the path, so files may move."""
+    """Return all that decides the examples. The content stands in for the path, so files may move."""
     content = []
     for part in inputs:
         digests = [content_digest(file, cache) for file in part.files]
         content.append([part.format, *digests, *part.identity])
-    settings = {name: getattr(spec, name) for name in _DECIDING_SETTINGS}
-    return [content, fingerprint(tokenizer), settings, spec.shape == "alpaca", _TOKENIZING_RULES]
+    # A subclass's own fields, such as a source's weight, are left out.
+    names = sorted(field.name for field in dataclasses.fields(CorpusSpec) if field.name not in _SETTINGS_OUTSIDE_KEY)
+    settings = {name: getattr(spec, name) for name in names}
+    return [content, fingerprint(tokenizer), settings, _TOKENIZING_RULES]
 
 
 def _open(folder: CachedFolder[Any], name: str, new_names: dict[str, str]) -> TokenizedPart:
     file = CachedTokenFile(folder.path / name, folder.sums)
-    facts = (folder.result or {}).get(name, {})
-    places = {number: _renamed(place, new_names) for number, place in facts.get("places", {}).items()}
-    return TokenizedPart(file, places, facts.get("gaps", 0))
+    facts = folder.result[name]
+    places = {number: _renamed(place, new_names) for number, place in facts["places"].items()}
+    return TokenizedPart(file, places, facts["gaps"])
 
 
 def _tally(stored: dict[str, Any], new_names: dict[str, str]) -> Tally:
-    places = [_renamed(place, new_names) for place in stored.get("places", [])]
-    return Tally(stored.get("count", 0), places)
+    places = [_renamed(place, new_names) for place in stored["places"]]
+    return Tally(stored["count"], places)
 
 
 def _renamed(place: str, new_names: dict[str, str]) -> str:
-    """A stored place under its file's present name. The cache serves a file that has moved, and its copies."""
-    for position in _POSITION.finditer(place):
+    """Return a stored place under its file's present name, since the cache also serves moved and copied files."""
+    for position in _AFTER_NAME.finditer(place):
         name = place[: position.start()]
         if name in new_names:
             return new_names[name] + place[position.start() :]
@@ -118,8 +134,8 @@ def _renamed(place: str, new_names: dict[str, str]) -> str:
 def _write_token_files(
     inputs: list[Input], spec: CorpusSpec, tokenizer: PreTrainedTokenizerFast, folder: FolderWriter
 ) -> dict[str, Any]:
-    """Tokenize a window at a time, so that memory doesn't grow with the corpus. Returns what the cache is to keep."""
-    rules = RecordEncoder(spec, tokenizer)
+    """Tokenize a window at a time, so that memory doesn't grow with the corpus. Return the facts to be cached."""
+    encoder = RecordEncoder(spec, tokenizer)
     omissions = Omissions(skips_bad=spec.on_bad == "skip")
     places = {_TRAIN: LikelyPlaces(), _VALIDATION: LikelyPlaces()}
     gaps = {_TRAIN: 0, _VALIDATION: 0}
@@ -127,10 +143,13 @@ def _write_token_files(
         CachedTokenFileWriter(folder, _TRAIN, len(tokenizer), with_targets=spec.has_answers) as train,
         CachedTokenFileWriter(folder, _VALIDATION, len(tokenizer), with_targets=spec.has_answers) as validation,
         ProgressBar("tokenizing: {n_fmt}B in {elapsed}{postfix}", unit_scale=True) as progress,
+        ThreadPoolExecutor(1, "tokenizing") as thread,
     ):
         writers = {_TRAIN: train, _VALIDATION: validation}
-        for window in windows(_all_entries(inputs, spec, rules, omissions), _WINDOW_BYTES):
-            for entry, example in zip(window, rules.encode(window, omissions), strict=True):
+        all_windows = windows(_all_entries(inputs, spec, encoder, omissions), _WINDOW_BYTES)
+        for window, examples, bad in _encode_ahead(all_windows, encoder, omissions.skips_bad, thread):
+            omissions.bad.include(bad.count, bad.places)
+            for entry, example in zip(window, examples, strict=True):
                 name = _VALIDATION if entry.held_out else _TRAIN
                 places[name].note(writers[name].documents, example, entry.location)
                 gaps[name] += not len(example.tokens)
@@ -150,12 +169,38 @@ def _write_token_files(
     }
 
 
-def _all_entries(inputs: list[Input], spec: CorpusSpec, rules: RecordEncoder, omissions: Omissions) -> Iterator[Entry]:
-    """Every input's entries in turn, with a warning for an input that has none, as after a failed download."""
+def _encode_ahead(
+    all_windows: Iterable[list[Entry]], encoder: RecordEncoder, skips_bad: bool, thread: ThreadPoolExecutor
+) -> Iterator[_EncodedWindow]:
+    """Encode each window on `thread`, while the caller writes the window before it and reads the one after it.
+
+    The tokenizer releases the GIL, so the cores that it uses don't stand idle during the reading and the writing.
+    """
+
+    def encode(window: list[Entry]) -> _EncodedWindow:
+        # With a count of its own, the order of the bad records doesn't depend on the threads' timing.
+        omissions = Omissions(skips_bad=skips_bad)
+        return _EncodedWindow(window, encoder.encode(window, omissions), omissions.bad)
+
+    pending: deque[Future[_EncodedWindow]] = deque()
+    for window in all_windows:
+        pending.append(thread.submit(encode, window))
+        if len(pending) > 1:
+            yield pending.popleft().result()
+    if pending:
+        yield pending.popleft().result()
+
+
+def _all_entries(
+    inputs: list[Input], spec: CorpusSpec, encoder: RecordEncoder, omissions: Omissions
+) -> Iterator[Entry]:
+    """Yield every input's entries in turn. An input without any, as after a failed download, counts as a bad record."""
     for part in inputs:
         is_empty = True
-        for entry in rules.entries(part.records(spec), omissions):
+        bad_before = omissions.bad.count
+        for entry in encoder.entries(part.records(spec), omissions):
             is_empty = False
             yield entry
-        if is_empty:
-            log.warning("%s has no text. If it should, make it again.", part.name)
+        # Leaving out a lone input is no remedy. `open_corpus` refuses a corpus that has no text at all.
+        if is_empty and omissions.bad.count == bad_before and len(inputs) > 1:
+            omissions.found_bad(part.name, "this file has no text. If it should, copy or make it again.")
