@@ -20,18 +20,18 @@ from .files import compact_json
 from .folder import (
     Checkpoint,
     abandoned_ids,
+    checkpoints_in,
     latest_tag,
-    list_checkpoints,
     looks_like_checkpoint,
     read_if_there,
     tag_of,
 )
-from .lineage import Lineage, has_our_name
+from .lineage import Lineage, SeenCheckpoint, has_our_name
 from .manifest import Manifest
 from .names import ABANDONED, INCOMING, LATEST, MANIFEST, OURS, REPLACED, STAGING, UNFINISHED
 
 _EXECUTABLE = 0o111
-# What these two are called on a file system, until they are whole.
+# The names of the mark and the manifest on a file system, until they are whole.
 _PARTIAL_FILES = [f"{OURS}/.unfinished.json.partial", f"{OURS}/.manifest.json.partial"]
 
 
@@ -56,10 +56,16 @@ def prepare(root: Store, tag: str, named_by_us: bool, lineage: Lineage) -> Place
     Raises:
         DataError: If something other than a checkpoint has the name `tag`, or `latest` is a folder.
     """
-    clear_up(root)
-    if latest_tag(root) == LATEST and root.link_target(LATEST) is None:
+    seen = lineage.seen_in(identity(root))
+    latest = latest_tag(root)
+    # The user or another job may have changed a checkpoint since it was seen. These are the ones that matter now.
+    for name in [name for name in seen if name in (latest, tag) or name.startswith(f"{tag}-")]:
+        del seen[name]
+    _clear_up(root, seen)
+    if latest == LATEST and root.link_target(LATEST) is None:
         raise DataError(f"{root.location}/{LATEST} is a folder, where a file must name the latest tag. Rename it.")
-    by_tag = {checkpoint.tag: checkpoint for checkpoint in list_checkpoints(root.location)}
+    by_tag = {checkpoint.tag: checkpoint for checkpoint in checkpoints_in(root, seen)}
+    sequences = [found.sequence for found in seen.values()] + [found.sequence for found in by_tag.values()]
     if named_by_us:
         tag = _name_of_our_own(root, tag, by_tag, lineage)
     if tag not in by_tag and _exists(root, tag):
@@ -68,11 +74,14 @@ def prepare(root: Store, tag: str, named_by_us: bool, lineage: Lineage) -> Place
         )
     folder_name = f"{INCOMING}{tag}" if tag in by_tag else tag
     _mark_unfinished(root, folder_name, None)
-    return Place(tag, folder_name, 1 + max((checkpoint.sequence for checkpoint in by_tag.values()), default=0))
+    for name, checkpoint in by_tag.items():
+        if checkpoint.manifest and name != tag:
+            seen[name] = SeenCheckpoint(checkpoint.id, checkpoint.sequence)
+    return Place(tag, folder_name, 1 + max(sequences, default=0))
 
 
 def _name_of_our_own(root: Store, wanted: str, by_tag: dict[str, Checkpoint], lineage: Lineage) -> str:
-    """`wanted`, with a number after it if something other than the run's own checkpoint has that name."""
+    """Return `wanted`, with a number after it if something other than the run's own checkpoint has that name."""
     tag = wanted
     number = 1
     while _is_taken(root, tag, by_tag.get(tag), lineage):
@@ -112,32 +121,41 @@ def commit(root: Store, place: Place, manifest: Manifest, lineage: Lineage, *, m
 
 
 def tidy(root: Store, lineage: Lineage, keep: int | None, scripts: dict[str, bytes]) -> None:
-    """What follows a commit: put the checkpoint in its place, add DeepSpeed's scripts, and delete all but `keep`."""
-    clear_up(root)
+    """After a commit, put the checkpoint in its place, add DeepSpeed's scripts, and delete all but `keep`."""
+    seen = lineage.seen_in(identity(root))
+    _clear_up(root, seen)
     _add_scripts(root, scripts)
     if keep is None:
         return
-    checkpoints = list_checkpoints(root.location)
+    checkpoints = checkpoints_in(root)
     linked = [root.link_target(checkpoint.tag) for checkpoint in checkpoints]
     in_use = {latest_tag(root)} | {target.name for target in linked if target is not None}
     for checkpoint in lineage.surplus(checkpoints, identity(root), keep):
         # One that is a link has been moved elsewhere by the user.
         if checkpoint.tag not in in_use and root.link_target(checkpoint.tag) is None:
+            seen.pop(checkpoint.tag, None)
             _remove(root, checkpoint.tag)
             # A copy has the same id, and stays an ancestor.
             if sum(other.id == checkpoint.id for other in checkpoints) == 1:
                 lineage.forget([checkpoint.id])
     abandoned = abandoned_ids(root)
     if abandoned:
-        _store_abandoned(root, abandoned & _ids_in(root))
+        _store_abandoned(root, abandoned & _ids_in(root, lineage))
 
 
-def clear_up(root: Store) -> None:
-    """Finish or undo whatever was begun in a folder. Call it only while no rank is writing there."""
-    for name in root.folders():
+def _clear_up(root: Store, seen: dict[str, SeenCheckpoint]) -> None:
+    """Finish or undo whatever was begun in a folder. Call it only while no rank is writing there.
+
+    The checkpoints in `seen` are known to be finished. Those that are gone, or are being replaced, are taken out of it.
+    """
+    folders = root.folders()
+    replaced = {tag_of(name) for name in folders if name != tag_of(name)}
+    for name in seen.keys() - (set(folders) - replaced):
+        del seen[name]
+    for name in folders:
         if name == STAGING and isinstance(root.location, Path):
             shutil.rmtree(Path(root.location, name), ignore_errors=True)
-        elif root.link_target(name) is None:
+        elif name not in seen and root.link_target(name) is None:
             _clear_unfinished(root, name)
     for name in root.folders():
         if name.startswith(REPLACED) and looks_like_checkpoint(root.child(tag_of(name))):
@@ -169,12 +187,12 @@ def _clear_unfinished(root: Store, name: str) -> None:
 
 
 def _mark_unfinished(root: Store, name: str, files: list[str] | None) -> None:
-    """`files` are those that are ours to delete if it stays so; None for all."""
+    """Mark a folder as unfinished, with the `files` to delete if it stays so, or None for all of them."""
     root.child(name).replace(UNFINISHED, compact_json({"folder": name, "files": files}))
 
 
 def _delete_files(root: Store, name: str, files: list[str]) -> None:
-    """The manifest first, so that the checkpoint stops counting, and the mark last."""
+    """Delete a checkpoint's files: the manifest first, so that it stops counting, and the mark last."""
     others = [file for file in files if file not in (MANIFEST, UNFINISHED) and ".." not in Path(file).parts]
     for group in ([MANIFEST], others + _PARTIAL_FILES, [UNFINISHED]):
         root.delete([f"{name}/{file}" for file in group])
@@ -194,7 +212,7 @@ def _remove(root: Store, name: str) -> None:
 
 
 def _could_be_saved(file: str) -> bool:
-    """Whether a file in a checkpoint's folder has one of our names, or DeepSpeed's."""
+    """Return True if a file in a checkpoint's folder has one of the library's names, or of DeepSpeed's."""
     return file.startswith(f"{OURS}/") or file.endswith("_states.pt")
 
 
@@ -218,12 +236,14 @@ def _move_into_place(root: Store, name: str) -> None:
 
 
 def _note_abandoned(root: Store, lineage: Lineage) -> None:
-    """Kept outside the latest's manifest, because it is needed when that is damaged."""
-    _store_abandoned(root, _ids_in(root) - set(lineage.ancestors))
+    """Store which checkpoints the new one doesn't descend from, for when its own manifest is damaged."""
+    _store_abandoned(root, _ids_in(root, lineage) - set(lineage.ancestors))
 
 
-def _ids_in(root: Store) -> set[str]:
-    return {checkpoint.id for checkpoint in list_checkpoints(root.location) if checkpoint.manifest}
+def _ids_in(root: Store, lineage: Lineage) -> set[str]:
+    seen = lineage.seen_in(identity(root))
+    new_ids = {checkpoint.id for checkpoint in checkpoints_in(root, seen) if checkpoint.manifest}
+    return new_ids | {checkpoint.id for checkpoint in seen.values()}
 
 
 def _store_abandoned(root: Store, ids: set[str]) -> None:
@@ -234,7 +254,7 @@ def _store_abandoned(root: Store, ids: set[str]) -> None:
 
 
 def _add_scripts(root: Store, scripts: dict[str, bytes]) -> None:
-    """DeepSpeed keeps its recovery scripts beside the checkpoints."""
+    """Write DeepSpeed's recovery scripts beside the checkpoints, where DeepSpeed keeps them."""
     for name, text in scripts.items():
         if read_if_there(root, name) == text:
             continue
@@ -246,6 +266,6 @@ def _add_scripts(root: Store, scripts: dict[str, bytes]) -> None:
 
 
 def discard(root: Store) -> None:
-    """After a save that failed. What can't be deleted now is deleted before the next."""
+    """Delete what a failed save has written. What can't be deleted now is deleted before the next save."""
     with contextlib.suppress(StorageError):
-        clear_up(root)
+        _clear_up(root, {})

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,7 +36,7 @@ class Checkpoint:
 
     @staticmethod
     def at(path: Location) -> "Checkpoint":
-        """The checkpoint whose own folder is `path`. If it is damaged, `problem` says so."""
+        """Return the checkpoint whose own folder is `path`. If it is damaged, `problem` says so."""
         store = open_store(path)
         name = str(store.location).rpartition("/")[2]
         return Checkpoint(tag_of(name), store.location, parse_manifest(read_if_there(store, MANIFEST) or b""))
@@ -58,12 +58,12 @@ class Checkpoint:
 
     @property
     def id(self) -> str:
-        """What tells it from every other checkpoint but its copies."""
+        """The ID that tells it from every other checkpoint but its copies."""
         return self.manifest.get("id", f"{self.sequence}-{self.step}")
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """What was given to `save_checkpoint` under that name."""
+        """The `metadata` that was given to `save_checkpoint`."""
         return dict(self.manifest.get("metadata", {}))
 
     @property
@@ -73,7 +73,7 @@ class Checkpoint:
 
     @property
     def has_checksums(self) -> bool:
-        """Whether it was saved with them. If not, only the sizes of its files can be checked."""
+        """Whether it was saved with checksums. If not, only the sizes of its files can be checked."""
         return "checksums" in self.manifest
 
     @property
@@ -92,15 +92,15 @@ class Checkpoint:
         return bool(self.manifest.get("format", FORMAT) > FORMAT)
 
     def problem(self) -> str | None:
-        """Why it can't be loaded, by a quick look: at all files' sizes, and into the index and the state."""
+        """Return why it can't be loaded, or None. This checks only the files' sizes, the index and the data state."""
         return self._first_problem(lambda files: [INDEX, STATE])
 
     def verify(self) -> str | None:
-        """Why it can't be loaded, or None if it is valid. This reads all its files."""
+        """Return why it can't be loaded, or None if it is valid. This reads all its files."""
         return self._first_problem(lambda files: files.names)
 
     def incompleteness(self) -> str | None:
-        """The part of `problem` that needs no file but the manifest to be read."""
+        """Return why it can't be loaded, or None, as far as its manifest and its files' sizes show."""
         if not self.is_ours:
             return "it has no data state: it wasn't saved by data.save_checkpoint"
         if self.is_newer:
@@ -110,11 +110,11 @@ class Checkpoint:
         return missing_file(open_store(self.path), self.manifest["files"])
 
     def files(self) -> CheckpointFiles:
-        """Its files, to be closed after use. It must have a manifest."""
+        """Open its files, which the caller must close. It must have a manifest."""
         return CheckpointFiles(open_store(self.path), self.manifest)
 
     def data_state(self) -> dict[str, Any]:
-        """The data state that all readers share: all of it, unless the source is sharded.
+        """Return the data state that all readers share: all of it, unless the source is sharded.
 
         Raises:
             ResumeError: If its file is damaged.
@@ -145,12 +145,12 @@ class Checkpoint:
 
 
 def tag_of(folder_name: str) -> str:
-    """The tag that a checkpoint's folder stands for."""
+    """Return the tag that a checkpoint's folder stands for."""
     return folder_name.removeprefix(INCOMING).removeprefix(REPLACED)
 
 
 def read_if_there(store: Store, name: str) -> bytes | None:
-    """A small file's content, or None if there is no such file."""
+    """Return a small file's content, or None if there is no such file."""
     try:
         return store.read(name)
     except FileNotFoundError:
@@ -158,7 +158,7 @@ def read_if_there(store: Store, name: str) -> bytes | None:
 
 
 def missing_file(store: Store, sizes: dict[str, int]) -> str | None:
-    """A clause on the first of these files that is missing or hasn't its size; None if there is none."""
+    """Describe the first of these files that is missing or has another size. Return None if there is none."""
     found = store.sizes()
     for name, size in sizes.items():
         if name not in found:
@@ -169,7 +169,7 @@ def missing_file(store: Store, sizes: dict[str, int]) -> str | None:
 
 
 def looks_like_checkpoint(store: Store) -> bool:
-    """Whether a folder has our files or DeepSpeed's."""
+    """Return True if a folder has the library's checkpoint files or DeepSpeed's."""
     return any(re.fullmatch(rf"{OURS}/[^.].*|[^/]*model_states\.pt", name) for name in store.sizes(depth=2))
 
 
@@ -177,7 +177,7 @@ def looks_like_checkpoint(store: Store) -> bool:
 
 
 def list_checkpoints(dir: Location) -> list[Checkpoint]:
-    """The checkpoints in a folder, valid or not, in the order in which they were saved.
+    """Return the checkpoints in a folder, valid or not, in the order in which they were saved.
 
     One that is being written or removed, or was when its job was killed, isn't among them.
 
@@ -187,8 +187,12 @@ def list_checkpoints(dir: Location) -> list[Checkpoint]:
     Example:
         complete = [checkpoint for checkpoint in list_checkpoints("run/checkpoints") if not checkpoint.problem()]
     """
-    root = open_store(dir)
-    folders = root.folders()
+    return checkpoints_in(open_store(dir))
+
+
+def checkpoints_in(root: Store, passed_over: Container[str] = ()) -> list[Checkpoint]:
+    """Return what `list_checkpoints` does, without looking into the subfolders whose names are in `passed_over`."""
+    folders = [name for name in root.folders() if name not in passed_over]
     # Where a tag has several folders, the first of these that counts is the checkpoint.
     names = [name for name in folders if name.startswith(INCOMING)]
     names += [name for name in folders if not name.startswith(".")]
@@ -206,12 +210,12 @@ def list_checkpoints(dir: Location) -> list[Checkpoint]:
 
 
 def _is_damaged_or_foreign(store: Store, name: str) -> bool:
-    """Whether a folder without a valid manifest is a checkpoint all the same, and not one in the making."""
+    """Return True if a folder without a valid manifest is a checkpoint all the same, and not one in the making."""
     return not name.startswith(INCOMING) and store.stamp(UNFINISHED) is None and looks_like_checkpoint(store)
 
 
 def find_checkpoint(dir: Location, tag: str | None = None, *, verify: bool = False) -> Checkpoint | None:
-    """The checkpoint that `load_checkpoint` would try first.
+    """Return the checkpoint that `load_checkpoint` would try first.
 
     Args:
         dir: The path or URL that was given to `save_checkpoint`.
@@ -236,7 +240,7 @@ def find_checkpoint(dir: Location, tag: str | None = None, *, verify: bool = Fal
 def choose_checkpoint(
     root: Store, tag: str | None, problem_of: Callable[[Checkpoint], str | None]
 ) -> Checkpoint | None:
-    """`find_checkpoint`, with the caller's own judgement of each checkpoint."""
+    """Choose a checkpoint as `find_checkpoint` does, with `problem_of` to say why one can't be loaded."""
     by_tag = {checkpoint.tag: checkpoint for checkpoint in list_checkpoints(root.location)}
     if tag is not None:
         if tag not in by_tag:
@@ -281,7 +285,7 @@ def _fall_back(
     problem_of: Callable[[Checkpoint], str | None],
     trouble: str,
 ) -> Checkpoint:
-    """The best of the checkpoints other than the latest. `trouble` says why it isn't the latest."""
+    """Return the best of the checkpoints other than the latest. `trouble` says why it isn't the latest."""
     abandoned = _not_ancestors(root, latest, others)
     problems = []
     for checkpoint in sorted(others, key=lambda checkpoint: (checkpoint.id in abandoned, -checkpoint.sequence)):
@@ -304,7 +308,7 @@ def _fall_back(
 
 
 def _not_ancestors(root: Store, latest: Checkpoint | None, others: list[Checkpoint]) -> set[str]:
-    """The ids of those that the latest doesn't descend from. Its manifest holds even if a user chose it."""
+    """Return the ids of the checkpoints that the latest doesn't descend from, even if a user chose it."""
     if latest is None or not latest.manifest:
         return abandoned_ids(root)
     if "ancestors" in latest.manifest:
@@ -313,7 +317,7 @@ def _not_ancestors(root: Store, latest: Checkpoint | None, others: list[Checkpoi
 
 
 def latest_tag(root: Store) -> str | None:
-    """The tag that a folder's `latest` names, which a user may have edited, or made a link to a checkpoint."""
+    """Return the tag that a folder's `latest` names, which a user may have edited, or made a link to a checkpoint."""
     if root.child(LATEST).sizes(depth=1):
         target = root.link_target(LATEST)
         is_beside = target is not None and target.parent == Path(root.location).resolve()
@@ -323,7 +327,7 @@ def latest_tag(root: Store) -> str | None:
 
 
 def abandoned_ids(root: Store) -> set[str]:
-    """The ids of the checkpoints that the latest doesn't descend from. They only order the fallbacks."""
+    """Return the ids of the checkpoints that the latest doesn't descend from. They only order the fallbacks."""
     try:
         return set(map(str, json.loads(read_if_there(root, ABANDONED) or b"[]")))
     except (ValueError, TypeError):

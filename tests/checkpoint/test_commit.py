@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import shutil
+from collections import Counter
 
 import pytest
 
@@ -19,10 +21,11 @@ class Killed(BaseException):
     pass
 
 
-def save(root, step, tag):
-    """As a job does that has loaded the latest checkpoint, with files that only say their step."""
-    latest = dpd.find_checkpoint(root.location)
-    lineage = Lineage() if latest is None else Lineage.after_loading(latest, identity(root), list)
+def save(root, step, tag, lineage=None, keep=1):
+    """With files that only say their step. Without a lineage, as a job does that has loaded the latest checkpoint."""
+    if lineage is None:
+        latest = dpd.find_checkpoint(root.location)
+        lineage = Lineage() if latest is None else Lineage.after_loading(latest, identity(root), list)
     place = commit.prepare(root, tag or f"global_step{step}", tag is None, lineage)
     writer = StoreWriter(root.child(place.folder_name))
     for name in (names.STATE, names.INDEX, "layer_00-model_states.pt"):
@@ -32,7 +35,7 @@ def save(root, step, tag):
         place.sequence, step, {}, 1, place.tag, tag is None, True, new_id(), run, lineage.ancestors, writer.sums
     )
     commit.commit(root, place, manifest, lineage, move_latest=True)
-    commit.tidy(root, lineage, 1, {})
+    commit.tidy(root, lineage, keep, {})
 
 
 def kill_after(operations, monkeypatch):
@@ -93,3 +96,43 @@ def test_what_a_killed_save_of_format_1_left_is_cleared_up(tmp_path, was_replace
         ("global_step3", None),
     ]
     assert not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.parametrize("scheme", ["", "memory:/"])
+def test_a_save_makes_as_many_requests_after_forty_others_as_after_three(tmp_path, monkeypatch, scheme):
+    root = open_store(f"{scheme}{tmp_path}")
+    requests = Counter()
+
+    def counting(name, method):
+        def counted(*arguments, **options):
+            requests[name] += 1
+            return method(*arguments, **options)
+
+        return counted
+
+    for name in ("folders", "sizes", "stamp", "link_target", "read", "write", "replace", "delete"):
+        monkeypatch.setattr(type(root), name, counting(name, getattr(type(root), name)))
+    lineage = Lineage()
+    by_step = {}
+    for step in range(1, 42):
+        requests.clear()
+        save(root, step, None, lineage, keep=None)
+        by_step[step] = dict(requests)
+    assert by_step[41] == by_step[4]
+    assert [checkpoint.sequence for checkpoint in dpd.list_checkpoints(root.location)] == list(range(1, 42))
+
+
+def test_what_others_do_to_the_folder_between_two_saves_is_noticed(tmp_path):
+    root = open_store(tmp_path)
+    lineage = Lineage()
+    for step, tag in enumerate(["best", None, None, None, None], 1):
+        save(root, step, tag, lineage, keep=None)
+    shutil.rmtree(tmp_path / "global_step2")
+    (tmp_path / "global_step2").mkdir()
+    (tmp_path / "global_step2/notes.txt").write_text("mine")
+    save(root, 9, "other", Lineage(), keep=None)
+    save(root, 10, "best", Lineage(), keep=None)
+    save(root, 2, None, lineage, keep=None)
+    found = dpd.list_checkpoints(tmp_path)
+    assert [(each.tag, each.sequence) for each in found[-3:]] == [("other", 6), ("best", 7), ("global_step2-2", 8)]
+    assert set(json.loads((tmp_path / names.ABANDONED).read_text())) == {each.id for each in found[-3:-1]}
