@@ -205,5 +205,5 @@ def test_a_bad_file_gives_the_file_the_line_and_the_cause_and_caches_nothing(
 
 def test_an_empty_file_among_others_is_reported(tmp_path, caplog):
     write_lines(tmp_path / "a.jsonl", numbered(3)), write_lines(tmp_path / "b.jsonl", [])
-    assert corpus(tmp_path, tmp_path / "*.jsonl").counts["documents"] == 3
-    assert "b.jsonl has no text" in caplog.text
+    assert corpus(tmp_path, tmp_path / "*.jsonl", on_bad="skip").counts["documents"] == 3
+    assert "b.jsonl: this file has no text" in caplog.text

@@ -376,5 +376,5 @@ def test_arrow_can_be_named_and_an_empty_file_at_a_url_is_reported(tmp_path, ser
     assert corpus(tmp_path, tmp_path / "a.ipc", format="arrow").counts["documents"] == 2
     write(tmp_path / "a.jsonl", numbered(2))
     write(tmp_path / "b.jsonl", [])
-    assert corpus(tmp_path, f"{server.url}/*.jsonl").counts["documents"] == 2
-    assert f"{server.url}/b.jsonl has no text" in caplog.text
+    assert corpus(tmp_path, f"{server.url}/*.jsonl", on_bad="skip").counts["documents"] == 2
+    assert f"{server.url}/b.jsonl: this file has no text" in caplog.text
