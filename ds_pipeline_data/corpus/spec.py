@@ -90,6 +90,8 @@ class CorpusSpec:
             By default they enclose cells, but a TSV row that could be read both ways is refused.
         ignore_columns: A column, or a list of columns, to treat as absent. Without it, a record is refused if it has a
             column that other trainers act on and this one doesn't, such as `images`, `rejected` or a false `label`.
+        pad_token_id: The token that pads the rows of a two-dimensional `.npy` file, or "none" if they aren't padded.
+            Padding is left out. If it isn't set, a row that begins or ends with the same token twice is refused.
 
     Example:
         >>> spec = CorpusSpec("pairs/*.jsonl", prompt="question", completion="answer", validation=0.05)
@@ -127,6 +129,7 @@ class CorpusSpec:
     quoting: str | None = None
     # A string or a list of them.
     ignore_columns: Any = None
+    pad_token_id: int | str | None = None
 
     @property
     def paths(self) -> list[str]:

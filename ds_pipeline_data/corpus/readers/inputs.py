@@ -44,6 +44,7 @@ _SETTINGS_FOR = {
     "data_files": "hub datasets, and folders under `format: hub`",
     "dtype": "arrays of tokens that have no .idx file",
     **dict.fromkeys(_OF_COLUMNS, "records that have columns, which plain text and token files don't"),
+    "pad_token_id": "two-dimensional .npy files",
     **dict.fromkeys(_OF_RECORDS, "records, which token files don't have"),
 }
 
@@ -215,7 +216,8 @@ def _token_input(file: DataFile, spec: CorpusSpec) -> Input:
             f"{file} doesn't say where its documents end, so they can't be packed as {spec.how_packed}. Use `packing: "
             "concatenate`, or write them with `TokenFileWriter`."
         )
-    return Input("tokens", str(file), (file,), _no_records, settings=("dtype",), array=array)
+    settings = ("dtype", "pad_token_id") if array.has_documents else ("dtype",)
+    return Input("tokens", str(file), (file,), _no_records, settings=settings, array=array)
 
 
 def _no_records(_: Columns) -> Iterator[Record]:
