@@ -8,6 +8,7 @@ from toy_corpora import corpus, megatron_files
 
 import ds_pipeline_data as dpd
 from ds_pipeline_data.corpus import TokenFile
+from ds_pipeline_data.corpus.token_files import padding
 
 TOKENS = np.arange(1, 201)
 
@@ -105,3 +106,54 @@ def test_rows_of_an_array_can_be_packed_and_most_of_a_flat_one_held_out(tmp_path
     np.save(tmp_path / "flat.npy", TOKENS)
     rows = corpus(tmp_path, tmp_path / "flat.npy", 50, validation=0.75).train
     assert ids(rows) == [TOKENS[:50].tolist()]
+
+
+PADDED = [[1, 2, 3, 4, 5], [6, 7, -1, -1, -1], [-1, -1, 8, -1, 9], [-1] * 5, [10, 11, 12, 13, -1]]
+
+
+def padded_with(path, pad, dtype="int32"):
+    np.save(path, np.array([[pad if token < 0 else token for token in row] for row in PADDED], dtype))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([[1, 2, 3], [4, 5, 6], [7, 0, 0]], "row 3 of .*a.npy ends with the token 0 .*`pad_token_id: 0`"),
+        ([[1, 2, 3], [4, 5, 6], [9, 9, 7]], "row 3 of .*a.npy begins with the token 9 .*`pad_token_id: none`"),
+    ],
+)
+def test_rows_that_may_be_padded_are_refused_until_the_user_says(tmp_path, monkeypatch, rows, message):
+    monkeypatch.setattr(padding, "_TOKENS_AT_ONCE", 6)
+    np.save(tmp_path / "a.npy", rows)
+    with pytest.raises(dpd.DataError, match=message):
+        corpus(tmp_path, tmp_path / "a.npy", 3)
+    assert ids(corpus(tmp_path, tmp_path / "a.npy", 3, pad_token_id="none").train) == rows
+    with pytest.raises(dpd.DataError, match="`pad_token_id` is '<pad>'"):
+        corpus(tmp_path, tmp_path / "a.npy", 3, pad_token_id="<pad>")
+
+
+@pytest.mark.parametrize(
+    ("pad", "dtype", "documents"),
+    [
+        (0, "uint8", [[1, 2, 3, 4, 5], [6, 7], [8, 0, 9], [10, 11, 12, 13]]),
+        (256, ">i8", [[1, 2, 3, 4, 5], [6, 7, 256], [8, 256, 9], [10, 11, 12, 13, 256]]),
+    ],
+)
+def test_padding_is_not_trained_on_but_the_end_token_is(tmp_path, monkeypatch, pad, dtype, documents):
+    monkeypatch.setattr(padding, "_TOKENS_AT_ONCE", 10)
+    path = padded_with(tmp_path / "a.npy", pad, dtype)
+    split = corpus(tmp_path, path, 5, pad_token_id=pad, packing="none", validation=0.2)
+    assert (ids(split.train), ids(split.validation)) == (documents[:-1], documents[-1:])
+    tokens = [token for document in documents for token in document]
+    assert ids(corpus(tmp_path, path, len(tokens), pad_token_id=pad).train) == [tokens]
+    long = corpus(tmp_path, path, 4, pad_token_id=pad, packing="none", on_long="skip").report.too_long
+    assert long.places[0] == f"{path}, document 1"
+
+
+def test_padding_may_be_negative_and_is_only_for_rows(tmp_path):
+    np.save(tmp_path / "rows.npy", [[1, 2, -100], [3, -100, -100]])
+    assert ids(corpus(tmp_path, tmp_path / "rows.npy", 3, pad_token_id=-100).train) == [[1, 2, 3]]
+    np.save(tmp_path / "flat.npy", TOKENS)
+    with pytest.raises(dpd.DataError, match=r"`pad_token_id` is 0, which doesn't apply.*two-dimensional"):
+        corpus(tmp_path, tmp_path / "flat.npy", pad_token_id=0)

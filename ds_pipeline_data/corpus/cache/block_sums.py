@@ -9,6 +9,7 @@ from typing import IO, Any
 from ...storage.checksums import checksum
 
 # A random row costs one block to verify, and the checksums take 1/4096 of the file's size.
+# Saved states hold keys that are made of the checksums, so this can't change.
 _BLOCK_BYTES = 2**16
 _DIGITS = len(checksum(b""))
 

@@ -79,6 +79,10 @@ class TokenArray(TokenFile):
             return self._layout.shape[0]
         return 2 if self._held_out_tokens else 1
 
+    def release(self) -> None:
+        """Close the file until it is next read."""
+        self._data.release()
+
     def first_held_out(self, share: float) -> int:
         return super().first_held_out(share) if self.has_documents else 1
 
