@@ -24,6 +24,7 @@ from .schemas.first_records import check_first_records
 from .schemas.shapes import recognised
 from .spec import CorpusSpec
 from .token_files.megatron import TokenFile
+from .token_files.padding import without_padding
 from .tokenize.writing import TokenizedPart, tokenize_once
 
 if TYPE_CHECKING:
@@ -172,7 +173,7 @@ class _Opener:
     def _open_once(self, spec: CorpusSpec) -> Corpus:
         files = None
         if self.inputs[0].is_tokenized:
-            split = _hold_out_last_documents(self.inputs, spec)
+            split = _hold_out_last_documents(self.inputs, spec, self.tokenizer, self.cache)
         else:
             files = tokenize_once(self.inputs, spec, self.tokenizer, self.cache)
             split = _Split(train=[_whole(files.train)], validation=[_whole(files.validation)])
@@ -246,11 +247,13 @@ def _whole(part: TokenizedPart) -> _DocumentRange:
     return _DocumentRange(part.file, range(part.file.documents), part.places, part.gaps)
 
 
-def _hold_out_last_documents(inputs: list[Input], spec: CorpusSpec) -> _Split:
+def _hold_out_last_documents(
+    inputs: list[Input], spec: CorpusSpec, tokenizer: PreTrainedTokenizerFast, cache: Path
+) -> _Split:
     """Split a user's token files. They are read in place, so each part must be one unbroken range of each file."""
     split = _Split(train=[], validation=[])
     for part in inputs:
-        file = part.open_tokens()
+        file = without_padding(part.open_tokens(), spec.pad_token_id, tokenizer, cache)
         first_held_out = file.first_held_out(spec.validation)
         split.train.append(_DocumentRange(file, range(first_held_out)))
         split.validation.append(_DocumentRange(file, range(first_held_out, file.documents)))
