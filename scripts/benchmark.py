@@ -1,4 +1,4 @@
-"""Us and the peers, interleaved in one run, as median ratios with their quartiles.
+"""Measure the library against outside baselines, which take turns in one run, and print median ratios with quartiles.
 
     pip install ".[benchmark]"
     python scripts/benchmark.py [--quick] [section ...]
@@ -40,8 +40,7 @@ SECTIONS = {
 }
 # These take minutes, and some download a tokenizer or a model.
 ON_REQUEST = {
-    "tokenize": preparing.against_datasets,
-    "prepare": preparing.peak_by_size,
+    "prepare": preparing.time_and_memory,
     "model": memory.loading,
     "regroup": regrouping.step_times,
     "head": head.memory_and_time,

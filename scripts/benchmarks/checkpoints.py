@@ -1,7 +1,6 @@
 """How long training waits for a save or a load, on the real engine."""
 
 import itertools
-import logging
 import os
 import shutil
 import statistics
@@ -10,7 +9,6 @@ import time
 from collections import deque
 from concurrent.futures import Future
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import local_ranks
@@ -21,7 +19,6 @@ from torch import nn
 
 import ds_pipeline_data as dpd
 
-from . import released
 from .engine import build
 from .measure import Times, interleaved, report
 from .workloads import Cheap
@@ -31,29 +28,22 @@ _LAYERS = 8
 _BYTES_PER_WEIGHT = 12
 
 
-def _wrapped(package: ModuleType, side: int) -> tuple[Any, dpd.PipelineData]:
+def _wrapped(side: int) -> tuple[Any, dpd.PipelineData]:
     # So that every job has the same data.
     torch.manual_seed(0)
     engine = build([nn.Linear(side, side) for _ in range(_LAYERS)], loss_fn=nn.functional.mse_loss)
-    return engine, package.wrap(Cheap(64, side), engine)
+    return engine, dpd.wrap(Cheap(64, side), engine)
 
 
-def _trained_once(package: ModuleType, side: int) -> tuple[Any, dpd.PipelineData]:
-    engine, data = _wrapped(package, side)
+def _trained_once(side: int) -> tuple[Any, dpd.PipelineData]:
+    engine, data = _wrapped(side)
     engine.train_batch(data)
     return engine, data
 
 
-def _released(code: str) -> ModuleType:
-    package = released.imported_from(code)
-    # Importing it has turned the log up again.
-    logging.getLogger("ds_pipeline_data").setLevel(logging.WARNING)
-    return package
-
-
-def _saving(folder: str, code: str | None, side: int, rounds: int) -> Times:
-    """`code` is where the first release is, if it is at hand."""
-    engine, data = _trained_once(dpd, side)
+def _saving(folder: str, side: int, rounds: int) -> Times:
+    """Return the seconds that training waits for each contender's saves."""
+    engine, data = _trained_once(side)
     tags = map(str, itertools.count())
     # Its thread needs a group of its own.
     group = dist.new_group(backend="gloo")
@@ -89,25 +79,20 @@ def _saving(folder: str, code: str | None, side: int, rounds: int) -> Times:
         "plain": lambda: data.save_checkpoint(f"{folder}/ours"),
         "background": lambda: data.save_checkpoint(f"{folder}/ours", wait=False),
     }
-    if code is not None:
-        _, released_data = _trained_once(_released(code), side)
-        contenders["released"] = lambda: released_data.save_checkpoint(f"{folder}/released")
     times = interleaved(contenders, rounds, finish_and_clear)
     finish_and_clear()
     data.close()
     return times
 
 
-def _save_once(folder: str, code: str | None, side: int) -> None:
-    _trained_once(dpd, side)[1].save_checkpoint(f"{folder}/ours")
-    if code is not None:
-        _trained_once(_released(code), side)[1].save_checkpoint(f"{folder}/released")
+def _save_once(folder: str, side: int) -> None:
+    _trained_once(side)[1].save_checkpoint(f"{folder}/ours")
 
 
-def _load_once(folder: str, code: str | None, side: int, contender: str, from_disk: bool) -> float:
-    """In a new job, as a resume is. A second load in one process would find its memory already mapped."""
-    engine, data = _wrapped(_released(code) if code and contender == "released" else dpd, side)
-    checkpoints = Path(folder, "released" if contender == "released" else "ours")
+def _load_once(folder: str, side: int, contender: str, from_disk: bool) -> float:
+    """Time one load in a new job, as at a resume. A second load would find its memory already mapped."""
+    engine, data = _wrapped(side)
+    checkpoints = Path(folder, "ours")
     if from_disk:
         for path in checkpoints.rglob("*.pt"):
             with path.open("rb") as file:
@@ -122,16 +107,16 @@ def _load_once(folder: str, code: str | None, side: int, contender: str, from_di
     return time.perf_counter() - began
 
 
-def _loading(folder: str, code: str | None, side: int, rounds: int) -> tuple[Times, Times]:
-    local_ranks.run(2, _save_once, folder, code, side)
-    order = deque(["ours", "deepspeed"] if code is None else ["ours", "deepspeed", "released"])
+def _loading(folder: str, side: int, rounds: int) -> tuple[Times, Times]:
+    local_ranks.run(2, _save_once, folder, side)
+    order = deque(["ours", "deepspeed"])
     from_disk: Times = {name: [] for name in order}
     from_memory: Times = {name: [] for name in order}
     for _ in range(rounds):
         order.rotate()
         for name in order:
-            from_disk[name].append(local_ranks.run(2, _load_once, folder, code, side, name, True)[0])
-            from_memory[name].append(local_ranks.run(2, _load_once, folder, code, side, name, False)[0])
+            from_disk[name].append(local_ranks.run(2, _load_once, folder, side, name, True)[0])
+            from_memory[name].append(local_ranks.run(2, _load_once, folder, side, name, False)[0])
     return from_disk, from_memory
 
 
@@ -139,22 +124,16 @@ def saving_and_loading(quick: bool) -> None:
     side = 64 if quick else 2048
     rounds = 2 if quick else 20
     size = f"{_LAYERS * side**2 * _BYTES_PER_WEIGHT / 1e6:.0f} MB"
-    with tempfile.TemporaryDirectory() as unpacked:
-        code = unpacked if released.unpack(unpacked) else None
-        with tempfile.TemporaryDirectory() as folder:
-            saves = local_ranks.run(2, _saving, folder, code, side, rounds)[0]
-        with tempfile.TemporaryDirectory() as folder:
-            from_disk, from_memory = _loading(folder, code, side, rounds)
+    with tempfile.TemporaryDirectory() as folder:
+        saves = local_ranks.run(2, _saving, folder, side, rounds)[0]
+    with tempfile.TemporaryDirectory() as folder:
+        from_disk, from_memory = _loading(folder, side, rounds)
     for label, times, name, other in [
         (f"saving {size}: ours / DeepSpeed's with fsync", saves, "plain", "deepspeed"),
-        ("the same / the first release's, without checksums", saves, "plain", "released"),
         ("the wait for a background save / for a plain one", saves, "background", "plain"),
         ("the wait for a background save / for torch's async_save", saves, "background", "torch"),
         (f"loading {size} from the disk: ours / DeepSpeed's", from_disk, "ours", "deepspeed"),
-        ("the same / the first release's", from_disk, "ours", "released"),
         ("from the page cache: ours / DeepSpeed's", from_memory, "ours", "deepspeed"),
-        ("the same / the first release's", from_memory, "ours", "released"),
     ]:
-        if other in times:
-            ours, theirs = times[name], times[other]
-            report(label, ours, theirs, f"{statistics.median(ours):.3f} s / {statistics.median(theirs):.3f} s")
+        ours, theirs = times[name], times[other]
+        report(label, ours, theirs, f"{statistics.median(ours):.3f} s / {statistics.median(theirs):.3f} s")

@@ -22,7 +22,7 @@ STEP_SECONDS = 0.08
 
 
 class Work(nn.Module):
-    """Computes on `rows` copies of its input, to take a set time."""
+    """A layer that computes on `rows` copies of its input, to take a set time."""
 
     def __init__(self, rows: int) -> None:
         super().__init__()
@@ -45,7 +45,7 @@ def build(layers: list[Any], stages: int = 2, size: int = SIZE, loss_fn: Any = _
 
 
 def _pair_of_engines() -> tuple[Any, Any]:
-    """Two alike, whose steps take about `STEP_SECONDS` with data that costs nothing."""
+    """Return two equal engines, whose steps take about `STEP_SECONDS` with data that costs nothing."""
     layers = [[Work(200), Work(200)] for _ in range(3)]
     trial, free = build(layers[0]), itertools.repeat((torch.zeros(SIZE, WIDTH),) * 2)
     for _ in range(4):

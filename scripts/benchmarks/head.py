@@ -15,7 +15,7 @@ WIDTHS = (512, 2048)
 
 
 def _measured(width: int, tokens: int, rounds: int) -> tuple[Times, Times]:
-    """The seconds and the peak bytes of a forward and a backward pass. Every position is trained on."""
+    """Return the seconds and the peak bytes of a forward and a backward pass. Every position is trained on."""
     head = torch.nn.Linear(width, VOCABULARY, bias=False)
     hidden = torch.randn(1, tokens, width, requires_grad=True)
     labels = torch.randint(VOCABULARY, (1, tokens)), torch.tensor(1 / tokens)

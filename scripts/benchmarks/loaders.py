@@ -145,7 +145,7 @@ def _image_batches(name: str, workers: int) -> Iterator[Any]:
 
 
 def _image_memory(name: str, workers: int, count: int) -> int:
-    """The most that the reader and its workers hold together, for a consumer that touches a batch and drops it."""
+    """Return the peak memory of the reader and its workers, for a consumer that touches a batch and drops it."""
     me, peak, batches = psutil.Process(), 0, _image_batches(name, workers)
     for _ in range(count):
         next(batches)[0].sum()

@@ -23,7 +23,7 @@ def has(package: str) -> bool:
 def interleaved(
     contenders: dict[str, Callable[[], Any]], rounds: int, before: Callable[[], Any] = int, warm_up: int = 2
 ) -> Times:
-    """Each round times every contender once, in an order that rotates. `warm_up` more come first, and don't count."""
+    """Time every contender once a round, in an order that rotates. `warm_up` earlier rounds don't count."""
     times: Times = {name: [] for name in contenders}
     order = deque(contenders)
     for _ in range(rounds + warm_up):
@@ -41,7 +41,7 @@ def taking(batches: Iterator[Any], count: int) -> Callable[[], Any]:
 
 
 def ours(source: Any, size: int, per_step: int, **options: Any) -> Iterator[Any]:
-    """All that a reader does for each micro-batch: order, seeds, selection, and the checks of each step."""
+    """Return micro-batches with all that a reader does for them: order, seeds, selection, and each step's checks."""
     rehearsal = dpd.Rehearsal(source, micro_batch_size=size, micro_batches=per_step, **options)
     return itertools.chain.from_iterable(batches for _, batches in rehearsal.steps())
 
@@ -53,7 +53,7 @@ def report(label: str, above: Sequence[float], below: Sequence[float], note: str
 
 
 def reset_peak_memory() -> int:
-    """Returns the bytes that are resident now."""
+    """Reset the process's peak memory, and return the bytes that are resident now."""
     Path("/proc/self/clear_refs").write_text("5")
     return peak_memory()
 

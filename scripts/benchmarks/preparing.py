@@ -23,6 +23,7 @@ from .measure import peak_memory, report, reset_peak_memory
 from .memory import MODEL
 
 ROUNDS = 3
+SIZE = 10**8
 ROW_LENGTH = 2048
 _WORDS = " ".join(topics.values()).split(" ")
 Batch = dict[str, list[Any]]
@@ -41,11 +42,11 @@ class Workload(NamedTuple):
 
 
 class Measurement(NamedTuple):
-    """Of one run."""
+    """The result of preparing a corpus once."""
 
     tokens: int
     seconds: float
-    # Of the process and its children.
+    # The CPU time of the process and its children.
     cpu_seconds: float
     # In bytes, above the start. Children aren't counted, so it says nothing of `datasets`.
     peak: int
@@ -73,7 +74,7 @@ def _tokenize_texts(batch: Batch, tokenizer: Any) -> Batch:
 
 
 def _tokenize_pairs(batch: Batch, tokenizer: Any) -> Batch:
-    """The least that a mask can be made from later: one call for each pair, and where its completion begins."""
+    """Return the least that a mask can be made from later: each pair's tokens, and where its completion begins."""
     texts = [prompt + completion for prompt, completion in zip(batch["prompt"], batch["completion"], strict=True)]
     encoded = tokenizer(texts, return_attention_mask=False, verbose=False)
     starts = [encoded.char_to_token(index, len(prompt)) for index, prompt in enumerate(batch["prompt"])]
@@ -81,12 +82,18 @@ def _tokenize_pairs(batch: Batch, tokenizer: Any) -> Batch:
 
 
 WORKLOADS = {
-    "JSON Lines": Workload("corpus.jsonl", _document, {"packing": "best_fit"}, {"path": "json"}, _tokenize_texts),
+    "JSON Lines": Workload(
+        "corpus.jsonl", _document, {"packing": "best_fit", "on_long": "cut"}, {"path": "json"}, _tokenize_texts
+    ),
     "one text file": Workload(
         "corpus.txt", _paragraphs, {}, {"path": "text", "sample_by": "paragraph"}, _tokenize_texts
     ),
     "pairs": Workload(
-        "corpus.jsonl", _pair, {"prompt": "prompt", "completion": "completion"}, {"path": "json"}, _tokenize_pairs
+        "corpus.jsonl",
+        _pair,
+        {"prompt": "prompt", "completion": "completion", "on_long": "cut"},
+        {"path": "json"},
+        _tokenize_pairs,
     ),
 }
 
@@ -109,7 +116,7 @@ def _theirs(workload: Workload, path: Path, tokenizer: Any, cache: Path, process
 
 
 def _measure(contender: Any, workload: Workload, path: Path, tokenizer_name: str, processes: int) -> Measurement:
-    """From an empty cache. A contender prepares the corpus, and returns what counts its tokens afterwards."""
+    """Measure a contender from an empty cache. It prepares the corpus, and returns a function to count the tokens."""
     # One process uses all cores through the tokenizer's threads, and several use one each.
     os.environ["TOKENIZERS_PARALLELISM"] = "true" if processes == 1 else "false"
     multiprocessing.set_start_method("fork", force=True)
@@ -136,7 +143,7 @@ def _in_new_process(contender: Any, workload: Workload, path: Path, quick: bool,
 
 
 def _corpora(names: Iterable[str], size: int) -> Iterator[tuple[str, Workload, Path]]:
-    """Each of these workloads with a file of `size` bytes, which lasts until the next is asked for."""
+    """Yield each of these workloads with a file of `size` bytes, which lasts until the next is asked for."""
     for name in names:
         workload = WORKLOADS[name]
         chance = random.Random(0)
@@ -154,30 +161,34 @@ def _summary(runs: list[Measurement]) -> str:
     return f"{runs[0].tokens:,} tokens in {seconds:.1f} s, {cpu_seconds:.1f} s of CPU"
 
 
-def against_datasets(quick: bool, size: int = 10**8) -> None:
+def _against_datasets(name: str, workload: Workload, path: Path, quick: bool) -> list[Measurement]:
+    """Print the ratio of our time to that of `datasets.map` at its best setting, and return our runs."""
     cores = len(os.sched_getaffinity(0))
-    for name, workload, path in _corpora(WORKLOADS, 10**5 if quick else size):
-        # The first round tries each setting, and the others keep to the best.
-        trials = {count: _in_new_process(_theirs, workload, path, quick, count) for count in {1, cores}}
-        for count, trial in trials.items():
-            print(f"  {name}, datasets.map in {count} process(es): {_summary([trial])}", flush=True)
-        processes = min(trials, key=lambda count: trials[count].seconds)
-        theirs = [trials[processes]]
-        ours = [_in_new_process(_ours, workload, path, quick)]
-        for _ in range(1 if quick else ROUNDS - 1):
-            theirs.append(_in_new_process(_theirs, workload, path, quick, processes))
-            ours.append(_in_new_process(_ours, workload, path, quick))
-        print(f"  {name}, datasets.map at its best: {_summary(theirs)}")
-        print(f"  {name}, ours: {_summary(ours)}, peak {max(run.peak for run in ours) / 1e6:.0f} MB above the start")
-        report(f"{name}: ours / datasets.map", [run.seconds for run in ours], [run.seconds for run in theirs])
+    # The first round tries each setting, and the others keep to the best.
+    trials = {count: _in_new_process(_theirs, workload, path, quick, count) for count in {1, cores}}
+    for count, trial in trials.items():
+        print(f"  {name}, datasets.map in {count} process(es): {_summary([trial])}", flush=True)
+    processes = min(trials, key=lambda count: trials[count].seconds)
+    theirs = [trials[processes]]
+    ours = [_in_new_process(_ours, workload, path, quick)]
+    for _ in range(1 if quick else ROUNDS - 1):
+        theirs.append(_in_new_process(_theirs, workload, path, quick, processes))
+        ours.append(_in_new_process(_ours, workload, path, quick))
+    print(f"  {name}, datasets.map at its best: {_summary(theirs)}")
+    print(f"  {name}, ours: {_summary(ours)}")
+    report(f"{name}, time: ours / datasets.map", [run.seconds for run in ours], [run.seconds for run in theirs])
+    return ours
 
 
-def peak_by_size(quick: bool) -> None:
-    for size in (10**5, 10**6) if quick else (10**8, 10**9):
-        # Pairs take all that other JSON Lines do, and a mask and more examples besides.
-        for name, workload, path in _corpora(["one text file", "pairs"], size):
-            run = _in_new_process(_ours, workload, path, quick)
-            print(
-                f"{size / 1e6:7,.1f} MB, {name}: {_summary([run])}, peak {run.peak / 1e6:.0f} MB above the start",
-                flush=True,
-            )
+def time_and_memory(quick: bool) -> None:
+    """Print each workload's time against `datasets.map`, and then our peak memory at ten times the size."""
+    size = 10**5 if quick else SIZE
+    peaks = {}
+    for name, workload, path in _corpora(WORKLOADS, size):
+        peaks[name] = statistics.median(run.peak for run in _against_datasets(name, workload, path, quick))
+    # Pairs take all that other JSON Lines do, and a mask and more examples besides.
+    for name, workload, path in _corpora(["one text file", "pairs"], 10 * size):
+        run = _in_new_process(_ours, workload, path, quick)
+        label = f"{name}, peak memory: {10 * size / 1e6:,g} MB / {size / 1e6:,g} MB"
+        note = f"{run.peak / 1e6:.0f} MB / {peaks[name] / 1e6:.0f} MB above the start; {_summary([run])}"
+        print(f"{label:58} {run.peak / peaks[name]:7.3f}  {note}", flush=True)

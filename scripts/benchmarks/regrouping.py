@@ -55,7 +55,7 @@ def _padded_one_by_one(rows: list[torch.Tensor]) -> Iterator[Any]:
 
 
 def _race(texts: list[bytes]) -> tuple[Times, float]:
-    """The contenders' times for each step, and the largest difference between our loss and the plain loader's."""
+    """Return the contenders' step times, and the largest difference between our loss and the plain loader's."""
     from transformers.trainer_pt_utils import LengthGroupedSampler
 
     rows = [torch.tensor(list(text)) for text in texts]

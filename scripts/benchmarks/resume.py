@@ -68,7 +68,7 @@ def _accelerate(rows: int) -> Callable[[], Any]:
 
 
 def _measure(prepare: Callable[[int], Callable[[], Any]], rows: int) -> tuple[float, int]:
-    """In a fresh process, after a trial on a small dataset has brought each contender's code into memory."""
+    """Measure a contender in a fresh process, after a trial on a small dataset has brought its code into memory."""
     prepare(10_000)()
     resume = prepare(rows)
     before, began = reset_peak_memory(), time.process_time()

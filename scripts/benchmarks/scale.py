@@ -31,7 +31,7 @@ STAGES = 8
 
 
 def _held_after(start: Callable[[], Callable[[], Any]]) -> int:
-    """The bytes of Python and numpy objects that our code holds after some steps."""
+    """Return the bytes of Python and numpy objects that our code holds after some steps."""
     tracemalloc.start()
     step = start()
     for _ in range(STEPS):
@@ -71,7 +71,7 @@ class _EchoingCommunicator(Communicator):
 
 
 def _simulated(replicas: int) -> tuple[int, int, int, int]:
-    """The busiest reader's messages to other readers, their bytes, its memory, and the tree's depth."""
+    """Return the busiest reader's messages to other readers, their bytes, its memory, and the tree's depth."""
     busiest = max(range(replicas), key=lambda replica: len(children_of(replica, replicas)) + bool(replica))
     comm, dataset = _EchoingCommunicator(Topology(replica=busiest, replicas=replicas, stages=2)), Cheap(10_000)
 

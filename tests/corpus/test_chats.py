@@ -564,5 +564,5 @@ def test_a_misspelt_assistant_is_refused_and_a_role_of_ones_own_is_kept():
     from ds_pipeline_data.corpus.chat.conversations import parse_messages
 
     assert parse_messages([{"role": "narrator", "content": "Once"}])[0]["role"] == "narrator"
-    with pytest.raises(dpd.DataError, match="role 'asistant', so it wouldn't be trained on"):
+    with pytest.raises(DataError, match="role 'asistant', so it wouldn't be trained on"):
         parse_messages([{"role": "asistant", "content": "Yo"}])
