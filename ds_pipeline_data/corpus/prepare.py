@@ -8,18 +8,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 from torch.utils.data import ConcatDataset, Dataset
 
 from ..errors import CacheDamageError, DataError
 from ..log import log
 from .cache.folders import cache_folder
 from .notices import is_first_rank
-from .omissions import long_example_error
+from .omissions import Tally
 from .packing.corpus_rows import corpus_rows
 from .packing.plan import PlanCounts, PlanSettings, plan_once
 from .packing.rows import PackedRows, TokenRow, TokenRows
 from .readers.inputs import Input, find_inputs
-from .report import CorpusReport, nothing_left_error
+from .report import CorpusReport, nothing_left_error, too_long_error
 from .schemas.first_records import check_first_records
 from .schemas.shapes import recognised
 from .spec import CorpusSpec
@@ -29,6 +30,9 @@ from .tokenize.writing import TokenizedPart, tokenize_once
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
+
+# Documents' lengths are read this many at a time, so that memory doesn't grow with the corpus.
+_DOCUMENTS_AT_ONCE = 2**16
 
 
 @dataclass(frozen=True)
@@ -70,10 +74,18 @@ class _DocumentRange(NamedTuple):
     gaps: int = 0
 
     def places_of(self, numbers: list[int]) -> list[str]:
-        """Where some documents came from, as far as that is known."""
+        """Return the files and lines that these documents came from, as far as they are known."""
         if self.places is None:
             return [f"{self.file.prefix}, document {number + 1}" for number in numbers]
         return [self.places[str(number)] for number in numbers if str(number) in self.places]
+
+    def longest(self) -> int:
+        """Return the number of tokens in the longest document."""
+        longest = 0
+        for first in self.documents[::_DOCUMENTS_AT_ONCE]:
+            edges = self.file.edges(first, min(first + _DOCUMENTS_AT_ONCE, self.documents.stop))
+            longest = max(longest, int(np.diff(edges).max()))
+        return longest
 
 
 class _Split(NamedTuple):
@@ -129,8 +141,9 @@ def open_corpus(
         vocabulary: The model's vocabulary size. If given, reading a row with a token outside it raises `DataError`.
 
     Raises:
-        DataError: If the spec is wrong, a file is missing or malformed, a part would be empty, `cache_dir` is a URL,
-            or the cache has to be written and can't be.
+        DataError: If the spec is wrong, a file is missing or malformed, an example is longer than a row and
+            `on_long` doesn't say what to do, a part would be empty, `cache_dir` is a URL, or the cache has to be
+            written and can't be.
 
     Example:
         >>> _ = Path("sums.csv").write_text("question,answer\\n1+1=,2\\n2+3=,5\\n")
@@ -179,6 +192,8 @@ class _Opener:
             split = _Split(train=[_whole(files.train)], validation=[_whole(files.validation)])
         train = self._open_part(split.train, spec)
         validation = self._open_part(split.validation, spec)
+        if spec.long_rule == "raise":
+            self._refuse_long_examples(spec, split, [train.report.too_long, validation.report.too_long])
         report = train.report
         if files is not None:
             report = replace(report, bad=files.bad, blank=files.blank, unused_columns=files.unused_columns)
@@ -203,8 +218,6 @@ class _Opener:
                 settings = PlanSettings(self.length, spec.how_packed, spec.long_rule != "cut")
                 plan = plan_once(part.file, part.documents, settings, self.cache)
                 of_range = plan.counts
-                if spec.long_rule == "raise" and of_range.too_long:
-                    raise self._too_long(part, of_range.first["too_long"][0])
                 padded_length = self.length if spec.how_packed == "best_fit" else None
                 datasets.append(PackedRows(part.file, plan, padded_length, self.vocabulary))
             counts.tokens += of_range.tokens
@@ -226,10 +239,14 @@ class _Opener:
         trained = stop - start - len(rows) if part.file.targets is None else None
         return rows, PlanCounts(tokens=stop - start, trained_tokens=trained)
 
-    def _too_long(self, part: _DocumentRange, document: int) -> DataError:
-        start, stop = part.file.edges(document, document + 1).tolist()
-        (place,) = part.places_of([document]) or [f"example {document + 1}"]
-        return long_example_error(place, stop - start, self.length)
+    def _refuse_long_examples(self, spec: CorpusSpec, split: _Split, tallies: list[Tally]) -> None:
+        """Raise one `DataError` for the examples that are too long in all files of both parts, if there are any."""
+        too_long = Tally()
+        for tally in tallies:
+            too_long.include(tally.count, tally.places)
+        if too_long.count:
+            longest = max(part.longest() for part in split.train + split.validation)
+            raise too_long_error(f"in {spec.path}", too_long, longest, self.length)
 
 
 def _add_to_report(report: CorpusReport, part: _DocumentRange, counts: PlanCounts) -> None:

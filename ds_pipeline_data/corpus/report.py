@@ -1,4 +1,4 @@
-"""What became of a corpus's records: how much is trained on, cut and dropped, and where."""
+"""The report on a corpus's records: how much is trained on, cut and dropped, and where."""
 
 from dataclasses import dataclass, field
 
@@ -8,17 +8,18 @@ from .omissions import Tally
 
 @dataclass
 class CorpusReport:
-    """`Corpus.report`. Each `Tally` has a `count`, and the first ten `places`.
+    """The counts in `Corpus.report` and `TextStream.report`. Each `Tally` has a `count`, and the first ten `places`.
 
     Attributes:
         trained_tokens: The tokens of the training rows that are predicted; None where that isn't known.
-        cut_tokens: Those that the examples in `cut` have lost.
-        cut: The training examples that are longer than a row, and have lost their ends.
-        too_long: Those that are dropped for their length, under `on_long="skip"`.
-        untrained: Those that are dropped because nothing in them is trained on, or nothing that fits a row.
-        bad: The records that are dropped under `on_bad="skip"`, of both parts. A place says why.
+        cut_tokens: The tokens that the examples in `cut` have lost.
+        cut: The training examples that have lost their ends, under `on_long="cut"`.
+        too_long: The training examples that are dropped for their length, under `on_long="skip"`.
+        untrained: The training examples that are dropped because they would add nothing to the loss. Either their
+            record masks every token, or `on_long="cut"` has cut off every token that is trained on.
+        bad: The records of both parts that are dropped under `on_bad="skip"`. Each place gives its cause.
         blank: The records that have no text.
-        unused_columns: Those that nothing reads. Of a stream or a table, those that its first record shows.
+        unused_columns: The columns that nothing reads. For a stream or a table, only the first record is looked at.
 
     Example:
         >>> _ = Path("notes.jsonl").write_text('{"text": "Fine."}\\n{"text": null}\\n')
@@ -39,23 +40,39 @@ class CorpusReport:
 
     @property
     def dropped(self) -> int:
-        """The records and examples that are in no row, blank ones aside."""
+        """The number of records and examples that are in no row, not counting blank ones."""
         return self.too_long.count + self.untrained.count + self.bad.count
 
     def what_is_dropped(self) -> list[str]:
-        """A sentence for each cause of `dropped`."""
+        """Return a sentence for each cause of `dropped`."""
         causes = [
             (self.bad, "bad record", "skipped"),
             (self.too_long, "example", "skipped as too long"),
-            (self.untrained, "example", "dropped, since nothing that fits a row is trained on"),
+            (self.untrained, "example", "dropped for having no token to train on within a row"),
         ]
         return [f"{tally.are(noun)} {fate}{tally.where}" for tally, noun, fate in causes if tally.count]
 
 
 def nothing_left_error(path: object, report: CorpusReport, length: int) -> DataError:
-    """The error for a corpus all of whose records are dropped."""
+    """Return the error for a corpus all of whose records are dropped."""
     causes = "\n".join(report.what_is_dropped())
     return DataError(
         f"nothing of {path} is left to train on, in rows of {length:,} tokens. Use longer rows, or fix the "
         f"records.\n{causes}"
+    )
+
+
+def too_long_error(where: str, examples: Tally, longest: int, length: int) -> DataError:
+    """Return the error for examples that don't fit a row.
+
+    Args:
+        where: The part of the corpus that was searched, such as "in chats.jsonl".
+        examples: The examples that are too long.
+        longest: The number of tokens in the longest of them.
+        length: The number of tokens in a row.
+    """
+    return DataError(
+        f"{where}, {examples.are('example')} longer than a row of {length:,} tokens. Rows of {longest:,} tokens would "
+        "fit the longest. Raise the sequence length, or set `on_long: cut` to train on such examples without their "
+        f"ends, or `on_long: skip` to leave them out{examples.where}"
     )

@@ -1,19 +1,21 @@
-"""Fitting a stream's examples to its rows, and telling of what is cut and dropped as it happens."""
+"""Fitting a stream's examples to its rows, and logging what is cut and dropped as it happens."""
 
 from ..log import log
-from .omissions import Omissions, long_example_error
-from .report import CorpusReport, nothing_left_error
+from .omissions import Omissions, Tally
+from .report import CorpusReport, nothing_left_error, too_long_error
 from .schemas.entries import Entry
 from .spec import CorpusSpec
 from .tokenize.examples import Example
 
 
 class StreamReport:
-    """The first losses of each kind are logged at once, as an epoch may never end, and the totals when one does.
+    """Applies `on_long` to a stream's examples, and counts what is cut and dropped.
+
+    The first loss of each kind is logged at once, since an epoch may never end. The totals are logged when one does.
 
     Attributes:
-        omissions: For reading the records.
-        totals: Of all that has been read.
+        omissions: The counts that reading the records adds to.
+        totals: The counts of all that has been read.
     """
 
     def __init__(self, spec: CorpusSpec, length: int) -> None:
@@ -24,7 +26,9 @@ class StreamReport:
         self._causes_logged = 0
 
     def kept(self, window: list[Entry], examples: list[Example]) -> list[Example]:
-        """What goes into rows of a window's examples."""
+        """Return the examples of a window that go into rows. Raises `DataError` as `on_long` says."""
+        if self._spec.long_rule == "raise" and self._spec.how_packed != "concatenate":
+            self._refuse_long_examples(window, examples)
         cut_before = self.totals.cut.count
         fitted = [self._fitted(example, entry.location) for entry, example in zip(window, examples, strict=True)]
         kept = [example for example in fitted if example is not None]
@@ -48,6 +52,18 @@ class StreamReport:
             log.warning("%d examples of %s have been cut to %d tokens.", cut, self._spec.path, self._length)
         self._log_dropped()
 
+    def _refuse_long_examples(self, window: list[Entry], examples: list[Example]) -> None:
+        too_long = Tally()
+        for entry, example in zip(window, examples, strict=True):
+            if len(example.tokens) > self._length:
+                too_long.add(entry.location)
+        if too_long.count:
+            where = (
+                f"{self._spec.path} is streamed, so its later records haven't been read and may be longer still. "
+                f"Of the {len(examples):,} just read"
+            )
+            raise too_long_error(where, too_long, max(len(example.tokens) for example in examples), self._length)
+
     def _log_dropped(self) -> None:
         sentences = self.totals.what_is_dropped()
         self._causes_logged = len(sentences)
@@ -55,14 +71,12 @@ class StreamReport:
             log.warning("So far in %s, %s", self._spec.path, sentence)
 
     def _fitted(self, example: Example, place: str) -> Example | None:
-        """An example as it goes into a row, or None if it is dropped."""
+        """Return an example as it goes into a row, or None if it is dropped."""
         if self._spec.how_packed == "concatenate":
             return example
         if not len(example.tokens):
             return None
         excess = len(example.tokens) - self._length
-        if excess > 0 and self._spec.long_rule == "raise":
-            raise long_example_error(place, len(example.tokens), self._length)
         if excess > 0 and self._spec.long_rule == "skip":
             self.totals.too_long.add(place)
             return None

@@ -82,7 +82,8 @@ class TextStream(IterableDataset[TokenRow]):
 
     Raises:
         DataError: If the spec is wrong, matches no file or names token files; and from iterating, for a malformed
-            record, or in a DataLoader with more than one worker.
+            record, for an example that is longer than a row unless `on_long` says what to do, or in a DataLoader with
+            more than one worker.
 
     Example:
         >>> spec = CorpusSpec("builtin:python-docs", streaming=True)
@@ -132,12 +133,12 @@ class TextStream(IterableDataset[TokenRow]):
 
     @property
     def report(self) -> CorpusReport:
-        """How much of what has been read so far is trained on, cut and dropped."""
+        """The counts of what has been trained on, cut and dropped so far."""
         return self._report.totals
 
     @property
     def truncated(self) -> int:
-        """How many examples have been cut to `length` so far."""
+        """The number of examples that have been cut to `length` so far."""
         return self.report.cut.count
 
     def set_epoch(self, epoch: int) -> None:
@@ -145,7 +146,7 @@ class TextStream(IterableDataset[TokenRow]):
         self._epoch = epoch
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last row that was yielded, as plain JSON values. The epoch isn't part of it."""
+        """Return the position after the last row that was yielded, as JSON values. The epoch isn't part of it."""
         return self._position._asdict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -153,7 +154,7 @@ class TextStream(IterableDataset[TokenRow]):
         self._loaded_state = dict(state)
 
     def __iter__(self) -> Iterator[TokenRow]:
-        """The rest of an epoch. Leftover tokens go on to the next window, across files, and end in a padded row."""
+        """Yield the rest of an epoch. Leftover tokens go to the next window, across files, and end in a padded row."""
         worker = get_worker_info()
         if worker is not None and worker.num_workers > 1:
             raise DataError(
@@ -179,7 +180,7 @@ class TextStream(IterableDataset[TokenRow]):
         self._report.end_epoch(is_whole=start == _Position.start_of(file=0) and not self._held_out)
 
     def _take_start(self) -> _Position:
-        """Where this iteration begins: at a loaded state, which is used up, or else at the epoch's start."""
+        """Return where this iteration begins: at a loaded state, which is used up, or else at the epoch's start."""
         state = self._loaded_state
         self._loaded_state = None
         if not state:
@@ -187,7 +188,7 @@ class TextStream(IterableDataset[TokenRow]):
         return _Position.from_state(state)
 
     def _entries(self, part: Input) -> Iterator[Entry]:
-        """Those of one input that belong to this shard, and to the training or validation part that is wanted."""
+        """Return the entries of one input that belong to this shard, and to the wanted training or validation part."""
         records = part.records(self._spec)
         if not self._is_sharded_by_file:
             records = itertools.islice(records, self._shard.index, None, self._shard.count)
@@ -195,7 +196,7 @@ class TextStream(IterableDataset[TokenRow]):
         return (entry for entry in entries if entry.held_out == self._held_out)
 
     def _shuffled_rows(self, rows: list[list[Example]], start: _Position) -> Iterator[TokenRow]:
-        """A window's rows from `start` on. The position moves before each is yielded, so a state counts it as given."""
+        """Yield a window's rows from `start` on. The position moves first, so a state counts the row as given."""
         window_key = key(self._seed, start.file, start.entries)
         order = permute(np.arange(len(rows)), len(rows), window_key, self._epoch)
         padded_length = None if self._spec.how_packed == "none" else self._length

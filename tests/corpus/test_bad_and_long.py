@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from toy_corpora import QA, TOKENIZER, corpus, write_lines
+from toy_corpora import QA, TOKENIZER, corpus, megatron_files, write_lines
 
 from ds_pipeline_data import DataError
 from ds_pipeline_data.corpus import CorpusSpec, TextStream
@@ -69,19 +69,36 @@ def test_a_bad_record_raises_by_default_and_the_remedy_works(tmp_path, caplog):
         corpus(tmp_path, path)
 
 
-def test_a_long_example_raises_if_asked_to(tmp_path):
-    path = write_lines(tmp_path / "a.jsonl", [{"q": "a", "a": "y"}, {"q": "a", "a": "y" * 20}])
-    message = "line 2: this example has 22 tokens, and a row has 12"
+def test_long_examples_are_refused_with_their_count_in_all_files_and_parts_and_the_length_that_would_do(tmp_path):
+    answers = {"a": [1, 20, 3, 11] * 5, "b": [14, 2, 30, 10] * 5}
+    for name, sizes in answers.items():
+        records = [{"q": "abcdefghijklmnopqrst"[line], "a": name * size} for line, size in enumerate(sizes)]
+        write_lines(tmp_path / f"{name}.jsonl", records)
+    path = tmp_path / "*.jsonl"
+    message = r"(?s)20 examples are longer than a row of 12 tokens. Rows of 32 tokens.*: cut.*: skip.*\.jsonl, line"
     with pytest.raises(DataError, match=message):
-        corpus(tmp_path, path, LENGTH, **QA, on_long="raise")
-    with pytest.raises(DataError, match=message):
-        list(TextStream(CorpusSpec(str(path), **QA, on_long="raise"), TOKENIZER, LENGTH))
-    assert corpus(tmp_path, path, 22, **QA, on_long="raise").counts["documents"] == 2
+        corpus(tmp_path, path, LENGTH, **QA, validation=0.5)
+    with pytest.raises(DataError, match="5 examples are longer than a row of 31"):
+        corpus(tmp_path, path, 31, **QA, validation=0.5)
+    assert corpus(tmp_path, path, 32, **QA).counts["documents"] == 40
+
+
+def test_so_they_are_in_token_files_where_the_longest_is_held_out(tmp_path):
+    megatron_files(tmp_path / "a", [[1] * 5, [1] * 3], range(3))
+    megatron_files(tmp_path / "b", [[1] * 2, [1] * 9], range(3))
+    with pytest.raises(DataError, match=r"(?s)2 examples.*Rows of 9 tokens.*a, document 1.*b, document 2"):
+        corpus(tmp_path, tmp_path / "*.idx", 4, packing="best_fit", validation=0.5)
+
+
+def test_a_stream_refuses_the_first_window_with_long_examples_and_says_that_more_may_come(tmp_path):
+    path = write_lines(tmp_path / "a.jsonl", [{"q": "a", "a": "y" * size} for size in (1, 20, 30)])
+    with pytest.raises(DataError, match=r"(?s)may be longer still.*2 examples.*Rows of 32 tokens.*line 2.*line 3"):
+        list(TextStream(CorpusSpec(str(path), **QA), TOKENIZER, LENGTH))
 
 
 def test_it_is_an_error_if_every_answer_is_cut_off(tmp_path):
     path = write_lines(tmp_path / "a.jsonl", [{"q": "a" * LENGTH, "a": "y"}] * 3)
     with pytest.raises(DataError, match=r"(?s)nothing of .* is left to train on.*3 examples are dropped.*line 1"):
-        corpus(tmp_path, path, LENGTH, **QA)
+        corpus(tmp_path, path, LENGTH, **QA, on_long="cut")
     with pytest.raises(DataError, match=r"(?s)nothing of .* is left to train on.*3 examples are dropped.*line 1"):
-        list(TextStream(CorpusSpec(str(path), **QA), TOKENIZER, LENGTH))
+        list(TextStream(CorpusSpec(str(path), **QA, on_long="cut"), TOKENIZER, LENGTH))

@@ -33,12 +33,13 @@ def test_plain_text_is_concatenated_and_cut_with_nothing_lost(tmp_path):
 
 def test_packed_answers_are_kept_apart_and_truncations_counted(tmp_path):
     path = write_lines(tmp_path / "a.jsonl", [{"q": "ab", "a": "c"}, {"q": "d", "a": "ef"}, {"q": "g", "a": "h" * 20}])
-    packed = corpus(tmp_path, path, 12, separator=":", **QA)
+    packed = corpus(tmp_path, path, 12, separator=":", on_long="cut", **QA)
     assert packed.counts == {"documents": 3, "tokens": 22, "truncated": 1, "rows": 2, "slots": 24}
     row = pickle.loads(pickle.dumps(packed.train))[1]
     assert row["position_ids"].tolist() == [0, 1, 2, 3, 4, 0, 1, 2, 3, 4, 0, 0]
     assert (TOKENIZER.decode(row["input_ids"][:10]), trained_text(row)) == (f"ab:c{END}d:ef{END}", f"c{END}ef{END}")
-    assert [len(row["labels"]) for row in corpus(tmp_path, path, 12, packing="none", **QA).train] == [4, 4, 12]
+    unpacked = corpus(tmp_path, path, 12, packing="none", on_long="cut", **QA)
+    assert [len(row["labels"]) for row in unpacked.train] == [4, 4, 12]
 
 
 REWRITES_HISTORY = (

@@ -1,4 +1,4 @@
-"""Which examples of a token file share a row, worked out once and kept in the cache.
+"""Packing plans, which say which examples of a token file share a row. Each is computed once and cached.
 
 A plan is two files of little-endian int64. `plan.spans` has each example's start and stop in the token file, row after
 row. `plan.rows` has, for each row, the number of spans up to its end. The tokens themselves aren't copied.
@@ -34,9 +34,9 @@ _PLAN_RULES = 2
 
 @dataclass
 class PlanCounts:
-    """What became of a plan's examples. The fields are keys in the cache."""
+    """The counts of a plan's kept, cut and dropped examples. The fields' names are keys in the cache."""
 
-    # In its rows, without padding.
+    # The tokens in its rows, without padding.
     tokens: int = 0
     # The examples that lost their ends.
     truncated: int = 0
@@ -49,13 +49,13 @@ class PlanCounts:
     first: dict[str, list[int]] = field(default_factory=dict)
 
     def note(self, fate: str, documents: NDArray[np.int64]) -> None:
-        """Count some more documents under one of those three."""
+        """Count these documents under `fate`, which is "truncated", "too_long" or "untrained"."""
         setattr(self, fate, getattr(self, fate) + len(documents))
         self.first[fate] = (self.first.get(fate, []) + documents[:MOST_PLACES].tolist())[:MOST_PLACES]
 
 
 class PlanSettings(NamedTuple):
-    """All that decides a plan, apart from the token file."""
+    """The settings that decide a plan, together with the token file."""
 
     length: int
     packing: str
@@ -68,7 +68,7 @@ class PackingPlan:
     With `sums`, the checksums of its files, each part is verified before it is used.
 
     Attributes:
-        counts: What became of the examples.
+        counts: The counts of kept, cut and dropped examples.
     """
 
     def __init__(self, folder: Path, counts: PlanCounts, sums: dict[str, BlockSums] | None) -> None:
@@ -80,7 +80,7 @@ class PackingPlan:
         return self._row_ends.size // _ROW_END_BYTES
 
     def spans(self, row: int) -> list[slice]:
-        """Where in the token file each of a row's examples is. `row` may not be negative."""
+        """Return the span in the token file of each of a row's examples. `row` may not be negative."""
         ends = _read(self._row_ends, max(row - 1, 0) * _ROW_END_BYTES, (row + 1) * _ROW_END_BYTES)
         first = int(ends[0]) if row else 0
         spans = _read(self._spans, first * _SPAN_BYTES, int(ends[-1]) * _SPAN_BYTES)
@@ -94,7 +94,7 @@ def _open(path: Path, sums: dict[str, BlockSums] | None) -> FileBytes:
 
 
 def _read(file: FileBytes, start: int, stop: int) -> NDArray[np.int64]:
-    """The numbers between two byte offsets, verified if the file has checksums."""
+    """Return the numbers between two byte offsets, verified if the file has checksums."""
     if isinstance(file, BlockVerifier):
         file.notice_writes()
         file.verify(start, stop)
@@ -113,7 +113,7 @@ def plan_once(file: TokenFile, documents: range, settings: PlanSettings, cache: 
 
 
 def _write_plan(file: TokenFile, documents: range, settings: PlanSettings, folder: FolderWriter) -> dict[str, Any]:
-    """Returns the plan's counts, for the cache to keep."""
+    """Write a plan's files into `folder`, and return its counts for the cache to keep."""
     counts = PlanCounts()
     spans_written = 0
     with folder.create(_ROW_ENDS) as row_ends_file, folder.create(_SPANS) as spans_file:
@@ -133,7 +133,7 @@ def _write_plan(file: TokenFile, documents: range, settings: PlanSettings, folde
 def _kept_spans(
     file: TokenFile, window: range, settings: PlanSettings, counts: PlanCounts
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The starts and lengths of what goes into rows of these documents. The others are added to `counts`."""
+    """Return the starts and lengths of the documents that go into rows, and add all of them to `counts`."""
     edges = file.edges(window.start, window.stop)
     numbers = np.arange(window.start, window.stop)
     starts = edges[:-1]
@@ -158,7 +158,7 @@ def _kept_spans(
 
 
 def _targets_between(file: TokenFile, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> NDArray[np.int64]:
-    """The tokens that are trained on in each of some ascending spans."""
+    """Return the number of tokens that are trained on in each of these ascending spans."""
     points = np.concatenate([starts, stops])
     targets_before = np.zeros(len(points), np.int64)
     total = 0

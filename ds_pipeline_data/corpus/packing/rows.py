@@ -42,7 +42,7 @@ def build_row(examples: Sequence[Example], length: int | None) -> TokenRow:
 
 
 def _is_within(tokens: NDArray[np.integer], vocabulary: int | None) -> bool:
-    """Whether all tokens are in the vocabulary, if one is given."""
+    """Return True if all tokens are in the vocabulary, if one is given."""
     if vocabulary is None:
         return True
     # Nearly all files are uint16 or int32, and need only one pass: read as unsigned, a negative int32 is huge.
@@ -54,7 +54,7 @@ def _is_within(tokens: NDArray[np.integer], vocabulary: int | None) -> bool:
 
 
 def _read_example(file: TokenFile, span: slice, vocabulary: int | None) -> Example:
-    """Part of a token file. A token outside the vocabulary is refused here, since in the model it kills a rank."""
+    """Read a span of a token file. A token outside the vocabulary is refused here, since it would crash the model."""
     tokens = file.tokens[span]
     if not _is_within(tokens, vocabulary):
         raise DataError(
@@ -67,7 +67,7 @@ def _read_example(file: TokenFile, span: slice, vocabulary: int | None) -> Examp
 
 
 def _from_start(row: int, rows: int) -> int:
-    """An index as a list would take it: counted from the end if negative, and an `IndexError` if out of range."""
+    """Return a row's index from 0. A negative one counts from the end, and one out of range raises `IndexError`."""
     return range(rows)[row]
 
 
@@ -159,7 +159,7 @@ class TokenRows(Dataset[TokenRow]):
         return values
 
     def _full_rows(self) -> NDArray[np.integer]:
-        """A view of the rows that need no padding. It isn't kept, because pickling it would copy the file."""
+        """Return a view of the rows that need no padding. It isn't kept, because pickling it would copy the file."""
         count = (self._stop - self._start) // self._length
         stop = self._start + count * self._length
         return self._file.tokens[self._start : stop].reshape(-1, self._length)
