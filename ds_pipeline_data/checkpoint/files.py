@@ -39,7 +39,7 @@ class CheckpointFiles:
 
     @property
     def names(self) -> list[str]:
-        """Those of all files but the manifest."""
+        """The names of all files but the manifest."""
         return sorted(self._sizes)
 
     def verify(self, name: str) -> None:
@@ -51,12 +51,12 @@ class CheckpointFiles:
         self.verified.add(name)
 
     def verify_all(self, names: list[str]) -> None:
-        """`verify` each of these."""
+        """Verify each of these files."""
         for name in names:
             self.verify(name)
 
     def path(self, name: str) -> Path:
-        """Where a valid copy of a file is on this machine."""
+        """Return the path of a verified copy of a file on this machine."""
         if isinstance(self._store.location, Path):
             self.verify(name)
             return self._store.location / name
@@ -70,7 +70,7 @@ class CheckpointFiles:
         return path
 
     def folder(self) -> Path:
-        """The whole checkpoint on this machine, for a reader that finds its own files. On disk, none is verified."""
+        """Return a local folder with the whole checkpoint. Files that are on disk already aren't verified."""
         if isinstance(self._store.location, Path):
             return self._store.location
         for name in self.names:
@@ -78,7 +78,7 @@ class CheckpointFiles:
         return self._download_folder()
 
     def read_json(self, name: str) -> Any:
-        """The value in one of the JSON files."""
+        """Return the parsed content of one of the JSON files."""
         path = self.path(name)
         try:
             return json.loads(path.read_text(encoding="utf-8-sig"))
@@ -122,12 +122,12 @@ class CheckpointFiles:
 
 
 def compact_json(value: Any) -> bytes:
-    """JSON as all our files have it, without spaces."""
+    """Return `value` as JSON without spaces, as all of a checkpoint's JSON files have it."""
     return json.dumps(value, separators=(",", ":")).encode()
 
 
 def unreadable(path: Path, cause: Exception) -> ResumeError:
-    """The error for a file that can't be parsed. In a checkpoint without checksums, that is how damage shows."""
+    """Return the error for a file that can't be parsed, which is how damage shows where there are no checksums."""
     if isinstance(cause, _NOT_DAMAGE):
         return ResumeError(f"{path} can't be read ({cause!r}). Load it with the code and the memory that saved it.")
     return DamageError(f"it is damaged: {path.name} can't be read ({cause})")

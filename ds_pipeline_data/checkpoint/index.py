@@ -20,7 +20,7 @@ class SavedWeight:
         shape: None if it isn't a tensor. With no location either, it is a buffer that was None.
         location: None if this stage didn't save it, as with a tied weight that an earlier stage did.
         excluded: Whether it was left out as frozen, at the user's wish.
-        fingerprint: Of a weight that was left out. The first release took none.
+        fingerprint: The fingerprint of a weight that was left out, if one was taken.
         changed: Whether it is a buffer that training has changed, which an adapter's file would lack.
         resized: Whether it is a buffer that may have had another shape or dtype when it was built, or been None.
     """
@@ -62,12 +62,12 @@ class SavedWeight:
 
 @dataclass(frozen=True)
 class OptimizerShare:
-    """What one replica saved of a stage's optimizer.
+    """One replica's saved part of a stage's optimizer.
 
     Attributes:
         file: The file that it is in.
         fragments: The stretches of parameters that it has.
-        dtypes: That of each slot, if some state has another dtype than its slot. Else empty.
+        dtypes: The dtype of each slot, if some state has another dtype than its slot. Else empty.
     """
 
     file: str
@@ -86,7 +86,7 @@ class OptimizerShare:
 
 @dataclass(frozen=True)
 class SavedStage:
-    """What one stage saved, on one tensor rank.
+    """The record of what one stage saved, on one tensor rank.
 
     Attributes:
         stage: Its number.
@@ -159,11 +159,11 @@ class SavedStage:
 
 
 def index_to_json(stages: list[SavedStage]) -> dict[str, Any]:
-    """The content of index.json."""
+    """Return the content of index.json."""
     return {stage.key: stage.to_json() for stage in stages}
 
 
 def read_index(files: CheckpointFiles) -> list[SavedStage]:
-    """The stages that saved a checkpoint, in the order of their keys. Raises `ResumeError` if it can't be read."""
+    """Return the stages that saved a checkpoint, sorted by key. Raises `ResumeError` if the index can't be read."""
     stored = files.read_json(INDEX)
     return [SavedStage.from_json(key, stored[key]) for key in sorted(stored)]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import DataError
+from ..migration.checkpoint import migrate_manifest, predates_checksums
 from ..storage.checksums import FileSum, checksum
 from .files import compact_json
 from .names import FORMAT
@@ -25,7 +26,7 @@ class Labels:
 
     @staticmethod
     def of(metadata: Mapping[str, Any] | None, also_keep_step: int | None) -> "Labels":
-        """With a copy of `metadata`, which may change during a background save. Raises `DataError` unless JSON."""
+        """Copy `metadata`, which may change during a background save. Raises `DataError` unless it is JSON."""
         try:
             copied = None if metadata is None else json.loads(json.dumps(dict(metadata)))
         except (TypeError, ValueError) as error:
@@ -35,7 +36,7 @@ class Labels:
 
 @dataclass(frozen=True)
 class Manifest:
-    """What is recorded of a checkpoint as it is committed.
+    """The record of a checkpoint that is written as it is committed.
 
     Attributes:
         sequence: Its place in the order in which its folder's checkpoints were saved, from 1.
@@ -45,12 +46,12 @@ class Manifest:
         tag: The name that we saved it under. A copy or a renamed checkpoint has another, and is the user's.
         named_by_us: Whether the user gave no tag. Only such checkpoints are deleted for `keep`.
         finite: Whether its weights, buffers and optimizer state are all finite.
-        id: Its own, which copies share.
+        id: A random identifier, which its copies share.
         run: The same for all of a folder's checkpoints that go back to one start.
         ancestors: The ids of the checkpoints that it descends from, oldest first.
         files: Every other file, by its name.
         model_settings: See `StageModel.settings`.
-        labels: What the user has added.
+        labels: The entries that the user has added.
     """
 
     sequence: int
@@ -78,7 +79,7 @@ class Manifest:
 
 
 def parse_manifest(data: bytes) -> dict[str, Any]:
-    """A manifest's entries. Empty if it is damaged; of a newer format, only that."""
+    """Return a manifest's entries, or an empty dict if it is damaged. Those of a newer format aren't checked."""
     data = data.removeprefix(_BYTE_ORDER_MARK).strip()
     try:
         entries = json.loads(data)
@@ -90,17 +91,11 @@ def parse_manifest(data: bytes) -> dict[str, Any]:
         as_ours = re.sub(rb'"format":\d+', b'"format":%d' % FORMAT, data, count=1)
         # If that makes the checksum right, the number itself is the damage. If not, we can't know how it is taken.
         return {} if _has_right_checksum(as_ours) else entries
-    # Without either key it is from a release that took no checksums. No one damaged byte hides both.
-    if "checksum" not in entries and "checksums" not in entries:
-        return entries if _is_plausible(entries) else {}
+    if predates_checksums(entries):
+        return migrate_manifest(entries)
     return entries if _has_right_checksum(data) else {}
 
 
 def _has_right_checksum(data: bytes) -> bool:
     sealed = _SEALED.fullmatch(data)
     return sealed is not None and checksum(sealed[1] + b"}") == sealed[2].decode()
-
-
-def _is_plausible(entries: dict[str, Any]) -> bool:
-    kinds = {"sequence": int, "step": int, "layout": dict, "global_batch_size": int, "files": dict}
-    return all(isinstance(entries.get(key), kind) for key, kind in kinds.items())

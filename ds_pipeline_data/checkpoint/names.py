@@ -10,7 +10,7 @@ LATEST = "latest"
 ABANDONED = ".abandoned"
 # Before a tag: a checkpoint that is to take the place of another of that tag. It counts once it has a manifest.
 INCOMING = ".incoming-"
-# What a save of release 0.1.0 may have left: a checkpoint that was moved aside, and a folder of files that never count.
+# Read and cleared up, but never written: a checkpoint that a killed save moved aside, and files that never count.
 REPLACED = ".replaced-"
 STAGING = ".saving"
 
@@ -33,25 +33,28 @@ GRADIENT_SCALER_KEY = "ds_pipeline_data_gradient_scaler"
 
 
 def reader_file(replica: int) -> str:
-    """The state of one reader's shards."""
+    """Return the name of the file with the state of one reader's shards."""
     return f"{OURS}/reader-{replica}.json"
 
 
 def generators_file(*, replica: int, member: int) -> str:
-    """One rank's random generators."""
+    """Return the name of the file with one rank's random generators."""
     return f"{OURS}/generators-{replica}.{member}.json"
 
 
 def optimizer_attributes_file(*, stage: int, tensor_rank: int, replica: int) -> str:
-    """The state that one rank's optimizer keeps outside its `state_dict`."""
+    """Return the name of the file with the state that one rank's optimizer keeps outside its `state_dict`."""
     return f"{OURS}/optimizer-{stage}.{tensor_rank}.{replica}.json"
 
 
 def buffers_file(*, stage: int, tensor_rank: int, replica: int) -> str:
-    """The buffers in which a replica differs from replica 0. Its own has extra state that DeepSpeed leaves out."""
+    """Return the name of the file with the buffers in which a replica differs from replica 0.
+
+    Replica 0's own file has the extra state that DeepSpeed leaves out.
+    """
     return f"{OURS}/buffers-{stage}.{tensor_rank}.{replica}.pt"
 
 
 def extra_weights_file(*, stage: int, tensor_rank: int) -> str:
-    """The tensors that DeepSpeed leaves out of its own files."""
+    """Return the name of the file with the tensors that DeepSpeed leaves out of its own files."""
     return f"{OURS}/weights-{stage}.{tensor_rank}.safetensors"

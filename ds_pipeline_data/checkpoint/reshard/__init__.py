@@ -9,5 +9,5 @@ its own layers need. "Live" means of the running job, as against "saved".
 - `groups`, `overlaps`: matching the live optimizer's parameter groups and slots to the saved ones.
 - `shared_state`: what an optimizer keeps for all its parameters together.
 - `deepspeed_files`: what is where inside DeepSpeed's files.
-- `past_faults`: warnings about checkpoints of runs that a fault of the engine's has harmed.
+- `tied_copies`: how far apart the stages' copies of a tied weight are.
 """

@@ -11,6 +11,7 @@ from ...engines.protocol import Engine, Scheduler, StageOptimizer
 from ...engines.records import Counters, LoadOptions, OptimizerLayout
 from ...errors import Conflict, ResumeError
 from ...log import log
+from ...migration.checkpoint import predates_checksums, warn_of_drift, warn_of_unscaled_gradients
 from ..files import CheckpointFiles
 from ..folder import Checkpoint
 from ..index import SavedStage, read_index
@@ -18,11 +19,11 @@ from .client_state import join_client_states
 from .deepspeed_files import OptimizerFiles, StageEntries
 from .groups import SavedGroup, scheduled_groups
 from .optimizer import OptimizerPlan
-from .past_faults import warn_of_drift, warn_of_unscaled_gradients
 from .rates import set_rates, settings_of
 from .scheduler import GroupSchedule, regroup
 from .shared_state import saved_attributes
 from .stages import SavedStages
+from .tied_copies import copy_distances
 from .weights import WeightsPlan
 
 
@@ -199,13 +200,15 @@ class EnginePlan:
                 "module on this layout, which has the first stage's.",
                 ", ".join(self._weights.merged),
             )
-        if self._engine.topology.is_main_rank:
-            self._warn_of_past_faults()
+        if self._engine.topology.is_main_rank and predates_checksums(self._checkpoint.manifest):
+            self._warn_of_unpatched_training()
 
-    def _warn_of_past_faults(self) -> None:
-        warn_of_drift(self._checkpoint, self._files, self._saved.all, self._engine.model.tied_names())
+    def _warn_of_unpatched_training(self) -> None:
+        path, stage = self._checkpoint.path, self._saved.nearest
+        for found in copy_distances(self._files, self._saved.all, self._engine.model.tied_names()):
+            warn_of_drift(path, *found)
         if self._options.load_optimizer_states and not self._options.load_module_only:
-            warn_of_unscaled_gradients(self._checkpoint, self._saved.nearest)
+            warn_of_unscaled_gradients(path, stage.precision, stage.zero_stage)
 
     def _load_optimizer_and_scheduler(self) -> None:
         # Even if only the module is loaded, or the next step would overwrite its weights with the old masters.

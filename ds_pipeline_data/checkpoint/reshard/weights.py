@@ -12,13 +12,14 @@ from ...engines.protocol import StageModel
 from ...engines.records import TIED, Location, Weight, layer_of
 from ...errors import Conflict, ResumeError
 from ...log import log
+from ...migration.checkpoint import predates_checksums, warn_of_drift
 from .. import names
 from ..files import CheckpointFiles, DamageError
 from ..folder import Checkpoint
 from ..index import SavedStage, SavedWeight, read_index
 from .deepspeed_files import map_file, read_tensors
-from .past_faults import warn_of_drift
 from .stages import SavedStages
+from .tied_copies import copy_distances
 
 _DTYPE_OF_PRECISION = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -255,7 +256,9 @@ def read_weights(checkpoint: Checkpoint) -> Iterator[tuple[str, torch.Tensor]]:
     try:
         with checkpoint.files() as files:
             stages = read_index(files)
-            warn_of_drift(checkpoint, files, stages)
+            if predates_checksums(checkpoint.manifest):
+                for found in copy_distances(files, stages):
+                    warn_of_drift(checkpoint.path, *found)
             yield from _all_weights(files, stages)
     except DamageError as damage:
         raise ResumeError(f"{checkpoint.path} can't be read: {damage}. Choose another checkpoint by its tag.") from None

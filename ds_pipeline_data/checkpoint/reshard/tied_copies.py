@@ -1,51 +1,40 @@
-"""Warning of a checkpoint whose run was harmed by a fault of the engine's, from before `wrap` patched those.
-
-Such checkpoints are the ones without checksums. They load as any other does.
-"""
+"""Measuring how far apart the saved stages' copies of a tied weight are."""
 
 import contextlib
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 import torch
 
 from ...errors import ResumeError
-from ...log import log
 from ..files import CheckpointFiles
-from ..folder import Checkpoint
 from ..index import SavedStage
 from .deepspeed_files import OptimizerFiles, read_tensors
 
-# A distance between two copies, as a share of their norm, that is worth a warning. Rounding alone gives some.
-_NOTABLE_DISTANCE = 1e-3
 # The elements that are compared at a time.
 _WINDOW = 2**22
 
 
-def warn_of_unscaled_gradients(checkpoint: Checkpoint, stage: SavedStage) -> None:
-    """Warn if the optimizer's state was gathered from gradients that were too small by the loss scale."""
-    if not checkpoint.has_checksums and stage.precision == "fp16" and stage.zero_stage == 0:
-        log.warning(
-            "%s was trained in fp16 without ZeRO, where DeepSpeed divided the gradients by a loss scale that it had "
-            "never applied. From now on they have their true size, so with the saved moments the next steps will be "
-            "several times too large. Pass load_optimizer_states=False, or lower the learning rate for a while.",
-            checkpoint.path,
-        )
+class CopyDistance(NamedTuple):
+    """The distance between two stages' copies of the tied weight `name`, as a share of its norm."""
+
+    name: str
+    first_stage: int
+    later_stage: int
+    distance: float
 
 
-def warn_of_drift(
-    checkpoint: Checkpoint, files: CheckpointFiles, stages: list[SavedStage], known_tied: Collection[str] = ()
-) -> None:
-    """Warn of each tied weight whose copies had drifted apart, which shows in a later stage's master weights.
+def copy_distances(
+    files: CheckpointFiles, stages: list[SavedStage], known_tied: Collection[str] = ()
+) -> Iterator[CopyDistance]:
+    """Yield the distance from each tied weight to each copy of it that shows in a later stage's master weights.
 
     Args:
-        checkpoint: The checkpoint.
-        files: Its files.
+        files: The checkpoint's files.
         stages: The saved stages of one tensor rank.
         known_tied: Names of tied weights, besides those that a stage has left to another to save.
     """
-    if checkpoint.has_checksums:
-        return
     in_order = sorted(stages, key=lambda stage: stage.stage)
     for stage in in_order:
         for name, weight in stage.weights.items():
@@ -55,18 +44,11 @@ def warn_of_drift(
                 continue
             # Whoever wants only the weights may have deleted the optimizer's files.
             with contextlib.suppress(ResumeError):
-                distance = _distance(name, first, stage, files)
-                if distance > _NOTABLE_DISTANCE:
-                    log.warning(
-                        "In %s, the copies of the tied weight %s have drifted apart: stage %d's differs from stage "
-                        "%d's by %.2g%% of its norm. DeepSpeed hadn't kept them equal. Stage %d's now stands for both, "
-                        "so expect a higher loss than was logged, until training has made up for it.",
-                        *(checkpoint.path, name, stage.stage, first.stage, 100 * distance, first.stage),
-                    )
+                yield CopyDistance(name, first.stage, stage.stage, _distance(name, first, stage, files))
 
 
 def _distance(name: str, first: SavedStage, later: SavedStage, files: CheckpointFiles) -> float:
-    """How far a later stage's masters are from the weight that the first stage saved, as a share of its norm."""
+    """Return how far a later stage's masters are from the weight that the first stage saved, as a share of its norm."""
     location = first.weights[name].location
     if location is None:
         return 0.0
