@@ -1,13 +1,15 @@
 """Record what the present code stores, and what comes after it, for the tests in tests/formats.
 
-    python scripts/record_formats.py 1
+    python scripts/record_formats.py 2 'optional_keys/*' corpus_states.json
 
-The number is that of the format which the code writes. Only what isn't in tests/stored yet is written: a new case
-of tests/helpers/stored_cases.py, a new release's model, or everything for a new format. Never delete a stored file to
-make a test pass, because users hold files like it.
+The number is that of the data state's format which the code writes, and the patterns choose among the records. Only
+what isn't in tests/stored yet is written: a new case of tests/helpers/stored_cases.py, a new release's model, or
+samples of a new format. To record a release, put it first on PYTHONPATH. Never delete a stored file to make a test
+pass, because users hold files like it.
 """
 
 import argparse
+import fnmatch
 import itertools
 import json
 import shutil
@@ -21,11 +23,13 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests" / "helpers"))
 
 import stored_cases as cases
+import stored_corpora
 import stored_models
 from harness import launch
 from toys import losses
 
 from ds_pipeline_data import __version__
+from ds_pipeline_data.state.codec import FORMAT
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -63,7 +67,7 @@ def record_model(target: Path) -> None:
 
 
 def record_run(target: Path) -> None:
-    """The run `mixed`, stopped early, with what its uninterrupted twin did; and the run `packed`, for `show`."""
+    """Record the run `mixed`, stopped early, with what its uninterrupted twin did; and `packed`, for `show`."""
     target.mkdir()
     cases.write_run_inputs(target)
     whole = launch(2, cases.run_yaml, target, "mixed.yaml", "output_dir=whole").results
@@ -89,13 +93,21 @@ def record_generated_corpus(name: str, target: Path) -> None:
 
 
 def record_stream_of_two_windows(target: Path) -> None:
-    """Its state well into the second window, and the rows before and after that."""
+    """Record a stream's state well into the second window, and the rows before and after that."""
     with tempfile.TemporaryDirectory() as folder:
         stream = cases.stream_of_two_windows(Path(folder))
         rows = iter(stream)
         before = cases.hash_of_rows(itertools.islice(rows, cases.ROWS_BEFORE_STATE))
         state = cases.as_stored(stream.state_dict())
         write_json(target, {"before": before, "state": state, "after": cases.hash_of_rows(rows)})
+
+
+def record_corpus_states(target: Path) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        runs = stored_corpora.record(Path(folder), with_test_splits=FORMAT == 1)
+    # A line for each run, since the rows would take thousands otherwise.
+    lines = [f"{json.dumps(name)}: {json.dumps(run)}" for name, run in runs.items()]
+    target.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
 
 
 def remove(folder: Path, *patterns: str) -> None:
@@ -108,13 +120,14 @@ def remove(folder: Path, *patterns: str) -> None:
 
 
 def recorders(release: str) -> dict[str, Callable[[Path], None]]:
-    """For each file or folder of a format, the function that writes it."""
+    """Return the function that writes each file or folder of a format, by its name."""
     return {
         **{f"states/{name}.json": partial(record_case, case) for name, case in cases.CASES.items()},
         **{f"optional_keys/{name}.json": partial(record_case, case) for name, case in cases.OPTIONAL_KEY_CASES.items()},
         **{f"engine_states/{name}.json": partial(record_engine_case, name) for name in cases.ENGINE_CASES},
         **{f"corpora/{name}.json": partial(record_generated_corpus, name) for name in cases.GENERATED_CORPORA},
         "corpora/stream_of_two_windows.json": record_stream_of_two_windows,
+        "corpus_states.json": record_corpus_states,
         "checkpoint": record_checkpoint,
         "run": record_run,
         f"models/{release}": record_model,
@@ -124,12 +137,13 @@ def recorders(release: str) -> dict[str, Callable[[Path], None]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("format", type=int, help="the number of the format that the present code writes")
+    parser.add_argument("patterns", nargs="*", default=["*"], help="the records to write, by their names")
     parser.add_argument("--release", default=__version__, help="the name of this release's checkpoint of a model")
     given = parser.parse_args()
     folder = cases.STORED / f"format-{given.format}"
     for name, record in recorders(given.release).items():
         target = folder / name
-        if target.exists():
+        if target.exists() or not any(fnmatch.fnmatch(name, pattern) for pattern in given.patterns):
             continue
         # Elsewhere first, so that a failure leaves nothing that would pass for a finished record.
         with tempfile.TemporaryDirectory() as staging:

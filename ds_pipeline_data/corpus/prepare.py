@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -14,6 +15,8 @@ from torch.utils.data import ConcatDataset, Dataset
 from ..errors import CacheDamageError, DataError
 from ..log import log
 from .cache.folders import cache_folder
+from .content_keys import UsedTokens, token_rows_key
+from .corrections import corrected_rules
 from .notices import is_first_rank
 from .omissions import Tally
 from .packing.corpus_rows import corpus_rows
@@ -78,6 +81,10 @@ class _DocumentRange(NamedTuple):
         if self.places is None:
             return [f"{self.file.prefix}, document {number + 1}" for number in numbers]
         return [self.places[str(number)] for number in numbers if str(number) in self.places]
+
+    def token_span(self) -> tuple[int, int]:
+        """Return the start and the stop of these documents' tokens in the file."""
+        return _first_token(self.file, self.documents.start), _first_token(self.file, self.documents.stop)
 
     def longest(self) -> int:
         """Return the number of tokens in the longest document."""
@@ -155,9 +162,7 @@ def open_corpus(
     """
     spec.check()
     opener = _Opener(find_inputs(spec), tokenizer, length, cache_folder(cache_dir), vocabulary)
-    corpus = opener.open(spec)
-    validation = None if corpus.validation is None else corpus_rows(corpus.validation)
-    return replace(corpus, train=corpus_rows(corpus.train), validation=validation)
+    return opener.open(spec)
 
 
 @dataclass(frozen=True)
@@ -190,8 +195,9 @@ class _Opener:
         else:
             files = tokenize_once(self.inputs, spec, self.tokenizer, self.cache)
             split = _Split(train=[_whole(files.train)], validation=[_whole(files.validation)])
-        train = self._open_part(split.train, spec)
-        validation = self._open_part(split.validation, spec)
+        corrected = corrected_rules(spec, self.inputs, self.tokenizer)
+        train = self._open_part(split.train, spec, corrected)
+        validation = self._open_part(split.validation, spec, corrected)
         if spec.long_rule == "raise":
             self._refuse_long_examples(spec, split, [train.report.too_long, validation.report.too_long])
         report = train.report
@@ -203,9 +209,10 @@ class _Opener:
             raise _empty_part_error(spec, train, validation)
         return Corpus(train.dataset, validation.dataset, dataclasses.asdict(train.counts), report)
 
-    def _open_part(self, ranges: list[_DocumentRange], spec: CorpusSpec) -> _Part:
+    def _open_part(self, ranges: list[_DocumentRange], spec: CorpusSpec, corrected: frozenset[str]) -> _Part:
         """Turn each range into rows, as the spec's packing says, and chain them. No row spans two files."""
         datasets: list[TokenRows | PackedRows] = []
+        used = []
         counts = _Counts()
         report = CorpusReport()
         for part in ranges:
@@ -220,6 +227,7 @@ class _Opener:
                 of_range = plan.counts
                 padded_length = self.length if spec.how_packed == "best_fit" else None
                 datasets.append(PackedRows(part.file, plan, padded_length, self.vocabulary))
+            used.append(UsedTokens(part.file, *part.token_span(), kept=of_range.tokens))
             counts.tokens += of_range.tokens
             counts.truncated += of_range.truncated
             counts.documents += len(part.documents) - part.gaps - of_range.too_long - of_range.untrained
@@ -229,11 +237,12 @@ class _Opener:
         if not counts.rows:
             return _Part(None, counts, report)
         # A lone dataset stays bare, so that `wrap` finds its `gather_rows`.
-        return _Part(datasets[0] if len(datasets) == 1 else ConcatDataset(datasets), counts, report)
+        rows: Dataset[TokenRow] = datasets[0] if len(datasets) == 1 else ConcatDataset(datasets)
+        content_key = partial(token_rows_key, used, self.length, spec.how_packed)
+        return _Part(corpus_rows(rows, content_key, corrected), counts, report)
 
     def _concatenated(self, part: _DocumentRange) -> tuple[TokenRows, PlanCounts]:
-        start = _first_token(part.file, part.documents.start)
-        stop = _first_token(part.file, part.documents.stop)
+        start, stop = part.token_span()
         rows = TokenRows(part.file, self.length, span=(start, stop), vocabulary=self.vocabulary)
         # Counting in a mask would mean reading all of it at each start.
         trained = stop - start - len(rows) if part.file.targets is None else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,8 @@ from ..errors import DataError
 from ..order.keys import key
 from ..order.shuffle import permute
 from ..sources.protocol import Shard
+from .content_keys import stream_key
+from .corrections import corrected_rules, may_have_had_other_files
 from .packing.best_fit import assign_to_rows
 from .packing.rows import TokenRow, build_row
 from .readers.inputs import Input, find_inputs
@@ -120,6 +123,10 @@ class TextStream(IterableDataset[TokenRow]):
         # By the first of all files, so that every shard finds the same shape.
         self._spec = recognised(spec, inputs)
         check_first_records(self._spec, inputs, tokenizer)
+        self._tokenizer = tokenizer
+        # `wrap` reads these two when it loads a state that has no content key.
+        self.corrected_rules = corrected_rules(self._spec, inputs, tokenizer)
+        self.may_have_had_other_files = may_have_had_other_files(spec, inputs)
         self._encoder = RecordEncoder(self._spec, tokenizer)
         self._report = StreamReport(self._spec, length)
         self._is_sharded_by_file = len(inputs) >= shard.count
@@ -130,6 +137,11 @@ class TextStream(IterableDataset[TokenRow]):
         self._position = _Position.start_of(file=0)
         # Applies to the next iteration alone.
         self._loaded_state: dict[str, Any] | None = None
+
+    @cached_property
+    def content_key(self) -> str:
+        """A digest of the settings, the tokenizer and a sample of the files, by which a resume notices a change."""
+        return stream_key(self._inputs, self._spec, self._tokenizer, self._length)
 
     @property
     def report(self) -> CorpusReport:

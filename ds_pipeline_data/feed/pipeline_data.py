@@ -380,7 +380,7 @@ class PipelineData:
         self._drop_step()
         progress = None if self._planner is None else self._planner.progress
         resume(self._comm, progress, self._engine, state, on_mismatch, shard_states)
-        # The run may have begun on an earlier row version, which has another number of rows in an epoch.
+        # The state may say that whole steps are shared, which changes the number of steps in an epoch.
         own = [self._planner.description] if self._planner is not None and self._topology.replica == 0 else []
         (self._description,) = self._comm.agree(own, operator.add)
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import NamedTuple
 
+from .combine.content import with_content_key
 from .combine.mixture import MixtureSource
-from .combine.row_versions import Built, with_row_versions
 from .combine.sharded import ShardedSource
 from .context import ReadContext
 from .epoch_length import checked_length
@@ -37,6 +37,13 @@ class Leaf(NamedTuple):
     read_rows: ReadRows | None = None
 
 
+class Built(NamedTuple):
+    """The source for one dataset or stream, and the leaf source inside it that reads the data."""
+
+    source: Source
+    leaf: DataSource
+
+
 class Assembled(NamedTuple):
     """A source and its leaves, which the sharding check needs."""
 
@@ -56,14 +63,12 @@ def for_training(spec: Spec, context: ReadContext, size: ItemSize) -> Assembled:
     """Return an endless source of full items."""
 
     def build(data: DataSpec, own_context: ReadContext) -> Built:
-        return with_row_versions(data, own_context.called, functools.partial(build_as_it_is, data, own_context))
-
-    def build_as_it_is(data: DataSpec, own_context: ReadContext) -> Built:
         require_batch_size(data, own_context, size)
         declared = sharing(data, own_context, size)
         reads_all = declared is not None and declared.is_shared
         leaf = with_function_states(data, own_context, functools.partial(_endless, size=size), reads_all=reads_all)
-        return Built(fitted(leaf, data, own_context, size), leaf)
+        source = fitted(leaf, data, own_context, size)
+        return Built(with_content_key(source, data, own_context, size.full_sizes), leaf)
 
     if not isinstance(spec, MixtureSpec):
         return _assemble(spec, context, build)

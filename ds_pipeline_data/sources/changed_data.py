@@ -56,6 +56,17 @@ def has_changed(fields: set[int], rereads: Rereads, tolerance: Tolerance) -> boo
 def report_change(place: str, causes: str, context: ReadContext, tolerance: Tolerance) -> None:
     """Raise `MismatchError` for a batch that has changed since the save, or log it if `tolerance` allows the change."""
     problem = f"for {place}, the engine would be given something else than when the state was saved"
+    _report(problem, causes, context, tolerance)
+
+
+def report_other_content(context: ReadContext, tolerance: Tolerance) -> None:
+    """Raise or log like `report_change`, for a dataset whose content key isn't the saved one."""
+    problem = f"{context.called} has another content key than when the state was saved"
+    causes = "Some of its records, its tokenizer or the settings that make its rows are different."
+    _report(problem, causes, context, tolerance)
+
+
+def _report(problem: str, causes: str, context: ReadContext, tolerance: Tolerance) -> None:
     if tolerance is not Tolerance.SAME_KIND:
         raise MismatchError(f"the data has changed: {problem}. {causes} {_remedies('Put that back')}")
     if context.logs:

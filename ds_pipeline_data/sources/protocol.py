@@ -99,6 +99,8 @@ class SourceStart:
     tolerance: Tolerance = Tolerance.SAME_ORDER
     # For a mixture's part, its share of the job's items. Each of its turns takes longer to find, the smaller that is.
     share: float = 1.0
+    # A source that goes on with corrected rows adds its name, so that the whole job can warn once.
+    corrected: set[str] = field(default_factory=set)
 
 
 class Replacement(NamedTuple):

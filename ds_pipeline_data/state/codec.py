@@ -1,27 +1,25 @@
-"""The data state as JSON, and back. No other file knows the stored keys; docs/checkpoints.md lists them.
-
-A key that only adds a check is optional, and leaves the format's number as it is: a state without it is read with
-the checks that it has.
-"""
+"""The data state as JSON, and back. Only this file and `migration` know the stored keys."""
 
 import copy
 import json
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
 from ..errors import ResumeError
+from ..migration.data_state import Caveat, migrate_source, migrate_state
 from .lookup import Row, StepSize
+from .merging import merged
 from .records import (
     BatchCheck,
+    ContentState,
     FieldCheck,
     FunctionStates,
     IndexedState,
     MixtureState,
     Position,
     ReplayState,
-    RowVersionState,
     SampleCheck,
     SampledBatchCheck,
     SamplerState,
@@ -33,10 +31,10 @@ from .records import (
 )
 from .run import DataState, HistoryEntry, RunState, SkippedSample, SkippedSteps
 
-FORMAT = 1
+FORMAT = 2
 _RUN_KEYS = ("seed", "step", "engine_lag", "skip_steps", "skipped_samples", "history", "source")
 # What reading raises where a key is missing or holds the wrong thing.
-_DAMAGE = (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError, struct.error)
+_DAMAGE = (LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError, struct.error)
 
 Json = dict[str, Any]
 
@@ -125,7 +123,6 @@ def _encode_indexed(state: IndexedState) -> Json:
 def _encode_batch_check(check: BatchCheck | SampledBatchCheck | None) -> Json:
     if check is None:
         return {}
-    # The fields have a key of their own, since earlier releases refuse a `next_batch` with more in it.
     stored: Json = {"next_batch": {name: value for name, value in check._asdict().items() if name != "fields"}}
     if check.fields:
         stored["next_fields"] = [
@@ -138,8 +135,8 @@ def _encode_wrapper(state: WrapperState) -> Json:
     """Return a wrapper's keys, which are stored beside those of the source inside it."""
     if isinstance(state, WholeStepsState):
         return {"steps_are_shared": state.are_shared}
-    if isinstance(state, RowVersionState):
-        return {"row_versions": list(state.versions)}
+    if isinstance(state, ContentState):
+        return {"row_rules": state.row_rules} if state.key is None else {"content_key": state.key}
     assert isinstance(state, FunctionStates)
     by_reader = {str(reader): copy.deepcopy(own) for reader, own in sorted(state.by_reader.items())}
     return {"functions": {"readers": state.readers, "states": by_reader}}
@@ -151,15 +148,15 @@ def _encode_sampler(state: SamplerState) -> Json:
 
 
 def _encode_replay(state: ReplayState) -> Json:
-    return {
+    stored: Json = {
         "mark": _encode_position(state.position),
         "next": list(state.digests),
         "snapshot": _encode_snapshot(state.snapshot),
         "settings": {"batch_size": state.batch_size, "num_workers": state.num_workers},
-        "walks_all_containers": state.walks_all_containers,
-        "seeds_held_generators": state.seeds_held_generators,
-        "joins_leftovers": not state.is_before_joining,
     }
+    if state.digest_caveats:
+        stored["digest_caveats"] = list(map(str, state.digest_caveats))
+    return stored
 
 
 def _encode_position(position: Position) -> list[int]:
@@ -193,28 +190,26 @@ def _encode_mixture(state: MixtureState) -> Json:
 # Reading
 
 
-def decode_state(stored: Any) -> DataState:
-    """Decode what `encode_state` of this or an earlier release returned. Raises `ResumeError` for anything else."""
+def decode_state(stored: Any, stored_shards: Sequence[Any] = ()) -> DataState:
+    """Decode a stored data state of any known format. Raises `ResumeError` for anything else.
+
+    Args:
+        stored: What `encode_state` returned.
+        stored_shards: What `encode_source` returned, at the same save, for readers whose shards `stored` lacks.
+    """
     _require_known_format(stored)
     missing = [name for name in _RUN_KEYS if name not in stored]
     if missing:
         raise ResumeError(f"the data state is damaged: it lacks {missing}. Load another checkpoint.")
     try:
-        return DataState(_decode_run(stored), _decode_source(stored["source"]))
+        if stored["format"] < FORMAT:
+            stored, stored_shards = migrate_state(stored), list(map(migrate_source, stored_shards))
+        source = _decode_source(stored["source"])
+        for shards in stored_shards:
+            source = merged(source, _decode_source(shards))
+        return DataState(_decode_run(stored), source)
     except _DAMAGE as error:
-        raise _damaged(error) from error
-
-
-def decode_source(stored: Any) -> SourceState:
-    """Decode what `encode_source` returned. Raises `ResumeError` for anything else."""
-    try:
-        return _decode_source(stored)
-    except _DAMAGE as error:
-        raise _damaged(error) from error
-
-
-def _damaged(error: Exception) -> ResumeError:
-    return ResumeError(f"the data state is damaged ({error!r}). Load another checkpoint.")
+        raise ResumeError(f"the data state is damaged ({error!r}). Load another checkpoint.") from error
 
 
 def _require_known_format(stored: Any) -> None:
@@ -271,8 +266,8 @@ def _decode_source(stored: Json) -> SourceState:
         state = FunctionStates(state, _count(functions["readers"]), by_reader)
     if stored.get("steps_are_shared") is not None:
         state = WholeStepsState(state, stored["steps_are_shared"])
-    if stored.get("row_versions"):
-        state = RowVersionState(state, tuple(map(_count, stored["row_versions"])))
+    if "content_key" in stored or "row_rules" in stored:
+        state = ContentState(state, stored.get("content_key"), stored.get("row_rules"))
     return state
 
 
@@ -283,9 +278,9 @@ def _decode_leaf(stored: Json) -> SourceState:
     if kind == "sampled":
         check = stored.get("next_batch")
         check = check and SampledBatchCheck(**check, fields=_decode_field_checks(stored))
-        return SamplerState(_decode_replay(stored), stored.get("length"), check)
+        return SamplerState(_decode_replay(stored, [None] * len(stored["next"])), stored["length"], check)
     if kind == "stream":
-        return _decode_replay(stored)
+        return _decode_replay(stored, stored["next_batches"])
     if kind == "shards":
         shards = {int(index): _decode_source(shard) for index, shard in stored["shards"].items()}
         return ShardedState(_count(stored["count"]), _count(stored["position"]), shards)
@@ -315,18 +310,15 @@ def _decode_field_checks(stored: Json) -> tuple[FieldCheck, ...]:
     )
 
 
-def _decode_replay(stored: Json) -> ReplayState:
-    digests = tuple(map(_count, stored["next"]))
+def _decode_replay(stored: Json, batch_digests: Sequence[int | None]) -> ReplayState:
     return ReplayState(
         position=_decode_position(stored["mark"]),
-        digests=digests,
-        batch_digests=tuple(stored.get("next_batches", [None] * len(digests))),
+        digests=tuple(map(_count, stored["next"])),
+        batch_digests=tuple(batch_digests),
         snapshot=_decode_snapshot(stored["snapshot"]),
         batch_size=stored["settings"]["batch_size"],
         num_workers=stored["settings"]["num_workers"],
-        walks_all_containers=stored.get("walks_all_containers", False),
-        seeds_held_generators=stored.get("seeds_held_generators", False),
-        is_before_joining=not stored.get("joins_leftovers", False),
+        digest_caveats=tuple(map(Caveat, stored.get("digest_caveats", ()))),
     )
 
 

@@ -9,12 +9,12 @@ from ..order.mixing import Interleave, MixPlan
 from ..order.seeds import part_seed
 from ..order.shuffle import Order
 from .records import (
+    ContentState,
     FunctionStates,
     IndexedState,
     MixtureState,
     Position,
     ReplayState,
-    RowVersionState,
     SamplerState,
     ShardedState,
     SourceState,
@@ -122,19 +122,58 @@ def function_states(state: SourceState) -> FunctionStates | None:
     return _wrapper(state, FunctionStates)
 
 
-def row_versions(state: SourceState) -> tuple[int, ...]:
-    """Return the row version of each corpus in a dataset or stream, if they were recorded."""
-    record = _wrapper(state, RowVersionState)
-    return () if record is None else record.versions
+def content(state: SourceState) -> ContentState | None:
+    """Return what a dataset's or stream's state says about the content of its corpora, if anything."""
+    return _wrapper(state, ContentState)
 
 
 def without_function_states(state: SourceState) -> SourceState:
-    """Return a seekable state with only what decides its rows."""
+    """Return a seekable state without the states of its functions."""
+    return _without(state, FunctionStates)
+
+
+def position_only(state: SourceState) -> SourceState:
+    """Return a seekable state with only what decides the numbers of its rows."""
+    return _without(without_function_states(state), ContentState)
+
+
+def _without(state: SourceState, kind: type[WrapperState]) -> SourceState:
     if isinstance(state, MixtureState):
-        return replace(state, parts={name: without_function_states(part) for name, part in state.parts.items()})
-    if isinstance(state, FunctionStates):
+        return replace(state, parts={name: _without(part, kind) for name, part in state.parts.items()})
+    if isinstance(state, kind):
         return state.inner
-    return replace(state, inner=without_function_states(state.inner)) if isinstance(state, WrapperState) else state
+    return replace(state, inner=_without(state.inner, kind)) if isinstance(state, WrapperState) else state
+
+
+def dataset_length(state: SourceState) -> int | None:
+    """Return the length of the map-style dataset that a state was saved from, if it is known."""
+    state = leaf(state)
+    return state.length if isinstance(state, IndexedState | SamplerState) else None
+
+
+def at_same_share(state: SourceState, length: int | None, *, keep_snapshot: bool = True) -> SourceState:
+    """Return the state of a dataset or stream whose rows have changed: at the same share of its epoch, without digests.
+
+    Args:
+        state: The state that was saved from the old rows.
+        length: The number of new rows, if it is known. Without both lengths the position stays as it is.
+        keep_snapshot: Whether a stream goes on from its own state, and not after the same number of batches.
+    """
+    own = leaf(state)
+    if isinstance(own, IndexedState):
+        length = length or own.length
+        epoch, offset = divmod(own.position, own.length)
+        position = epoch * length + offset * length // own.length
+        own = replace(own, length=length, position=position, batch_check=None, sample_check=None)
+    elif isinstance(own, SamplerState):
+        indices = replace(own.indices, digests=(), batch_digests=())
+        if length and own.length and length != own.length:
+            offset = indices.position.offset * length // own.length
+            indices = replace(indices, position=indices.position._replace(offset=offset, straddles=False))
+        own = SamplerState(indices, length)
+    elif isinstance(own, ReplayState):
+        own = replace(own, digests=(), batch_digests=(), snapshot=own.snapshot if keep_snapshot else None)
+    return with_leaf(state, own)
 
 
 def without_batch_check(state: SourceState) -> SourceState:

@@ -8,6 +8,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple, TypeVar
 
 from ..errors import MismatchError
+from ..migration.data_state import Caveat
 
 
 class FieldCheck(NamedTuple):
@@ -24,12 +25,12 @@ class BatchCheck(NamedTuple):
     position: int
     rows: int
     digest: int
-    # The field digests of this batch and of a few later ones. A state may lack them.
+    # The field digests of this batch and of a few later ones, if they were taken.
     fields: tuple[FieldCheck, ...] = ()
 
 
 class SampleCheck(NamedTuple):
-    """The digest of an upcoming sample with all its fields. States that have no `BatchCheck` may have this."""
+    """The digest of an upcoming sample with all its fields, which is compared where there is no `BatchCheck`."""
 
     position: int
     digest: int
@@ -79,7 +80,7 @@ class StreamSnapshot(NamedTuple):
     position: Position
     # What its `state_dict()` returned, as `json_values.encode` gives it.
     state: Any
-    # The batches that each worker had given in this pass; None where that wasn't recorded.
+    # The batches that each worker had given in this pass; None without workers.
     worker_batches: tuple[int, ...] | None = None
 
 
@@ -97,14 +98,8 @@ class ReplayState:
     # Settings that the order depends on, for the message when a resume fails.
     batch_size: int | None
     num_workers: int | None
-    # Whether datasets that a wrapper holds in a tuple or a dict are told the epoch. A run in which they weren't
-    # keeps to that, or it would no longer find its position.
-    walks_all_containers: bool = True
-    # Whether the generators that a stream's transforms and collate_fn hold are seeded. A run in which they weren't
-    # keeps to that too.
-    seeds_held_generators: bool = True
-    # Whether the saving release dropped all short batches, and chose a stream's generators to seed by name.
-    is_before_joining: bool = False
+    # The reasons why the same source may give other batches than those that the digests were taken of.
+    digest_caveats: tuple[Caveat, ...] = ()
 
 
 class SampledBatchCheck(NamedTuple):
@@ -122,7 +117,7 @@ class SamplerState:
     """The state of a map-style dataset in the order of the user's sampler."""
 
     indices: ReplayState
-    # The dataset's length, if it has one and it was recorded.
+    # The dataset's length, if it is known.
     length: int | None = None
     batch_check: SampledBatchCheck | None = None
 
@@ -181,10 +176,13 @@ class WholeStepsState(WrapperState):
 
 
 @dataclass(frozen=True)
-class RowVersionState(WrapperState):
-    """The row version of each corpus that a dataset or stream is or holds."""
+class ContentState(WrapperState):
+    """What is known of the content of the corpora that a dataset or stream is or holds. One of the two is set."""
 
-    versions: tuple[int, ...]
+    # The digest of their content keys.
+    key: str | None = None
+    # For a state that has no key: the name of the rules that made its rows.
+    row_rules: str | None = None
 
 
 SourceState = IndexedState | SamplerState | ReplayState | ShardedState | MixtureState | WrapperState

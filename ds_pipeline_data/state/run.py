@@ -80,7 +80,7 @@ class RunState:
         if not lookup.is_seekable(source):
             return self
         history = tuple(entry for entry in self.history if entry.step < self.step)
-        source = lookup.without_function_states(source)
+        source = lookup.position_only(source)
         entry = HistoryEntry(self.step, self.seed, size, lookup.advanced(source, self.seed, size, 0))
         if not history or not history[-1].implies(entry):
             history += (entry,)

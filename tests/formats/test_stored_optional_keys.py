@@ -14,8 +14,8 @@ FOLDER = cases.STORED / "format-1" / "optional_keys"
 CASES = cases.OPTIONAL_KEY_CASES
 
 
-def stored(name):
-    return cases.read_json(FOLDER / f"{name}.json")
+def stored(name, number=1):
+    return cases.read_json(cases.STORED / f"format-{number}" / "optional_keys" / f"{name}.json")
 
 
 def resume(name, state, **changes):
@@ -37,9 +37,10 @@ def test_no_stored_state_has_lost_its_case():
     assert {path.stem for path in FOLDER.iterdir()} == set(CASES)
 
 
+@pytest.mark.parametrize("number", [1, 2])
 @pytest.mark.parametrize("name", CASES)
-def test_a_stored_state_goes_on_with_the_stored_steps_and_no_warning(name):
-    record = stored(name)
+def test_a_stored_state_goes_on_with_the_stored_steps_and_no_warning(name, number):
+    record = stored(name, number)
     assert record["states"]
     for state in record["states"]:
         assert resume(name, state) == (record["steps"][state["step"] :], [])
@@ -52,7 +53,6 @@ def test_a_stored_state_goes_on_with_the_stored_steps_and_no_warning(name):
         ("sampler", "next_batch"),
         ("sampler", "length"),
         ("stream_with_a_timestamp", "next_batches"),
-        ("stream_in_a_tuple", "walks_all_containers"),
         ("stream_in_uneven_workers", "snapshot.worker_batches"),
         ("mix_with_an_original_part", "original_part"),
     ],

@@ -1,6 +1,7 @@
-"""Runs over a corpus whose rows differ between row versions: some answers are cut off whole, which version 1 keeps.
+"""Runs over a corpus whose rows have been corrected: some answers are cut off whole, which release 29c6cda kept.
 
-`stored/rows-1.json` is what `record` returned under commit 29c6cda, so this file uses only names of that release.
+`stored/rows-1.json` is what `record` returned under that release, so this file uses only its names. It always cut long
+examples, which today takes `on_long="cut"`.
 """
 
 import hashlib

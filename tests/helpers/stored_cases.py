@@ -1062,7 +1062,7 @@ def more_examples_than_are_packed_at_once(folder):
 
 def examples_left_unpacked(folder):
     path = write_records(folder / "few.jsonl", ({"text": words(number, 12)} for number in range(40)))
-    return _prepared_rows(folder, 32, path=path, packing="none", validation=0.25)
+    return _prepared_rows(folder, 32, path=path, packing="none", on_long="cut", validation=0.25)
 
 
 def streamed_examples_in_shards(folder):
@@ -1070,7 +1070,7 @@ def streamed_examples_in_shards(folder):
     from ds_pipeline_data.corpus import CorpusSpec, TextStream, load_tokenizer
 
     path = write_records(folder / "few.jsonl", ({"q": words(n, 3), "a": words(-n, 3)} for n in range(60)))
-    spec = CorpusSpec(path=path, prompt="q", completion="a", streaming=True)
+    spec = CorpusSpec(path=path, prompt="q", completion="a", on_long="cut", streaming=True)
     tokenizer = load_tokenizer("bytes")
     return [hash_of_rows(TextStream(spec, tokenizer, 64, shard=dpd.Shard(index, 2))) for index in range(2)]
 
@@ -1096,3 +1096,8 @@ def stream_of_two_windows(folder):
 
     path = write_records(folder / "long.jsonl", ({"text": str(number)} for number in range(17_000)))
     return TextStream(CorpusSpec(path=path, streaming=True), load_tokenizer("bytes"), 128, seed=SEED)
+
+
+def in_format_1(state, **keys):
+    """The state of one stream as an earlier release would have saved it, given the flags that it wrote."""
+    return {**state, "format": 1, "source": {**state["source"], **keys}}

@@ -212,8 +212,8 @@ def test_going_back_within_a_run_is_not_refused_for_what_was_changed_in_it(datas
     with rehearse(dataset, prepare=lambda batch: {**batch, "x": batch["x"] * settings["scale"]}) as run:
         rows_of(run, max_steps=2)
         settings["scale"] = 2
-        with pytest.raises(dpd.ResumeError, match="format 2"):
-            run.load_state_dict({**run.state_dict(), "format": 2})
+        with pytest.raises(dpd.ResumeError, match="format 3"):
+            run.load_state_dict({**run.state_dict(), "format": 3})
         assert len(rows_of(run, max_steps=4)) == 2
 
 

@@ -14,6 +14,7 @@ import pytest
 import simulation
 import torch
 from harness import ROOT
+from stored_cases import in_format_1
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, default_collate, get_worker_info
 
 import ds_pipeline_data as dpd
@@ -304,7 +305,7 @@ def test_a_released_state_whose_generator_was_seeded_for_its_name_goes_on_and_sa
         state = seeded.state()
         with pytest.raises(dpd.ResumeError):
             Readers(lambda _: DrawingStream(Slotted()), state=state)
-        del state["source"]["joins_leftovers"]
+        state = in_format_1(state, seeds_held_generators=True, walks_all_containers=True)
         with Readers(lambda _: DrawingStream(Slotted()), state=state) as resumed:
             assert resumed.rows(6) == seeded.rows(6)
     assert caplog.text.count("may have seeded for its name") == 1
@@ -325,20 +326,22 @@ def test_a_streams_own_generator_is_warned_of_until_set_epoch_seeds_it(caplog):
     assert "The stream draws from stream.rng" in caplog.text
 
 
-def test_a_stream_that_was_saved_unseeded_stays_so():
-    def stream(_):
-        return DataLoader(DrawingStream(random.Random(1).random), 2)
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_released_state_whose_transform_was_not_seeded_goes_on_seeded_and_says_so_once(workers, caplog):
+    def stream(draw):
+        return lambda _: DataLoader(DrawingStream(draw), 2, num_workers=workers)
 
-    with Readers(stream) as readers:
-        state = readers.state()
-    del state["source"]["seeds_held_generators"]
-    with Readers(stream, state=state) as readers:
-        drawn = noises(readers.steps(2))
-        state = readers.state()
-    with Readers(stream, state=state) as readers:
-        drawn += noises(readers.steps(2))
-    rng = random.Random(1)
-    assert drawn == [rng.random() for _ in range(16)]
+    # Other noise stands for that of the unseeded transform.
+    with Readers(stream(random.random)) as unseeded:
+        unseeded.steps(2)
+        state = in_format_1(unseeded.state())
+    with Readers(stream(NoiseModule())) as whole, Readers(stream(NoiseModule()), state=state) as resumed:
+        assert resumed.steps(4) == whole.steps(6)[2:]
+        with Readers(stream(NoiseModule()), state=resumed.state()) as again:
+            assert again.steps(2) == whole.steps(2)
+    assert caplog.text.count("WARNING") == caplog.text.count("didn't seed the generators of its transforms") == 1
+    with pytest.raises(dpd.ResumeError, match="can't be resumed exactly"):
+        Readers(stream(float), state=state)
 
 
 @pytest.mark.parametrize("number", [0, 1])

@@ -37,7 +37,7 @@ def test_a_source_that_cannot_be_reproduced_is_refused_and_on_mismatch_is_the_wa
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda state: {**state, "format": 2}, "format 2.*Upgrade"),
+        (lambda state: {**state, "format": 3}, "format 3.*Upgrade"),
         (lambda state: None, r"None, not what data.state_dict\(\).*restart"),
         (lambda state: {"epoch": 1}, "keys .'epoch'."),
         (lambda state: {name: value for name, value in state.items() if name != "seed"}, "damaged.*seed"),

@@ -3,6 +3,7 @@
 import deepspeed.utils
 import pytest
 from simulation import Readers, rehearse, rows_of, state_after
+from stored_cases import in_format_1
 from torch.utils.data import (
     ChainDataset,
     ConcatDataset,
@@ -117,18 +118,19 @@ def test_set_epoch_reaches_a_dataset_inside_any_wrapper(make):
         assert readers.rows(3) == [100 * epoch + row for epoch in range(3) for row in range(4)]
 
 
-def test_a_stream_in_a_tuple_that_was_saved_without_hearing_its_epoch_goes_on_in_that_order():
+@pytest.mark.parametrize("stop", [1, 4])
+def test_a_stream_in_a_tuple_that_was_saved_without_hearing_its_epoch_hears_it_from_the_same_place(stop, caplog):
     deaf = ChainDataset((RowStream(range(12)),))
     deaf.datasets[0].set_epoch = None
-    with rehearse(deaf) as whole:
+    state = in_format_1(state_after(deaf, stop), joins_leftovers=True, seeds_held_generators=True)
+    with rehearse(ChainDataset((RowStream(range(12)),))) as whole:
         expected = rows_of(whole, max_steps=12)
-    state = state_after(deaf, 4)
-    del state["source"]["walks_all_containers"]
-    for stop in (8, 12):
+    for last in (8, 12):
         with rehearse(ChainDataset((RowStream(range(12)),))) as run:
             run.load_state_dict(state)
-            assert rows_of(run, max_steps=stop) == expected[stop - 4 : stop]
+            assert rows_of(run, max_steps=last) == expected[state["step"] : last]
             state = run.state_dict()
+    assert caplog.text.count("WARNING") == caplog.text.count("didn't call set_epoch") == 1
 
 
 def test_a_dataset_is_told_its_epoch_again_after_another_reader_has_told_it_theirs():

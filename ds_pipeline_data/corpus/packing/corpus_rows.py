@@ -1,6 +1,7 @@
 """A prepared corpus's training or validation part, as the dataset that `wrap` is given."""
 
-from collections.abc import Sized
+from collections.abc import Callable, Sized
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,13 +11,28 @@ from .rows import TokenRow, TokenRows
 
 
 class CorpusRows(Dataset[TokenRow]):
-    """One part of a prepared corpus, whatever its files and its packing."""
+    """One part of a prepared corpus, whatever its files and its packing.
+
+    Args:
+        rows: The part's rows.
+        content_key: A function that returns the part's content key. Only the ranks that read ever call it.
+        corrected_rules: The rules under which the corpus may have had other rows; see `corrections`.
+    """
 
     # See `regroup=` of `wrap`.
     rows_are_stored = True
 
-    def __init__(self, rows: Dataset[TokenRow]) -> None:
+    def __init__(
+        self, rows: Dataset[TokenRow], content_key: Callable[[], str], corrected_rules: frozenset[str]
+    ) -> None:
         self.rows = rows
+        self.corrected_rules = corrected_rules
+        self._content_key = content_key
+
+    @cached_property
+    def content_key(self) -> str:
+        """A digest of the rows, which `wrap` saves so that a resume notices a change."""
+        return self._content_key()
 
     def __len__(self) -> int:
         assert isinstance(self.rows, Sized)
@@ -37,6 +53,7 @@ class GatheredCorpusRows(CorpusRows):
         return self.rows.gather_rows(rows, field)
 
 
-def corpus_rows(rows: Dataset[TokenRow]) -> CorpusRows:
-    """Return the dataset for a corpus's training part, or for its validation part."""
-    return GatheredCorpusRows(rows) if isinstance(rows, TokenRows) else CorpusRows(rows)
+def corpus_rows(rows: Dataset[TokenRow], content_key: Callable[[], str], corrected_rules: frozenset[str]) -> CorpusRows:
+    """Return the dataset for a corpus's training part, or for its validation part. See `CorpusRows`."""
+    kind = GatheredCorpusRows if isinstance(rows, TokenRows) else CorpusRows
+    return kind(rows, content_key, corrected_rules)

@@ -10,6 +10,7 @@ from torch.utils.data import Dataset
 
 from ...batches.chunked_loss import IGNORED
 from ...errors import DataError
+from ..content_keys import UsedTokens, token_rows_key
 from ..token_files.megatron import TokenFile
 from ..tokenize.examples import Example
 from .plan import PackingPlan
@@ -108,6 +109,12 @@ class TokenRows(Dataset[TokenRow]):
         start, stop = span or (0, len(self._file.tokens))
         self._start = start
         self._stop = stop
+
+    @property
+    def content_key(self) -> str:
+        """A digest of the rows, which `wrap` saves so that a resume notices a change. Large files are sampled."""
+        used = UsedTokens(self._file, self._start, self._stop, kept=self._stop - self._start)
+        return token_rows_key([used], self._length, "concatenate")
 
     def __len__(self) -> int:
         return (self._stop - self._start + self._length - 1) // self._length

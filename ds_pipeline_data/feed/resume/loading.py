@@ -1,17 +1,15 @@
 """Moving all readers to a saved state, or none of them."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, Literal
 
 from ...distributed.collectives import Communicator
 from ...errors import DataError, MismatchError, ResumeError, as_resume_error
 from ...log import log
+from ...migration.rows import warn_of_corrected_rows
 from ...sources.protocol import Tolerance
 from ...state import lookup
-from ...state.codec import decode_source, decode_state
-from ...state.merging import merged
-from ...state.run import DataState
+from ...state.codec import decode_state
 from ..step.planner import EngineView
 from ..step.progress import Progress
 
@@ -47,7 +45,7 @@ def resume(
     def move() -> set[tuple[Any, ...]]:
         if progress is None:
             return set()
-        state = _decoded(stored, stored_shards)
+        state = decode_state(stored, stored_shards)
         progress.move_to(state.run, state.source, is_loaded=True)
         progress.resize(engine.micro_batches)
         progress.start(tolerance)
@@ -63,17 +61,13 @@ def resume(
     except DataError as error:
         if on_mismatch == "restart" and isinstance(error, MismatchError):
             if progress is not None:
-                progress.move_to(_decoded(stored, ()).run, None, is_loaded=True)
+                progress.move_to(decode_state(stored).run, None, is_loaded=True)
             if comm.topology.is_main_rank:
                 log.warning("Beginning the data afresh, as on_mismatch asks. The mismatch: %s", error)
             return
         if progress is not None and bookmark is not None:
             progress.return_to(bookmark)
         raise as_resume_error(error) from error.__cause__
-
-
-def _decoded(stored: Any, stored_shards: Sequence[Any]) -> DataState:
-    state = decode_state(stored)
-    for shards in stored_shards:
-        state = replace(state, source=merged(state.source, decode_source(shards)))
-    return state
+    corrected = comm.agree(set() if progress is None else progress.corrected_sources, set.union)
+    if corrected and comm.topology.is_main_rank:
+        warn_of_corrected_rows(corrected)

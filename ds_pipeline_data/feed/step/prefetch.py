@@ -23,6 +23,8 @@ class PrefetchBuffer:
     def __init__(self, source: Source, reader: int, readers: int) -> None:
         # If set, every tensor is replaced by what this makes of it, as soon as it is read.
         self.pin: Callable[[torch.Tensor], torch.Tensor] | None = None
+        # `SourceStart.corrected` of the last start.
+        self.corrected_sources: set[str] = set()
         self._source = source
         self._reader = reader
         self._readers = readers
@@ -48,12 +50,14 @@ class PrefetchBuffer:
             return
         StallWatchdog.forget_dead_workers()
         turns = itertools.count(self._reader, self._readers)
+        start = SourceStart(self._seed, self._origin, turns, items_per_step * self._readers, tolerance)
         try:
-            self._source.reset(SourceStart(self._seed, self._origin, turns, items_per_step * self._readers, tolerance))
+            self._source.reset(start)
         except BaseException:
             self._source.close()
             raise
         self._is_started = True
+        self.corrected_sources = start.corrected
 
     def position(self) -> LazyState:
         """Return the present position. It stays valid however much is read or dropped later."""

@@ -72,6 +72,11 @@ class Progress:
         assert state is not None, "a source at its very beginning is always started"
         return state
 
+    @property
+    def corrected_sources(self) -> set[str]:
+        """The names of the sources that went on with corrected rows when the source was last started."""
+        return self._prefetch.corrected_sources
+
     def _is_trained(self, engine_steps: int) -> bool:
         """Return True if the step in flight has been trained on."""
         in_flight = self._in_flight

@@ -1,1 +1,1 @@
-"""Sources that are made of other sources: mixtures, shards, whole steps and row versions."""
+"""Sources that are made of other sources: mixtures, shards, whole steps and content keys."""

@@ -34,9 +34,12 @@ class ShardedSource:
             saved = expect_kind(start.state, ShardedState, self._name)
             self._require_same_shards(saved)
             self._position = saved.position
+        corrected_shards: set[str] = set()
         for index, shard in self._shards.items():
             state = None if saved is None else saved.shards[index]
-            shard.reset(replace(start, state=state, turns=itertools.count()))
+            shard.reset(replace(start, state=state, turns=itertools.count(), corrected=corrected_shards))
+        if corrected_shards:
+            start.corrected.add(self._name or "the source")
 
     def next(self, count: int) -> Span:
         spans = {}

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from ... import upstream
-from ...state.records import StreamSnapshot
 
 
 def is_stateful_loader(source: object) -> bool:
@@ -23,18 +22,3 @@ def resumes_without_rereading(loader: object, state: Any) -> bool:
         return True
     progress = upstream.stateful_loader_progress(state)
     return progress is not None and not progress.batches_since_report and not progress.stream_lacks_state
-
-
-def with_worker_batches(snapshot: StreamSnapshot, loader: Any, workers: int) -> StreamSnapshot | None:
-    """Return `snapshot` with the number of batches that each worker had made filled in, or None if that is unknown.
-
-    Workers take strict turns until one of them runs out.
-    """
-    if not is_stateful_loader(loader) or not resumes_without_rereading(loader, snapshot.state):
-        return None
-    if isinstance(loader.dataset, IterableDataset):
-        progress = upstream.stateful_loader_progress(snapshot.state)
-        if progress is None or progress.some_worker_ended or loader.batch_size is None:
-            return None
-    batches = tuple(len(range(worker, snapshot.position.offset, workers)) for worker in range(workers))
-    return snapshot._replace(worker_batches=batches)

@@ -89,7 +89,7 @@ class SeededCollate:
         short: ShortBatches,
         seeds: StreamSeeds,
         worker_batches: tuple[int, ...],
-        seeding: Seeding | None,
+        seeding: Seeding,
         guard: FunctionGuard | None,
         calls: WorkerCalls | None,
     ) -> None:
@@ -113,7 +113,7 @@ class SeededCollate:
             self._calls.serve(self._join_here)
         self._batches_made = self._worker_batches[worker]
         info = get_worker_info()
-        if self._seeding is not None and info is not None:
+        if info is not None:
             self._generators = StreamGenerators(info.dataset, warns=self._seeding.warns and worker == 0)
         self._seed_next_batch(worker)
 
@@ -163,7 +163,7 @@ class SeededCollate:
 
     def _collated(self, samples: Any) -> tuple[Any, Suspicion | None]:
         seeding = self._seeding
-        if self._guard is None or seeding is None:
+        if self._guard is None:
             return collated(self._collate, samples), None
         # Without the columns, a timestamp that the engine never sees would pass for randomness.
         warns = seeding.warns and seeding.columns and not self._worker and not self._guard.calls
@@ -189,7 +189,7 @@ def loader_for_pass(
     *,
     short: ShortBatches,
     leniency: Leniency,
-    seeding: Seeding | None = None,
+    seeding: Seeding,
 ) -> DataLoader[Any]:
     """Return a copy of `loader` that gives `Collated`s.
 
@@ -201,11 +201,10 @@ def loader_for_pass(
         worker_batches: The batches that each worker has made in this pass already.
         short: The handling of short batches.
         leniency: What default collation accepts.
-        seeding: How to seed the generators that the loader holds. None leaves them as they are, and its `collate_fn`
-            unchecked.
+        seeding: How to seed the generators that the loader holds.
     """
     guard = None
-    if seeding is not None and _needs_guard(loader.collate_fn):
+    if _needs_guard(loader.collate_fn):
         guard = FunctionGuard(loader.collate_fn, "collate_fn", seeding.probes)
     joins_in_workers = bool(seeds.workers) and short.keep and collates_in_workers(loader)
     collate = SeededCollate(

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ...errors import DataError, Interrupted, MismatchError, explain
 from ...log import log
+from ...migration.data_state import Caveat
 from ...state.records import Position, ReplayState, StreamSnapshot, expect_kind
 from ..changed_data import WHOLE_BATCH, has_changed, report_change, report_randomness, report_unreadable
 from ..context import ReadContext
@@ -106,8 +107,6 @@ class ReplayableSource:
         self.has_diverged = False
         self._seed = 0
         self._snapshot_interval = 1
-        self._walks_all_containers = True
-        self._seeds_held_generators = True
         self._announces_joining = False
         self._turns: Iterator[int] = iter(())
         self._next_turn: int | None = None
@@ -129,15 +128,11 @@ class ReplayableSource:
         # Once a step, which is where states are saved.
         self._snapshot_interval = max(1, start.step_items // shards)
         if start.state is None:
-            self._walks_all_containers = True
-            self._seeds_held_generators = True
             self._forget(start.turns)
             self._cursor.reset(start.seed, 0)
             return
         saved = expect_kind(start.state, ReplayState, self._context.name)
-        self._walks_all_containers = saved.walks_all_containers
-        self._seeds_held_generators = saved.seeds_held_generators
-        self._announces_joining = saved.is_before_joining and self._context.logs
+        self._announces_joining = Caveat.JOINED_LEFTOVERS in saved.digest_caveats and self._context.logs
         if start.tolerance is Tolerance.SAME_KIND and self.has_other_batch_size(saved):
             saved = self._in_present_batches(saved)
         self._resume(saved, start)
@@ -244,12 +239,8 @@ class ReplayableSource:
         record.prepared_digest = record.digests.prepared
         if batch.is_joined and self._announces_joining:
             self._announces_joining = False
-            log.warning(
-                "%s: the release that saved this state dropped the rows of short batches. They are now trained on, so "
-                "from %s on, the steps differ from those of that release.",
-                self._context.called,
-                position,
-            )
+            cause = Caveat.JOINED_LEFTOVERS.explanation
+            log.warning("%s: %s, so the steps differ from %s on.", self._context.called, cause, position)
         if record.is_own:
             self._next_turn = next(self._turns, None)
         # A mixture's part of weight 0 is nobody's turn, yet its state needs the digests of prepared batches.
@@ -278,8 +269,6 @@ class ReplayableSource:
             snapshot=snapshot,
             batch_size=self._settings.batch_size,
             num_workers=self._settings.num_workers,
-            walks_all_containers=self._walks_all_containers,
-            seeds_held_generators=self._seeds_held_generators,
         )
 
     def _in_present_batches(self, saved: ReplayState) -> ReplayState:
@@ -309,14 +298,32 @@ class ReplayableSource:
 
     def _resume(self, saved: ReplayState, start: SourceStart) -> None:
         called = self._context.called
+        caveats = [] if start.tolerance is Tolerance.IDENTICAL else self._caveats_that_apply(saved)
+        if not self._replays_to(saved, start, is_expected_to_differ=bool(caveats)):
+            if not caveats and start.tolerance is not Tolerance.SAME_KIND:
+                raise MismatchError(self._why_not_resumed(saved))
+            self.has_diverged = True
+            if not caveats:
+                log.warning("%s does not give the batches that were to come. Continuing with those it gives.", called)
+        # Datasets that are now told their epoch give other batches in later passes, even if the next ones are the same.
+        if caveats and (self.has_diverged or Caveat.NESTED_EPOCHS in caveats) and self._context.logs:
+            causes = "; and ".join(caveat.explanation for caveat in caveats)
+            log.warning("%s keeps its position, but its batches may differ from here on: %s.", called, causes)
+
+    def _replays_to(self, saved: ReplayState, start: SourceStart, is_expected_to_differ: bool) -> bool:
+        """Go to the saved position, and return True if one of the ways there gives the expected batches."""
+        called = self._context.called
         # Each attempt numbers its items from 0.
         by_snapshot, by_replay, by_full_replay = itertools.tee(start.turns, 3)
         if saved.snapshot is not None:
             if self._reaches(saved, saved.snapshot, by_snapshot, start.tolerance):
-                return
+                return True
             if start.tolerance is Tolerance.IDENTICAL:
                 # This is a trial among several sources, and a replay of the wrong one could take hours.
                 raise MismatchError(f"the state_dict that was saved isn't that of {called}.")
+            if is_expected_to_differ and not self._failure:
+                # A replay would give other batches too.
+                return False
             log.warning("The state_dict of %s did not bring back the batches that were to come.", called)
             self._cursor.close()
         epoch = saved.position.epoch
@@ -326,31 +333,19 @@ class ReplayableSource:
             self._cursor.reset(self._seed, 0)
             self._guarded(lambda: self._run_through_passes_before(epoch))
         if self._reaches(saved, None, by_replay, start.tolerance):
-            return
+            return True
         if not self._failure and self._cursor.passes_begun <= epoch:
             # The source may count its passes itself, or carry a generator from one to the next.
             self._guarded(lambda: self._run_through_passes_before(epoch))
             if self._reaches(saved, None, by_full_replay, start.tolerance):
-                return
+                return True
         if self._failure and not self._records:
             raise DataError(f"while replaying to the saved position, {self._failure.place}: {self._failure.error}")
-        if start.tolerance is not Tolerance.IDENTICAL and self._lost_its_seeding(saved):
-            self.has_diverged = True
-            if self._context.logs:
-                log.warning(
-                    "%s keeps its position, but its batches can't be compared: it holds a generator that the release "
-                    "which saved this state may have seeded for its name, and that is now left alone.",
-                    called,
-                )
-            return
-        if start.tolerance is not Tolerance.SAME_KIND:
-            raise MismatchError(self._why_not_resumed(saved))
-        self.has_diverged = True
-        log.warning("%s does not give the batches that were to come. Continuing with those it gives.", called)
-
-    def _lost_its_seeding(self, saved: ReplayState) -> bool:
-        """Return True if the batches may differ from a state's only because another set of generators is seeded."""
         return False
+
+    def _caveats_that_apply(self, saved: ReplayState) -> list[Caveat]:
+        """Return those of a state's `digest_caveats` that could make any batch of this source differ."""
+        return []
 
     def _run_through_passes_before(self, epoch: int) -> None:
         for _ in self._cursor.earlier_passes(self._seed, epoch, whole=self._settings.is_cheap):
@@ -374,7 +369,7 @@ class ReplayableSource:
         for index, expected in enumerate(map(Digests, saved.digests, saved.batch_digests)):
             if index:
                 batch = self._guarded(self._read)
-            if batch is not None and batch.is_joined and saved.is_before_joining:
+            if batch is not None and batch.is_joined and Caveat.JOINED_LEFTOVERS in saved.digest_caveats:
                 # The state's digests are of the batches that came without these rows.
                 break
             if batch is None or not self._is_batch(self._records[index], batch, expected):

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ...errors import DataError
 from ...log import log
+from ...migration.data_state import Caveat
 from ...state import lookup
 from ...state.records import Position, ReplayState, expect_kind
 from ..context import ReadContext
@@ -54,8 +55,6 @@ class StreamSource(ReplayableSource):
     def reset(self, start: SourceStart) -> None:
         if start.state is None:
             self._began_at_start = True
-            self._passes.walks_all_containers = True
-            self._passes.seeds_held_generators = True
             super().reset(start)
             return
         saved = expect_kind(start.state, ReplayState, self._context.name)
@@ -71,8 +70,8 @@ class StreamSource(ReplayableSource):
                 self._context.called,
             )
 
-    def _lost_its_seeding(self, saved: ReplayState) -> bool:
-        return saved.is_before_joining and saved.seeds_held_generators and self._passes.has_unseeded_generators()
+    def _caveats_that_apply(self, saved: ReplayState) -> list[Caveat]:
+        return [caveat for caveat in saved.digest_caveats if self._passes.is_affected_by(caveat)]
 
     def fingerprint(self, probe: Probe) -> DataFingerprint | None:
         """Return a fingerprint of a starting shard's first batches. Raises `DataError` if all workers give the same.

@@ -10,12 +10,13 @@ from torch.utils.data import DataLoader, IterableDataset
 from ... import upstream
 from ...errors import DataError
 from ...log import log
+from ...migration.data_state import Caveat
 from ...order.seeds import StreamSeeds
 from ...state.json_values import decode, encode
 from ...state.records import Position, ReplayState, StreamSnapshot
 from ...structure import private_copy, row_count
 from ..context import ReadContext
-from ..epoch_announcer import EpochAnnouncer
+from ..epoch_announcer import EpochAnnouncer, accepts_epoch
 from ..epochs import Batch
 from ..integrations import torchdata as torchdata_loaders
 from ..integrations.torch import iterates_like_torch
@@ -74,9 +75,6 @@ class StreamPasses:
         self.must_split_among_workers = isinstance(getattr(source, "dataset", None), IterableDataset)
         self.is_one_shot = isinstance(source, Iterator) and not isinstance(source, IterableDataset)
         self.has_unseeded_workers = any(loader.num_workers for loader in self._loaders_inside())
-        # See `ReplayState`.
-        self.walks_all_containers = True
-        self.seeds_held_generators = True
         # Whether the stream gives samples; None until the first item shows it.
         self._gives_samples = spec.gives_samples
         self._item = spec.item
@@ -107,28 +105,32 @@ class StreamPasses:
         """Whether the present pass began from the stream's own state."""
         return self._snapshot is not None
 
-    def has_unseeded_generators(self) -> bool:
-        """Return True if the stream holds a generator that is left alone because it may decide the order."""
+    def is_affected_by(self, caveat: Caveat) -> bool:
+        """Return True if the stream holds what `caveat` is about, so that any of its batches may differ."""
         stream = self._source.dataset if self._drives_loader else self._source
-        return bool(StreamGenerators(stream, warns=False).unseeded)
+        match caveat:
+            case Caveat.SEEDED_TRANSFORMS:
+                return bool(StreamGenerators(self._source, warns=False).found)
+            case Caveat.UNSEEDED_GENERATORS:
+                return bool(StreamGenerators(stream, warns=False).unseeded)
+            case Caveat.NESTED_EPOCHS:
+                in_lists = set(map(id, wrapper_chain(stream, all_containers=False)))
+                return any(accepts_epoch(part) for part in wrapper_chain(stream) if id(part) not in in_lists)
+        return False
 
     def keep_to(self, saved: ReplayState) -> None:
         """Read as the run that saved the state did, wherever the library's choice decides the order."""
-        self.walks_all_containers = saved.walks_all_containers
-        self.seeds_held_generators = saved.seeds_held_generators
         decides_order = self._library_chose_workers and has_other_order_in_a_worker(self._source)
         if decides_order and self.workers and saved.num_workers == 0:
             self.workers = 0
             self._own_state = OwnState(self._state_holder())
 
     def usable(self, snapshot: StreamSnapshot | None) -> StreamSnapshot | None:
-        """Return a saved snapshot with all that `reset` needs, or None if resuming from it wouldn't be exact."""
+        """Return a saved snapshot, or None if resuming from it wouldn't be exact."""
         if snapshot is None:
             return None
         if self._adapter is not None and not self._adapter.accepts(decode(snapshot.state)):
             return None
-        if snapshot.worker_batches is None and self.workers:
-            return torchdata_loaders.with_worker_batches(snapshot, self._source, self.workers)
         return snapshot if len(snapshot.worker_batches or ()) == self.workers else None
 
     def reset(self, seed: int, epoch: int, snapshot: StreamSnapshot | None) -> None:
@@ -192,9 +194,6 @@ class StreamPasses:
         self._may_linger = False
 
     # The user's objects
-
-    def _wrapper_chain(self, root: Any) -> list[Any]:
-        return wrapper_chain(root, all_containers=self.walks_all_containers)
 
     def _loaders_inside(self) -> list[DataLoader[Any]]:
         """Return the DataLoaders that the user's own code iterates."""
@@ -341,12 +340,12 @@ class StreamPasses:
                 tuple(self._worker_batches),
                 short=self._short_batches(),
                 leniency=self._context.leniency,
-                seeding=seeding if self.seeds_held_generators else None,
+                seeding=seeding,
             )
-        self._generators = PassGenerators(self._wrapper_chain(self._iterable), self._seeds.opening)
+        self._generators = PassGenerators(wrapper_chain(self._iterable), self._seeds.opening)
         with self._generators.in_place():
             self._own_state.remember_original()
-            self._announcer = EpochAnnouncer(self._wrapper_chain(self._source))
+            self._announcer = EpochAnnouncer(wrapper_chain(self._source))
             self._announcer.announce(self._epoch)
             iterator = self._iterate(warns)
         if self._gives_samples is False:
@@ -364,8 +363,7 @@ class StreamPasses:
         if self._snapshot is not None and self._adapter is None:
             self._state_keeper().load_state_dict(state)
         # Search after loading the state, which may have replaced the objects that hold the generators.
-        read_here = self._read_here() if self.seeds_held_generators else None
-        self._held_generators = StreamGenerators(read_here, warns=warns)
+        self._held_generators = StreamGenerators(self._read_here(), warns=warns)
         if self._adapter is not None:
             return self._adapter.begin_pass(self._iterable, self._epoch, self.workers, state)
         return iter(self._iterable)

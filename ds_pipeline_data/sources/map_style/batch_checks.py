@@ -10,6 +10,7 @@ from contextlib import closing
 from typing import NamedTuple, TypeVar
 
 from ...log import log
+from ...migration.data_state import UNSEEDED_IN_A_PACKAGE
 from ...state.records import BatchCheck, FieldCheck, SampledBatchCheck
 from ..changed_data import WHOLE_BATCH, has_changed, report_change, report_randomness, report_unreadable
 from ..context import ReadContext
@@ -118,11 +119,8 @@ def compare_batches(
         return check
     if tolerance is not Tolerance.IDENTICAL and _may_have_been_unseeded(check, settings, context):
         if context.logs:
-            log.warning(
-                "The run keeps its position, though %s differ from the state's digest: the data uses a module's or a "
-                "class's generator, which the release that saved the state didn't seed in an installed package.",
-                place,
-            )
+            message = "The run keeps its position, though %s differ from the state's digest: %s."
+            log.warning(message, place, UNSEEDED_IN_A_PACKAGE)
     else:
         report_change(place, CAUSES, context, tolerance)
     taken = _digests_of_first(items.items(), context)
@@ -132,7 +130,7 @@ def compare_batches(
 def _may_have_been_unseeded(
     check: BatchCheck | SampledBatchCheck, settings: LoaderSettings, context: ReadContext
 ) -> bool:
-    """Return True if code has a generator for the data, and the check is from a release that saved no `fields`."""
+    """Return True if code has a generator for the data, and the check has no `fields` to isolate its draws."""
     users = [settings.dataset, settings.collate, context.batch_maker.functions]
     return not check.fields and has_generator_in_code(users)
 

@@ -1,7 +1,7 @@
-"""Comparing the digest of one sample, which is all that a state of the first release has of map-style data.
+"""Comparing the digest of one sample, for a state of map-style data that has no digests of batches.
 
-That release didn't seed the generators that a dataset holds, and didn't call `set_epoch` on datasets inside a wrapper.
-So unchanged data may give another sample now, and only a difference that neither explains is a change.
+Such a digest was taken without seeding the generators that the dataset holds, and without calling `set_epoch` on
+datasets inside a wrapper. Only a difference that neither explains is a change.
 """
 
 import itertools
@@ -9,6 +9,7 @@ from collections.abc import Generator, Iterator
 from dataclasses import replace
 
 from ...log import log
+from ...migration.data_state import EPOCH_NOT_SET, UNSEEDED_IN_THE_DATASET
 from ..changed_data import WHOLE_BATCH, has_changed, report_change, report_unreadable
 from ..context import ReadContext
 from ..digest import combine
@@ -75,10 +76,6 @@ def compare_sample(
     if not is_explained and has_changed({WHOLE_BATCH}, rereads, tolerance):
         report_change(place, CAUSES, context, tolerance)
     elif context.logs:
-        cause = (
-            "the release that saved it didn't call set_epoch on datasets inside a wrapper, as this one does"
-            if is_explained
-            else "they depend on a generator that wasn't seeded then, so a change of the data can't be noticed"
-        )
+        cause = EPOCH_NOT_SET if is_explained else UNSEEDED_IN_THE_DATASET
         log.warning("The run keeps its position, though %s differ from the state's digest: %s.", place, cause)
     return False
