@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 _STRETCH_BYTES = 2**16
 _TOKEN_FILE_STRETCHES = 512
 _STREAM_STRETCHES = 64
-# `encoding`, `on_bad` and `on_long` aren't among these, since they are how a stream gets past a record that stopped it.
+# Settings such as `on_bad`, `on_long` and `encoding` aren't among these, since they get a stream past a record that has
+# stopped it.
 _STREAM_SETTINGS = ("columns", "separator", "template", "tools", "documents", "how_packed", "validation")
 
 T = TypeVar("T")

@@ -61,7 +61,7 @@ def of_corpus(texts, corpus):
 @pytest.mark.parametrize("name", IN_FOLDERS)
 def test_a_run_that_trained_on_its_test_set_goes_on_without_it_from_the_same_share_and_says_so_once(tmp_path, name):
     run = RUNS[1][f"{name} with tests"]
-    files = Files(tmp_path, in_folders=True)
+    files = Files(tmp_path, in_folders=True, with_test_split=True)
     texts, _, warnings = resume(name, files, run["state"])
     with rehearse(name, files) as rehearsal:
         fresh = texts_of(rehearsal, 2 * STEPS)
@@ -73,6 +73,7 @@ def test_a_run_that_trained_on_its_test_set_goes_on_without_it_from_the_same_sha
         offset -= offset % 2 if name == "sampled" else 0
         found = of_corpus(texts, corpus)
         assert found == of_corpus(fresh, corpus)[epoch * RECORDS + offset :][: len(found)]
+    assert all(int(text[1:-2]) < RECORDS for text in texts)
     assert len(texts) == (STEPS - STOP) * STEP_ROWS
     if name == "stream":
         # Its next batches are from train.jsonl and the same as ever, which is all that a stream's state shows.

@@ -3,6 +3,7 @@
 import pytest
 from resumes import resumes
 from simulation import Readers, rehearse, rows_of, state_after
+from stored_cases import in_format_1
 from torch.utils.data import (
     DataLoader,
     IterableDataset,
@@ -75,7 +76,7 @@ def test_a_snapshot_without_the_workers_counts_is_used_only_while_they_took_stri
 
     expected, states, _ = resumes(make, [position], 26, sharded=False)
     del states[position]["source"]["snapshot"]["worker_batches"]
-    with Readers(make, state=states[position], sharded=False) as resumed:
+    with Readers(make, state=in_format_1(states[position]), sharded=False) as resumed:
         assert resumed.steps(26 - position) == expected[position:]
     assert ("Replayed" in caplog.text) == replays
 
