@@ -72,11 +72,3 @@ class Omissions:
 def bad_record_error(place: str) -> DataError:
     """Return the error for a bad record, given its place with the cause."""
     return DataError(f"{place} To leave out such records and have them counted, set `on_bad: skip`.")
-
-
-def long_example_error(place: str, tokens: int, length: int) -> DataError:
-    """The error for an example that doesn't fit a row."""
-    return DataError(
-        f"{place}: this example has {tokens:,} tokens, and a row has {length:,}. Use longer rows, or set `on_long` to "
-        "cut or skip."
-    )
