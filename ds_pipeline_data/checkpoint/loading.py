@@ -89,7 +89,7 @@ def open_checkpoint(
 
 
 def _check_for_new_run(root: Store, topology: Topology) -> None:
-    """A new run is likely to save where it has looked, so it should hear now if it can't."""
+    """Check that a new run can save to the folder where it has looked, so that it fails now if it can't."""
     location = root.location
     if not isinstance(location, Path):
         # On every rank, since each host has its own credentials. A bucket that doesn't exist lists as empty, too.
@@ -225,7 +225,7 @@ class OpenCheckpoint:
             self._engine.restore_generators(self._generators)
 
     def _log_what_changed(self, repartitioned: bool) -> None:
-        """One line on how this job differs from the one that saved, and on what doesn't carry over for that."""
+        """Log one line on how this job differs from the one that saved, and on what is lost by that."""
         changes = list(self._plan.changes)
         lost = []
         if repartitioned and self._plan.same_grid:
@@ -249,7 +249,7 @@ class OpenCheckpoint:
 
 
 def _has_replicas_buffers(checkpoint: Checkpoint) -> bool:
-    """Whether a later replica's buffers differed from replica 0's."""
+    """Return True if a later replica's buffers differed from replica 0's."""
     stages, replicas, tensor_ranks = (checkpoint.layout[key] for key in ("stages", "replicas", "tensor_ranks"))
     return any(
         names.buffers_file(stage=stage, tensor_rank=tensor_rank, replica=replica) in checkpoint.manifest["files"]
@@ -258,7 +258,7 @@ def _has_replicas_buffers(checkpoint: Checkpoint) -> bool:
 
 
 def _read_shard_states(checkpoint: Checkpoint, files: CheckpointFiles, topology: Topology) -> list[dict[str, Any]]:
-    """The files of those saved readers that may have had a shard of this reader's."""
+    """Read the files of the saved readers that may have had one of this reader's shards."""
     if names.reader_file(0) not in checkpoint.manifest["files"]:
         return []
     saved_replicas = checkpoint.layout["replicas"]

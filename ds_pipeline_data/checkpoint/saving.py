@@ -49,7 +49,7 @@ class SaveOptions:
 
 @dataclass(frozen=True)
 class _Save:
-    """All that a save needs once the ranks' files are at hand. It holds no engine, which may be training by then."""
+    """A save's data once the ranks' files are at hand. It holds no engine, which may be training by then."""
 
     root: Store
     tag: str
@@ -95,7 +95,7 @@ class Saver:
 
     @staticmethod
     def of(engine: Engine) -> "Saver":
-        """The engine's one saver."""
+        """Return the engine's one saver."""
         return _savers.setdefault(engine.communicator(), Saver())
 
     @property
@@ -298,12 +298,12 @@ class Saver:
 
 
 def _anchored(root: Store) -> Store:
-    """The same folder, whatever the working directory becomes during a background save."""
+    """Return the same folder, whatever the working directory becomes during a background save."""
     return open_store(root.location.absolute()) if isinstance(root.location, Path) else root
 
 
 def _agree_on_tag(engine: Engine, tag: str | None) -> str:
-    """The checkpoint's name, once it is known to be valid and the same on every rank."""
+    """Return the checkpoint's name, once it is known to be valid and the same on every rank."""
     name = f"global_step{engine.global_steps}" if tag is None else str(tag)
     all_names = engine.communicator().agree({name}, set.union)
     if len(all_names) > 1:
@@ -339,7 +339,7 @@ def _check_and_index(folder: Store, written: list[_Written]) -> dict[str, FileSu
 
 
 def _saved_stages(reports: list[RankReport]) -> list[SavedStage]:
-    """Each stage as replica 0 describes it, with every replica's share of its optimizer."""
+    """Return each stage as replica 0 describes it, with every replica's share of its optimizer."""
     shares_by_member: dict[int, dict[int, OptimizerShare]] = defaultdict(dict)
     for report in reports:
         if report.share is not None:

@@ -18,11 +18,11 @@ class HostBuffers:
         self._used = 0
 
     def begin(self) -> None:
-        """The last snapshot has been written, and its tensors may be filled again."""
+        """Begin a new snapshot. The last one must have been written, since its tensors are filled again."""
         self._used = 0
 
     def copy_of(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A copy of the tensor's own elements, without the rest of the storage that it is a view of."""
+        """Return a copy of the tensor's own elements, without the rest of the storage that it is a view of."""
         if tensor.is_quantized or tensor.layout != torch.strided:
             return tensor.detach().to("cpu", copy=True)
         if self._used < len(self._tensors):

@@ -23,7 +23,7 @@ from .index import OptimizerShare, SavedStage, SavedWeight
 
 @dataclass(frozen=True)
 class DataFiles:
-    """What one reader has to save of the data's state. The dicts are JSON-safe, and are stored as they are.
+    """One reader's part of the data state to save. The dicts are JSON-safe, and are stored as they are.
 
     Attributes:
         step: The number of steps that the data has been trained on, for the manifest.
@@ -38,7 +38,7 @@ class DataFiles:
 
 @dataclass(frozen=True)
 class RankReport:
-    """What one rank wrote, for the rank that makes the index and the manifest.
+    """A report of the files that one rank wrote, for the rank that makes the index and the manifest.
 
     Attributes:
         topology: Which rank it is.
@@ -223,7 +223,7 @@ def _describe_stage(engine: Engine, weights: dict[str, SavedWeight], optimizer: 
 
 
 def _slot_dtypes(optimizer: OptimizerLayout) -> list[str]:
-    """As in `OptimizerShare`. A load needs them to tell state that has a dtype of its own from a model's new dtype."""
+    """Return `OptimizerShare.dtypes`, by which a load tells state with its own dtype from a model's new dtype."""
     for slot in optimizer.slots:
         for key, value in optimizer.torch_optimizer.state.get(slot, {}).items():
             if key != "step" and isinstance(value, torch.Tensor) and value.dtype != slot.dtype:

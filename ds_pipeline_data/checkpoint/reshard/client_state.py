@@ -39,7 +39,7 @@ def join_client_states(by_stage: Mapping[int, Any], path: str = "client_state") 
 
 
 def _are_equal(one: Any, other: Any) -> bool:
-    """By their bytes, which holds for tensors, NaN and objects without `==`; or else as Python compares them."""
+    """Return True if two values are equal by their bytes, as NaN and tensors are, or else as Python compares them."""
     if value_digest(one) == value_digest(other):
         return True
     if type(one) is not type(other) or isinstance(one, torch.Tensor):

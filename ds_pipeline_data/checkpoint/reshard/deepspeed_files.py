@@ -22,7 +22,7 @@ _MEMBERSHIP_KEYS = ("params", "param_names")
 
 
 def map_file(path: Path) -> Any:
-    """The contents of a file of `torch.save`, memory-mapped, so that only the tensors which are used get read.
+    """Load a file of `torch.save` memory-mapped, so that only the tensors which are used get read.
 
     The file is a pickle, and is trusted as DeepSpeed trusts it.
 
@@ -36,12 +36,12 @@ def map_file(path: Path) -> Any:
 
 
 def extra_entries(state_dict: dict[str, Any]) -> dict[str, Any]:
-    """What an optimizer's `state_dict` has beside `state` and `param_groups`."""
+    """Return what an optimizer's `state_dict` has beside `state` and `param_groups`."""
     return {key: value for key, value in state_dict.items() if key not in ("state", "param_groups")}
 
 
 def named_state(state_dict: dict[str, Any]) -> dict[str, Any]:
-    """The entries of its `state` that are under a name, and so belong to no slot."""
+    """Return the entries of its `state` that are under a name, and so belong to no slot."""
     return {key: value for key, value in state_dict["state"].items() if isinstance(key, str)}
 
 
@@ -64,7 +64,7 @@ class StageEntries:
 
     @staticmethod
     def read(files: CheckpointFiles, stage: SavedStage) -> "StageEntries":
-        """As copies, since a mapped tensor would keep the whole file mapped."""
+        """Read a stage's entries as copies, since a mapped tensor would keep the whole file mapped."""
         contents = map_file(files.path(stage.file))
         return StageEntries(
             global_steps=contents["global_steps"],
@@ -97,24 +97,24 @@ class OptimizerFile:
         self._unmap()
 
     def state(self, slot: int) -> dict[str, Any]:
-        """The optimizer's state for a slot. Its tensors keep the file mapped for as long as they are held."""
+        """Return the optimizer's state for a slot. Its tensors keep the file mapped for as long as they are held."""
         return dict(self._torch_state_dict()["state"].get(slot, {}))
 
     def extra_entries(self) -> dict[str, Any]:
-        """A copy of the optimizer's `extra_entries`."""
+        """Return a copy of the optimizer's `extra_entries`."""
         return copy.deepcopy(extra_entries(self._torch_state_dict()))
 
     def named_state(self) -> dict[str, Any]:
-        """A copy of its `named_state`."""
+        """Return a copy of its `named_state`."""
         return copy.deepcopy(named_state(self._torch_state_dict()))
 
     def group_settings(self, group: int) -> dict[str, Any]:
-        """A parameter group's learning rate and other settings, in the order of their names."""
+        """Return a parameter group's learning rate and other settings, in the order of their names."""
         entries = self._torch_state_dict()["param_groups"][group]
         return {key: copy.deepcopy(entries[key]) for key in sorted(entries) if key not in _MEMBERSHIP_KEYS}
 
     def master_count(self, slot: int) -> int:
-        """The number of master weights in a slot."""
+        """Return the number of master weights in a slot."""
         return len(self._masters(slot))
 
     def loss_scaler(self) -> object:
@@ -173,14 +173,14 @@ class OptimizerFiles:
         self._by_name: dict[str, OptimizerFile] = {}
 
     def of(self, stage: SavedStage, replica: int) -> OptimizerFile:
-        """The file with that replica's share of the stage's optimizer."""
+        """Return the file with that replica's share of the stage's optimizer."""
         name = stage.shares[replica].file
         if name not in self._by_name:
             self._by_name[name] = OptimizerFile(self._files.path(name), bool(stage.flat), stage.shares[replica].dtypes)
         return self._by_name[name]
 
     def any_of(self, stage: SavedStage) -> OptimizerFile:
-        """One of the stage's files that has been asked for already, or else replica 0's."""
+        """Return one of the stage's files that has been asked for already, or else replica 0's."""
         asked_for = [replica for replica, share in stage.shares.items() if share.file in self._by_name]
         return self.of(stage, min(asked_for, default=0))
 

@@ -25,7 +25,7 @@ class SavedGroup:
 
 
 def continued_group(names: list[str], saved: SavedStages) -> SavedGroup | None:
-    """The saved group that a live group of these parameters continues: that of the first which was in any."""
+    """Return the saved group that a live group continues: that of its first parameter which was in any."""
     for name in names:
         group = group_of(name, saved)
         if group is not None:
@@ -34,7 +34,7 @@ def continued_group(names: list[str], saved: SavedStages) -> SavedGroup | None:
 
 
 def scheduled_groups(live: OptimizerLayout, saved: SavedStages) -> list[SavedGroup | None]:
-    """For each of the torch optimizer's groups, the saved one whose learning rate it continues. None for a new one.
+    """Return, for each of the optimizer's groups, the saved one whose rate it continues, or None if it is new.
 
     A group of placeholders trains nothing, but its rate is what `engine.get_lr()` reports on a frozen stage. Unless it
     was saved itself, it follows a group that trains.
@@ -92,7 +92,7 @@ def check_group(
 
 
 def group_of(name: str, saved: SavedStages) -> SavedGroup | None:
-    """The group in which a parameter was trained, or None if it was in none."""
+    """Return the group in which a parameter was trained, or None if it was in none."""
     stage = saved.holding(name)
     for number, members in enumerate(stage.groups or []):
         if name in members:

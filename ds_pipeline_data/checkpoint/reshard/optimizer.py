@@ -28,7 +28,7 @@ _STEP_COUNTS = frozenset({"step", "mu_product", "eta", "mu"})
 
 @dataclass(frozen=True)
 class _SlotRecipe:
-    """How to assemble one live slot's state.
+    """The recipe for assembling one live slot's state.
 
     Attributes:
         constants: The entries that are taken as they are: step counts, and those that are None.
@@ -40,7 +40,7 @@ class _SlotRecipe:
 
 
 class OptimizerPlan:
-    """Where this rank's master weights and optimizer state lie in a checkpoint.
+    """The places in a checkpoint of this rank's master weights and optimizer state.
 
     Args:
         engine: An engine that has an optimizer.
@@ -93,7 +93,7 @@ class OptimizerPlan:
     # Planning
 
     def _find_identical_file(self, topology: Topology) -> OptimizerFile | None:
-        """The file of a saved rank whose optimizer was laid out just like this rank's, if there is one."""
+        """Return the file of a saved rank whose optimizer was laid out just like this rank's, if there is one."""
         stage = self._saved.nearest
         live = self._live
         if not self._saved.same_layers or stage.flat != live.flat or stage.groups != live.groups:
@@ -136,7 +136,7 @@ class OptimizerPlan:
         self._named_state = common_state(name, named, named_state(present), "its state")
 
     def _plain_file_of_same_parameters(self, stages: list[SavedStage], names: list[str]) -> OptimizerFile | None:
-        """The file of a plain optimizer that stepped just these parameters, as when only frozen layers have moved."""
+        """Return the file of a plain optimizer that stepped just these parameters, if there is one."""
         if self._live.flat or len(stages) != 1 or stages[0].flat:
             return None
         (stage,) = stages
@@ -144,7 +144,7 @@ class OptimizerPlan:
         return self._files.of(stage, 0) if saved_names == set(names) else None
 
     def _sources_of(self, names: list[str]) -> list[SavedGroup]:
-        """The saved groups that these parameters were in, each once."""
+        """Return the saved groups that these parameters were in, each once."""
         groups = [group_of(name, self._saved) for name in names]
         return list({(group.stage.key, group.number): group for group in groups if group is not None}.values())
 
@@ -178,7 +178,7 @@ class OptimizerPlan:
         return self._any_file_of(stage).loss_scaler()
 
     def _any_file_of(self, stage: SavedStage) -> OptimizerFile:
-        """For what all of a stage's replicas saved alike: if possible, a file that this rank reads anyway."""
+        """Return a file with what all of a stage's replicas saved alike, if possible one that is read anyway."""
         return self._identical_file or self._files.any_of(stage)
 
     def _recipe(self, overlaps: list[Overlap]) -> _SlotRecipe:
@@ -216,7 +216,7 @@ class OptimizerPlan:
         return recipe
 
     def _is_per_element(self, value: Any, overlap: Overlap) -> bool:
-        """Whether an entry of a saved slot's state has one value for each of that slot's elements."""
+        """Return True if an entry of a saved slot's state has one value for each of that slot's elements."""
         if not isinstance(value, torch.Tensor) or not value.is_floating_point():
             return False
         if not overlap.file.flat:
@@ -241,7 +241,7 @@ class OptimizerPlan:
             self._load_state()
 
     def _load_masters(self) -> None:
-        """A plain fp32 optimizer's slots are the parameters themselves, which so get the masters' full precision."""
+        """Load the master weights. A plain fp32 optimizer's slots are its parameters, which so get full precision."""
         for number, slot in enumerate(self._live.slots):
             if slot.dtype != torch.float32 or not slot.is_contiguous():
                 continue
@@ -284,12 +284,12 @@ class OptimizerPlan:
                     loaded[key] = saved.to(cast.device)
 
     def _read_states(self) -> dict[int, dict[str, Any]]:
-        """By slot, for those that have any."""
+        """Return the saved state of each live slot that has one."""
         states = {number: self._read_state(number, slot) for number, slot in enumerate(self._live.slots)}
         return {number: state for number, state in states.items() if state}
 
     def _read_state(self, number: int, slot: torch.Tensor) -> dict[str, Any]:
-        """One live slot's state, on its device. Empty if none was saved."""
+        """Return one live slot's state, on its device. It is empty if none was saved."""
         if number in self._whole:
             file, saved_slot = self._whole[number]
             return _copy_state(file, saved_slot, slot.device)
@@ -299,7 +299,7 @@ class OptimizerPlan:
 
 
 def _assemble_state(recipe: _SlotRecipe, slot: torch.Tensor) -> dict[str, Any]:
-    """A slot's state from stretches of saved ones. Elements that no saved slot had, such as padding, are zero."""
+    """Assemble a slot's state from stretches of saved ones. Elements that none had, such as padding, are zero."""
     state = copy.deepcopy(recipe.constants)
     for key, overlaps in recipe.per_element.items():
         state[key] = torch.zeros(slot.shape, dtype=slot.dtype, device=slot.device)
@@ -309,7 +309,7 @@ def _assemble_state(recipe: _SlotRecipe, slot: torch.Tensor) -> dict[str, Any]:
 
 
 def _copy_state(file: OptimizerFile, slot: int, device: torch.device) -> dict[str, Any]:
-    """A saved slot's state as it is."""
+    """Return a copy of a saved slot's state."""
     # In two passes, because the file's pages can't be let go while any of its tensors is held.
     state = {key: _blank_or_copy(value, device) for key, value in file.state(slot).items()}
     for key, value in state.items():
@@ -319,7 +319,7 @@ def _copy_state(file: OptimizerFile, slot: int, device: torch.device) -> dict[st
 
 
 def _blank_or_copy(value: Any, device: torch.device) -> Any:
-    """For a tensor of many elements, one like it on `device` that is yet to be filled. For all else, a copy."""
+    """Return an unfilled tensor like it on `device` for a tensor of many elements, and a copy of any other value."""
     if _has_many_elements(value):
         return torch.empty(value.shape, dtype=value.dtype, device=device)
     return copy.deepcopy(value)

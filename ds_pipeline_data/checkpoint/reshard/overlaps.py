@@ -31,14 +31,14 @@ class Overlap:
     size: int
 
     def within(self, live_tensor: torch.Tensor) -> torch.Tensor:
-        """A flat view of this stretch in the live slot, or in a tensor of that slot's state."""
+        """Return a flat view of this stretch in the live slot, or in a tensor of that slot's state."""
         return live_tensor.view(-1).narrow(0, self.live_start, self.size)
 
 
 def find_overlaps(
     fragments: list[Fragment], saved: SavedStages, files: OptimizerFiles, from_first: Collection[str] = ()
 ) -> dict[int, list[Overlap]]:
-    """The overlaps of a rank's fragments, by live slot. Only the files that have one are asked for.
+    """Return the overlaps of a rank's fragments, by live slot. Only the files that have one are asked for.
 
     The tied parameters named in `from_first` are read from the first stage that had them.
     """
@@ -57,7 +57,7 @@ def find_overlaps(
 
 
 def _common_elements(one: Fragment, other: Fragment) -> range:
-    """The elements of a parameter that two of its fragments both have."""
+    """Return the elements of a parameter that two of its fragments both have."""
     start = max(one.start_in_parameter, other.start_in_parameter)
     stop = min(one.start_in_parameter + one.size, other.start_in_parameter + other.size)
     return range(start, stop)

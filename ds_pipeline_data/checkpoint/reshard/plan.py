@@ -28,7 +28,7 @@ from .weights import WeightsPlan
 
 
 class EnginePlan:
-    """How this rank's engine is to be loaded from a checkpoint. Making one changes nothing, and needs no other rank.
+    """The plan for loading this rank's engine. Making one changes nothing, and needs no other rank.
 
     With `starts_run`, the checkpoint is another run's, whose schedule and other replicas mean nothing to this one.
 
@@ -110,7 +110,7 @@ class EnginePlan:
         return dict(join_client_states(by_stage))
 
     def _stages_that_trained(self, live: OptimizerLayout | None) -> list[SavedStage]:
-        """The saved stages whose optimizers this rank's continues. A placeholder isn't one."""
+        """Return the saved stages whose optimizers this rank's continues. A placeholder isn't one."""
         names = [] if live is None else [name for group in live.groups for name in group]
         stages = [stage for stage in self._saved.holding_any(names) if stage.groups != []]
         return stages or [self._saved.nearest]
@@ -126,7 +126,7 @@ class EnginePlan:
     def _plan_optimizer(
         self, optimizer: StageOptimizer, live: OptimizerLayout | None, stages: list[SavedStage], files: OptimizerFiles
     ) -> OptimizerPlan | None:
-        """None if the saved or the live optimizer can't be laid out by parameter name."""
+        """Plan the optimizer's load. Return None if the saved or the live one can't be laid out by name."""
         with_state = self._options.load_optimizer_states
         for stage in stages:
             if with_state and stage.optimizer_name != optimizer.name:
@@ -150,7 +150,7 @@ class EnginePlan:
     def _plan_scheduler(
         self, scheduler: Scheduler, stage: SavedStage, groups: list[SavedGroup | None] | None, is_placeholder: bool
     ) -> dict[str, Any] | None:
-        """The state to give the scheduler, which continues that of `stage`, for these groups."""
+        """Return the state to give the scheduler, which continues that of `stage`, for these groups."""
         if stage.scheduler_name != self._engine.scheduler_name:
             if is_placeholder:
                 # It schedules nothing, so it is no reason to refuse.

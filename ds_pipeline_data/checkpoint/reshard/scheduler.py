@@ -10,7 +10,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class GroupSchedule:
-    """Where one live group's entries come from.
+    """The origin of one live group's entries in a scheduler's state.
 
     Attributes:
         state: The scheduler state of the saved stage that had the group, or a value nested in that state.
@@ -28,7 +28,7 @@ GroupSchedules = list[GroupSchedule | None]
 
 
 def regroup(saved: Any, live: Any, groups: GroupSchedules, name: str = "") -> Any:
-    """A saved scheduler state, with each list that has an entry per group rebuilt for the live groups.
+    """Return a saved scheduler state, with each list that has an entry per group rebuilt for the live groups.
 
     Args:
         saved: The state of any one saved stage, from which all else is taken.
@@ -56,14 +56,14 @@ def regroup(saved: Any, live: Any, groups: GroupSchedules, name: str = "") -> An
 
 
 def _descend(groups: GroupSchedules, key: str | int) -> GroupSchedules:
-    """The same groups, each with the value under `key` in its state."""
+    """Return the same groups, each with the value under `key` in its state."""
     return [
         None if group is None else GroupSchedule(group.state[key], group.number, group.group_count) for group in groups
     ]
 
 
 def _has_entry_per_group(live: list[Any], groups: GroupSchedules) -> bool:
-    """Whether a list is as long as there are groups, both here and on each saved stage."""
+    """Return True if a list is as long as there are groups, both here and on each saved stage."""
     if len(live) != len(groups):
         return False
     return all(len(group.state) == group.group_count for group in groups if group is not None)

@@ -32,7 +32,7 @@ _FROM_SCHEDULE = frozenset(
 
 
 def is_same(one: Any, other: Any) -> bool:
-    """Whether two values are equal, even if they hold tensors."""
+    """Return True if two values are equal, even if they hold tensors."""
     if isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor):
         return torch.equal(one.cpu(), other.cpu())
     if isinstance(one, Mapping) and isinstance(other, Mapping):
@@ -61,7 +61,7 @@ def check_no_statistics(optimizer: Any, saved_group: Mapping[str, Any], live_gro
 def common_state(
     optimizer_name: str, saved: Sequence[Mapping[str, Any]], live: Mapping[str, Any], place: str
 ) -> dict[str, Any]:
-    """What several saved ranks' shared state comes to, for a rank that steps other parameters than any of them.
+    """Combine several saved ranks' shared state, for a rank that steps other parameters than any of them.
 
     Args:
         optimizer_name: For the message.
@@ -84,7 +84,7 @@ def common_state(
 
 
 def saved_attributes(engine: Engine, saved: SavedStages, files: CheckpointFiles, saved_replicas: int) -> dict[str, Any]:
-    """The attributes to give this rank's optimizer. Raises `ResumeError` if they can't be moved to this layout."""
+    """Return the attributes for this rank's optimizer. Raises `ResumeError` if they can't move to this layout."""
     assert engine.optimizer is not None
     topology = engine.topology
 

@@ -29,7 +29,7 @@ class SavedStages:
         self.overlapping = [self.nearest, *others]
 
     def holding(self, name: str) -> SavedStage:
-        """The stage whose copy of a tensor this rank goes on from."""
+        """Return the stage whose copy of a tensor this rank goes on from."""
         if self.same_layers:
             return self.nearest
         layers = self._model.layers_holding(name)
@@ -38,11 +38,11 @@ class SavedStages:
         return self._by_layer.get(layer, self.nearest)
 
     def holding_any(self, names: Iterable[str]) -> list[SavedStage]:
-        """The stages that `holding` gives for some tensors, each once, in the order of the tensors."""
+        """Return the stages that `holding` gives for some tensors, each once, in the order of the tensors."""
         by_key = {self.holding(name).key: self.holding(name) for name in names}
         return list(by_key.values())
 
     def first_holding(self, name: str) -> SavedStage:
-        """The first stage that had a tensor. Of a tied weight's copies, training keeps that stage's."""
+        """Return the first stage that had a tensor. Of a tied weight's copies, training keeps that stage's."""
         holders = [stage for stage in self.all if name in stage.weights]
         return min(holders, key=lambda stage: stage.stage, default=self.nearest)

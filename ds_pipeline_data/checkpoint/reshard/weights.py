@@ -25,7 +25,7 @@ _DTYPE_OF_PRECISION = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": to
 
 
 class WeightsPlan:
-    """Where each of this rank's weights lies in a checkpoint.
+    """The place in a checkpoint of each of this rank's weights.
 
     Args:
         model: This rank's part of the model.
@@ -187,7 +187,7 @@ def _count_values(name: str, saved: SavedStages, files: CheckpointFiles) -> int:
 
 
 def _base_difference(live: Weight, saved: SavedWeight) -> str | None:
-    """For a weight that the checkpoint leaves out, how the model's differs from it, if it does."""
+    """Return how the model's weight differs from one that the checkpoint leaves out, or None if it doesn't."""
     if saved.fingerprint is not None:
         return saved.fingerprint.difference(fingerprint(live.value))
     return None
@@ -227,14 +227,14 @@ def _report_other_base(differences: list[str], strict: bool) -> None:
 
 
 def read_excluded(checkpoint: Checkpoint) -> dict[str, Fingerprint | None]:
-    """The frozen weights that a checkpoint leaves out, by their names in the `PipelineModule`."""
+    """Return the frozen weights that a checkpoint leaves out, by their names in the `PipelineModule`."""
     with checkpoint.files() as files:
         stages = read_index(files)
     return {name: weight.fingerprint for stage in stages for name, weight in stage.weights.items() if weight.excluded}
 
 
 def read_changed_buffers(checkpoint: Checkpoint) -> set[str]:
-    """The names in the `PipelineModule` of the buffers that a checkpoint records as changed by training."""
+    """Return the names in the `PipelineModule` of the buffers that a checkpoint records as changed by training."""
     with checkpoint.files() as files:
         stages = read_index(files)
     return {
@@ -243,7 +243,7 @@ def read_changed_buffers(checkpoint: Checkpoint) -> set[str]:
 
 
 def read_weights(checkpoint: Checkpoint) -> Iterator[tuple[str, torch.Tensor]]:
-    """Each tensor of the whole model once, memory-mapped, with its name in the `PipelineModule`. It needs no engine.
+    """Yield each tensor of the whole model once, memory-mapped, with its name in the `PipelineModule`.
 
     Raises:
         ResumeError: If the checkpoint is tensor-parallel, or a file is damaged.
@@ -295,7 +295,7 @@ def _check_shape(live: Weight, saved: SavedWeight) -> None:
 
 
 def _unused_names(model: StageModel, live_names: set[str], saved: SavedStages) -> list[str]:
-    """The saved tensors of this rank's layers that those layers don't have."""
+    """Return the saved tensors of this rank's layers that those layers don't have."""
     prefixes = tuple(f"{layer}." for layer in model.layers)
     unused = []
     for stage in saved.all:
@@ -305,7 +305,7 @@ def _unused_names(model: StageModel, live_names: set[str], saved: SavedStages) -
 
 
 def _keys_by_file(locations: dict[str, Location]) -> dict[str, dict[str, str]]:
-    """For each file, the key in it of each tensor, by the tensor's name."""
+    """Return, for each file, the key in it of each tensor, by the tensor's name."""
     by_file: dict[str, dict[str, str]] = defaultdict(dict)
     for name, location in locations.items():
         by_file[location.file][name] = location.key

@@ -39,7 +39,7 @@ def best_fit(lengths: Sequence[int], row_length: int) -> list[list[int]]:
 
 
 def assign_to_rows(lengths: Sequence[int], row_length: int, packing: str) -> list[list[int]]:
-    """Each row's examples, as indices into `lengths`: packed under "best_fit", and one to a row under "none"."""
+    """Return each row's examples as indices into `lengths`: packed under "best_fit", else one to a row."""
     if packing == "best_fit":
         return best_fit(lengths, row_length)
     return [[example] for example in range(len(lengths))]
