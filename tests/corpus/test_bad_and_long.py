@@ -22,7 +22,7 @@ def expected_of(records, on_long):
     kept = []
     lines = {"bad": [], "too_long": [], "untrained": [], "cut": []}
     for line, record in enumerate(records, 1):
-        if not all(isinstance(record.get(key), str) and record[key].isascii() for key in "qa"):
+        if not all(isinstance(record.get(key), str) and record[key].isascii() for key in "qa") or not record["a"]:
             lines["bad"].append(line)
             continue
         tokens = [*(record["q"] + record["a"]).encode(), END]

@@ -24,7 +24,7 @@ def trained_text(row, tokenizer=TOKENIZER):
 
 def test_plain_text_is_concatenated_and_cut_with_nothing_lost(tmp_path):
     path = write_lines(tmp_path / "a.jsonl", [{"text": "first one"}, {"text": " "}, {"text": f"a {END} b"}])
-    rows = list(corpus(tmp_path, path, 8).train)
+    rows = list(corpus(tmp_path, path, 8, parse_special_tokens=False).train)
     tokens = [token for row in rows for token in row["input_ids"].tolist()]
     assert tokens == [*b"first one", 256, *f"a {END} b".encode(), 256, 0, 0]
     assert rows[-1]["labels"].tolist()[-3:] == [256, -100, -100]

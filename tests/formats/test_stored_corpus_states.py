@@ -22,14 +22,14 @@ ALL = range(RECORDS)
 
 
 def resume(name, files, state):
-    """The rows up to `STEPS`, read with one more resume on the way; the last state; and the warnings."""
-    texts = []
-    with logged_warnings() as warnings:
-        for last in (STOP + 2, STEPS):
-            with rehearse(name, files) as rehearsal:
-                rehearsal.load_state_dict(state)
-                texts += texts_of(rehearsal, last)
-                state = json.loads(json.dumps(rehearsal.state_dict()))
+    """The rows up to `STEPS`, read with one more resume on the way; the last state; and the resumes' warnings."""
+    texts, warnings = [], []
+    for last in (STOP + 2, STEPS):
+        with rehearse(name, files) as rehearsal, logged_warnings() as logged:
+            rehearsal.load_state_dict(state)
+            texts += texts_of(rehearsal, last)
+            state = json.loads(json.dumps(rehearsal.state_dict()))
+        warnings += logged
     return texts, state, warnings
 
 
