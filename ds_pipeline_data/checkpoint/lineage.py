@@ -93,5 +93,4 @@ def _could_precede(other: Checkpoint, checkpoint: Checkpoint) -> bool:
 
 def has_our_name(checkpoint: Checkpoint) -> bool:
     """Return True if the library chose a checkpoint's name, and it hasn't been renamed since."""
-    saved_as = checkpoint.manifest.get("tag", f"global_step{checkpoint.step}")
-    return bool(checkpoint.manifest.get("named_by_us")) and checkpoint.tag == saved_as
+    return bool(checkpoint.manifest.get("named_by_us")) and checkpoint.tag == checkpoint.manifest.get("tag")
