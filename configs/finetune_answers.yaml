@@ -8,7 +8,7 @@ model:
   partition: compute
 
 data:
-  sequence_length: 512
+  sequence_length: 640
   sources:
     pairs:
       path: ???

@@ -13,7 +13,7 @@ model:
     lora_alpha: 16
 
 data:
-  sequence_length: 512
+  sequence_length: 640
   sources:
     pairs:
       path: ???

@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from .. import __version__
+from ..corpus.notices import corpus_messages_once
 from ..credentials import without_credentials
 from ..errors import DataError
 from ..train.config.errors import report_error
 from ..train.console import keep_output_plain
-from ..train.repeated_messages import corpus_messages_once
 from .output import Report, write_json
 
 # Away from a terminal rich would take 80 columns, which folds the tables.

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from ..migration.rows import ROW_VERSION_1, ROW_VERSION_2
 from ..storage.remote_files import data_url
 from .cache.local_paths import local_path
+from .chat.stop_tokens import has_irregular_turn_ends
 from .readers.inputs import Input
 from .spec import CorpusSpec
 
@@ -32,6 +33,10 @@ def corrected_rules(spec: CorpusSpec, inputs: Sequence[Input], tokenizer: PreTra
         # Padding was trained on, and the fields that keep documents apart were ignored.
         spec.input_ids is not None,
         any(part.array is not None and part.array.has_documents for part in inputs),
+        # The loss ended at another token than generation does, and a folder's template for tools wasn't loaded.
+        spec.has_answers and (has_irregular_turn_ends(tokenizer) or isinstance(tokenizer.chat_template, dict)),
+        # A byte-order mark overruled it.
+        spec.encoding is not None,
     ]
     return frozenset([ROW_VERSION_1, ROW_VERSION_2] if any(differs_from_version_2) else [ROW_VERSION_1])
 

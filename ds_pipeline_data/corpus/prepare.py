@@ -13,11 +13,10 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Dataset
 
 from ..errors import CacheDamageError, DataError
-from ..log import log
 from .cache.folders import cache_folder
 from .content_keys import UsedTokens, token_rows_key
 from .corrections import corrected_rules
-from .notices import is_first_rank
+from .notices import is_first_rank, log
 from .omissions import Tally
 from .packing.corpus_rows import corpus_rows
 from .packing.plan import PlanCounts, PlanSettings, plan_once

@@ -1,6 +1,6 @@
 """Fitting a stream's examples to its rows, and logging what is cut and dropped as it happens."""
 
-from ..log import log
+from .notices import log
 from .omissions import Omissions, Tally
 from .report import CorpusReport, nothing_left_error, too_long_error
 from .schemas.entries import Entry

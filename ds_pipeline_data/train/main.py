@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from ..corpus import Corpus, CorpusSpec
+from ..corpus.notices import corpus_messages_once
 from ..distributed.init.joining import find_launch, join_ranks
 from ..distributed.job import connected, on_every_rank, on_rank_zero
 from ..errors import DataError
@@ -23,7 +24,6 @@ from .engine import build_engine, engine_settings
 from .job.job import Job
 from .job.tuning import check_tuning
 from .job.user_code import without_traceback
-from .repeated_messages import corpus_messages_once
 from .run.folder import RunFolder
 from .run.starting_point import find_starting_point
 from .trainer import train

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from ...errors import CacheDamageError, DataError
-from ...log import log
+from ..notices import log
 from .block_sums import BlockSums, FolderWriter
 from .block_verifier import DAMAGE_MARK
 from .local_paths import local_path

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ...errors import DataError
-from ...log import log
+from ..notices import log
 from ..schemas.contents import Conversation
 from ..tokenize.examples import Example
 from .answers import Span

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...log import log
+from ..notices import log
 
 if TYPE_CHECKING:
     from tokenizers import Encoding, Tokenizer

@@ -11,11 +11,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ...log import log
 from ...progress_bar import ProgressBar
 from ..cache.block_sums import FolderWriter
 from ..cache.cached_token_file import CachedTokenFile, CachedTokenFileWriter
 from ..cache.folders import CachedFolder, build_once, content_digest
+from ..notices import log
 from ..omissions import Omissions, Tally, bad_record_error
 from ..readers.inputs import Input
 from ..schemas.entries import Entry, windows
