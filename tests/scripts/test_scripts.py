@@ -1,10 +1,15 @@
 """The scripts, and the installed package."""
 
+import ast
+import importlib.metadata
+import re
 import shutil
 import sys
+import tomllib
 import zipfile
 
 from harness import ROOT
+from packaging.utils import canonicalize_name
 from shell import finished
 
 import ds_pipeline_data as dpd
@@ -43,3 +48,21 @@ def test_the_wheel_runs_outside_the_checkout_and_the_import_is_light(tmp_path, e
     output = finished([sys.executable, "-c", program], {**environment, "PYTHONPATH": str(tmp_path / "site")}, tmp_path)
     assert output.startswith(f"{tmp_path}/site/ds_pipeline_data/__init__.py []")
     assert dpd.find_checkpoint(tmp_path / "runs/quickstart/checkpoints").step == 2
+
+
+def test_every_package_that_is_imported_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [needs for name, needs in project["optional-dependencies"].items() if name not in ("test", "benchmark")]
+    requirements = [need for needs in [project["dependencies"], *extras] for need in needs]
+    declared = {canonicalize_name(re.match(r"[\w-]+", need)[0]) for need in requirements}
+    imported = set()
+    for path in [*ROOT.glob("ds_pipeline_data/**/*.py"), *ROOT.glob("configs/*.py")]:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name.split(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                imported.add(node.module.split(".")[0])
+    others = imported - sys.stdlib_module_names - {"ds_pipeline_data"}
+    distributions = importlib.metadata.packages_distributions()
+    assert len(others) > 20
+    assert [name for name in others if not declared & set(map(canonicalize_name, distributions[name]))] == []
