@@ -15,8 +15,8 @@ from .store import StorageError, Store
 Location = str | os.PathLike[str]
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+:.-]+?):(//?)(.*)", re.DOTALL)
-# The extras of this package that install a scheme's driver.
-_EXTRAS = {"s3": "s3", "s3a": "s3"}
+# The package that has a scheme's driver.
+_DRIVER_PACKAGES = {"s3": "s3fs", "s3a": "s3fs"}
 
 
 def as_url(location: Location) -> str | None:
@@ -64,8 +64,8 @@ def open_store(location: Location) -> Store:
         # Other processes write there too, so listings must not be cached.
         fs, path = fsspec.core.url_to_fs(url, use_listings_cache=False)
     except ImportError as error:
-        remedy = f'pip install ".[{_EXTRAS[scheme]}]" in this project\'s clone' if scheme in _EXTRAS else "it"
-        raise DataError(f"{url} needs a driver that isn't installed ({error}). Install {remedy}.") from None
+        remedy = f"Run `pip install {_DRIVER_PACKAGES[scheme]}`" if scheme in _DRIVER_PACKAGES else "Install it"
+        raise DataError(f"{url} needs a driver that isn't installed ({error}). {remedy}.") from None
     return RemoteStore(fs, path.rstrip("/"), url)
 
 

@@ -8,6 +8,7 @@ import fsspec
 import pytest
 from commands import QUICKSTART, ask
 
+from ds_pipeline_data.errors import DataError
 from ds_pipeline_data.storage.locations import open_store
 from ds_pipeline_data.storage.store import StorageError
 from ds_pipeline_data.train.config.loading import load_config
@@ -35,6 +36,15 @@ def test_a_url_that_cannot_be_used_is_refused_by_name(key, tmp_path, monkeypatch
         assert all(message in error and SECRET not in error for error in errors)
         assert all(f"{key}: " in error for error in errors[:2])
     assert not list(tmp_path.iterdir())
+
+
+def test_a_missing_driver_for_s3_is_named_with_a_command_that_needs_no_clone(monkeypatch):
+    def without_s3fs(*_, **__):
+        raise ImportError("Install s3fs to access S3")
+
+    monkeypatch.setattr(fsspec.core, "url_to_fs", without_s3fs)
+    with pytest.raises(DataError, match=r"Run `pip install s3fs`\.$"):
+        open_store("s3://bucket/run")
 
 
 def test_the_saved_config_holds_no_credentials_and_keeps_references_to_them(tmp_path, monkeypatch):
