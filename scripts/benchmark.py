@@ -3,7 +3,7 @@
     pip install ".[benchmark]"
     python scripts/benchmark.py [--quick] [section ...]
 
-docs/performance.md has the method and the current figures.
+docs/reference/performance.md has the method and the current figures.
 """
 
 import argparse

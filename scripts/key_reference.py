@@ -18,9 +18,10 @@ PAGE = Path(__file__).parent.parent / "docs/reference/yaml-keys.md"
 _INTRODUCTION = """\
 # YAML keys
 
-`scripts/key_reference.py` writes this page from the schema. A key that is left out, or `null`, has its default,
-unless its entry gives `null` a meaning. A key that would do nothing is refused. The last column says what a resume does
-if the key has changed:
+<!-- scripts/key_reference.py writes this page from the schema. Don't edit it by hand. -->
+
+This page lists every key of a [YAML run](../guides/yaml-run.md). A key that is left out, or `null`, has its default,
+unless its entry gives `null` a meaning. The last column says what a resume does if the key has changed:
 
 | At a resume | Meaning |
 |---|---|
@@ -40,7 +41,8 @@ def reference() -> str:
         if is_section(section.type):
             title = f"`{name}`\n\n{inspect.getdoc(section.type)}"
             parts.append(_table(title, fields_of(section.type).values(), f"{name}."))
-    parts.append(_table("A source\n\nThe keys of `data.sources.NAME`.", fields_of(SourceConfig).values()))
+    title = "A source\n\nThe keys of `data.sources.NAME`. [Text data](text.md) explains how they work together."
+    parts.append(_table(title, fields_of(SourceConfig).values()))
     own_keys = [key for name, key in fields_of(EvaluationSet).items() if name not in fields_of(SourceConfig)]
     title = (
         "An evaluation set\n\n`eval.sets.NAME` has the keys of a source, but for `weight` and `validation`, and these."

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# A run with one rank for each GPU, which saves and requeues itself until it is finished. See docs/clusters.md.
+# A run with one rank for each GPU, which saves and requeues itself until it is finished.
+# See docs/guides/clusters.md.
 #   sbatch scripts/slurm.sbatch configs/multi_node.yaml /shared/run 'data.sources.web.path=/shared/*.idx'
 #SBATCH --nodes=2
 #SBATCH --gpus-per-node=8

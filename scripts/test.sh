@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what it needs, then runs ruff, mypy, the import contract and the tests. Arguments go to pytest.
-# With --fast as the first argument, it runs a quick selection of the tests; see docs/testing.md.
+# With --fast as the first argument, it runs a quick selection of the tests; see docs/internals/testing.md.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/environment.sh

@@ -1,7 +1,7 @@
 """Making an engine train like one plain process, in the configurations in which DeepSpeed alone doesn't.
 
-docs/configurations.md lists the faults. tests/engines/test_matrix.py and test_model_histories.py hold the patched
-engine to plain torch.
+docs/reference/configurations.md lists the faults. tests/engines/test_matrix.py and test_model_histories.py hold the
+patched engine to plain torch.
 """
 
 import operator

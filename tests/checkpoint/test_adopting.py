@@ -3,12 +3,12 @@
 import itertools
 import os
 import random
-import re
 from fractions import Fraction
 
+import manual
 import pytest
 import torch
-from harness import ROOT, launch
+from harness import launch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from simulation import Readers
@@ -364,7 +364,7 @@ def old_run():
 
 
 def by_the_recipe(stages):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "adopting.md").read_text(), re.DOTALL)
+    (code,) = manual.examples("checkpoints.md")
     engine = make_engine(stages, per_step=2 * stages, config=ZERO)
     scope = {"dpd": dpd, "engine": engine, "dataset": Rows(ROWS), "steps_in_an_old_epoch": 3}
     exec(code, scope)

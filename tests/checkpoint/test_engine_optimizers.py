@@ -1,4 +1,4 @@
-"""Other optimizers resume exactly, and move exactly or are refused by name. docs/optimizers.md has the same table."""
+"""Other optimizers resume exactly, and move exactly or are refused by name. docs/guides/checkpoints.md lists them."""
 
 import pytest
 import torch

@@ -4,8 +4,8 @@ import datetime
 import re
 from unittest import mock
 
+import manual
 import pytest
-from harness import ROOT
 from toy_chats import (
     BAR,
     EOS,
@@ -74,7 +74,7 @@ STOPS = {
     "lfm2|nemotron|phi4|qwen|smollm2": ["<|im_end|>"],
 }
 
-# What a template's marks, or we, have at a turn's beginning or end and the other hasn't. docs/chat.md says why.
+# Where a template's marks and the library's mask differ, at a turn's edges. docs/reference/chat.md says why.
 DIFFERENCES = {
     "phi3*": rf"\s*{re.escape(EOS)}$",
     "phi4_mini*": rf"{re.escape(EOS)}$",
@@ -99,8 +99,8 @@ DIFFERENCES = {
 
 
 def table(heading):
-    """The rows of the first table under a heading of docs/chat.md, each as its cells."""
-    section = (ROOT / "docs" / "chat.md").read_text().split(f"# {heading}\n")[1].split("\n#")[0]
+    """The rows of the first table under a heading of docs/reference/chat.md, each as its cells."""
+    section = manual.section("chat.md", heading)
     return [line.strip("| ").split(" | ") for line in section.splitlines() if line.startswith("| ")][1:]
 
 

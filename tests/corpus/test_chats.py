@@ -3,10 +3,10 @@
 import json
 import re
 
+import manual
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from harness import ROOT
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
@@ -53,7 +53,7 @@ def trained_in_file(tmp_path, path, tokenizer):
 
 
 def test_the_page_shows_what_its_record_trains_on(tmp_path):
-    page = (ROOT / "docs" / "chat.md").read_text()
+    page = manual.page("chat.md")
     (record,) = re.findall(r"```json\n(.*?)```", page, re.DOTALL)
     path = write_lines(tmp_path / "a.jsonl", [json.loads(record)])
     assert trained_in_file(tmp_path, path, QWEN3_ON_BYTES) == [re.findall(r"```text\n(.*?)\n```", page, re.DOTALL)]

@@ -1,10 +1,13 @@
 """The documentation's examples run, and its tables are complete."""
 
+import contextlib
 import dataclasses
 import inspect
+import io
 import json
 import os
 import re
+import shlex
 
 import key_reference
 import numpy as np
@@ -12,6 +15,8 @@ import pytest
 import torch
 import webdataset as wds
 from harness import ROOT, launch
+from manual import PAGES, examples, headings, page, section
+from shell import finished
 from torch.utils.data import DataLoader
 from toy_models import saved_model
 from toy_text import language_model, ragged_rows
@@ -23,41 +28,34 @@ from ds_pipeline_data import corpus, models
 from ds_pipeline_data.train.main import main
 from ds_pipeline_data.train.run.folder import RunFolder
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def page(name):
-    return next(path for path in PAGES if path.name == name).read_text()
-
-
-def examples(name):
-    return re.findall(r"```python\n(.*?)```", page(name), re.DOTALL)
+LIBRARY_RECIPES = examples("sources.md", "LitData, Streaming and Grain")
+(OWN_STREAM,) = examples("sources.md", "Write a stream that resumes")
+RECIPES = [code for code in examples("sources.md") if code not in (*LIBRARY_RECIPES, OWN_STREAM)]
 
 
 def test_only_these_pages_have_examples():
-    assert {path.name for path in PAGES if examples(path.name)} == {
-        "README.md",
-        "api.md",
-        "evaluation.md",
-        "sources.md",
-        "randomness.md",
-        "tokenizers.md",
-        "tutorial.md",
-        "adding-a-source.md",
-        "libraries.md",
-        "adopting.md",
-        "text.md",
-        "adapters.md",
-        "factories.md",
-        "models.md",
-        "speed.md",
+    """A new example needs a test that runs it. Those that aren't run here have the test's file beside them."""
+    assert {path.name: len(examples(path.name)) for path in PAGES if examples(path.name)} == {
+        "README.md": 1,
+        "adapters.md": 1,
+        "api.md": 1,
+        "architecture.md": 1,
+        "checkpoints.md": 1,  # checkpoint/test_adopting.py
+        "evaluation.md": 2,  # feed/test_metrics.py
+        "models.md": 2,  # models/test_stored_weights.py and train/test_added_tokens.py
+        "randomness.md": 2,  # sources/test_held_generators.py
+        "sources.md": 18,  # for three of them, sources/test_libraries.py
+        "speed.md": 1,
+        "text.md": 1,
+        "tutorial.md": 3,  # docs/test_tutorial.py
+        "yaml-run.md": 1,
     }
 
 
 def recipes(folder, resuming):
     os.environ["HF_DATASETS_CACHE"] = str(folder / "cache")
     found = []
-    for number, code in enumerate(examples("sources.md")):
+    for number, code in enumerate(RECIPES):
         engine = make_engine(
             2,
             loss_fn=lambda output, labels: (output - labels.clamp(0)).square().mean(),
@@ -109,7 +107,9 @@ def loops(folder):
         "deepspeed": deepspeed,
         "PipelineModule": deepspeed.pipe.PipelineModule,
     }
-    exec(examples("README.md")[0], readme := {})
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        exec(examples("README.md")[0], readme := {})
+    (folder / f"printed by {torch.distributed.get_rank()}").write_text(printed.getvalue())
 
     rows = [{"input_ids": row["ids"], "labels": row["labels"]} for row in ragged_rows(12)]
     given = {"layers": language_model(), "uneven_rows": rows[:9], "held_out_rows": rows[9:]}
@@ -122,8 +122,8 @@ def loops(folder):
     exec(examples("speed.md")[0], {**shared, **given})
 
     if torch.distributed.get_rank() == 0:
-        (folder / "my_code.py").write_text(examples("factories.md")[0])
-        (folder / "run.yaml").write_text(re.search(r"```yaml\n(.*?)```", page("factories.md"), re.DOTALL)[1])
+        (folder / "my_code.py").write_text(examples("yaml-run.md")[0])
+        (folder / "run.yaml").write_text(examples("yaml-run.md", language="yaml")[0])
     torch.distributed.barrier()
     assert main(["run.yaml"]) == 0
     return readme["engine"].global_steps, scope["result"].samples, [found.row for found in scope["rows"]]
@@ -136,10 +136,23 @@ def test_the_loops_in_the_readme_and_the_api_and_the_examples_of_adapters_and_fa
     assert (tmp_path / "adapter/adapter_model.safetensors").exists()
     assert RunFolder(tmp_path / "runs/points").best()[1].value > 0.9
 
+    printed = [(tmp_path / f"printed by {rank}").read_text() for rank in range(2)]
+    losses, of_rank_1 = (re.findall(r"^step (\d+): loss (\S+)$", text, re.MULTILINE) for text in printed)
+    assert ([int(step) for step, _ in losses], of_rank_1) == (list(range(1, 13)), [])
+    assert float(losses[-1][1]) < float(losses[0][1])
 
-@pytest.mark.parametrize("number", range(len(examples("adding-a-source.md"))))
-def test_the_new_sources_do_what_their_page_asserts(number, caplog):
-    code = examples("adding-a-source.md")[number]
+
+def test_the_commands_in_the_readme_work_as_typed(tmp_path, environment):
+    commands = re.findall(r"^    (ds-pipeline-data .*)", page("README.md"), re.MULTILINE)
+    printed = [finished(shlex.split(command, comments=True), environment, cwd=tmp_path) for command in commands]
+    *_, status, shown, _ = printed
+    assert "global_step60" in status
+    assert "Step 20: 12 rows" in shown
+    assert (tmp_path / "my-model/model.safetensors").exists()
+
+
+@pytest.mark.parametrize("code", [OWN_STREAM, *examples("architecture.md")], ids=["stream", "cursor"])
+def test_the_new_sources_do_what_their_page_asserts(code, caplog):
     assert "assert " in code
     exec(code, {})
     assert "Replayed" not in caplog.text
@@ -151,8 +164,8 @@ def test_the_example_of_a_corpus_does_what_it_asserts(tmp_path, monkeypatch):
     exec(code, {})
 
 
-def test_the_page_on_new_sources_names_files_that_exist():
-    named = re.findall(r"`([\w/]+\.py)`", page("adding-a-source.md") + page("architecture.md"))
+def test_the_page_on_the_architecture_names_files_that_exist():
+    named = re.findall(r"`([\w/]+\.py)`", page("architecture.md"))
     assert len(named) > 10
     assert [
         name for name in named if not (ROOT / name).exists() and not (ROOT / "ds_pipeline_data" / name).exists()
@@ -205,15 +218,40 @@ def test_the_reference_of_keys_is_what_the_schema_gives():
 
 
 def test_every_shipped_config_is_documented():
-    assert [path.name for path in ROOT.glob("configs/*.yaml") if f"`{path.name}`" not in page("yaml.md")] == []
+    assert [path.name for path in ROOT.glob("configs/*.yaml") if f"`{path.name}`" not in page("yaml-run.md")] == []
 
 
 def test_troubleshooting_quotes_messages_that_exist():
     source = re.sub(r'"\s+f?"', "", "".join(path.read_text() for path in ROOT.glob("ds_pipeline_data/**/*.py")))
-    ours = page("troubleshooting.md").split("## From")[1]
-    assert [quoted for quoted in re.findall(r"^\| `(.*?)`", ours, re.MULTILINE) if quoted not in source] == []
+    cells = re.findall(r"^\| (`.*?) \|", section("troubleshooting.md", "From the library"), re.MULTILINE)
+    assert len(cells) > 20
+    assert [quoted for quoted in re.findall(r"`(.*?)`", " ".join(cells)) if quoted not in source] == []
+
+
+def anchors(path):
+    """Return the anchor that GitHub gives each heading of a page."""
+    return {re.sub(r"[^\w -]", "", match["title"]).lower().replace(" ", "-") for match in headings(path.read_text())}
+
+
+def links(path):
+    """Yield the file and the anchor, which may be empty, that each link of a page leads to."""
+    for link in re.findall(r"\]\(([^)]+)\)", path.read_text()):
+        file, _, anchor = link.partition("#")
+        yield (path.parent / file).resolve() if file else path, anchor
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
 def test_links_lead_somewhere(path):
-    assert [link for link in re.findall(r"\]\(([^)#]+)", path.read_text()) if not (path.parent / link).exists()] == []
+    assert [file for file, _ in links(path) if not file.exists()] == []
+    assert [(file.name, anchor) for file, anchor in links(path) if anchor and anchor not in anchors(file)] == []
+
+
+def test_the_readme_links_to_every_page():
+    readme, *others = PAGES
+    assert {path.resolve() for path in others} <= {file for file, _ in links(readme)}
+
+
+def test_the_code_names_only_pages_that_exist():
+    patterns = ["ds_pipeline_data/**/*.py", "scripts/**/*.py", "scripts/*.s*", "tests/**/*.py", "pyproject.toml"]
+    text = "".join(path.read_text() for pattern in patterns for path in ROOT.glob(pattern))
+    assert [name for name in re.findall(r"\bdocs/[\w/-]+\.md", text) if not (ROOT / name).exists()] == []

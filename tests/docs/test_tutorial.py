@@ -21,7 +21,7 @@ from torch import nn
 
 import ds_pipeline_data as dpd
 
-PAGE = (ROOT / "docs/tutorial.md").read_text()
+PAGE = (ROOT / "docs/guides/tutorial.md").read_text()
 # Each script follows the command that starts it, which gives its name.
 SCRIPTS = dict(re.findall(r"deepspeed --num_gpus 2 (\w+\.py)\n\n```python\n(.*?)```", PAGE, re.DOTALL))
 ROWS = 128

@@ -316,5 +316,5 @@ def test_it_tidies_up_when_it_is_stopped(tmp_path, number):
 
 
 def test_the_manual_describes_every_check():
-    page = (ROOT / "docs/doctor.md").read_text()
+    page = (ROOT / "docs/reference/commands.md").read_text()
     assert [name for name in CHECKS if f"| `{name}` |" not in page] == []

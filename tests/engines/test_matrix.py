@@ -1,6 +1,6 @@
 """Each configuration trains like one plain process, keeps tied copies equal and resumes exactly, or is refused.
 
-By default each row of the table in docs/configurations.md runs once. With MATRIX=full, all its combinations do.
+By default each row of the table in docs/reference/configurations.md runs once. With MATRIX=full, all its cases do.
 They run on 2 stages and 2 replicas, or on as much of that as there are devices for.
 """
 
@@ -33,7 +33,7 @@ from matrix import (
 )
 from toys import error_of
 
-PAGE = (ROOT / "docs/configurations.md").read_text()
+PAGE = (ROOT / "docs/reference/configurations.md").read_text()
 IS_FULL = os.environ.get("MATRIX") == "full"
 # As shares. Adam's update hides a wrong scale of the gradients, and its moments don't. An update has the sign of a
 # gradient however small, so rounding shows most there.

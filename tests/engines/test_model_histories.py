@@ -310,7 +310,7 @@ class Plain:
         return total, rate
 
     def _count_step_of_frozen(self):
-        """Under ZeRO and bf16 a group has one count of steps for Adam's correction, as docs/configurations.md says."""
+        """Under ZeRO and bf16 a group has one count of steps for Adam's correction, as the manual says."""
         for group in self.optimizer.param_groups:
             for frozen in [parameter for parameter in group["params"] if not parameter.requires_grad]:
                 blank = {name: torch.zeros_like(frozen) for name in ("exp_avg", "exp_avg_sq")}

@@ -4,10 +4,11 @@ import math
 import re
 
 import deepspeed
+import manual
 import numpy as np
 import pytest
 import torch
-from harness import ROOT, launch
+from harness import launch
 from torch import nn
 from torch.utils.data import DataLoader
 from toy_engines import classifier, classify
@@ -193,7 +194,7 @@ def test_max_samples_parts_no_rows_that_belong_together():
 
 
 def documented():
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/evaluation.md").read_text(), re.DOTALL)
+    examples = manual.examples("evaluation.md")
     rows = [{"input_ids": row["ids"], "labels": row["labels"]} for row in ragged_rows(21, 30)]
     givens = [
         {"engine": make_engine(2, layers=language_model(), loss_fn=dpd.causal_lm_loss), "held_out": rows},

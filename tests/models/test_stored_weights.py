@@ -4,9 +4,9 @@ import itertools
 import json
 import re
 
+import manual
 import pytest
 import torch
-from harness import ROOT
 from safetensors.torch import load_file, save_file
 from toy_models import MODERN, config_of
 from transformers import AutoModelForCausalLM
@@ -223,7 +223,7 @@ def test_fp8_is_refused_and_the_documented_copy_is_right(tmp_path, monkeypatch):
     edit(folder, add=quantised, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
     with pytest.raises(dpd.DataError, match=r"is quantised: it stores .*weight_scale_inv.*dequantize=True"):
         ours(folder)
-    (recipe,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/models.md").read_text(), re.DOTALL)
+    (recipe,) = manual.examples("models.md", "Pretrained weights")
     exec(recipe, {})
     torch.testing.assert_close(ours(tmp_path / "dequantised"), model(TOKENS).logits)
 

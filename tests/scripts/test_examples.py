@@ -63,5 +63,6 @@ def test_fixed_timesteps_give_the_same_losses_on_another_layout(runs):
 
 def test_every_example_is_listed_and_tested():
     scripts = {f"examples/{path.name}" for path in ROOT.glob("scripts/examples/*.py")}
-    assert set(re.findall(r"\]\(\.\./scripts/(.*?)\)", (ROOT / "docs/examples.md").read_text())) == scripts
+    listed = re.findall(r"\]\(\.\./\.\./scripts/(.*?)\)", (ROOT / "docs/guides/sources.md").read_text())
+    assert set(listed) == scripts
     assert {f"{name.replace('.', '/')}.py" for name in EXAMPLES} == scripts

@@ -3,17 +3,16 @@
 import functools
 import os
 import random
-import re
 import sys
 import sysconfig
 import types
 from contextlib import closing
 
+import manual
 import numpy as np
 import pytest
 import simulation
 import torch
-from harness import ROOT
 from stored_cases import in_format_1
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, default_collate, get_worker_info
 
@@ -346,5 +345,5 @@ def test_a_released_state_whose_transform_was_not_seeded_goes_on_seeded_and_says
 
 @pytest.mark.parametrize("number", [0, 1])
 def test_the_pages_examples_run(number):
-    code = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "randomness.md").read_text(), re.DOTALL)[number]
+    code = manual.examples("randomness.md")[number]
     exec(code, {"torch": torch, "np": np, "dpd": dpd, "closing": closing, "DataLoader": DataLoader, "Subset": Subset})

@@ -11,10 +11,11 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
+import manual
 import numpy as np
 import pytest
 import torch
-from harness import ROOT, launch
+from harness import launch
 from simulation import Readers
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 from toy_libraries import (
@@ -436,7 +437,7 @@ def test_a_repeated_dataset_in_torchs_loader_gets_advice_that_works(log):
 
 
 def recipes():
-    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "libraries.md").read_text(), re.DOTALL)
+    return manual.examples("sources.md", "LitData, Streaming and Grain")
 
 
 def trained(engine, data, **limits):

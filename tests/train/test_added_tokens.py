@@ -1,14 +1,14 @@
 """A base model that learns new tokens, a template and where to stop, against transformers in one plain process."""
 
 import json
-import re
 from types import SimpleNamespace
 
+import manual
 import pytest
 import torch
 import yaml
 from commands import ask
-from harness import ROOT, launch
+from harness import launch
 from safetensors.torch import load_file
 from toy_corpora import write_lines
 from toy_models import config_of, saved_model
@@ -74,7 +74,7 @@ def train_and_move(folder):
     for family, layouts in zip(FAMILIES, [(2, 1), (1, 2)], strict=True):
         for stages, steps in zip(layouts, (3, STEPS), strict=True):
             assert main([str(folder / family / "run.yaml"), f"model.stages={stages}", f"train.steps={steps}"]) == 0
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tokenizers.md").read_text(), re.DOTALL)
+    (example,) = manual.examples("models.md", "Added tokens")
     exec(example, scope := {"base": str(folder / "llama/base")})
     weight = scope["module"].tied_modules["embedding"].held[0].weight
     stored = load_file(folder / "llama/base/model.safetensors")["model.embed_tokens.weight"]
