@@ -1,9 +1,14 @@
 """`train`: starting DeepSpeed's launcher on this host, with a rank of the YAML run on each GPU."""
 
+import contextlib
 import os
+import signal
 import socket
 import sys
 from collections.abc import Sequence
+from types import SimpleNamespace
+
+import psutil
 
 from ..errors import DataError
 from ..train.config.checks import accumulation_steps, check_drivers
@@ -37,7 +42,7 @@ def train(path: str, overrides: Sequence[str], gpus: int | None) -> Report:
         accumulation_steps(config, len(devices))
     except DataError as error:
         raise ConfigError(f"{error} The number of ranks is set by --gpus.") from None
-    _launch(devices, [path, *overrides])
+    _launch(devices, [path, *overrides], config.stop.signals)
     return Report({}, [])
 
 
@@ -57,12 +62,13 @@ def _devices(wanted: int | None, stages: int) -> list[str]:
     return ids[: wanted or count]
 
 
-def _launch(devices: list[str], arguments: list[str]) -> None:
+def _launch(devices: list[str], arguments: list[str], stop_signals: Sequence[str]) -> None:
     """Run the part of `deepspeed` that starts one host's ranks.
 
     The `deepspeed` command itself would read a hostfile in /job, ignore CUDA_VISIBLE_DEVICES once it is given a number
     of GPUs, and leave the ranks running when it gets SIGTERM.
     """
+    from deepspeed.accelerator import get_accelerator
     from deepspeed.launcher import launch
     from deepspeed.launcher.runner import encode_world_info
 
@@ -77,7 +83,36 @@ def _launch(devices: list[str], arguments: list[str]) -> None:
         "ds_pipeline_data.train",
         *arguments,
     ]
+    # Or each rank would repeat DeepSpeed's warning that it has found no accelerator.
+    if get_accelerator().device_name() == "cpu":
+        os.environ["DS_ACCELERATOR"] = "cpu"
+    numbers = [signal.Signals[name] for name in stop_signals]
+    _pass_on_to_ranks(numbers)
+    # On SIGTERM and SIGINT the launcher would kill ranks that take over 30 s to save, and exit with 1 in any case.
+    launch.signal = SimpleNamespace(
+        SIGINT=signal.SIGINT,
+        SIGTERM=signal.SIGTERM,
+        signal=lambda number, handler: number in numbers or signal.signal(number, handler),
+    )
     launch.main()
+
+
+def _pass_on_to_ranks(numbers: Sequence[signal.Signals]) -> None:
+    """Send each of these signals on to the ranks, which then save and stop. A second Ctrl-C kills them."""
+    received: set[int] = set()
+
+    def pass_on(number: int, _frame: object) -> None:
+        is_impatient = number == signal.SIGINT and number in received
+        received.add(number)
+        ranks = psutil.Process().children(recursive=is_impatient)
+        if not ranks:
+            sys.exit(128 + number)
+        for rank in ranks:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                rank.send_signal(signal.SIGKILL if is_impatient else number)
+
+    for number in numbers:
+        signal.signal(number, pass_on)
 
 
 def _free_port() -> int:

@@ -1,7 +1,11 @@
 """The `train` command, which starts DeepSpeed's launcher."""
 
+import contextlib
+import os
+import signal
 import subprocess
 import sys
+import time
 
 import pytest
 from commands import QUICKSTART
@@ -11,15 +15,28 @@ from ds_pipeline_data.cli.main import main as command
 
 
 @pytest.mark.slow
-def test_train_runs_a_rank_for_each_stage_and_prints_only_its_own_lines(tmp_path, environment):
-    arguments = [QUICKSTART, "train.steps=2", f"data.cache_dir={tmp_path}/cache"]
+def test_train_runs_a_rank_for_each_stage_prints_only_its_own_lines_and_stops_on_a_signal(tmp_path, environment):
+    arguments = [QUICKSTART, "train.steps=100000", "checkpoint.every=null", f"data.cache_dir={tmp_path}/cache"]
     command_line = [sys.executable, "-m", "ds_pipeline_data", "train", *arguments]
-    result = subprocess.run(command_line, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=200)
-    output = result.stdout + result.stderr
-    assert result.returncode == 0, output
+    metrics = tmp_path / "runs/quickstart/metrics.jsonl"
+    with (tmp_path / "log").open("w") as log:
+        process = subprocess.Popen(command_line, cwd=tmp_path, env=environment, stdout=log, stderr=log, process_group=0)
+    try:
+        deadline = time.monotonic() + 200
+        while not (metrics.exists() and metrics.stat().st_size) and process.poll() is None:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+        process.terminate()
+        code = process.wait(100)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+    output = (tmp_path / "log").read_text()
+    assert code == 0, output
     checkpoint = dpd.find_checkpoint(tmp_path / "runs/quickstart/checkpoints")
-    assert (checkpoint.step, checkpoint.layout["stages"]) == (2, 2)
-    assert "step 2/2" in output
+    assert (checkpoint.step, checkpoint.layout["stages"]) == (len(metrics.read_text().splitlines()), 2)
+    assert f"Stopped at step {checkpoint.step}" in output
     assert [line for line in output.splitlines() if not line.startswith(("[ds_pipeline_data]", "step "))] == []
 
 
