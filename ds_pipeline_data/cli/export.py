@@ -14,7 +14,7 @@ from ..train.config.schema import Model
 from ..train.job.job import Job
 from ..train.job.tuning import lora_settings
 from ..train.run.adapter_settings import lora_in_force
-from ..train.run.continuity import base_config_difference, tokenizer_difference
+from ..train.run.continuity import base_config_difference, note_unchecked_tokenizer, tokenizer_difference
 from ..train.run.folder import RunFolder
 from ..train.run.launches import Launch
 from ..train.run.stored_job import job_of
@@ -71,6 +71,12 @@ def export(
     # First, since it downloads the config.json that is compared.
     model_config = job.model_config
     difference = tokenizer_difference(launch, job) or base_config_difference(launch, job)
+    if launch.end_token is not None and job.tokenizer is not None and job.tokenizer.eos_token != launch.end_token:
+        difference = difference or (
+            f"the tokenizer's end token is {job.tokenizer.eos_token!r}, but the run was trained with "
+            f"{launch.end_token!r}. Put back the tokenizer that the run had."
+        )
+    note_unchecked_tokenizer(launch, job)
     if difference is not None:
         raise dpd.DataError(f"{checkpoint.tag} can't be exported: {difference}")
     export_model(

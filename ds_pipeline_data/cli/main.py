@@ -109,7 +109,7 @@ def _build_parser() -> argparse.ArgumentParser:
 
     command = add_command("show", "print the rows that a step trained on")
     _add_run_argument(command)
-    command.add_argument("overrides", nargs="*", metavar="key=value", help="for files that have moved")
+    command.add_argument("overrides", nargs="*", metavar="key=value", help="where files are now, or how to read them")
     command.add_argument("--step", type=_positive_int, required=True)
     command.add_argument("--full", action="store_true", help="don't shorten long rows")
     command.set_defaults(function="show:show", passes=["run_folder", "step", "full", "overrides"])

@@ -24,7 +24,7 @@ from .output import Report, plain, table
 from .passages import LEGEND, RowText
 from .replay import ReplayedStep, replay_step
 
-_IF_CORRECTED = "If they are unchanged, an upgrade has corrected the rows, and only the earlier release can show these."
+_IF_CORRECTED = " If they are unchanged, an upgrade has corrected the rows, and only the earlier release can show them."
 
 
 def show(run: str, step: int, full: bool, overrides: Sequence[str] = ()) -> Report:
@@ -56,8 +56,9 @@ def show(run: str, step: int, full: bool, overrides: Sequence[str] = ()) -> Repo
     # Relative paths, in a factory's arguments too, mean what they meant to the run.
     directory = launch.working_directory
     with contextlib.chdir(directory) if directory and os.path.isdir(directory) else contextlib.nullcontext():
+        _open_corpora(job, launch)
         if recorded:
-            _require_same_lengths(job, launch.data_state, step)
+            _require_same_lengths(job, launch, step)
         if step <= launch.data_state["step"]:
             # Nothing can be replayed from a later state, but its history has the rows' numbers.
             return _report(job, step, recorded, dpd.rows_of_step(launch.data_state, step), None, full)
@@ -72,9 +73,21 @@ def show(run: str, step: int, full: bool, overrides: Sequence[str] = ()) -> Repo
         return _report(job, step, recorded, replayed.rows, replayed, full)
 
 
-def _require_same_lengths(job: Job, state: dict[str, Any], step: int) -> None:
+def _open_corpora(job: Job, launch: Launch) -> None:
+    """Open the job's corpora, and say how a remedy for what can't be read is given to this command."""
+    try:
+        _ = job.corpora
+    except dpd.DataError as error:
+        raise dpd.DataError(
+            f"{error}\nThis step is read under the settings of its own launch, after step {launch.step}. Give "
+            f"another as an override, as in data.sources.{_first_source(job)}.KEY=VALUE."
+        ) from None
+
+
+def _require_same_lengths(job: Job, launch: Launch, step: int) -> None:
     """Raise if a corpus has another number of rows than at `step`, since row numbers would then mean other text."""
-    decoded = decode_state(state)
+    assert launch.data_state is not None
+    decoded = decode_state(launch.data_state)
     earlier = [entry.source for entry in decoded.run.history if entry.step < step]
     for part, length in dataset_lengths(earlier[-1] if earlier else decoded.source).items():
         name = part or original_part(decoded.source) or _first_source(job)
@@ -84,7 +97,7 @@ def _require_same_lengths(job: Job, state: dict[str, Any], step: int) -> None:
         if rows != length:
             raise dpd.DataError(
                 f"step {step} can't be shown: the run had {length:,} rows of {name}, and its files now give {rows:,}. "
-                f"Put back the files that it trained on. {_IF_CORRECTED}"
+                f"Put back the files that it trained on.{_IF_CORRECTED if launch.is_migrated else ''}"
             )
 
 
@@ -102,8 +115,8 @@ def _other_data_error(job: Job, launch: Launch, step: int, finding: str) -> dpd.
         if launch.replicas > 1 and data.shards is None:
             message += f", or is split among {launch.replicas} replicas, which only data.shards can make again"
         message += "."
-    else:
-        message += f" {_IF_CORRECTED}"
+    elif launch.is_migrated:
+        message += _IF_CORRECTED
     return dpd.DataError(message)
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ..batches.chunked_loss import Chunking, DeferredLogits, deferred_logits
+from ..errors import DataError
 from .documents import plain_positions
 from .skeleton import Skeleton
 
@@ -59,11 +60,15 @@ class Embedding(Layer):
 
     def forward(self, inputs: torch.Tensor | tuple[torch.Tensor, torch.Tensor]) -> Activations:
         """Embed `input_ids`, or `(input_ids, position_ids)` with positions that start again at each document."""
+        tokens = inputs if isinstance(inputs, torch.Tensor) else inputs[0]
+        if tokens.ndim != 2:
+            raise DataError(
+                f"the language model got tokens of the shape {list(tokens.shape)}, and takes [rows, length]. If your "
+                'source gives single samples, pass item="sample"; in YAML, set data.item=sample.'
+            )
         if isinstance(inputs, torch.Tensor):
-            tokens = inputs
             positions = plain_positions(tokens)
         else:
-            tokens = inputs[0]
             positions = inputs[1]
             self.skeleton.rows.check(positions)
         return self.held[0](tokens), positions

@@ -194,8 +194,8 @@ class TrainedModel:
         if difference is not None:
             raise DataError(
                 f"{self._checkpoint.path} was trained on another frozen base than {base or 'this seed gives'}: {name} "
-                f"{difference}. Put back the weights that it was trained on, or give export_model their place as "
-                "weights=."
+                f"{difference}. Put back the weights that it was trained on, or give their place: to export_model as "
+                "weights=, or to the export command as model.name=."
             )
         if saved.quantized is not None:
             weight.data = rounded_weight(module.get_submodule(local_name.rpartition(".")[0]), saved.quantized)

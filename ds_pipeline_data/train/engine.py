@@ -36,6 +36,10 @@ def engine_settings(job: Job, micro_batches: int) -> dict[str, Any]:
         "gradient_accumulation_steps": micro_batches,
     }
     parsed = check_engine(settings)
+    for name in ("optimizer", "scheduler"):
+        if name in settings:
+            # The engine fails on a scheduler without them.
+            settings[name]["params"] = settings[name].get("params") or {}
     _check_accumulation(settings, parsed.zero_optimization_stage)
     if _offloads(settings) and "optimizer" not in settings:
         _allow_own_optimizer(settings)
@@ -119,7 +123,7 @@ def build_engine(job: Job, settings: dict[str, Any]) -> PipelineEngine:
         lr_scheduler=scheduler_factory,
         config=settings,
     )
-    torch.manual_seed(config.seed * _DROPOUT_SEED_STRIDE + engine.global_rank)
+    torch.manual_seed((config.seed * _DROPOUT_SEED_STRIDE + engine.global_rank) % 2**64)
     return engine
 
 

@@ -76,6 +76,7 @@ def test_the_advice_for_transformers_arguments_names_keys_that_exist():
         ("deepspeed.optimizer={type: SGD, parms: {lr: 1}}", "deepspeed.optimizer.params"),
         ("deepspeed={optimizer: {type: SGD}, zero_optimization: {stage: 1}}", "zero_allow_untested_optimizer"),
         ("deepspeed.scheduler={type: WarmupDecayLR}", "total_num_steps"),
+        ("deepspeed.wandb.project=mine", "is off without deepspeed.wandb.enabled"),
         ("deepspeed.wandb.enabled=true", "pip install wandb"),
         ("deepspeed.activation_checkpointing.cpu_checkpointing=true", "a pipeline engine never reads that"),
     ],
@@ -83,6 +84,10 @@ def test_the_advice_for_transformers_arguments_names_keys_that_exist():
 def test_what_deepspeed_would_ignore_or_fail_on_is_refused(override, words):
     with pytest.raises(DataError, match=re.escape(words)):
         settings_with(override)
+
+
+def test_a_scheduler_may_come_without_params():
+    assert settings_with("deepspeed.scheduler.type=WarmupLR")["scheduler"]["params"] == {}
 
 
 def test_a_folder_that_a_run_has_left_isnt_taken_for_a_monitors_package(tmp_path, monkeypatch):

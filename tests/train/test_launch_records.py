@@ -19,6 +19,7 @@ from ds_pipeline_data.train.config.loading import load_config
 from ds_pipeline_data.train.config.settings import settings_of
 
 WORDS = ["<|end_of_text|>", "<unk>", *"abcdefgh"]
+TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 SECRETS = {"PGPASSWORD": "from-the-environment", "API_KEY": "typed-in-capitals", "sas_token": "typed-signature"}
 CONFIG = """
 output_dir: unused
@@ -58,7 +59,9 @@ def rows(dsn, again, API_KEY, storage, eos_token):
 def save_tokenizer(folder, words):
     backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "<unk>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=WORDS[0]).save_pretrained(folder)
+    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=WORDS[0], chat_template=TEMPLATE).save_pretrained(
+        folder
+    )
 
 
 def write_text(root, changed=()):
@@ -75,6 +78,10 @@ def all_runs(root):
     with mock.patch.dict(os.environ, PGPASSWORD=SECRETS["PGPASSWORD"], EOS_TOKEN=WORDS[0]):
         found = {"first": run("run", "data.shuffle=false"), "secrets": run("secrets", config="secrets.yaml")}
         found["secrets again"] = run("secrets", "train.steps=3", config="secrets.yaml")
+    clipping = "deepspeed.gradient_clipping=${oc.decode:${oc.env:CLIP}}"
+    for steps, clip in [(1, "1.0"), (2, "1.0"), (3, "0.5")]:
+        with mock.patch.dict(os.environ, CLIP=clip):
+            found[f"clip {steps}"] = run("clip", clipping, f"train.steps={steps}")
     # Far from the next rows, which are all that the batches' digests cover.
     write_text(root, changed=range(48, 64))
     found["rewritten"] = run("run", "data.shuffle=false", "train.steps=3")
@@ -182,7 +189,31 @@ def test_show_resolves_a_stored_reference_and_export_needs_none(root, outcomes, 
     assert ask(capsys, "export", root / "secrets", tmp_path / "out")["step"] == 3
     assert "PGPASSWORD" in ask(capsys, "show", root / "secrets", "--step", 1, code=1)["error"]
     monkeypatch.setenv("PGPASSWORD", SECRETS["PGPASSWORD"])
-    assert ask(capsys, "show", root / "secrets", "--step", 1)["verified"]
+    assert "API_KEY holds <hidden>" in ask(capsys, "show", root / "secrets", "--step", 1, code=1)["error"]
+    hidden = "data.sources.rows.arguments={API_KEY: any, storage: {sas_token: any}}"
+    assert ask(capsys, "show", root / "secrets", "--step", 1, hidden)["verified"]
+
+
+def test_another_value_of_a_variable_is_a_change_of_its_key(outcomes):
+    told = ["deepspeed.gradient_clipping was" in outcomes[f"clip {steps}"].log for steps in (2, 3)]
+    assert told == [False, True]
+
+
+def test_an_export_has_the_template_that_the_run_had_and_refuses_another_way_to_split_or_end(
+    root, base, tmp_path, capsys
+):
+    (base / "chat_template.jinja").write_text("{{ messages }} as replaced")
+    ask(capsys, "export", root / "run", tmp_path / "out")
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == TEMPLATE
+
+    backend = Tokenizer.from_file(str(base / "tokenizer.json"))
+    backend.pre_tokenizer = pre_tokenizers.Whitespace()
+    backend.save(str(base / "tokenizer.json"))
+    assert "splits text otherwise" in ask(capsys, "export", root / "run", tmp_path / "other", code=1)["error"]
+    save_tokenizer(base, WORDS)
+    settings = json.loads((base / "tokenizer_config.json").read_text())
+    (base / "tokenizer_config.json").write_text(json.dumps({**settings, "eos_token": "<unk>"}))
+    assert "end token is '<unk>'" in ask(capsys, "export", root / "secrets", tmp_path / "other", code=1)["error"]
 
 
 def test_a_value_that_equals_a_variable_is_stored_as_it_is(root, outcomes, tmp_path, capsys):

@@ -68,6 +68,43 @@ def test_the_saved_config_holds_no_credentials_and_keeps_references_to_them(tmp_
     assert saved.deepspeed["comet"]["workspace"] == "at another"
 
 
+@pytest.mark.parametrize(
+    "written",
+    [
+        "credentials: {value: s3cr3t-value}",
+        "passwd: 4815162342",
+        "storage_options: {key: s3cr3t-value}",
+        "openai_key: s3cr3t-value",
+        "Cookie: s3cr3t-value",
+        "api_keys: [s3cr3t-value]",
+        "dsn: host=db password=s3cr3t-value",
+        "dsn: Server=x;Pwd=s3cr3t-value;",
+        "secret: '${oc.env:NOT_SET,s3cr3t-value}'",
+    ],
+)
+def test_a_secret_in_any_common_form_is_not_saved(written):
+    text = dump_config(load_config(QUICKSTART, [f"eval.sets.a={{factory: 'a:b', arguments: {{{written}}}}}"]))
+    assert "s3cr3t-value" not in text
+    assert "4815162342" not in text
+
+
+def test_tokens_and_column_names_are_not_taken_for_secrets():
+    arguments = "{answer_token: <a>, text_key: caption, max_token: 7}"
+    assert "<hidden>" not in dump_config(
+        load_config(QUICKSTART, [f"eval.sets.a={{factory: 'a:b', arguments: {arguments}}}"])
+    )
+
+
+def test_a_factorys_error_and_a_malformed_override_show_no_secret(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DBURL", "db-of-the-user")
+    (tmp_path / "leaky.py").write_text("def rows(**given):\n    raise OSError(f'no login with {given}')\n")
+    source = "data.sources.more={factory: 'leaky:rows', arguments: {password: typed-in-here, url: '${oc.env:DBURL}'}}"
+    error = ask(capsys, "check", QUICKSTART, source, f"data.cache_dir={tmp_path}", code=1)["error"]
+    assert "no login with {'password': '<hidden>', 'url': '${oc.env:DBURL}'}" in error
+    assert "typed" not in ask(capsys, "check", QUICKSTART, "deepspeed.comet.api_key=[typed", code=2)["error"]
+
+
 def test_errors_hold_no_credentials(monkeypatch, capsys):
     monkeypatch.setenv("SERVICE_TOKEN", SECRET)
     error = ask(capsys, "check", QUICKSTART, "train.decay=${oc.env:SERVICE_TOKEN}", code=2)["error"]

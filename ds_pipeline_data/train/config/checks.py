@@ -34,6 +34,8 @@ def check_config(config: Config, given: Mapping[str, Any]) -> None:
     """
     if not config.output_dir:
         raise invalid("output_dir", config.output_dir, "Name the folder for this run")
+    if not config.data.sources:
+        raise invalid("data.sources", {}, "Name at least one source, with a path or a factory")
     check_factory_keys(config)
     _check_data(config)
     _check_evaluation_splits(config, given)
@@ -140,6 +142,8 @@ def _check_schedule(config: Config) -> None:
     train = config.train
     if train.warmup_ratio is not None and train.warmup_steps:
         raise invalid("train.warmup_ratio", train.warmup_ratio, "There are two warm-ups: set train.warmup_steps=0")
+    if train.final_lr_ratio > 1:
+        raise invalid("train.final_lr_ratio", train.final_lr_ratio, "The rate would rise: give a share up to 1")
     if train.decay_ratio is not None:
         if train.decay == "none":
             raise invalid("train.decay_ratio", train.decay_ratio, "Set train.decay to linear or cosine too")

@@ -19,6 +19,7 @@ _READ_ELSEWHERE: dict[str, tuple[str, ...]] = {
     "": ("sequence_parallel_size", "data_parallel_size", "allgather_size"),
     "pipeline.": ("use_reentrant",),
 }
+_OFF_UNLESS_ENABLED = ("fp16", "bf16", "bfloat16", "tensorboard", "wandb", "csv_monitor", "comet", "flops_profiler")
 # Without a batch size the parser stops early.
 _LEAST = {"train_micro_batch_size_per_gpu": 1}
 _NOT_GIVEN = object()
@@ -38,6 +39,11 @@ def check_deepspeed_keys(settings: Mapping[str, Any]) -> None:
         # One section at a time, since the parser stops at the first fault.
         if isinstance(value, dict):
             _check_section(name, value)
+            if name in _OFF_UNLESS_ENABLED and value and "enabled" not in value:
+                raise ConfigError(
+                    f"deepspeed.{name} has settings, but is off without deepspeed.{name}.enabled. Set that to true or "
+                    "false."
+                )
 
 
 class _NotingDict(dict[Any, Any]):

@@ -11,6 +11,13 @@ from .schema import Config
 _SCHEDULERS_OWN_RATES = ("warmup_max_lr", "cycle_max_lr", "max_lr", "lr_range_test_min_lr")
 # These have a rate of their own even when none is given.
 _SCHEDULERS_WITH_DEFAULT_RATE = {"LRRangeTest": "lr_range_test_min_lr"}
+_SCHEDULERS_THAT_CYCLE_BETAS = ("OneCycle", "OneCycleLR", "CyclicLR")
+# DeepSpeed parses these keys of its `pipeline` section and never uses them. Each has its default, and the run's key.
+_UNUSED_PIPELINE_KEYS = {
+    "stages": ("auto", "model.stages"),
+    "partition": ("best", "model.partition"),
+    "seed_layers": (False, "seed"),
+}
 
 
 def check_idle_keys(config: Config, given: Mapping[str, Any]) -> None:
@@ -37,6 +44,7 @@ def check_idle_keys(config: Config, given: Mapping[str, Any]) -> None:
         for key in ("data.pad_side", "data.pad_multiple"):
             _refuse_changed(config, key, "nothing is padded without data.pad, or packing: none")
     _check_optimizer_keys(config, given.get("train"))
+    _check_pipeline_keys(config)
 
 
 def _refuse_changed(config: Config, key: str, reason: str) -> None:
@@ -63,10 +71,26 @@ def _check_optimizer_keys(config: Config, given_train: object) -> None:
     params = _params(config, "scheduler")
     own_rates = [name for name in _SCHEDULERS_OWN_RATES if name in params]
     scheduler = config.deepspeed.get("scheduler")
-    if isinstance(scheduler, dict) and str(scheduler.get("type")) in _SCHEDULERS_WITH_DEFAULT_RATE:
-        own_rates.append(_SCHEDULERS_WITH_DEFAULT_RATE[scheduler["type"]])
+    kind = str(scheduler.get("type")) if isinstance(scheduler, dict) else ""
+    if kind in _SCHEDULERS_WITH_DEFAULT_RATE:
+        own_rates.append(_SCHEDULERS_WITH_DEFAULT_RATE[kind])
+    if "betas" in written and kind in _SCHEDULERS_THAT_CYCLE_BETAS and params.get("cycle_momentum", True):
+        raise DataError(
+            f"train.betas is {written['betas']}, but {kind} sets them itself. Leave them out, or set "
+            "deepspeed.scheduler.params.cycle_momentum=false."
+        )
     if own_rates and rate is not None and params.get(own_rates[0]) != rate:
         raise _overruled(rate_key, rate, f"deepspeed.scheduler.params.{own_rates[0]}", params.get(own_rates[0]))
+
+
+def _check_pipeline_keys(config: Config) -> None:
+    section = config.deepspeed.get("pipeline")
+    for name, (default, own_key) in _UNUSED_PIPELINE_KEYS.items():
+        value = section.get(name, default) if isinstance(section, dict) else default
+        if value not in (default, operator.attrgetter(own_key)(config)):
+            raise DataError(
+                f"deepspeed.pipeline.{name} is {value!r}, which DeepSpeed never uses. Set {own_key} instead."
+            )
 
 
 def _params(config: Config, name: str) -> Mapping[str, Any]:

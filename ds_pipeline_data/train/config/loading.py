@@ -16,6 +16,7 @@ from ...errors import DataError
 from ...migration import run_folder as migration
 from ...storage.locations import as_url, open_file_store
 from .checks import check_config
+from .environment import hide_in_messages
 from .errors import ConfigError
 from .keys import annotation_at, is_text
 from .schema import Config
@@ -24,6 +25,8 @@ from .validation import validated
 
 # Anything larger is a data file that was passed by mistake, and would take long to parse.
 _MAX_BYTES = 2**20
+# Any other empty heading is left out. This one would turn a run with adapters into a full fine-tune.
+_BARE_LORA = re.compile(rb"^ +lora:[ \t]*(#.*)?\r?$", re.MULTILINE)
 _QUOTED = re.compile(r"""(?s)"(?:[^"\\]|\\.)*"|'(?:[^']|'')*'""")
 
 
@@ -41,6 +44,7 @@ def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
         complete = _with_defaults(given, dataclasses.asdict(Config()))
         config = validated(OmegaConf.to_container(OmegaConf.create(complete), resolve=True))
         config.sections_to_store = sections_to_store(complete)
+        hide_in_messages(config)
         check_config(config, given)
     except OmegaConfBaseException as error:
         # Its further lines speak of OmegaConf's classes, not of the user's file.
@@ -64,8 +68,8 @@ def _merged(settings: dict[Any, Any], overrides: Sequence[str]) -> dict[Any, Any
             merged.merge_with(parse_override(override))
         except TypeError:
             raise DataError(
-                f"the override {override!r} puts a list where the file has keys, or keys where it has a list. Give "
-                "the whole value in the form that the file has."
+                f"the override of {override.partition('=')[0]} puts a list where the file has keys, or keys where it "
+                "has a list. Give the whole value in the form that the file has."
             ) from None
     result = OmegaConf.to_container(merged)
     assert isinstance(result, dict)
@@ -104,10 +108,20 @@ def _read_file(path: str | os.PathLike[str]) -> dict[Any, Any]:
         raise DataError(f"line {line} isn't UTF-8 text ({error.reason}). Save the file as UTF-8.") from None
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, content) from None
+    except (DataError, OmegaConfBaseException):
+        raise
+    except (ValueError, KeyError, AttributeError) as error:
+        # PyYAML lets these through for a value that doesn't fit its tag, as in `!!int x`.
+        raise DataError(
+            f"a value doesn't fit the type that YAML takes it for ({error}). Put quotes around it."
+        ) from None
     if not isinstance(loaded, DictConfig):
         raise DataError("it must hold keys and values, not a list. `ds-pipeline-data init` writes an example.")
     settings = OmegaConf.to_container(loaded)
     assert isinstance(settings, dict)
+    model = settings.get("model")
+    if isinstance(model, dict) and model.get("lora", {}) is None and _BARE_LORA.search(content):
+        raise DataError("model.lora has nothing below it. Write `lora: {}` for peft's defaults, or leave it out.")
     return migration.config_file(*open_file_store(path), settings)
 
 
@@ -121,7 +135,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, content: bytes) -> DataError:
         remedy = "Indent with spaces, not tabs"
     elif isinstance(error, yaml.scanner.ScannerError | yaml.parser.ParserError):
         remedy = "Check its indentation, and put quotes around a value that holds a colon, a bracket or a *"
-    return DataError(f"line {mark.line + 1} isn't valid YAML: {error.problem}. {remedy}.")
+    problem = ", ".join(filter(None, [error.context, error.problem]))
+    return DataError(f"line {mark.line + 1} isn't valid YAML: {problem}. {remedy}.")
 
 
 def _read_bytes(path: str | os.PathLike[str]) -> bytes:
@@ -150,19 +165,19 @@ def parse_override(override: str) -> dict[str, Any]:
     value: Any = text
     # A name like 007 or a template with braces is text, not YAML. But quotes mean what they do in the file.
     if not is_text(annotation_at(Config, names)) or text == "null" or _QUOTED.fullmatch(text):
-        value = _parse_value(override, text)
+        value = _parse_value(path, text)
     for name in reversed(names):
         value = {name: value}
     return value
 
 
-def _parse_value(override: str, text: str) -> Any:
+def _parse_value(path: str, text: str) -> Any:
     try:
         parsed = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
-    except yaml.YAMLError:
+    except (yaml.YAMLError, ValueError, KeyError, AttributeError):
         # YAML takes a glob such as *.jsonl for an alias, which a single value can't have.
         if text.startswith("*"):
             return text
-        raise DataError(f"the value in the override {override!r} isn't valid YAML. Put quotes around it.") from None
+        raise DataError(f"the value in the override of {path} isn't valid YAML. Put quotes around it.") from None
     assert isinstance(parsed, dict)
     return parsed["value"]

@@ -276,7 +276,7 @@ class Config:
     """The whole file."""
 
     output_dir: str = key("", APPLIED, "The run's folder: a path, or an fsspec URL.")
-    seed: Count = key(0, REFUSED, "For fresh weights, the data's order and dropout.")
+    seed: Annotated[Count, Field(lt=2**63)] = key(0, REFUSED, "For fresh weights, the data's order and dropout.")
     model: Model = field(default_factory=Model)
     data: Data = field(default_factory=Data)
     train: Train = field(default_factory=Train)

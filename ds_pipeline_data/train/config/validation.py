@@ -20,7 +20,7 @@ from .schema import BatchOptions, Config, SourceConfig
 _REMEDIES = {
     "greater_than": "It must be above {gt:g}",
     "greater_than_equal": "It must be {ge:g} or more",
-    "less_than": "It must be below {lt:g}",
+    "less_than": "It must be below {lt}",
     "less_than_equal": "It must be {le:g} at most",
     "too_short": "Give {min_length} values",
     "too_long": "Give {max_length} values",
@@ -99,10 +99,14 @@ def _list_of_keys(annotation: Any) -> str:
 def _unknown_key(name: str, section: Any, prefix: str) -> DataError:
     """Return the error for a key that the schema lacks. Another key is suggested only if it is a likely meaning."""
     problem = f"{prefix}{name} isn't a key."
+    if "." in name:
+        return DataError(f"{problem} In the file, a section's keys go on the lines below its name, indented.")
     advice = advice_for(name)
     if advice is not None:
         return DataError(f"{problem} {advice}")
-    every_key = [*key_paths(Config), *key_paths(SourceConfig, "data.sources.NAME.")]
+    every_key = list(key_paths(Config))
+    if prefix in ("", "data."):
+        every_key += key_paths(SourceConfig, "data.sources.NAME.")
     # The options of an evaluation set are keys of `data` too, so another section's key says nothing there.
     elsewhere = [path for path in every_key if f".{path}".endswith(f".{name}") and section is not BatchOptions]
     # A key that another section has is more likely misplaced than misspelt.

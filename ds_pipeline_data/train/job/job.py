@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import fields, replace
@@ -27,6 +28,10 @@ from .user_code import Factory
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerFast
 
+# Run folders store a digest of the tokens of these, so they must never change.
+_PROBE = "The QUICK brown fox's  1234567.89\n\n\tCaf\u00e9 Cafe\u0301 \ufb01 \u65e5\u672c\u8a9e, f(x)=[y]; "
+_PROBED_TOKENS = 2000
+
 
 class Job:
     """A config's tokenizer, model and data, so that the training run and the commands see the very same ones.
@@ -37,7 +42,7 @@ class Job:
 
     Args:
         config: The settings.
-        chat_template: What `data.chat_template` held when a run read it, if it isn't to be read again.
+        chat_template: The template that a past launch had, in place of whatever the files hold now.
         corpus_defaults: As in `Launch`.
         resumes: Whether it goes on from a checkpoint of its own run.
     """
@@ -53,7 +58,9 @@ class Job:
         self.config = config
         self.starts_from_base = not resumes and config.checkpoint.start_from is None
         self.corpus_defaults = {path: kept for path, kept in (corpus_defaults or {}).items() if path in config.corpora}
-        self._chat_template = config.data.chat_template if chat_template is None else chat_template
+        self._chat_template = chat_template
+        # Whether it resumes with settings that give other rows. Those must then not pass for an upgrade's corrections.
+        self.has_changed_rows = False
         # With a factory among the sources: what `learn_length` has found.
         self._learnt_epoch_steps: Fraction | None = None
 
@@ -89,6 +96,17 @@ class Job:
         """The digest of the tokenizer's vocabulary, or None without a tokenizer."""
         return None if self.tokenizer is None else vocabulary_digest(self.tokenizer)
 
+    @cached_property
+    def splitting(self) -> str | None:
+        """A digest of how the tokenizer splits a fixed text, which shows other merges or another normalizer."""
+        if self.tokenizer is None:
+            return None
+        vocabulary = sorted(_learnt_tokens(self.tokenizer).items())
+        some_tokens = [token for _, token in vocabulary[:: max(1, len(vocabulary) // _PROBED_TOKENS)]]
+        text = _PROBE + self.tokenizer.convert_tokens_to_string(some_tokens)
+        tokens = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return hashlib.sha256(str(tokens).encode()).hexdigest()[:16]
+
     def check_tokenizer_fits_base(self) -> None:
         """Raise `DataError` if `data.tokenizer` gives ids another meaning than the pretrained model's own tokenizer."""
         model = self.config.model
@@ -120,13 +138,16 @@ class Job:
         name = data.tokenizer or self.config.model.name
         if name is None:
             raise dpd.DataError("data.tokenizer is None. Give a hub name, a folder, or bytes.")
-        return load_tokenizer(
+        tokenizer = load_tokenizer(
             name,
-            self._chat_template,
+            data.chat_template if self._chat_template is None else None,
             added_tokens=data.added_tokens,
             added_special_tokens=data.added_special_tokens,
             end_token=data.end_token,
         )
+        if self._chat_template is not None:
+            tokenizer.chat_template = self._chat_template
+        return tokenizer
 
     @cached_property
     def model_config(self) -> PreTrainedConfig:
@@ -337,10 +358,15 @@ class Job:
             return self._factory_source(f"data.sources.{name}", source)
         spec = self.source_specs[name]
         if not spec.streaming:
-            return self.corpora[name].train
+            return self._for_training(self.corpora[name].train)
         if self.config.data.shards is None:
-            return lambda: self.stream(spec)
-        return lambda shard: self.stream(spec, shard=shard)
+            return lambda: self._for_training(self.stream(spec))
+        return lambda shard: self._for_training(self.stream(spec, shard=shard))
+
+    def _for_training(self, rows: Any) -> Any:
+        if self.has_changed_rows:
+            rows.corrected_rules = frozenset()
+        return rows
 
     def _factory_source(self, section: str, spec: SourceConfig | EvaluationSet) -> Any:
         assert spec.factory is not None

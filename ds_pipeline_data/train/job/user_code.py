@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...credentials import HIDDEN
 from ...errors import DataError
 
 
@@ -106,6 +107,12 @@ class Factory:
     @staticmethod
     def find(section: str, reference: str, arguments: Mapping[str, Any], folders: Sequence[str]) -> "Factory":
         """Import it, without calling it. Raises `DataError` if it is missing or doesn't take the arguments."""
+        for name, value in arguments.items():
+            if HIDDEN in str(value):
+                raise DataError(
+                    f"{section}.arguments.{name} holds {HIDDEN}, which the run stored in place of a secret. Pass "
+                    f"{section}.arguments.{name}=... with the value that it had."
+                )
         function = import_reference(f"{section}.factory", reference, folders)
         factory = Factory(section, reference, function, arguments)
         try:

@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
+import glob
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...errors import ResumeError
+from ...log import log
 from ..config.changes import Change, changes_between, refusal
+from ..config.environment import changed_references
 from ..config.settings import settings_of
 from .adapter_settings import scale_difference
-from .file_marks import are_same, base_config, have_same_vocabulary_files, marks_of, names_of_files
+from .file_marks import Marks, are_same, base_config, have_same_vocabulary_files, marks_of, names_of_files
 from .launches import Launch
 
 if TYPE_CHECKING:
     from ..job.job import Job
 
 _TOKENIZER = "data.tokenizer"
+_KEYS_OF_ALL_ROWS = ("data.sequence_length", "data.chat_template", "data.end_token")
+_KEYS_OF_OWN_ROWS = (
+    *("subset", "revision", "data_files", "text", "prompt", "completion", "separator", "messages", "template"),
+    *("input_ids", "documents", "packing", "validation"),
+)
 # These keys of a config.json say who saved it, and nothing about the model.
 _PROVENANCE_KEYS = ("transformers_version", "_name_or_path")
 
@@ -22,8 +31,42 @@ _PROVENANCE_KEYS = ("transformers_version", "_name_or_path")
 def changes_since(launch: Launch, job: Job) -> list[Change]:
     """Return the settings that differ from a launch's. Spelling out a default that the run has kept is no change."""
     kept = {f"{path}.{key}": value for path, values in launch.corpus_defaults.items() for key, value in values.items()}
-    changes = changes_between(launch.settings, settings_of(job.config))
-    return [change for change in changes if change.saved is not None or change.now != kept.get(change.key)]
+    # Beside DeepSpeed's optimizer these do nothing, so neither does their removal.
+    overruled = ("train.lr", "train.betas", "train.weight_decay") if "optimizer" in job.config.deepspeed else ()
+    changes = [
+        change
+        for change in changes_between(launch.settings, settings_of(job.config))
+        if change.key not in overruled and (change.saved is not None or change.now != kept.get(change.key))
+    ]
+    for key, reference in changed_references(job.config, launch.environment).items():
+        if all(change.key != key for change in changes):
+            changes.append(Change(key, f"the earlier value of {reference}", f"another value of {reference}"))
+    return changes
+
+
+def changes_the_rows(change: Change, launch: Launch) -> bool:
+    """Return True for a change that gives a corpus other rows on purpose, unlike one that only lets it be read."""
+    if change.key in _KEYS_OF_ALL_ROWS:
+        return True
+    section, _, key = change.key.rpartition(".")
+    if section not in launch.corpus_defaults or not section.startswith("data."):
+        return False
+    if key != "path":
+        return key in _KEYS_OF_OWN_ROWS
+    # Files that are no longer where they were have moved.
+    earlier = [change.saved] if isinstance(change.saved, str) else change.saved
+    now = [change.now] if isinstance(change.now, str) else change.now or []
+    left = _files_at(earlier, launch.working_directory or ".")
+    return bool(left) and left != _files_at(now, ".")
+
+
+def _files_at(patterns: list[str], folder: str) -> list[tuple[str, int]]:
+    """Return the name and size of each local file that a corpus's paths lead to. A copy of it has the same."""
+    matches = [
+        Path(folder, match) for pattern in patterns for match in glob.glob(pattern, root_dir=folder, recursive=True)
+    ]
+    files = [file for match in matches for file in (match, *match.rglob("*")) if file.is_file()]
+    return sorted((file.name, file.stat().st_size) for file in files)
 
 
 def check_can_resume(launch: Launch, job: Job, checkpoint: str) -> None:
@@ -48,16 +91,32 @@ def tokenizer_difference(launch: Launch, job: Job) -> str | None:
     if job.vocabulary is None:
         return None
     name = names_of_files(job.config)[_TOKENIZER]
-    if launch.vocabulary is not None:
-        is_same = launch.vocabulary == job.vocabulary
+    saved_marks, marks = _saved_marks(launch, _TOKENIZER), marks_of(_TOKENIZER, name)
+    has_same_files = have_same_vocabulary_files(saved_marks, marks)
+    if not (has_same_files if launch.vocabulary is None else launch.vocabulary == job.vocabulary):
+        problem = "has another vocabulary than the one that the weights were trained with"
+    # With the same files, only a new version of transformers can split otherwise, and nothing could be put back.
+    elif launch.splitting not in (None, job.splitting) and not has_same_files:
+        problem = "splits text otherwise than the one that the weights were trained with"
     else:
-        is_same = have_same_vocabulary_files(launch.marks.get(_TOKENIZER, {}), marks_of(_TOKENIZER, name))
-    if is_same:
         return None
-    return (
-        f"the tokenizer {name} has another vocabulary than the one that the weights were trained with, so their token "
-        "ids would stand for other text. Put back the tokenizer that the run had."
-    )
+    return f"the tokenizer {name} {problem}. Put back the tokenizer that the run had."
+
+
+def note_unchecked_tokenizer(launch: Launch, job: Job) -> None:
+    """Say so if a launch recorded nothing that `tokenizer_difference` could compare."""
+    name = names_of_files(job.config)[_TOKENIZER]
+    if launch.is_migrated and not launch.marks and marks_of(_TOKENIZER, name):
+        log.info("The checkpoint has no record of its tokenizer's files, so %s is taken to be unchanged.", name)
+
+
+def _saved_marks(launch: Launch, key: str) -> Marks:
+    """Return the marks that a launch recorded for a key; or else those of what is now where it had its files."""
+    section, _, name = key.partition(".")
+    place = launch.settings[section].get(name) or (launch.settings["model"]["name"] if key == _TOKENIZER else None)
+    if place is not None and Path(launch.working_directory or ".", place).is_dir():
+        place = str(Path(launch.working_directory or ".", place))
+    return launch.marks.get(key) or marks_of(key, place)
 
 
 def base_config_difference(launch: Launch, job: Job) -> str | None:
@@ -88,5 +147,4 @@ def _has_only_moved(change: Change, launch: Launch, job: Job) -> bool:
         saved_name = saved_name or launch.settings["model"]["name"]
     if not name or not saved_name or name == saved_name:
         return name == saved_name
-    saved_marks = launch.marks.get(change.key) or marks_of(change.key, saved_name)
-    return are_same(change.key, saved_marks, marks_of(change.key, name))
+    return are_same(change.key, _saved_marks(launch, change.key), marks_of(change.key, name))

@@ -18,7 +18,7 @@ from ...storage.store import StorageError
 from ..config.schema import Config
 from ..config.settings import dump_config, settings_of
 from .best import BEST_TAG, Best
-from .continuity import check_can_resume
+from .continuity import changes_since, changes_the_rows, check_can_resume
 from .launches import LAUNCHES_FILE, Launch, launch_of, read_launches, write_launches
 from .metrics import Divergence, StepMetrics, format_line, parse_line, read_lines
 from .metrics_writer import MetricsWriter
@@ -106,6 +106,7 @@ class RunFolder:
         latest = self.latest_checkpoint()
         launch = self.resumed_record(latest or checkpoints[-1], config).launch
         job = Job(config, corpus_defaults=launch.corpus_defaults, resumes=True)
+        job.has_changed_rows = any(changes_the_rows(change, launch) for change in changes_since(launch, job))
         if latest is not None:
             check_can_resume(launch, job, str(latest.path))
         return job

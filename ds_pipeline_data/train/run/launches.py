@@ -30,9 +30,12 @@ class Launch:
         working_directory: Rank 0's, or None if that isn't known.
         replicas: How many data-parallel replicas it had.
         batch_sizes: The global batch sizes that the run has had so far.
-        chat_template: What `data.chat_template` held, since that file may not last.
+        chat_template: Its tokenizer's chat template, since the file that had it may not last.
+        end_token: Its tokenizer's end token.
         stop_tokens: The tokens that the run has taught to end a turn with. None stands for the chat template's.
         vocabulary: The digest of its tokenizer's vocabulary, if it has a tokenizer.
+        splitting: A digest of how its tokenizer splits a fixed text.
+        environment: By key, a digest of each setting that came from the environment and is no credential.
         base_config: The content of the pretrained model's config.json.
         marks: By key, the digests of the files of the model, the adapter and the tokenizer.
         lora: The settings of its adapters, if it has any.
@@ -46,13 +49,21 @@ class Launch:
     replicas: int
     batch_sizes: BatchSizes
     chat_template: ChatTemplate | None = None
+    end_token: str | None = None
     stop_tokens: list[int] | None = None
     vocabulary: str | None = None
+    splitting: str | None = None
+    environment: dict[str, str] = field(default_factory=dict)
     base_config: dict[str, Any] | None = None
     marks: dict[str, Marks] = field(default_factory=dict)
     lora: LoraSettings | None = None
     corpus_defaults: CorpusDefaults = field(default_factory=dict)
     data_state: dict[str, Any] | None = None
+
+    @property
+    def is_migrated(self) -> bool:
+        """Whether it is from a release that recorded no digests of the tokenizer, and made some rows otherwise."""
+        return self.vocabulary is None and bool(self.corpus_defaults)
 
     def to_json(self) -> dict[str, Any]:
         """Return the record as it is stored."""

@@ -19,6 +19,7 @@ from ...log import log
 from ...state.codec import decode_state
 from ...state.lookup import dataset_lengths, sample_position
 from ..config.changes import Change
+from ..config.environment import environment_digests
 from ..config.keys import OnResume
 from ..config.schema import Config
 from ..config.settings import settings_of
@@ -27,7 +28,7 @@ from ..optimizers import group_settings, put_in_force
 from ..schedule import BatchSizes, RunPlan, plan_run
 from .adapter_settings import lora_in_force
 from .best import makes_incomparable
-from .continuity import changes_since, check_can_resume
+from .continuity import changes_since, check_can_resume, note_unchecked_tokenizer
 from .divergence import Health
 from .file_marks import base_config, marks_of, names_of_files
 from .folder import RunFolder
@@ -128,7 +129,9 @@ def _note_on_failed_load(job: Job, folder: RunFolder, conflict: Conflict | None)
         changes = [change for change in changes if change.rule is OnResume.DATA]
         lines.append("In the YAML file, on_mismatch is checkpoint.on_mismatch.")
     if conflict is Conflict.MODEL:
-        lines.append("In the YAML run, put the model back as it was; or, to train this one, set another output_dir.")
+        lines.append(
+            "The YAML run has no such argument. Put the model back; or, to train this one, set another output_dir."
+        )
     if conflict is Conflict.OPTIMIZER:
         lines.append(f"To start the optimizer afresh, set another output_dir, and checkpoint.start_from={latest.path}.")
     lines += [f"{change}." for change in changes]
@@ -158,6 +161,7 @@ def _checked_record(job: Job, folder: RunFolder, step: int) -> RunRecord:
     checkpoint = next(found for found in reversed(dpd.list_checkpoints(folder.checkpoints)) if found.step == step)
     record = folder.resumed_record(checkpoint, job.config)
     check_can_resume(record.launch, job, str(checkpoint.path))
+    note_unchecked_tokenizer(record.launch, job)
     return record
 
 
@@ -187,9 +191,12 @@ def _record_from_here(job: Job, saved: RunRecord | None, changes: list[Change], 
         working_directory=os.getcwd(),
         replicas=replicas,
         batch_sizes=earlier_sizes.going_on(step, config.train.global_batch_size),
-        chat_template=None if config.data.chat_template is None else job.tokenizer.chat_template,
+        chat_template=None if job.tokenizer is None else job.tokenizer.chat_template,
+        end_token=None if job.tokenizer is None else job.tokenizer.eos_token,
         stop_tokens=list(dict.fromkeys([*earlier_stop_tokens, *job.stop_tokens()])),
         vocabulary=job.vocabulary,
+        splitting=job.splitting,
+        environment=environment_digests(config),
         base_config=base_config(config.model.name),
         marks={key: marks_of(key, name) for key, name in names_of_files(config).items()},
         lora=lora_in_force(config.model),

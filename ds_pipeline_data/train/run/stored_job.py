@@ -4,6 +4,7 @@ import glob
 from collections.abc import Sequence
 from pathlib import Path
 
+from ...credentials import ENVIRONMENT_REFERENCE
 from ...errors import DataError
 from ..config.errors import ConfigError
 from ..config.loading import parse_override
@@ -34,6 +35,9 @@ def job_of(launch: Launch, last: Launch, *, reads_data: bool, overrides: Sequenc
     last_origin = Path(last.working_directory or ".").absolute()
     for section, key in (("model", "name"), ("model", "adapter"), ("data", "tokenizer")):
         settings[section][key] = _resolved(last.settings[section].get(key), last_origin)
+    end_token = str(settings["data"].get("end_token"))
+    if ENVIRONMENT_REFERENCE in end_token and not any(word.startswith("data.end_token=") for word in overrides):
+        raise DataError(f"the run stored data.end_token as {end_token}. Set that variable to the run's end token.")
     try:
         for override in overrides:
             _overlay(settings, parse_override(override))
