@@ -14,6 +14,12 @@ from ..state.records import Position, StreamSnapshot
 # In a resume, stands for a sample of the pass before, which went into a batch that has been trained on.
 _TRAINED = object()
 
+STRADDLE_HINT = (
+    "(The rows that a pass leaves over are joined with the first rows of the next. If those can't share a batch, or "
+    "there is no next pass, drop the leftovers with DataLoader(..., drop_last=True).) "
+)
+_JOIN_HINT = "(This batch is joined from the rows of short batches, which drop_last=True would drop.) "
+
 
 class Batch(NamedTuple):
     """One batch of a pass, as the user's source gave it."""
@@ -111,8 +117,22 @@ class EpochCursor:
 
     @property
     def position(self) -> Position:
-        """The position of the next batch."""
+        """The position of the first batch that hasn't been given, also after `next` has raised."""
         return self._position if self._straddling is None else self._straddling
+
+    @property
+    def place(self) -> str:
+        """The batch that is being read, in words. To complete a straddling batch, it is one of the next pass."""
+        if self._straddling is None:
+            return str(self._position)
+        return f"{self._position}, to be joined with the last rows of pass {self._straddling.epoch}"
+
+    @property
+    def hint(self) -> str:
+        """The text to put before an error that `next` has raised, if it was joining rows; otherwise ""."""
+        if self._straddling is not None:
+            return STRADDLE_HINT
+        return _JOIN_HINT if self._joiner is not None and len(self._leftovers) >= self._joiner.batch_rows else ""
 
     def reset(
         self, seed: int, epoch: int, snapshot: StreamSnapshot | None = None, target: Position | None = None
@@ -134,18 +154,14 @@ class EpochCursor:
                 self._begin_next_pass()
                 continue
             position = self._position
-            self._position = _position_after(position, batch)
+            following = _position_after(position, batch)
             if self._may_be_short(batch, position):
                 batch = self._short_if_last(batch)
-            if not batch.is_short:
-                self._pass_gave_a_batch = True
-                if self._straddling is not None or (self._leftovers and self._leftovers[0] is _TRAINED):
-                    # The samples that were to complete the straddling batch couldn't be kept.
-                    self._drop_leftovers()
-                return position, batch
-            joined = self._join(position, batch)
-            if joined is not None:
-                return joined
+            found = self._join(position, batch) if batch.is_short else self._give(position, batch)
+            # Only now, since a state that is saved after an error must lead to the batch that failed.
+            self._position = following
+            if found is not None:
+                return found
 
     def state(self) -> StreamSnapshot | None:
         """Return a snapshot of the current position, if one is available."""
@@ -193,6 +209,14 @@ class EpochCursor:
             return Batch.short(batch.rows or 0)
         return kept
 
+    def _give(self, position: Position, full: Batch) -> tuple[Position, Batch]:
+        """Return a batch that is full as it is, with its position."""
+        self._pass_gave_a_batch = True
+        if self._straddling is not None or (self._leftovers and self._leftovers[0] is _TRAINED):
+            # The samples that were to complete the straddling batch couldn't be kept.
+            self._drop_leftovers()
+        return position, full
+
     def _join(self, position: Position, short: Batch) -> tuple[Position, Batch] | None:
         """Add a short batch's samples to the leftovers, and return a full batch if there are now enough."""
         self._pass_had_a_short_batch = True
@@ -203,23 +227,14 @@ class EpochCursor:
         rows = self._joiner.batch_rows
         if len(self._leftovers) < rows:
             return None
-        samples, self._leftovers = self._leftovers[:rows], self._leftovers[rows:]
-        if samples[0] is _TRAINED:
-            self._pass_gave_a_batch = True
-            return None
-        try:
-            batch = self._joiner.join(samples, short.seed)
-        except DataError:
-            if self._straddling is None:
-                raise
-            # A stream's shapes may change with the epoch. If the new pass is at fault, it raises again by itself.
-            self._leftovers = samples[: self._position.carried]
-            self._drop_leftovers()
-            self._begin_pass(position.epoch, None)
+        samples = self._leftovers[:rows]
+        batch = None if samples[0] is _TRAINED else self._joiner.join(samples, short.seed)
+        del self._leftovers[:rows]
+        self._pass_gave_a_batch = True
+        if batch is None:
             return None
         if self._straddling is not None:
             position, self._straddling = self._straddling, None
-        self._pass_gave_a_batch = True
         return position, batch._replace(is_joined=True)
 
     def _drop_leftovers(self) -> None:

@@ -133,6 +133,8 @@ class Item:
     is_even: bool = True
     # For an item of a shard: the name of the part that the shard belongs to.
     sharded_part: str | None = None
+    # For an item with rows of two epochs: the text to put before an error in collating it later.
+    hint: str = ""
 
     @property
     def part(self) -> str:

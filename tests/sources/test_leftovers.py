@@ -227,15 +227,91 @@ class Growing(RowStream):
         return ({**sample(row), "x": torch.zeros(1 + self.epoch)} for row in self.rows)
 
 
+class Counting:
+    """A `collate_fn` with a state, which therefore runs only when its batch is taken."""
+
+    def __call__(self, samples):
+        return default_collate(samples)
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+def until_error(source, size, message, **options):
+    """The steps before an error that matches `message`, and the state after the last of them."""
+    steps = []
+    with rehearse(source, size, 1, **options) as run, pytest.raises(dpd.DataError, match=message):
+        for _, ((inputs, _),) in run.steps(max_steps=9):
+            steps.append(inputs[1].tolist())
+            state = run.state_dict()
+    return steps, state
+
+
+@pytest.mark.parametrize("settings", [None, {"num_workers": 1, "collate_fn": own_collate}, {"collate_fn": Counting()}])
+def test_passes_that_cannot_share_a_batch_are_refused_and_go_on_with_the_remedy(settings):
+    source = Growing(range(7)) if settings is None else DataLoader(Growing(range(7)), 3, **settings)
+    steps, state = until_error(source, 3, r"drop_last=True.*collation failed")
+    with rehearse(DataLoader(Growing(range(7)), 3, drop_last=True, **settings or {}), 3, 1) as run:
+        # With such a collator the state has digests of samples, and so of the batch that no longer comes.
+        has_state = isinstance(getattr(source, "collate_fn", None), Counting)
+        run.load_state_dict(state, on_mismatch="continue" if has_state else "raise")
+        assert steps + rows_of(run, epochs=3) == [[0, 1, 2], [3, 4, 5]] * 3
+
+
 @pytest.mark.parametrize(
-    "make",
-    [lambda: Growing(range(7)), lambda: DataLoader(Growing(range(7)), 3, num_workers=1, collate_fn=own_collate)],
+    ("lists", "bad", "message"),
+    [
+        ([range(10)], [8, 9, 0, 1], "batch 0 of pass 1, to be joined with the last rows of pass 0.*drop_last=True"),
+        ([range(10)], [2, 3, 4, 5], "batch 1 of pass 1.*joined from the rows of short batches"),
+        ([range(6), range(10, 17)], [4, 5, 14, 15], "batch 3 of pass 0.*joined from the rows of short batches"),
+    ],
 )
-def test_passes_that_cannot_share_a_batch_lose_only_their_leftovers(make, caplog):
-    with rehearse(make(), 3, 1) as run:
-        assert rows_of(run, epochs=3) == [[0, 1, 2], [3, 4, 5]] * 3
-    assert caplog.text.count("short batch of 1 rows") == 1
-    assert dpd.check_resume(make, 3, **FIELDS).steps == 6
+def test_a_joined_batch_that_fails_is_an_error_and_comes_after_a_resume(lists, bad, message):
+    def make(bad=None):
+        def collate(samples):
+            if [held["row"] for held in samples] == bad:
+                raise OSError("transient")
+            return default_collate(samples)
+
+        return DataLoader(Listed(lists), 4, num_workers=2 if len(lists) > 1 else 0, collate_fn=collate)
+
+    steps, state = until_error(make(bad), 4, f"{message}.*transient")
+    with rehearse(make(), 4, 1) as run:
+        run.load_state_dict(state)
+        assert rows_of(run, max_steps=len(steps) + 1) == [bad]
+
+
+@pytest.mark.parametrize("fault", ["in the look-ahead", "in the digest"])
+def test_a_batch_that_was_read_but_never_given_comes_after_a_resume(fault):
+    class Unreadable(dict):
+        def __iter__(self):
+            raise OSError("transient")
+
+        items = keys = __iter__
+
+    def batches(fault=None):
+        for rows in ([0, 1], [2, 3], [4], [5, 6]):
+            if rows == [5, 6] and fault == "in the look-ahead":
+                raise OSError("transient")
+            batch = default_collate([sample(row) for row in rows])
+            yield {**batch, "more": Unreadable()} if rows == [4] and fault == "in the digest" else batch
+
+    steps, state = until_error(lambda: batches(fault), 2, "transient")
+    assert steps == [[0, 1], [2, 3]]
+    assert state["source"]["mark"][:2] == [0, 2]
+
+
+def test_an_error_in_opening_the_next_pass_names_that_pass():
+    class Once(RowStream):
+        def __iter__(self):
+            if self.epoch:
+                raise FileNotFoundError("epoch_1.jsonl")
+            return super().__iter__()
+
+    until_error(Once(range(6)), 4, r"batch 0 of pass 1, to be joined.*drop_last=True.*epoch_1\.jsonl")
 
 
 def test_an_iterator_with_leftovers_ends_its_one_epoch_without_an_error():

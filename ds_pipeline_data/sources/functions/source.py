@@ -245,7 +245,7 @@ class StatefulFunctionsSource:
                 else:
                     self._fill(item, raw, seed)
         except (Exception, Interrupted) as error:
-            return replace(item, batches=[], error=item.error or explain(error))
+            return replace(item, batches=[], error=item.error or item.hint + explain(error))
         return item
 
     def _fill(self, item: Item, raw: Any, seed: int) -> None:

@@ -117,6 +117,8 @@ class ReplayableSource:
         self._snapshot: StreamSnapshot | None = None
         self._snapshot_is_due = False
         self._snapshot_pace = SnapshotPace()
+        # The position of a batch that the cursor has given, until it has its record.
+        self._unrecorded: Position | None = None
         self._failure: Item | None = None
         self._has_ended = False
 
@@ -142,7 +144,7 @@ class ReplayableSource:
         # One item beyond the span, whose epoch tells whether the span ends an epoch.
         self._read_until(lambda: len(self._records) >= self.batches_checked and self._items_read > stop)
         upcoming = list(itertools.islice(self._records, self.batches_checked))
-        span = Span(functools.partial(self._state_before, upcoming, self._cursor.position, self._snapshot))
+        span = Span(functools.partial(self._state_before, upcoming, self._position_after_records, self._snapshot))
         span.epoch = self._current_position().epoch
         digests = []
         while self._records and self._items_passed < stop:
@@ -162,7 +164,7 @@ class ReplayableSource:
 
     def state(self) -> ReplayState:
         upcoming = list(itertools.islice(self._records, self.batches_checked))
-        return self._state_before(upcoming, self._cursor.position, self._snapshot)
+        return self._state_before(upcoming, self._position_after_records, self._snapshot)
 
     def close(self) -> None:
         self._cursor.close()
@@ -179,9 +181,19 @@ class ReplayableSource:
 
     # Reading
 
+    @property
+    def _position_after_records(self) -> Position:
+        """The position of the first batch that has no record. After a failure, it is the one that failed."""
+        return self._cursor.position if self._unrecorded is None else self._unrecorded
+
+    @property
+    def _place(self) -> str:
+        """The batch that is being read or recorded, in words."""
+        return self._cursor.place if self._unrecorded is None else str(self._unrecorded)
+
     def _current_position(self) -> Position:
         """Return the position of the first item not passed."""
-        return self._records[0].position if self._records else self._cursor.position
+        return self._records[0].position if self._records else self._position_after_records
 
     def _forget(self, turns: Iterator[int]) -> None:
         """Drop all that was read, and number the items anew."""
@@ -194,6 +206,7 @@ class ReplayableSource:
         self._snapshot = None
         self._snapshot_is_due = False
         self._snapshot_pace = SnapshotPace()
+        self._unrecorded = None
         self._failure = None
         self._has_ended = False
 
@@ -205,10 +218,10 @@ class ReplayableSource:
         """Run `work`, which may block on the user's source or raise. An error is kept until its turn comes."""
         name = self._context.name
         try:
-            with self._context.watchdog.waiting(lambda: place_in_words(str(self._cursor.position), name)):
+            with self._context.watchdog.waiting(lambda: place_in_words(self._place, name)):
                 return work()
         except (Exception, Interrupted) as error:
-            self._failure = Item([], str(self._cursor.position), name, error=explain(error))
+            self._failure = Item([], self._place, name, error=self._cursor.hint + explain(error))
             return None
 
     def _read(self) -> Batch | None:
@@ -235,6 +248,7 @@ class ReplayableSource:
             self._snapshot_is_due = False
 
     def _record(self, position: Position, batch: Batch) -> None:
+        self._unrecorded = position
         record = _Record(position, self._snapshot, self._handler.digests(batch), self._next_turn == self._items_read)
         record.prepared_digest = record.digests.prepared
         if batch.is_joined and self._announces_joining:
@@ -249,6 +263,7 @@ class ReplayableSource:
             if record.prepared_digest is None:
                 record.prepared_digest = self._handler.prepared_digest(record.item)
         self._records.append(record)
+        self._unrecorded = None
         self._items_read += 1
         if len(self._first_digests) < self.batches_checked:
             self._first_digests.append(record.digests.comparable)

@@ -10,7 +10,7 @@ from ...state import lookup
 from ...state.records import Position, ReplayState, expect_kind
 from ..context import ReadContext
 from ..digest import digest
-from ..epochs import Batch, EpochCursor
+from ..epochs import STRADDLE_HINT, Batch, EpochCursor
 from ..fingerprints import DataFingerprint, Probe
 from ..protocol import Description, Item, SourceStart
 from .replay import Digests, ReplayableSource, ReplaySettings
@@ -27,7 +27,8 @@ class _StreamHandler:
         return Digests(digest(batch.raw), self._context.batch_maker.quick_digest(batch.raw))
 
     def item(self, position: Position, batch: Batch) -> Item:
-        return self._context.fill(Item([], str(position), self._context.name), batch.raw, batch.seed, owned=False)
+        item = Item([], str(position), self._context.name, hint=STRADDLE_HINT if position.straddles else "")
+        return self._context.fill(item, batch.raw, batch.seed, owned=False)
 
     def prepared_digest(self, item: Item) -> int | None:
         return self._context.digest_of(item)

@@ -98,6 +98,16 @@ class Request:
     # Whether these are the run's very first samples, which are read twice to find randomness that can't be seeded.
     is_first: bool = False
 
+    @property
+    def straddles(self) -> bool:
+        """Whether the rows are of more than one epoch."""
+        return bool(self.rows) and self.epochs[0] != self.epochs[len(self.rows) - 1]
+
+    @property
+    def hint(self) -> str:
+        """The text to put before an error in collating the rows."""
+        return _STRADDLES if self.straddles else ""
+
 
 @dataclass(slots=True)
 class Answer:
@@ -180,8 +190,7 @@ class SampleReader:
         try:
             batch, suspicion = self._collated(samples, request)
         except Exception as error:
-            hint = _STRADDLES if len(set(request.epochs)) > 1 else ""
-            return Answer(request, error=hint + explain(error))
+            return Answer(request, error=request.hint + explain(error))
         if not self.settings.batched:
             return Answer(request, batch, replacements=replacements, rival=rival, suspicion=suspicion)
         # Default collation copies; the user's own may hand out a buffer that it fills again.
@@ -271,7 +280,7 @@ class SampleReader:
     def _getitems_by_epoch(self, request: Request) -> Any:
         """Return the result of `__getitems__`, from one call for each epoch if the dataset has `set_epoch`."""
         whole = range(len(request.rows))
-        if not self._epochs.has_listeners or request.epochs[0] == request.epochs[len(whole) - 1]:
+        if not self._epochs.has_listeners or not request.straddles:
             return self._getitems(request, whole)
         parts = [list(group) for _, group in itertools.groupby(whole, request.epochs.__getitem__)]
         if len(set(map(len, parts))) == 1 and self.settings.collate is not default_collate:
