@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import time
 from collections import Counter
 
 import pytest
@@ -177,6 +178,29 @@ def test_a_worker_that_fails_on_a_joined_batch_says_why(fault, message):
     loader = DataLoader(Listed([range(6), range(100, 106)]), 4, num_workers=2, collate_fn=fails_on_rows_of_two_workers)
     with rehearse(loader, 4, 1) as run, pytest.raises(dpd.DataError, match=message):
         rows_of(run, max_steps=3)
+
+
+class Slow(RowStream):
+    """Its second pass takes 0.5 s for each of the batches of 2 rows that follow the first."""
+
+    def __iter__(self):
+        for number, held in enumerate(super().__iter__()):
+            time.sleep(0.25 if self.epoch and 2 <= number < 11 else 0)
+            yield held
+
+
+def test_time_limits_start_again_with_each_prefetched_batch_that_a_join_waits_behind():
+    loader = DataLoader(Slow(range(13)), 2, num_workers=1, collate_fn=own_collate, prefetch_factor=5, timeout=2)
+    with rehearse(loader, 2, 1, stall_timeout=2, stall_warning=None) as run:
+        assert rows_of(run, max_steps=7)[-1] == [12, 0]
+
+
+def test_the_loaders_timeout_ends_a_join_that_is_stuck():
+    def collate(samples):
+        time.sleep(60 if [held["row"] for held in samples] == [2, 0] else 0)
+        return default_collate(samples)
+
+    until_error(DataLoader(RowStream(range(3)), 2, num_workers=1, collate_fn=collate, timeout=2), 2, "timeout of 2 s")
 
 
 def test_a_collator_that_is_part_of_a_streams_state_in_a_worker_drops_leftovers_with_a_warning(caplog):

@@ -110,7 +110,7 @@ class SeededCollate:
         self._setup(worker)
         self._worker = worker
         if self._calls is not None:
-            self._calls.serve(self._join_here)
+            self._calls.serve(worker, self._join_here)
         self._batches_made = self._worker_batches[worker]
         info = get_worker_info()
         if info is not None:
@@ -125,11 +125,20 @@ class SeededCollate:
         self._batches_made += 1
         if self._worker is not None:
             self._seed_next_batch(self._worker)
+            if self._calls is not None:
+                self._calls.report_progress(self._worker)
         if self._generators is not None:
             self._generators.warn_of_unseeded()
         return result
 
-    def join(self, samples: list[Any], seed: int, loader: DataLoader[Any], worker: int | None) -> Collated:
+    def join(
+        self,
+        samples: list[Any],
+        seed: int,
+        loader: DataLoader[Any],
+        worker: int | None,
+        on_progress: Callable[[], None],
+    ) -> Collated:
         """Return the batch of samples that short batches have left over. Call this in the reader.
 
         Args:
@@ -137,10 +146,11 @@ class SeededCollate:
             seed: The seed under which they are collated.
             loader: The loader whose `collate_fn` this is.
             worker: The worker that has read the last of the samples, if one has.
+            on_progress: Called for each prefetched batch that the worker finishes before it gets to this one.
         """
         if self._calls is None or worker is None:
             return self._join_here(samples, seed)
-        made: Collated = self._calls.call(loader, worker, samples, seed)
+        made: Collated = self._calls.call(loader, worker, samples, seed, on_progress=on_progress)
         return made
 
     def _join_here(self, samples: list[Any], seed: int) -> Collated:
@@ -215,7 +225,7 @@ def loader_for_pass(
         worker_batches,
         seeding,
         guard,
-        WorkerCalls() if joins_in_workers else None,
+        WorkerCalls(seeds.workers) if joins_in_workers else None,
     )
     settings: dict[str, Any] = {
         "collate_fn": collate,

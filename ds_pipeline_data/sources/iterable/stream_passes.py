@@ -153,7 +153,9 @@ class StreamPasses:
                 return self._batch_of(Collated(collated(DefaultCollate(self._context.leniency), samples)), seed)
         self._is_reading = True
         try:
-            made = self._iterable.collate_fn.join(samples, seed, self._iterable, self._last_worker)
+            made = self._iterable.collate_fn.join(
+                samples, seed, self._iterable, self._last_worker, self._context.watchdog.progress
+            )
         except DataError:
             # The worker has answered, so it isn't stuck.
             self._is_reading = False
@@ -308,6 +310,8 @@ class StreamPasses:
                 given = next(self._iterator, _END)
             self._held_generators.warn_of_unseeded()
         self._is_reading = False
+        # One full batch may take several reads: of short batches, of the pass's end, and of the next pass.
+        self._context.watchdog.progress()
         self._context.watchdog.defer_worker_deaths()
         if given is _END:
             self._check_length()
