@@ -20,6 +20,12 @@ STRADDLE_HINT = (
 )
 _JOIN_HINT = "(This batch is joined from the rows of short batches, which drop_last=True would drop.) "
 
+# Causes of dropping rows, as clauses for the warning.
+_READY_MADE = "its batches are ready-made, or come from a batch sampler of your own"
+_NOT_CARRIED = "its library resumes from a count of full batches, so no rows can be taken into the next pass"
+_NO_NEXT_PASS = "the next pass has too few rows to complete a batch"
+_PARTNERS_DROPPED = "the rows that were to complete its batch couldn't be kept"
+
 
 class Batch(NamedTuple):
     """One batch of a pass, as the user's source gave it."""
@@ -36,10 +42,18 @@ class Batch(NamedTuple):
     samples: list[Any] | None = None
     # Whether the batch was joined from the samples of short batches.
     is_joined: bool = False
+    # For a short batch without `samples`: the reason why its rows are dropped, as a clause.
+    why_dropped: str = _READY_MADE
 
     @staticmethod
-    def short(rows: int, samples: list[Any] | None = None, seed: int = 0) -> "Batch":
+    def short(rows: int, samples: list[Any], seed: int = 0) -> "Batch":
+        """Return a batch that isn't collated, and whose samples are to be joined with others."""
         return Batch(None, rows, seed, is_short=True, samples=samples)
+
+    @staticmethod
+    def dropped(rows: int, why: str) -> "Batch":
+        """Return a short batch whose rows are dropped. `why` gives the reason as a clause."""
+        return Batch(None, rows, is_short=True, why_dropped=why)
 
 
 class PassCursor(Protocol):
@@ -74,6 +88,31 @@ class Joiner(Protocol):
 
     def join(self, samples: list[Any], seed: int) -> Batch:
         """Return a full batch of these samples. Raises `DataError` if they can't be collated."""
+
+
+class _DropLog:
+    """Counts the rows that a pass drops, and warns of them once for each cause."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        # By cause: the rows of each short batch that has been dropped since the last warning.
+        self._pending: dict[str, list[int]] = {}
+        self._logged: set[str] = set()
+
+    def add(self, rows: int, cause: str) -> None:
+        """Record that a short batch is dropped."""
+        if cause not in self._logged:
+            self._pending.setdefault(cause, []).append(rows)
+
+    def flush(self) -> None:
+        """Log the warnings that are due. Call this when a pass is left, since each worker may have a short batch."""
+        for cause, sizes in self._pending.items():
+            what = f"a short batch of {sizes[0]} rows"
+            if len(sizes) > 1:
+                what = f"{len(sizes)} short batches of {sum(sizes)} rows in all"
+            log.warning("%s ends a pass with %s. Such rows are dropped, because %s.", self._name, what, cause)
+        self._logged.update(self._pending)
+        self._pending = {}
 
 
 class EpochCursor:
@@ -113,7 +152,7 @@ class EpochCursor:
         self._leftovers: list[Any] = []
         # While some leftovers are from the previous pass: the position at that pass's end.
         self._straddling: Position | None = None
-        self._has_warned = False
+        self._drops = _DropLog(name)
 
     @property
     def position(self) -> Position:
@@ -171,6 +210,7 @@ class EpochCursor:
         return self._passes.state(self._position)
 
     def close(self) -> None:
+        self._drops.flush()
         self._passes.close()
 
     def earlier_passes(self, seed: int, stop: int, whole: bool) -> Iterator[None]:
@@ -206,7 +246,7 @@ class EpochCursor:
         following = self._passes.next()
         self._read_ahead.append(following)
         if following is None:
-            return Batch.short(batch.rows or 0)
+            return Batch.dropped(batch.rows or 0, _READY_MADE)
         return kept
 
     def _give(self, position: Position, full: Batch) -> tuple[Position, Batch]:
@@ -214,14 +254,14 @@ class EpochCursor:
         self._pass_gave_a_batch = True
         if self._straddling is not None or (self._leftovers and self._leftovers[0] is _TRAINED):
             # The samples that were to complete the straddling batch couldn't be kept.
-            self._drop_leftovers()
+            self._drop_leftovers(_PARTNERS_DROPPED)
         return position, full
 
     def _join(self, position: Position, short: Batch) -> tuple[Position, Batch] | None:
         """Add a short batch's samples to the leftovers, and return a full batch if there are now enough."""
         self._pass_had_a_short_batch = True
         if self._joiner is None or short.samples is None:
-            self._warn_of_dropping(short.rows or 0)
+            self._drops.add(short.rows or 0, short.why_dropped)
             return None
         self._leftovers += short.samples
         rows = self._joiner.batch_rows
@@ -237,21 +277,19 @@ class EpochCursor:
             position, self._straddling = self._straddling, None
         return position, batch._replace(is_joined=True)
 
-    def _drop_leftovers(self) -> None:
-        self._warn_of_dropping(len(self._leftovers))
+    def _drop_leftovers(self, cause: str) -> None:
+        rows = sum(sample is not _TRAINED for sample in self._leftovers)
+        if rows:
+            self._drops.add(rows, cause)
         self._leftovers = []
         self._straddling = None
-
-    def _warn_of_dropping(self, rows: int) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            log.warning("%s ends a pass with a short batch of %d rows; such batches are dropped.", self._name, rows)
 
     def _begin_next_pass(self) -> None:
         if not self._pass_gave_a_batch:
             if self._straddling is not None:
                 # So that the error is this pass's, and a run that ends with the pass before never meets it.
-                self._drop_leftovers()
+                self._drop_leftovers(_NO_NEXT_PASS)
+            self._drops.flush()
             raise DataError(self._why_empty())
         self._straddling = self._position._replace(straddles=True) if self._leftovers else None
         self._begin_pass(self._position.epoch + 1, None)
@@ -262,7 +300,8 @@ class EpochCursor:
             self._leftovers = [_TRAINED] * self._target.carried
             self._straddling = None
         if self._leftovers and not (self._joiner is not None and self._joiner.carry(len(self._leftovers))):
-            self._drop_leftovers()
+            self._drop_leftovers(_NOT_CARRIED)
+        self._drops.flush()
         self._position = Position(epoch, 0, carried=len(self._leftovers)) if snapshot is None else snapshot.position
         self._pass_is_unread = True
         self._pass_gave_a_batch = self._position.offset > 0

@@ -212,6 +212,15 @@ def test_a_collator_that_is_part_of_a_streams_state_in_a_worker_drops_leftovers_
     with rehearse(StatefulDataLoader(stream, 4, num_workers=1, collate_fn=stream.collate), 4, 1) as run:
         assert len(rows_of(run, epochs=2)) == 4
     assert caplog.text.count("short batch of 2 rows") == 1
+    assert "because the collate_fn is a method of a stream" in caplog.text
+
+
+def test_the_warning_on_dropped_rows_counts_those_of_all_workers_and_gives_its_cause(caplog):
+    with rehearse(DataLoader(Listed([range(6), range(10, 17)]), 4, num_workers=2, drop_last=True), 4, 1) as run:
+        rows_of(run, epochs=1)
+    (warning,) = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert "2 short batches of 5 rows in all" in warning
+    assert "because the loader has drop_last=True" in warning
 
 
 @pytest.mark.parametrize("collate", [default_collate, own_collate])
@@ -354,6 +363,7 @@ def test_samples_that_cannot_be_pickled_are_dropped_with_a_warning(caplog):
     with rehearse(DataLoader(Unsendable(), 4, collate_fn=call_each), 4, 1) as run:
         assert rows_of(run, max_steps=3) == [[0, 1, 2, 3], [4, 5, 6, 7], [0, 1, 2, 3]]
     assert "short batch of 2 rows" in caplog.text
+    assert "because its samples can't be copied and pickled" in caplog.text
 
 
 class Images(IterableDataset):

@@ -28,8 +28,18 @@ def collates_in_workers(loader: DataLoader[Any]) -> bool:
 
 
 def joins_leftovers(loader: DataLoader[Any]) -> bool:
-    """Return True if a loader wants all its rows, and can collate batches that are joined from short ones.
+    """Return True if a loader wants all its rows, and can collate batches that are joined from short ones."""
+    return why_leftovers_are_dropped(loader) is None
 
-    A worker reports its stream's state with each of its own batches, so what a joined one changed there would be lost.
-    """
-    return keeps_leftovers(loader) and not (collates_in_workers(loader) and is_saved_with_owner(loader.collate_fn))
+
+def why_leftovers_are_dropped(loader: DataLoader[Any]) -> str | None:
+    """Return the reason why the rows of a loader's short batches are dropped, as a clause; None if they are joined."""
+    if not keeps_leftovers(loader):
+        return "the loader has drop_last=True" if loader.drop_last else "the loader has no batch_size"
+    if collates_in_workers(loader) and is_saved_with_owner(loader.collate_fn):
+        # A worker reports its stream's state with each of its own batches, but not with a joined one.
+        return (
+            "the collate_fn is a method of a stream that has a state_dict, which would miss what a joined batch "
+            "changes in a worker. Make it a function, or an object of its own"
+        )
+    return None

@@ -36,17 +36,20 @@ class Collated:
     # Set in place of `batch` for samples that weren't collated: their number, and if they are kept, their pickle.
     short_rows: int | None = None
     samples: bytes | None = None
+    # Set in place of `samples` if they aren't kept: the reason, as a clause.
+    why_dropped: str = ""
     suspicion: Suspicion | None = None
 
     @staticmethod
-    def short(samples: list[Any], worker: int | None, keep: bool) -> "Collated":
-        """Return a record of samples that make no batch by themselves."""
-        try:
-            # Pickled here, since a worker's queue would lose what it can't pickle, and the reader would wait for ever.
-            kept = pickle.dumps(private_copy(samples)) if keep else None
-        except Exception:
-            kept = None
-        return Collated(worker=worker, short_rows=len(samples), samples=kept)
+    def short(samples: list[Any], worker: int | None, why_dropped: str | None) -> "Collated":
+        """Return a record of samples that make no batch by themselves. They are kept if `why_dropped` is None."""
+        if why_dropped is None:
+            try:
+                # Pickled here, since a worker's queue would lose what it can't pickle, and the reader wait for ever.
+                return Collated(worker=worker, short_rows=len(samples), samples=pickle.dumps(private_copy(samples)))
+            except Exception as error:
+                why_dropped = f"its samples can't be copied and pickled ({type(error).__name__}: {error})"
+        return Collated(worker=worker, short_rows=len(samples), why_dropped=why_dropped)
 
 
 class ShortBatches(NamedTuple):
@@ -54,8 +57,8 @@ class ShortBatches(NamedTuple):
 
     # A batch of fewer samples is short. None where short batches are collated like any other.
     least_rows: int | None
-    # Whether their samples are kept, to be joined.
-    keep: bool
+    # The reason why their samples are dropped, as a clause; None if they are kept, to be joined.
+    why_dropped: str | None
     # The number of rows that this pass takes over from the previous pass; see `Joiner.carry`.
     carried: int
 
@@ -119,7 +122,7 @@ class SeededCollate:
 
     def __call__(self, samples: Any) -> Collated:
         if self._short.is_short(samples, is_first=not self._batches_made):
-            result = Collated.short(samples, self._worker, self._short.keep)
+            result = Collated.short(samples, self._worker, self._short.why_dropped)
         else:
             result = self._batch_of(samples)
         self._batches_made += 1
@@ -216,7 +219,7 @@ def loader_for_pass(
     guard = None
     if _needs_guard(loader.collate_fn):
         guard = FunctionGuard(loader.collate_fn, "collate_fn", seeding.probes)
-    joins_in_workers = bool(seeds.workers) and short.keep and collates_in_workers(loader)
+    joins_in_workers = bool(seeds.workers) and short.why_dropped is None and collates_in_workers(loader)
     collate = SeededCollate(
         collate_for(loader.collate_fn, leniency),
         WorkerSetup(loader.worker_init_fn),

@@ -27,7 +27,7 @@ from ..workers.seeding import PassGenerators, borrowed_generators, seed_all
 from .adapters import adapter_for
 from .generators import StreamGenerators
 from .items import is_sample
-from .leftovers import joins_leftovers
+from .leftovers import why_leftovers_are_dropped
 from .loader import Collated, Seeding, ShortBatches, has_other_order_in_a_worker, loader_for_pass
 from .own_state import OwnState, has_state
 
@@ -78,7 +78,7 @@ class StreamPasses:
         # Whether the stream gives samples; None until the first item shows it.
         self._gives_samples = spec.gives_samples
         self._item = spec.item
-        self._keeps_leftovers = joins_leftovers(source) if self._drives_loader else True
+        self._why_dropped = why_leftovers_are_dropped(source) if self._drives_loader else None
         self._own_state = OwnState(self._state_holder())
         # Where the first batch after a loaded snapshot left the stream; see `_first_batch`.
         self._place_after_load: _Place | None = None
@@ -142,7 +142,7 @@ class StreamPasses:
 
     def carry(self, rows: int) -> bool:
         # A library that resumes from a count of samples needs every batch before that position to be full.
-        can_carry = self._keeps_leftovers and (self._adapter is None or not self._adapter.counts_samples)
+        can_carry = self._why_dropped is None and (self._adapter is None or not self._adapter.counts_samples)
         self._carried = rows if can_carry else 0
         return can_carry
 
@@ -325,7 +325,9 @@ class StreamPasses:
             self._worker_batches[given.worker] += 1
         if given.short_rows is not None:
             self._missing_rows += self.batch_rows - given.short_rows
-            return Batch.short(given.short_rows, None if given.samples is None else pickle.loads(given.samples), seed)
+            if given.samples is None:
+                return Batch.dropped(given.short_rows, given.why_dropped)
+            return Batch.short(given.short_rows, pickle.loads(given.samples), seed)
         return self._batch_of(given, seed)
 
     def _batch_of(self, given: Collated, seed: int) -> Batch:
@@ -359,7 +361,7 @@ class StreamPasses:
     def _short_batches(self) -> ShortBatches:
         batches_samples = self._gives_samples or self.batch_size is not None
         least_rows = self.batch_rows if self._is_training and batches_samples else None
-        return ShortBatches(least_rows, self._keeps_leftovers, self._carried)
+        return ShortBatches(least_rows, self._why_dropped, self._carried)
 
     def _iterate(self, warns: bool) -> Iterator[Any]:
         """Return the items of the present pass, from the snapshot if there is one."""
@@ -393,7 +395,7 @@ class StreamPasses:
             if not samples:
                 return
             if short.is_short(samples, is_first=number == 0):
-                yield Collated.short(samples, None, short.keep)
+                yield Collated.short(samples, None, short.why_dropped)
             else:
                 yield Collated(collated(collate, samples))
 

@@ -82,8 +82,9 @@ class SamplerPasses:
         self._batches_given += 1
         self._last_block = indices.block
         if len(indices.rows) < self.batch_rows or (self._carried and self._batches_given == 1):
-            samples = [(self._epoch, row) for row in indices.rows] if self._joins else None
-            return Batch.short(len(indices.rows), samples)
+            if not self._joins:
+                return Batch.dropped(len(indices.rows), "the loader has drop_last=True")
+            return Batch.short(len(indices.rows), [(self._epoch, row) for row in indices.rows])
         return Batch(indices, self._row_count(indices))
 
     def carry(self, rows: int) -> bool:
