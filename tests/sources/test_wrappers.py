@@ -1,7 +1,10 @@
 """`set_epoch` reaches a dataset, bare or inside wrappers."""
 
+import threading
+
 import deepspeed.utils
 import pytest
+import torch
 from simulation import Readers, rehearse, rows_of, state_after
 from stored_cases import in_format_1
 from torch.utils.data import (
@@ -42,6 +45,60 @@ def test_getitems_reads_each_row_under_its_own_epoch(settings):
         with rehearse(DataLoader(InBulk(5), 4, **settings), 4, 1) as run:
             run.load_state_dict(state_after(DataLoader(InBulk(5), 4, **settings), stop, size=4, per_step=1))
             assert rows_of(run, max_steps=3) == expected[stop:]
+
+
+class Buffered(InBulk):
+    """Every call of `__getitems__` writes its rows' numbers into one buffer."""
+
+    def __init__(self, count, bad=None, extra=dict):
+        super().__init__(count)
+        self.buffer, self.bad, self.extra = torch.zeros(4, dtype=torch.int64), bad, extra
+
+    def __getitems__(self, rows):
+        if self.bad in rows:
+            raise OSError("unreadable")
+        self.buffer[: len(rows)] = torch.tensor(rows)
+        return [{**self[row], "row": self.buffer[place], **self.extra()} for place, row in enumerate(rows)]
+
+
+def test_samples_in_a_reused_buffer_survive_the_call_for_the_next_epoch():
+    with rehearse(DataLoader(Buffered(6), 4), 4, 1) as run:
+        assert rows_of(run, max_steps=2) == [[0, 1, 2, 3], [4, 5, 0, 1]]
+
+
+def test_samples_in_a_reused_buffer_survive_the_search_for_a_bad_one():
+    with rehearse(DataLoader(Buffered(8, bad=3), 4), 4, 1, on_error="skip") as run:
+        assert rows_of(run, max_steps=1)[0][:3] == [0, 1, 2]
+
+
+def test_samples_that_cannot_be_copied_are_refused_only_if_they_are_overwritten():
+    def without_lock(samples):
+        return default_collate([{name: held[name] for name in held if name != "lock"} for held in samples])
+
+    class Locked(InBulk):
+        def __getitem__(self, row):
+            return {**super().__getitem__(row), "lock": threading.Lock()}
+
+    with rehearse(DataLoader(Locked(6), 4, collate_fn=without_lock), 4, 1) as run:
+        assert rows_of(run, max_steps=2)[1] == [4, 5, 100, 101]
+    dataset = Buffered(6, extra=lambda: {"lock": threading.Lock()})
+    with rehearse(DataLoader(dataset, 4, collate_fn=without_lock), 4, 1) as run:
+        with pytest.raises(dpd.DataError, match="overwritten by a later call"):
+            rows_of(run, max_steps=2)
+
+
+def test_views_of_data_survive_a_set_epoch_that_changes_it_in_place():
+    class InPlace(Rows):
+        numbers = torch.arange(6)
+
+        def set_epoch(self, epoch):
+            self.numbers.copy_(torch.arange(6) + 100 * epoch)
+
+        def __getitem__(self, row):
+            return {**super().__getitem__(row), "row": self.numbers[row]}
+
+    with rehearse(DataLoader(InPlace(6), 4), 4, 1) as run:
+        assert rows_of(run, max_steps=2) == [[0, 1, 2, 3], [4, 5, 100, 101]]
 
 
 def test_a_ready_made_batch_from_getitems_has_the_epoch_of_its_first_row():

@@ -145,6 +145,35 @@ def _are_samples(result: Any, rows: int) -> bool:
     return isinstance(result, list) and len(result) == rows
 
 
+class _Gathered:
+    """The samples of one batch that come from several calls, any of which may overwrite what an earlier one gave.
+
+    `__getitems__` may fill one buffer at every call, and `set_epoch` may change the data that samples are views of.
+    """
+
+    def __init__(self) -> None:
+        self._samples: list[Any] = []
+        # The samples that couldn't be copied, each with the digests that it had when it was read.
+        self._uncopied: list[tuple[Any, list[int]]] = []
+
+    def add(self, sample: Any) -> None:
+        """Append a copy of a sample, or the sample itself if it can't be copied."""
+        copied = copy_or_none(sample)
+        if copied is None:
+            self._uncopied.append((sample, field_digests(sample)))
+        self._samples.append(sample if copied is None else copied)
+
+    def samples(self) -> list[Any]:
+        """Return the samples. Raises `DataError` if one that couldn't be copied has been overwritten."""
+        for sample, digests in self._uncopied:
+            if field_digests(sample) != digests:
+                raise DataError(
+                    f"a sample, a {type(sample).__name__}, was overwritten by a later call of the dataset for the same "
+                    "batch, and copy.deepcopy fails on it. Have the dataset return copies of the memory that it reuses."
+                )
+        return self._samples
+
+
 class SampleReader:
     """Answers requests. It seeds the global generators, and leaves it to its caller to put them back.
 
@@ -261,7 +290,13 @@ class SampleReader:
                 samples = self._all_at_once(request)
                 if samples is not None:
                     return samples
-            return [self._sample(request, index, replacements) for index in range(len(request.rows))]
+            one_by_one = (self._sample(request, index, replacements) for index in range(len(request.rows)))
+            if not self._uses_getitems and not (self._epochs.has_listeners and request.straddles):
+                return list(one_by_one)
+            gathered = _Gathered()
+            for sample in one_by_one:
+                gathered.add(sample)
+            return gathered.samples()
         finally:
             self._generators.give_back()
 
@@ -288,14 +323,15 @@ class SampleReader:
             batch = self._getitems(request, whole)
             if not _are_samples(batch, len(whole)):
                 return batch
-        samples = []
+        gathered = _Gathered()
         for indices in parts:
             part = self._getitems(request, indices)
             if not _are_samples(part, len(indices)):
                 # Only the dataset knows how its ready-made batches could be joined.
                 return self._getitems(request, whole)
-            samples += part
-        return samples
+            for sample in part:
+                gathered.add(sample)
+        return gathered.samples()
 
     def _getitems(self, request: Request, indices: Sequence[int]) -> Any:
         """Return `__getitems__` of the request's rows at `indices`, under the epoch and the seed of the first."""
