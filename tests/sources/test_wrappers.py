@@ -1,5 +1,7 @@
 """`set_epoch` reaches a dataset, bare or inside wrappers."""
 
+import functools
+import itertools
 import threading
 
 import deepspeed.utils
@@ -247,13 +249,30 @@ class RepeatingLoader:
             yield from self.loader
 
 
-@pytest.mark.parametrize("kind", [Scaling, RepeatingLoader])
+class Disguised(deepspeed.utils.RepeatingLoader):
+    @functools.wraps(deepspeed.utils.RepeatingLoader.__next__)
+    def __next__(self):
+        return Scaling.__next__(self)
+
+
+class Skipping(deepspeed.utils.RepeatingLoader):
+    def __init__(self, loader):
+        super().__init__(loader)
+        self.data_iter = itertools.islice(self.data_iter, 1, None)
+
+
+class WithEpochs(deepspeed.utils.RepeatingLoader):
+    def set_epoch(self, epoch):
+        self.loader.dataset.first = 100 * epoch
+
+
+@pytest.mark.parametrize("kind", [Scaling, RepeatingLoader, Disguised, Skipping, WithEpochs])
 def test_a_repeating_loader_with_code_of_its_own_is_refused_and_not_bypassed(kind):
     with pytest.raises(dpd.DataError, match=r"Pass its \.loader"), rehearse(kind(DataLoader(Rows(8), 2))) as run:
         rows_of(run, max_steps=1)
 
 
-def test_a_subclass_of_repeating_loader_that_only_adds_to_it_is_unwrapped():
+def test_a_subclass_of_repeating_loader_that_only_adds_a_length_is_unwrapped():
     class Sized(deepspeed.utils.RepeatingLoader):
         def __len__(self):
             return len(self.loader)
