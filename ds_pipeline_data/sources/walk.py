@@ -64,7 +64,7 @@ def wrapper_chain(
 
 
 def _wrapped_in(wrapper: object, all_containers: bool) -> Iterator[Any]:
-    attributes = _instance_dict(wrapper)
+    attributes = instance_dict(wrapper)
     for name in _WRAPS_ONE:
         yield attributes.get(name)
     for name in _WRAPS_MANY:
@@ -200,7 +200,7 @@ def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
         yield "__func__", value.__func__
     elif kind is property:
         yield "fget", value.fget
-    yield from list(itertools.islice(dict.items(_instance_dict(value)), MOST_ENTRIES))
+    yield from list(itertools.islice(dict.items(instance_dict(value)), MOST_ENTRIES))
     for name, slot in _slots(kind):
         try:
             yield name, slot.__get__(value)
@@ -208,7 +208,8 @@ def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
             continue
 
 
-def _instance_dict(value: Any) -> dict[str, Any]:
+def instance_dict(value: Any) -> dict[str, Any]:
+    """Return an object's own attributes, without running any of its code."""
     # Not by getattr, which may forward to what is wrapped.
     try:
         own = object.__getattribute__(value, "__dict__")

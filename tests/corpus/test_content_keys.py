@@ -7,9 +7,18 @@ from contextlib import closing
 import fsspec
 import numpy as np
 import pytest
-from stored_cases import logged_warnings
+from stored_cases import STORED, logged_warnings, read_json
 from stored_corpora import FIELDS, LENGTH, RECORDS, SOURCES, Files, rehearse, texts_of
-from torch.utils.data import ConcatDataset, Dataset
+from torch.utils.data import (
+    ChainDataset,
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    StackDataset,
+    Subset,
+    default_collate,
+)
 from toy_corpora import QA, TOKENIZER, corpus, numbered, write_lines
 from toy_corpora import RECORDS as PAIRS
 
@@ -70,6 +79,95 @@ def test_a_users_own_dataset_may_declare_a_key_and_lie_among_thousands():
     parts[1500].content_key = "second"
     with pytest.raises(dpd.ResumeError, match="another content key"):
         resume(ConcatDataset(parts), state)
+
+
+class Declared(Dataset):
+    """All such datasets have the same rows, so only their keys tell them apart."""
+
+    def __init__(self, key):
+        self.content_key = key
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, row):
+        return {"input_ids": np.arange(LENGTH)}
+
+
+class DeclaredStream(Declared, IterableDataset):
+    def __iter__(self):
+        return (self[row] for row in range(4))
+
+
+class Wrapper(Declared):
+    def __init__(self, key=None, **held):
+        vars(self).update(held, content_key=key)
+
+
+CONTAINERS = {
+    "concatenated": lambda keys: ConcatDataset(map(Declared, keys)),
+    "nested": lambda keys: Subset(Wrapper(dataset=ConcatDataset(map(Declared, keys))), range(8)),
+    "chained": lambda keys: DataLoader(ChainDataset(list(map(DeclaredStream, keys))), 2),
+    "stacked": lambda keys: DataLoader(
+        StackDataset(**dict(zip("xyz", map(Declared, keys), strict=True))),
+        2,
+        collate_fn=lambda samples: default_collate(samples)["x"],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CONTAINERS)
+@pytest.mark.parametrize(("before", "after"), [("ABC", "ACB"), ("ABB", "ABA"), (["A", "B", None], ["A", None, "B"])])
+def test_the_key_of_a_container_follows_the_order_and_the_repeats_of_its_parts(name, before, after):
+    state = state_of(CONTAINERS[name](before))
+    resume(CONTAINERS[name](before), state)
+    with pytest.raises(dpd.ResumeError, match="another content key"):
+        resume(CONTAINERS[name](after), state)
+
+
+def test_what_else_a_wrapper_holds_is_no_part_of_its_key(tmp_path):
+    files = Files(tmp_path)
+    state = state_of(Wrapper(dataset=files.rows("a"), validation=files.rows("b"), datasets={}))
+    resume(Wrapper(dataset=files.rows("a"), validation=files.rows("c"), datasets={0: files.rows("b")}), state)
+    with pytest.raises(dpd.ResumeError, match="another content key"):
+        resume(Wrapper(dataset=files.rows("b")), state)
+
+
+def test_a_wrappers_own_key_replaces_those_of_its_parts():
+    state = state_of(Wrapper("all shards", dataset=Declared("the open shard")))
+    resume(Wrapper("all shards", dataset=Declared("another open shard")), state)
+    with pytest.raises(dpd.ResumeError, match="another content key"):
+        resume(Wrapper("other shards", dataset=Declared("the open shard")), state)
+
+
+def test_a_wrapper_may_be_its_own_dataset():
+    wrapper = Wrapper()
+    wrapper.dataset = wrapper
+    assert "content_key" not in state_of(wrapper)["source"]
+
+
+@pytest.mark.parametrize("key", [Declared("A").__len__, 7])
+def test_a_key_that_is_no_string_is_refused_at_the_start(key):
+    with pytest.raises(dpd.DataError, match=r"content_key of Declared is a (method|int), but must be a string"):
+        dpd.Rehearsal(Declared(key), 2, **FIELDS)
+
+
+def test_rows_are_corrected_for_a_corpus_that_a_released_program_held_in_its_own_wrapper(tmp_path):
+    class Own(Dataset):
+        def __init__(self, rows):
+            self.held = {"train": [rows]}
+
+        def __len__(self):
+            return len(self.held["train"][0])
+
+        def __getitem__(self, row):
+            return self.held["train"][0][row]
+
+    state = read_json(STORED / "format-1" / "corpus_states.json")["prepared with tests"]["state"]
+    source = Own(Files(tmp_path, in_folders=True).rows())
+    with logged_warnings() as warnings, closing(dpd.Rehearsal(source, 2, 2, **FIELDS)) as rehearsal:
+        rehearsal.load_state_dict(state)
+    assert [warning[:14] for warning in warnings] == ["Corrected rows"]
 
 
 def test_a_prepared_corpus_is_keyed_by_what_is_trained_on(tmp_path):
