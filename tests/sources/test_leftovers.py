@@ -181,12 +181,12 @@ def test_a_worker_that_fails_on_a_joined_batch_says_why(fault, message):
 
 
 class Slow(RowStream):
-    """Its second pass takes 0.5 s for each of the batches of 2 rows that follow the first."""
+    """In its second pass, the five batches of 2 rows that follow the first take 2.25 s together."""
 
     def __iter__(self):
-        for number, held in enumerate(super().__iter__()):
-            time.sleep(0.25 if self.epoch and 2 <= number < 11 else 0)
-            yield held
+        for row in self.rows:
+            time.sleep(0.25 if self.epoch == 1 and 2 <= row < 11 else 0)
+            yield sample(row)
 
 
 def test_time_limits_start_again_with_each_prefetched_batch_that_a_join_waits_behind():
@@ -200,7 +200,7 @@ def test_the_loaders_timeout_ends_a_join_that_is_stuck():
         time.sleep(60 if [held["row"] for held in samples] == [2, 0] else 0)
         return default_collate(samples)
 
-    until_error(DataLoader(RowStream(range(3)), 2, num_workers=1, collate_fn=collate, timeout=2), 2, "timeout of 2 s")
+    until_error(DataLoader(Listed([range(3)]), 2, num_workers=1, collate_fn=collate, timeout=2), 2, "timeout of 2 s")
 
 
 def test_a_collator_that_is_part_of_a_streams_state_in_a_worker_drops_leftovers_with_a_warning(caplog):
@@ -273,14 +273,18 @@ class Counting:
         pass
 
 
-def until_error(source, size, message, **options):
+def until_error(source, size, message):
     """The steps before an error that matches `message`, and the state after the last of them."""
-    steps = []
-    with rehearse(source, size, 1, **options) as run, pytest.raises(dpd.DataError, match=message):
+    steps, states = [], []
+
+    def train(run):
         for _, ((inputs, _),) in run.steps(max_steps=9):
             steps.append(inputs[1].tolist())
-            state = run.state_dict()
-    return steps, state
+            states.append(run.state_dict())
+
+    with rehearse(source, size, 1) as run, pytest.raises(dpd.DataError, match=message):
+        train(run)
+    return steps, states[-1]
 
 
 @pytest.mark.parametrize("settings", [None, {"num_workers": 1, "collate_fn": own_collate}, {"collate_fn": Counting()}])
