@@ -17,12 +17,13 @@ _DROPPED_KEYS = ("row_versions", "joins_leftovers", "seeds_held_generators", "wa
 
 
 class Caveat(enum.StrEnum):
-    """A reason why an unchanged stream or sampler may give other batches than its state has digests of."""
+    """A reason why unchanged data may give other batches than it did in the run that saved its state."""
 
     JOINED_LEFTOVERS = enum.auto()
     SEEDED_TRANSFORMS = enum.auto()
     UNSEEDED_GENERATORS = enum.auto()
     NESTED_EPOCHS = enum.auto()
+    GETITEMS_BY_EPOCH = enum.auto()
 
     @property
     def explanation(self) -> str:
@@ -43,6 +44,10 @@ _EXPLANATIONS = {
     ),
     Caveat.NESTED_EPOCHS: (
         "the release that saved this state didn't call set_epoch on datasets in a wrapper's tuple or dict"
+    ),
+    Caveat.GETITEMS_BY_EPOCH: (
+        "the release that saved this state called __getitems__ once for such a batch, under the epoch of its first "
+        "row. Each row is now read under its own epoch"
     ),
 }
 
@@ -70,7 +75,9 @@ def migrate_source(stored: Mapping[str, Any]) -> Json:
         return {**stored, "shards": {index: migrate_source(shard) for index, shard in stored["shards"].items()}}
     source = {key: value for key, value in stored.items() if key not in _DROPPED_KEYS}
     source["row_rules"] = rules_of(stored)
-    if kind == "sampled":
+    if kind == "indexed":
+        source["digest_caveats"] = [Caveat.GETITEMS_BY_EPOCH]
+    elif kind == "sampled":
         source.setdefault("length", None)
         source["digest_caveats"] = [] if stored.get("joins_leftovers") else [Caveat.JOINED_LEFTOVERS]
     elif kind == "stream":
@@ -97,7 +104,7 @@ def _stream_caveats(stored: Mapping[str, Any]) -> list[Caveat]:
         Caveat.UNSEEDED_GENERATORS: seeds and not joins,
         Caveat.NESTED_EPOCHS: not stored.get("walks_all_containers", False),
     }
-    return [caveat for caveat in Caveat if applies[caveat]]
+    return [caveat for caveat, is_due in applies.items() if is_due]
 
 
 def _snapshot(stored: Json | None, settings: Mapping[str, Any]) -> Json | None:

@@ -117,7 +117,11 @@ def _encode_indexed(state: IndexedState) -> Json:
     stored |= _encode_batch_check(state.batch_check)
     if state.item_samples is not None:
         stored["item_samples"] = state.item_samples
-    return stored
+    return stored | _encode_caveats(state)
+
+
+def _encode_caveats(state: IndexedState | ReplayState) -> Json:
+    return {"digest_caveats": list(map(str, state.digest_caveats))} if state.digest_caveats else {}
 
 
 def _encode_batch_check(check: BatchCheck | SampledBatchCheck | None) -> Json:
@@ -154,9 +158,7 @@ def _encode_replay(state: ReplayState) -> Json:
         "snapshot": _encode_snapshot(state.snapshot),
         "settings": {"batch_size": state.batch_size, "num_workers": state.num_workers},
     }
-    if state.digest_caveats:
-        stored["digest_caveats"] = list(map(str, state.digest_caveats))
-    return stored
+    return stored | _encode_caveats(state)
 
 
 def _encode_position(position: Position) -> list[int]:
@@ -300,7 +302,12 @@ def _decode_indexed(stored: Json) -> IndexedState:
         batch_check=batch_check and BatchCheck(**batch_check, fields=_decode_field_checks(stored)),
         sample_check=sample_check and SampleCheck(**sample_check),
         item_samples=_count(stored["item_samples"]) if "item_samples" in stored else None,
+        digest_caveats=_decode_caveats(stored),
     )
+
+
+def _decode_caveats(stored: Json) -> tuple[Caveat, ...]:
+    return tuple(map(Caveat, stored.get("digest_caveats", ())))
 
 
 def _decode_field_checks(stored: Json) -> tuple[FieldCheck, ...]:
@@ -318,7 +325,7 @@ def _decode_replay(stored: Json, batch_digests: Sequence[int | None]) -> ReplayS
         snapshot=_decode_snapshot(stored["snapshot"]),
         batch_size=stored["settings"]["batch_size"],
         num_workers=stored["settings"]["num_workers"],
-        digest_caveats=tuple(map(Caveat, stored.get("digest_caveats", ()))),
+        digest_caveats=_decode_caveats(stored),
     )
 
 

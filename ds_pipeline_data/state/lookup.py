@@ -244,7 +244,7 @@ def _after_items(state: SourceState, seed: int, size: StepSize, items: int) -> S
     if not isinstance(state, MixtureState):
         own = _indexed(state)
         position = own.position + _rows_in(state, size, items)
-        return with_leaf(state, replace(own, position=position, batch_check=None, sample_check=None))
+        return with_leaf(state, replace(own, position=position, batch_check=None, sample_check=None, digest_caveats=()))
     plan = _plan(state, seed, size)
     counts = plan.counts(items)
     parts = {name: _after_items(part, seed, size, counts.get(name, 0)) for name, part in state.parts.items()}

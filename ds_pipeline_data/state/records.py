@@ -52,6 +52,8 @@ class IndexedState:
     sample_check: SampleCheck | None = None
     # The rows of the dataset that make one item, where those aren't the engine's rows.
     item_samples: int | None = None
+    # The reasons why the same dataset may give other batches than it did in the run that saved this state.
+    digest_caveats: tuple[Caveat, ...] = ()
 
 
 class Position(NamedTuple):

@@ -8,7 +8,7 @@ import deepspeed.utils
 import pytest
 import torch
 from simulation import Readers, rehearse, rows_of, state_after
-from stored_cases import in_format_1
+from stored_cases import BulkRows, in_format_1
 from torch.utils.data import (
     ChainDataset,
     ConcatDataset,
@@ -47,6 +47,18 @@ def test_getitems_reads_each_row_under_its_own_epoch(settings):
         with rehearse(DataLoader(InBulk(5), 4, **settings), 4, 1) as run:
             run.load_state_dict(state_after(DataLoader(InBulk(5), 4, **settings), stop, size=4, per_step=1))
             assert rows_of(run, max_steps=3) == expected[stop:]
+
+
+@pytest.mark.parametrize(("dataset", "count"), [(InBulk(6), 1), (InBulk(8), 0), (Rows(6), 0), (BulkRows(6), 0)])
+def test_a_state_of_format_1_says_once_that_getitems_now_reads_by_epoch(dataset, count, caplog):
+    state = in_format_1(state_after(DataLoader(dataset, 4), 0, size=4, per_step=1))
+    for last in (1, 6):
+        with rehearse(DataLoader(dataset, 4), 4, 1) as run:
+            run.load_state_dict(state)
+            rows_of(run, max_steps=last)
+            state = run.state_dict()
+        assert caplog.text.count("Each row is now read under its own epoch") == count
+        assert "digest_caveats" not in str(state)
 
 
 class Buffered(InBulk):
@@ -133,7 +145,8 @@ def test_a_released_state_whose_next_batch_was_read_under_one_epoch_goes_on(capl
     with rehearse(DataLoader(InBulk(5), 4), 4, 1) as run:
         run.load_state_dict(state)
         assert rows_of(run, max_steps=2) == [[4, 100, 101, 102]]
-    assert "WARNING" not in caplog.text
+    (warning,) = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert "Each row is now read under its own epoch" in warning
 
 
 class ByEpoch(Rows):

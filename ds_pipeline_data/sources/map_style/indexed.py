@@ -12,14 +12,17 @@ from numpy.typing import NDArray
 
 from ...errors import MismatchError
 from ...log import log
+from ...migration.data_state import Caveat
 from ...order.seeds import batch_seeds, sample_seeds, shard_seed, worker_seed
 from ...order.shuffle import Order
 from ...state import lookup
 from ...state.records import BatchCheck, IndexedState, SampleCheck, expect_kind
 from ..context import ReadContext
 from ..digest import combine
+from ..epoch_announcer import accepts_epoch
 from ..fingerprints import DataFingerprint, Probe
 from ..protocol import Description, Item, SourceStart, Span, Tolerance
+from ..walk import wrapper_chain
 from ..workers.fetcher import Fetcher
 from ..workers.samples import LoaderSettings, Request, uses_getitems
 from .batch_checks import compare_batches, take_digests
@@ -72,6 +75,7 @@ class IndexedSource:
             epoch_items=Fraction(length, item_rows),
             epoch_samples=length if settings.batched else None,
         )
+        self._has_warned_of_straddling = False
         # `reset` sets the attributes below. The run's seed is common to all shards, unlike that of the order.
         self._run_seed = 0
         self._largest_block_rows = _LARGEST_BLOCK_ROWS
@@ -96,12 +100,10 @@ class IndexedSource:
             self._own = OwnItems(own_turns, self._load_in_bulk(turns_to_load, items_per_step))
         else:
             self._own = OwnItems(own_turns, self._load(turns_to_load))
-        if not start.tolerance.compares_content:
-            return
-        if self._origin.batch_check is not None:
-            self._compare_batches(self._origin.batch_check, start.tolerance)
-        elif self._origin.sample_check is not None:
-            self._compare_sample(self._origin.sample_check, start.tolerance)
+        if start.tolerance.compares_content:
+            self._compare_with_origin(start.tolerance)
+        if start.state is not None:
+            self._warn_if_straddling_differs(expect_kind(start.state, IndexedState, self._context.name))
 
     def next(self, count: int) -> Span:
         own = self._own
@@ -223,6 +225,28 @@ class IndexedSource:
         log.warning("%s. Continuing at the same epoch and offset; some rows will be repeated or left out.", problem)
         epoch, offset = divmod(saved.position, saved.length)
         return here(epoch * self._length + min(offset, self._length))
+
+    def _warn_if_straddling_differs(self, saved: IndexedState) -> None:
+        """Warn once if batches with rows of two epochs are read otherwise than in the run that saved the state."""
+        caveat = Caveat.GETITEMS_BY_EPOCH
+        if caveat not in saved.digest_caveats or self._has_warned_of_straddling or not self._context.logs:
+            return
+        will_straddle = self._length % self._item_rows or self._origin.position % self._item_rows
+        has_epochs = any(map(accepts_epoch, wrapper_chain(self._settings.dataset)))
+        if will_straddle and has_epochs and uses_getitems(self._settings):
+            self._has_warned_of_straddling = True
+            log.warning(
+                "%s keeps its position, but a batch that straddles two epochs may differ from here on: %s.",
+                self._context.called,
+                caveat.explanation,
+            )
+
+    def _compare_with_origin(self, tolerance: Tolerance) -> None:
+        """Compare the data with whichever digests the loaded state has."""
+        if self._origin.batch_check is not None:
+            self._compare_batches(self._origin.batch_check, tolerance)
+        elif self._origin.sample_check is not None:
+            self._compare_sample(self._origin.sample_check, tolerance)
 
     def _compare_batches(self, check: BatchCheck, tolerance: Tolerance) -> None:
         """Read the batches that the state has digests of, at the size that they had then."""
