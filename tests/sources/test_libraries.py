@@ -10,6 +10,7 @@ import re
 import tempfile
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import manual
 import numpy as np
@@ -51,7 +52,21 @@ def folders(tmp_path_factory):
 
 
 @pytest.fixture
-def log(tmp_path, monkeypatch):
+def shared_memory_released(monkeypatch):
+    """Runs Streaming's exit handlers at the test's end.
+
+    Streaming keeps each block of shared memory open until the process exits, and every new dataset opens the blocks of
+    all earlier ones. So the open files would grow with the square of the number of datasets.
+    """
+    handlers = []
+    monkeypatch.setattr(import_streaming().base.shared.memory, "atexit", SimpleNamespace(register=handlers.append))
+    yield
+    for handler in handlers:
+        handler()
+
+
+@pytest.fixture
+def log(tmp_path, monkeypatch, shared_memory_released):
     """Also checks that we leave none of Streaming's shared memory or locks behind."""
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     before = private_files(tmp_path)
