@@ -90,6 +90,7 @@ class CorpusSpec:
             By default they enclose cells, but a TSV row that could be read both ways is refused.
         ignore_columns: A column, or a list of columns, to treat as absent. Without it, a record is refused if it has a
             column that other trainers act on and this one doesn't, such as `images`, `rejected` or a false `label`.
+            A name like `messages.train_detail` stands for that key of each message in the column `messages`.
         pad_token_id: The token that pads the rows of a two-dimensional `.npy` file, or "none" if they aren't padded.
             Padding is left out. If it isn't set, a row that begins or ends with the same token twice is refused.
 

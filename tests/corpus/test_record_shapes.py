@@ -19,6 +19,7 @@ PAIR = {"prompt": "Q", "completion": "A"}
 TOKENS = {"input_ids": [97, 98, 99, 100]}
 CASES = {
     "text": ({"text": "abc", "id": 1}, {}, "a[bc<|end|>]", None),
+    "text with a class": ({"text": "abc", "label": 0, "labels": [0], "image_url": "a.png"}, {}, "a[bc<|end|>]", None),
     "messages": ({"messages": [USER, ANSWER]}, {}, CHAT, "conversations, in messages"),
     "sharegpt": (
         {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}], "system": "S"},
@@ -173,6 +174,12 @@ def test_an_empty_file_or_a_bad_record_at_the_start_does_not_hide_the_shape(tmp_
     [
         (PAIR, "label", True, False),
         ({"messages": [USER, ANSWER]}, "kto_tag", True, False),
+        (PAIR, "label", 1, -1),
+        (PAIR, "label", "yes", "No"),
+        (PAIR, "labels", [True, True], [True, False]),
+        ({"messages": [USER, ANSWER]}, "documents", [], [{"text": "D"}]),
+        ({"messages": [USER, ANSWER]}, "image_url", "", "cat.png"),
+        ({"messages": [USER, ANSWER]}, "mask", "User", "Assistant"),
         (PAIR, "images", [], ["cat.png"]),
         ({"text": "abc"}, "audio", None, "cat.wav"),
         ({"messages": [USER, ANSWER]}, "videos", [], ["cat.mp4"]),
@@ -200,6 +207,39 @@ def test_a_column_that_other_trainers_act_on_is_refused_unless_it_is_ignored(
     assert f"`ignore_columns: [{column}]`" in place
     ignoring = TextStream(CorpusSpec(str(path), ignore_columns=[column], packing="none"), TOKENIZER, 80)
     assert list(map(marked, ignoring)) == [marked(row)] * 2
+
+
+@pytest.mark.parametrize(
+    ("turn", "key", "value"),
+    [
+        (1, "train_detail", [{"begin_offset": 0, "end_offset": 0, "train": False}]),
+        (1, "training_detail", [{"begin_offset": 0, "end_offset": 0, "train": False}]),
+        (1, "loss_scale", 2.0),
+        (1, "train", "false"),
+        (1, "mask", True),
+        (1, "mask", 0),
+        (1, "label", -1),
+        (0, "images", ["cat.png"]),
+        (0, "train", True),
+    ],
+)
+@pytest.mark.parametrize("column", ["messages", "completion"])
+def test_a_key_of_a_message_that_other_trainers_act_on_is_refused_unless_it_is_ignored(
+    tmp_path, column, turn, key, value
+):
+    messages = [dict(USER), dict(ANSWER)]
+    messages[turn][key] = value
+    record = {"messages": messages} if column == "messages" else {"prompt": messages[:1], "completion": messages[1:]}
+    name = f"{'prompt' if (column, turn) == ('completion', 0) else column}.{key}"
+    path = write_lines(tmp_path / "a.jsonl", [record])
+    with pytest.raises(DataError, match=rf"line 1: .*{key}.*`ignore_columns: \[{name}\]`"):
+        list(TextStream(CorpusSpec(str(path)), TOKENIZER, 80))
+    assert list(map(marked, TextStream(CorpusSpec(str(path), ignore_columns=name), TOKENIZER, 80))) == [CHAT]
+
+
+def test_ignoring_a_column_leaves_the_key_of_the_same_name_in_its_messages(tmp_path):
+    path = write_lines(tmp_path / "a.jsonl", [{"messages": [USER, {**ANSWER, "weight": 0}, USER, ANSWER], "weight": 2}])
+    assert marked(corpus(tmp_path, path, 80, ignore_columns="weight").train[0]).count("[") == 1
 
 
 def test_an_ignored_column_is_absent_in_any_case_and_is_part_of_the_caches_key(tmp_path):

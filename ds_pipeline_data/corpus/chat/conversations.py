@@ -1,18 +1,17 @@
 """Parsing a record's values into a `Conversation`, which is the same in every chat format."""
 
 import difflib
+from collections.abc import Collection
 from typing import Any
 
 from ...errors import DataError
 from ..schemas.contents import Conversation, Message
+from .message_keys import check_keys, check_part, is_trained, without_ignored_keys
 from .tools import parse_calls, parse_tools
 from .values import from_json, to_json, without_nones
 
 # transformers gives a template the first of these that a message has.
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_WEIGHT_KEYS = ("weight", "loss_mask")
-# Axolotl's and ms-swift's. Only `false` counts, since a log may have a measured loss under such a key.
-_SWITCH_KEYS = ("train", "training", "loss")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 # ShareGPT and ms-swift have a turn of its own for calls, whose text is their JSON.
 _CALL_ROLES = ("function_call", "tool_call")
@@ -32,15 +31,20 @@ _NO_OPTIONS = frozenset(
 )
 
 
-def parse_messages(value: Any) -> list[Message]:
+def parse_messages(value: Any, column: str = "messages", ignored: Collection[str] = ()) -> list[Message]:
     """Return a column's value as a list of messages. Raise `DataError` if it isn't one, or is empty.
 
     Each has a "role" and a string for "content", and no key whose value is None.
+
+    Args:
+        value: A list of messages, or its JSON.
+        column: The column's name.
+        ignored: The spec's `ignore_columns`, which may name keys of these messages.
     """
     messages = from_json(value)
     if not isinstance(messages, list) or not messages:
         raise _not_a_message(messages)
-    return [_message(message) for message in messages]
+    return [_message(message, column, ignored) for message in messages]
 
 
 def parse_conversation(context: list[Message], rest: list[Message], tools: Any, template_options: Any) -> Conversation:
@@ -48,16 +52,16 @@ def parse_conversation(context: list[Message], rest: list[Message], tools: Any, 
     roles = [message["role"] for message in rest]
     if "assistant" not in roles:
         raise DataError(f"no message has the role 'assistant', only {roles}, so none is trained on.")
-    is_trained = [False] * len(context) + [_is_trained(message) for message in rest]
-    if not any(is_trained):
-        raise DataError("every answer has a weight of 0, so none is trained on. Give one a weight of 1.")
-    return Conversation(context + rest, is_trained, parse_tools(tools), _template_options(template_options))
+    trained = [False] * len(context) + [is_trained(message) for message in rest]
+    if not any(trained):
+        raise DataError("every answer has a weight of 0 or is switched off, so none is trained on. Switch one on.")
+    return Conversation(context + rest, trained, parse_tools(tools), _template_options(template_options))
 
 
-def _message(value: Any) -> Message:
+def _message(value: Any, column: str, ignored: Collection[str]) -> Message:
     if not isinstance(value, dict):
         raise _not_a_message(value)
-    message = without_nones(value)
+    message = without_ignored_keys(without_nones(value), column, ignored)
     if "role" not in message and "from" in message:
         message["role"] = message.pop("from")
         if "value" in message and message.get("content", message["value"]) != message["value"]:
@@ -73,6 +77,7 @@ def _message(value: Any) -> Message:
         raise DataError(f"a message has the role {role!r}, so it wouldn't be trained on. Spell it 'assistant'.")
     if spelling in _CALL_ROLES and "function_call" not in message:
         message["function_call"] = message.pop("content", "")
+    check_keys(message, column)
     _gather_refusal(message)
     _gather_calls(message)
     _check_reasoning(message)
@@ -125,7 +130,7 @@ def _text(content: Any, role: str) -> str:
     if isinstance(content, str):
         return content
     if isinstance(content, list) and (role != "tool" or _are_parts(content)):
-        return "".join(map(_part_text, content))
+        return "".join(_part_text(part, role) for part in content)
     if role == "tool":
         return to_json(content)
     raise DataError(f"a message's content is {content!r:.60}, not text. Make it a string, or remove the record.")
@@ -137,7 +142,7 @@ def _are_parts(content: list[Any]) -> bool:
     return any(item["type"] in item or item["type"] in (*_TEXT_PARTS, "image", "audio", "video") for item in items)
 
 
-def _part_text(part: Any) -> str:
+def _part_text(part: Any, role: str) -> str:
     if isinstance(part, str):
         return part
     kind = (part.get("type") or "text") if isinstance(part, dict) else "text"
@@ -148,21 +153,9 @@ def _part_text(part: Any) -> str:
         )
     if not isinstance(part, dict) or not isinstance(part.get("text"), str):
         raise DataError(f'a part of a message is {part!r:.60}. Make it {{"type": "text", "text": "..."}}.')
+    if role == "assistant":
+        check_part(part)
     return str(part["text"])
-
-
-def _is_trained(message: Message) -> bool:
-    if message["role"] != "assistant":
-        return False
-    if any(message.get(key) is False for key in _SWITCH_KEYS):
-        return False
-    weights = {key: message[key] for key in _WEIGHT_KEYS if key in message}
-    for key, weight in weights.items():
-        if weight not in (0, 1):
-            raise DataError(
-                f"an answer has a {key} of {weight!r:.40}. Use 1 to train on it, or 0 to keep it as context."
-            )
-    return all(weights.values())
 
 
 def _template_options(value: Any) -> dict[str, Any] | None:

@@ -28,6 +28,7 @@ class ContentReader:
         self.separator = spec.separator
         self._spec = spec
         self._columns = spec.columns
+        self._ignored = spec.ignored_columns
         self._template = None if spec.template is None else template_parts(spec.template)
         self._has_chat_template = has_chat_template
         self._vocabulary = vocabulary
@@ -74,7 +75,7 @@ class ContentReader:
             return tokens_in(fields, spec.input_ids, spec.labels, self._vocabulary)
         if spec.messages is not None:
             refuse_printed_messages(fields[spec.messages], spec.messages)
-            return self._conversation(fields, [], parse_messages(fields[spec.messages]))
+            return self._conversation(fields, [], parse_messages(fields[spec.messages], spec.messages, self._ignored))
         if spec.shape == "alpaca":
             return self._alpaca(fields)
         if spec.completion is not None:
@@ -96,7 +97,8 @@ class ContentReader:
         prompt = self._filled_template(fields) if self._spec.prompt is None else fields[self._spec.prompt]
         # Only a real list makes a conversation. A string may spell one, since a model may be taught to write that.
         if isinstance(prompt, list) or isinstance(fields[column], list):
-            return self._conversation(fields, _as_messages(prompt, "user"), _as_messages(fields[column], "assistant"))
+            context = self._as_messages(prompt, self._spec.prompt or "template", "user")
+            return self._conversation(fields, context, self._as_messages(fields[column], column, "assistant"))
         if self._spec.prompt is not None:
             prompt = text_in(fields, self._spec.prompt)
         completion = text_in(fields, column)
@@ -106,6 +108,12 @@ class ContentReader:
                 "as JSON text. Store them as lists, in JSON Lines or Parquet, or as one column of `messages`."
             )
         return _pair(prompt, self._spec.separator, completion, column)
+
+    def _as_messages(self, value: Any, column: str, role: str) -> list[Message]:
+        """Return the messages in a column's value. A string is one message of `role`."""
+        if isinstance(value, str):
+            return [{"role": role, "content": value}]
+        return parse_messages(value, column, self._ignored)
 
     def _conversation(self, fields: dict[str, Any], context: list[Message], rest: list[Message]) -> Conversation:
         """Return the conversation of `context`, which is never trained on, and `rest`."""
@@ -156,10 +164,6 @@ def _says_nothing(message: Message) -> bool:
 def _optional(fields: dict[str, Any], column: str) -> Any:
     value = fields.get(column)
     return None if is_missing(value) else value
-
-
-def _as_messages(value: Any, role: str) -> list[Message]:
-    return [{"role": role, "content": value}] if isinstance(value, str) else parse_messages(value)
 
 
 def _history(value: Any) -> list[list[str]]:

@@ -1,15 +1,18 @@
 """Columns that other trainers give a meaning, so that a record which has one can't be trained on without it.
 
-They come from the formats of TRL, axolotl, LLaMA-Factory, ms-swift, OpenAI and Megatron. A column that the spec reads,
-or lists in `ignore_columns`, is no concern here.
+They come from the formats of TRL, axolotl, LLaMA-Factory, ms-swift, OpenAI, NeMo and Megatron. A column that the spec
+reads, or lists in `ignore_columns`, is no concern here.
 """
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 from ..spec import CorpusSpec
 from .values import from_cell
+
+_NEGATIVE = re.compile(r"false|no|bad|wrong|incorrect|rejected|undesirable|0(\.0+)?|-\d+(\.\d+)?")
 
 
 class Meaning(NamedTuple):
@@ -22,8 +25,21 @@ class Meaning(NamedTuple):
     matters: Callable[[Any], bool] = lambda _: True
 
 
-def _is_false(value: Any) -> bool:
-    return str(value).strip().lower() in ("false", "0", "0.0")
+def is_empty(value: Any) -> bool:
+    """Return True for an empty string, list or object, also as a CSV cell spells it."""
+    return isinstance(value, str | list | dict) and (not value or value in ("[]", "{}"))
+
+
+def is_negative(value: Any) -> bool:
+    """Return True if a verdict, or any in a list of them, is false, at most 0, or a word such as "no"."""
+    # As text, since a CSV cell holds nothing else.
+    text = str(value).strip().lower()
+    verdicts = re.findall(r"[\w.-]+", text) if text.startswith("[") else [text]
+    return any(map(_NEGATIVE.fullmatch, verdicts))
+
+
+def _masks_more_than_questions(value: Any) -> bool:
+    return not {role.strip() for role in str(value).lower().split(",")} <= {"user", "human", "system"}
 
 
 def _is_not_one(value: Any) -> bool:
@@ -35,9 +51,14 @@ def _has_more_than(count: int, value: Any) -> bool:
     return not isinstance(numbers, list) or len(numbers) > count
 
 
-_MEDIA = Meaning(
+MEDIA = Meaning(
     ("image", "images", "video", "videos", "audio", "audios", "pixel_values", "pixel_values_videos", "input_features"),
     "but only text is trained on, so the model wouldn't see it.",
+)
+MEDIA_LINKS = MEDIA._replace(
+    columns=tuple(
+        f"{medium}_{link}" for medium in ("image", "video", "audio") for link in ("url", "urls", "path", "paths")
+    )
 )
 _WEIGHTS = Meaning(
     ("weight", "sample_weight", "loss_weight", "loss_scale"),
@@ -57,9 +78,16 @@ _PREFERENCES = Meaning(
     "which is part of a preference pair, and those aren't supported. To train on the better answers alone, name their "
     "column as `completion` or `messages`.",
 )
-_VERDICTS = Meaning(("label", "kto_tag"), "which marks an answer that the model is not to give.", _is_false)
+_VERDICTS = Meaning(("label", "kto_tag"), "which marks an answer that the model is not to give.", is_negative)
+_STEP_VERDICTS = Meaning(("labels",), "which marks some of the answer as what the model is not to give.", is_negative)
+_MASKED_ROLES = Meaning(
+    ("mask",),
+    "which says what isn't trained on, as NeMo's does, but it isn't read. Give such answers a `weight` of 0, or such "
+    "tokens -100 in `labels`.",
+    _masks_more_than_questions,
+)
 _CONTEXT = Meaning(
-    ("system", "system_prompt", "history"),
+    ("system", "system_prompt", "history", "documents"),
     "which the answer may depend on, but it would be left out. Put it into the messages, or into the prompt with "
     "`template`.",
 )
@@ -82,17 +110,17 @@ _DOCUMENT_EDGES = Meaning(("cu_seqlens", "cu_seq_lens_q"), _PACKED, partial(_has
 
 def meanings(spec: CorpusSpec) -> dict[str, Meaning]:
     """Return the meaning of each column that could change what this spec's records should be trained as."""
-    found = [_MEDIA, _WEIGHTS, _MASKS]
+    found = [MEDIA, _WEIGHTS, _MASKS]
     # Whoever names one half of a preference pair has chosen to do without the other.
     if set(spec.columns).isdisjoint(_PREFERENCES.columns):
         found.append(_PREFERENCES)
-    # Beside plain text, `label` is a document's class.
+    # Beside plain text, `label` is a document's class, and `image_url` is among the metadata of a web page.
     if spec.has_answers:
-        found.append(_VERDICTS)
+        found += [_VERDICTS, _MASKED_ROLES, MEDIA_LINKS]
     if spec.input_ids is not None:
         found += [_OTHER_TARGETS, _DOCUMENT_LENGTHS, _DOCUMENT_EDGES]
     elif spec.has_answers:
-        found += [_CONTEXT, _CHAT_OPTIONS._replace(columns=(spec.tools, *_CHAT_OPTIONS.columns))]
+        found += [_STEP_VERDICTS, _CONTEXT, _CHAT_OPTIONS._replace(columns=(spec.tools, *_CHAT_OPTIONS.columns))]
     if "instruction" in spec.columns:
         found.append(_ALPACA_INPUT)
     settled = {*spec.columns, *spec.ignored_columns}
@@ -101,12 +129,11 @@ def meanings(spec: CorpusSpec) -> dict[str, Meaning]:
 
 def objection(column: str, value: Any, meaning: Meaning) -> str | None:
     """Return why a record can't be trained on without this column, with the remedy, or None if it can."""
-    is_empty = isinstance(value, str | list | dict) and (not value or value in ("[]", "{}"))
-    if is_empty or not meaning.matters(value):
+    if is_empty(value) or not meaning.matters(value):
         return None
     return f"column {column!r} is {value!r:.60}, {meaning.explanation} {how_to_ignore(column)}"
 
 
-def how_to_ignore(column: str) -> str:
-    """Return the sentence that says how to leave a column out on purpose."""
-    return f"To train as if the column weren't there, set `ignore_columns: [{column}]`."
+def how_to_ignore(name: str, noun: str = "column") -> str:
+    """Return the sentence that says how to leave out a column, or a key of its messages, on purpose."""
+    return f"To train as if the {noun} weren't there, set `ignore_columns: [{name}]`."

@@ -34,7 +34,7 @@ _WINDOW_BYTES = 2**20
 _AFTER_NAME = re.compile(r", (line|row) \d|: ")
 _KIND = "tokens"
 # Part of a corpus's key in the cache. Raise it when the same files and settings would give other examples.
-_TOKENIZING_RULES = 3
+_TOKENIZING_RULES = 4
 _TRAIN = "train"
 _VALIDATION = "validation"
 # The fields of a spec that can't change the examples. All others are part of a corpus's key in the cache.
