@@ -114,6 +114,20 @@ def test_a_tsv_file_whose_quotes_may_be_text_asks_for_quoting(tmp_path, body, as
         corpus(tmp_path, path, on_bad="skip", **QA)
 
 
+@pytest.mark.parametrize("line_break", ["\n", "\r\n", "\r"])
+def test_lines_of_a_one_column_tsv_file_are_joined_only_if_its_line_breaks_show_a_cell(tmp_path, line_break):
+    path = tmp_path / "a.tsv"
+    path.write_text('text\n"Hello\nsecond\nthird"\nfourth\n', newline=line_break)
+    with pytest.raises(dpd.DataError, match="may join lines 2 to 4 into one row. Set `quoting: none`"):
+        corpus(tmp_path, path)
+    assert read(path, quoting="none") == [['"Hello'], ["second"], ['third"'], ["fourth"]]
+    cells = [["Hello\nsecond\nthird"], ["fourth"]]
+    assert read(path, quoting="csv") == cells
+    with path.open("w", newline="") as file:
+        csv.writer(file, delimiter="\t").writerows([["text"], *cells])
+    assert read(path) == cells
+
+
 def test_a_tsv_file_with_a_quoted_header_has_quoted_cells(tmp_path):
     (tmp_path / "a.tsv").write_text('"q"\t"a"\n"A"\t"Hello"\n')
     assert read(tmp_path / "a.tsv", **QA) == [["A", "Hello"]]

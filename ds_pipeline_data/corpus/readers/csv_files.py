@@ -29,13 +29,15 @@ class _Header:
     space_after_delimiter: bool
     # Whether it has quotes, which shows that whatever wrote the file quotes cells.
     is_quoted: bool
+    # Whether it ends in "\r\n".
+    is_crlf: bool
 
 
 def read_csv(path: DataFile, encoding: str | None, quoting: str | None, columns: Columns) -> Iterator[Record]:
     """Yield the records below the header that has the required columns. Every cell stays text, as it is written."""
     # The limit is the whole process's, so it is never lowered.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
-    with open_text(path, encoding) as file:
+    with open_text(path, encoding, keep_line_breaks=True) as file:
         lines = read_lines(file)
         header = _find_header(lines, path, columns)
         # Spreadsheets and pandas quote the cells of a TSV file. Most other programs don't, and their quotes are text.
@@ -56,7 +58,7 @@ def read_csv(path: DataFile, encoding: str | None, quoting: str | None, columns:
                     yield Record({}, f"{path}, line {faulty.number}", error=faulty.fault)
                 elif _holds_data(cells, header):
                     record = _as_record(cells, header, columns, f"{path}, line {row_lines[0].number}")
-                    if may_be_unquoted and _quotes_may_be_text(cells, row_lines, len(header.names)):
+                    if may_be_unquoted and _quotes_may_be_text(cells, row_lines, header):
                         record = record._replace(ambiguity=_ask_for_quoting(row_lines))
                     yield record
                 row_lines.clear()
@@ -99,14 +101,15 @@ def _as_record(cells: list[str], header: _Header, columns: Columns, location: st
     return Record(fields, location)
 
 
-def _quotes_may_be_text(cells: list[str], lines: list[Line], width: int) -> bool:
+def _quotes_may_be_text(cells: list[str], lines: list[Line], header: _Header) -> bool:
     """Return True if the lines of a TSV row would be other valid rows, were their quotes taken as text."""
     as_typed = [line.text.rstrip("\n").split("\t") for line in lines if line.text.strip()]
-    if not all(_has_width(row, width) for row in as_typed):
+    if not all(_has_width(row, len(header.names)) for row in as_typed):
         return False
     if len(lines) > 1:
-        # With one column any line is a valid row, so its width shows nothing.
-        return width > 1
+        # Excel and Python's csv module end a row with "\r\n", and leave a "\n" inside a cell as it is.
+        breaks_are_in_cells = header.is_crlf and lines[-1].is_crlf and not any(line.is_crlf for line in lines[:-1])
+        return not breaks_are_in_cells
     # Doubled quotes inside a cell are the mark of a writer that quotes. So is "" for an empty cell.
     return any(
         typed.lstrip(" ").startswith('"') and cell and '"' not in cell
@@ -148,7 +151,8 @@ def _find_header(lines: Iterator[Line], path: DataFile, columns: Columns) -> _He
                 while names and not names[-1]:
                     names.pop()
                 has_spaces = f"{delimiter} " in line.text
-                return _Header(line.number, names, cells[: len(names)], delimiter, has_spaces, '"' in line.text)
+                is_quoted = '"' in line.text
+                return _Header(line.number, names, cells[: len(names)], delimiter, has_spaces, is_quoted, line.is_crlf)
             if len(cells) > 1 and all(cells[1:]):
                 possible_headers.setdefault((delimiter, len(cells)), line)
         if first_text is None and line.text.strip():

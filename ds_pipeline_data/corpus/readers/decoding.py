@@ -31,6 +31,8 @@ class Line(NamedTuple):
     text: str
     # Why it can't be used, with a remedy.
     fault: str | None = None
+    # Whether the file has "\r\n" where `text` ends in "\n". Only a file opened with `keep_line_breaks` shows it.
+    is_crlf: bool = False
 
 
 class _OneFile(NamedTuple):
@@ -48,15 +50,18 @@ class _OneFile(NamedTuple):
 
 
 @contextlib.contextmanager
-def open_text(path: DataFile, encoding: str | None) -> Iterator[IO[str]]:
+def open_text(path: DataFile, encoding: str | None, keep_line_breaks: bool = False) -> Iterator[IO[str]]:
     """Open a file as text in `encoding`, by default UTF-8, and decompress it as its suffix says.
 
     Bytes that can't be decoded are let through, because the decoder doesn't know their line: pass whatever is read to
     `require_text`. Faults of the disk or the compression that surface inside the block become `DataError`s.
+    Every line break is read as "\\n", unless `keep_line_breaks` leaves that to `read_lines`.
     """
     compression = COMPRESSIONS.get(path.suffix.lower())
+    decoding = {"encoding": encoding or "utf-8-sig", "errors": "surrogateescape"}
+    newline = "" if keep_line_breaks else None
     try:
-        with OpenFile(_OneFile(path), str(path), "rt", compression, encoding or "utf-8-sig", "surrogateescape") as text:
+        with OpenFile(_OneFile(path), str(path), "rt", compression, newline=newline, **decoding) as text:
             yield text
     except UnicodeError as error:
         raise DataError(f"{path} can't be read as {encoding}: {error}. {_NAME_THE_ENCODING}") from None
@@ -78,12 +83,15 @@ def read_lines(file: IO[str]) -> Iterator[Line]:
     for number, text in enumerate(texts, 1):
         if len(text) > MAX_RECORD_CHARACTERS:
             yield Line(number, "", too_long())
-            while text and not text.endswith("\n"):
+            while text and not text.endswith(("\n", "\r")):
                 text = next(texts, "")
             continue
         found = _first_bad_byte(text)
+        is_crlf = text.endswith("\r\n")
+        if is_crlf or text.endswith("\r"):
+            text = text.rstrip("\r\n") + "\n"
         # Files joined with `cat` have a byte-order mark where each of them began.
-        yield Line(number, text.removeprefix("\ufeff"), _not_text(found) if found else None)
+        yield Line(number, text.removeprefix("\ufeff"), _not_text(found) if found else None, is_crlf)
 
 
 def too_long() -> str:
