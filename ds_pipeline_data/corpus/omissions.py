@@ -68,6 +68,10 @@ class Omissions:
             raise bad_record_error(place)
         self.bad.add(place)
 
+    def found_empty_file(self, name: str) -> None:
+        """Count a file without text among others, as after a failed download, as a bad record."""
+        self.found_bad(name, "this file has no text. If it should, copy or make it again.")
+
 
 def bad_record_error(place: str) -> DataError:
     """Return the error for a bad record, given its place with the cause."""

@@ -16,6 +16,7 @@ from ..order.shuffle import permute
 from ..sources.protocol import Shard
 from .content_keys import stream_key
 from .corrections import corrected_rules, may_have_had_other_files
+from .omissions import Omissions
 from .packing.best_fit import assign_to_rows
 from .packing.rows import TokenRow, build_row
 from .readers.inputs import Input, find_inputs
@@ -129,6 +130,10 @@ class TextStream(IterableDataset[TokenRow]):
         self.may_have_had_other_files = may_have_had_other_files(spec, inputs)
         self._encoder = RecordEncoder(self._spec, tokenizer)
         self._report = StreamReport(self._spec, length)
+        # Leaving out a lone file is no remedy, and a hub dataset's shards aren't the user's to make again.
+        self._empty_file_is_bad = len(inputs) > 1 and any(part.format != "hub" for part in inputs)
+        if self._empty_file_is_bad and spec.on_bad == "raise":
+            self._refuse_files_of_no_bytes(inputs)
         self._is_sharded_by_file = len(inputs) >= shard.count
         if self._is_sharded_by_file:
             inputs = inputs[shard.index :: shard.count]
@@ -191,6 +196,12 @@ class TextStream(IterableDataset[TokenRow]):
             yield build_row([Example(np.array(carry))], self._length)
         self._report.end_epoch(is_whole=start == _Position.start_of(file=0) and not self._held_out)
 
+    def _refuse_files_of_no_bytes(self, inputs: list[Input]) -> None:
+        """Raise for an empty local file at the start, since the stream may take days to reach it."""
+        for part in inputs:
+            if any(file.stat().st_size == 0 for file in part.files):
+                self._report.omissions.found_empty_file(part.name)
+
     def _take_start(self) -> _Position:
         """Return where this iteration begins: at a loaded state, which is used up, or else at the epoch's start."""
         state = self._loaded_state
@@ -200,12 +211,23 @@ class TextStream(IterableDataset[TokenRow]):
         return _Position.from_state(state)
 
     def _entries(self, part: Input) -> Iterator[Entry]:
-        """Return the entries of one input that belong to this shard, and to the wanted training or validation part."""
+        """Yield the entries of one input that belong to this shard, and to the wanted training or validation part."""
         records = part.records(self._spec)
         if not self._is_sharded_by_file:
             records = itertools.islice(records, self._shard.index, None, self._shard.count)
-        entries = self._encoder.entries(records, self._report.omissions)
-        return (entry for entry in entries if entry.held_out == self._held_out)
+        has_entries = False
+        for entry in self._encoder.entries(records, self._report.omissions):
+            has_entries = True
+            if entry.held_out == self._held_out:
+                yield entry
+        if not has_entries and self._empty_file_is_bad and self._has_no_text(part):
+            self._report.omissions.found_empty_file(part.name)
+
+    def _has_no_text(self, part: Input) -> bool:
+        """Return True if an input has neither an entry nor a bad record, for this shard or for any other."""
+        omissions = Omissions(skips_bad=True)
+        first = next(self._encoder.entries(part.records(self._spec), omissions), None)
+        return first is None and not omissions.bad.count
 
     def _shuffled_rows(self, rows: list[list[Example]], start: _Position) -> Iterator[TokenRow]:
         """Yield a window's rows from `start` on. The position moves first, so a state counts the row as given."""

@@ -118,7 +118,7 @@ def test_a_tsv_file_whose_quotes_may_be_text_asks_for_quoting(tmp_path, body, as
 def test_lines_of_a_one_column_tsv_file_are_joined_only_if_its_line_breaks_show_a_cell(tmp_path, line_break):
     path = tmp_path / "a.tsv"
     path.write_text('text\n"Hello\nsecond\nthird"\nfourth\n', newline=line_break)
-    with pytest.raises(dpd.DataError, match="may join lines 2 to 4 into one row. Set `quoting: none`"):
+    with pytest.raises(dpd.DataError, match=r"may join lines 2 to 4 into one row\. Set `quoting: none`"):
         corpus(tmp_path, path)
     assert read(path, quoting="none") == [['"Hello'], ["second"], ['third"'], ["fourth"]]
     cells = [["Hello\nsecond\nthird"], ["fourth"]]

@@ -98,6 +98,15 @@ def test_a_folder_has_the_splits_that_datasets_finds(tmp_path, names):
         assert texts_of(folder, split=str(split)) == sorted(os.path.relpath(file, folder) for file in files)
 
 
+def test_a_glob_that_matches_a_test_set_among_other_files_reads_it_with_one_warning(tmp_path, caplog):
+    folder = write_named(tmp_path / "test", ["train.jsonl", "test.jsonl", "test-2.jsonl", "contest.jsonl"])
+    assert len(texts_of(folder / "test*") + texts_of(folder / "[ct][or]*")) == 4
+    assert not caplog.records
+    assert len(texts_of(folder / "*.jsonl")) == len(texts_of(folder / "*.jsonl")) == 4
+    (warning,) = caplog.records
+    assert "named as validation or test data: test-2.jsonl and 1 more." in warning.getMessage()
+
+
 def test_a_test_set_is_left_out_in_any_case_and_at_a_url_and_the_log_says_so(tmp_path, publish, caplog):
     write_named(tmp_path / "served" / "set", ["Train.jsonl", "TEST.jsonl"])
     url = f"{publish()}/set"

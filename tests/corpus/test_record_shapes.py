@@ -4,6 +4,7 @@ import csv
 import json
 import logging
 
+import numpy as np
 import pytest
 from toy_corpora import TOKENIZER, corpus, write_lines
 from toy_files import write
@@ -131,6 +132,8 @@ def test_columns_that_nothing_reads_are_named(tmp_path):
         ([{"input_ids": [1, 2]}, {"input_ids": [1, 2], "labels": [-100, 2]}], {}, "line 2: .* would be ignored"),
         ([{"input_ids": [1, 999]}], {}, "line 1: .* tokens from 1 to 999"),
         ([{"input_ids": [1, 2.5]}], {}, "line 1: .* whole numbers"),
+        ([{"text": {"0": "a", "1": "b"}}], {}, 'orient="records", lines=True'),
+        ([{"messages": {"0": [USER, ANSWER]}}], {}, 'orient="records", lines=True'),
         ([{"a": None}], {"template": "{a}"}, "line 1: column 'a' is None"),
         ([{"a": "x"}], {"template": "{a"}, "can't be read"),
         ([{"a": "x"}], {"template": "{a!r}"}, "more or less than a name"),
@@ -166,7 +169,9 @@ def test_an_empty_file_or_a_bad_record_at_the_start_does_not_hide_the_shape(tmp_
     write_lines(tmp_path / "b.jsonl", [{"prompt": "lacks its completion"}, {"prompt": "Q", "completion": "A"}])
     found = corpus(tmp_path, tmp_path / "*.jsonl", on_bad="skip", **settings)
     assert marked(found.train[0]) == "Q[A<|end|>]"
-    assert "b.jsonl, line 1: there is no column 'completion'" in found.report.bad.places[0]
+    empty, incomplete = found.report.bad.places
+    assert "a.jsonl: this file has no text" in empty
+    assert "b.jsonl, line 1: there is no column 'completion'" in incomplete
 
 
 @pytest.mark.parametrize(
@@ -292,6 +297,21 @@ def test_labels_are_recognised_in_any_case_in_csv(tmp_path):
 )
 def test_a_column_is_named_if_any_record_loses_it(tmp_path, records, unused):
     assert corpus(tmp_path, write_lines(tmp_path / "a.jsonl", records), 80).report.unused_columns == unused
+
+
+def test_a_column_without_a_name_is_called_so(tmp_path):
+    (tmp_path / "a.csv").write_text(",text\n0,words\n")
+    assert corpus(tmp_path, tmp_path / "a.csv").report.unused_columns == ["(unnamed)"]
+
+
+@pytest.mark.parametrize("value", [["a b", "it's"], np.array(["a b", "c"] * 600), b"it's \xff", [b"a"]])
+def test_a_csv_column_of_printed_lists_or_bytes_is_refused_but_one_such_cell_is_text(tmp_path, value):
+    printed = [{"text": str(value)}, {"text": "[]"}]
+    path = write(tmp_path / "a.csv", printed)
+    with pytest.raises(DataError, match=r'how Python prints a list or bytes.*`template: "\{text\}"`'):
+        corpus(tmp_path, path)
+    assert corpus(tmp_path, path, template="{text}").counts["documents"] == 2
+    assert corpus(tmp_path, write(path, [*printed, {"text": "['a'] is a list"}])).counts["documents"] == 3
 
 
 def test_a_csv_column_that_is_read_in_another_case_is_not_called_unused(tmp_path):

@@ -48,3 +48,24 @@ def test_a_stream_gives_every_token_once_and_resumes_from_its_own_state(tmp_path
     )
     assert report.steps > 10
     assert "Replay" not in caplog.text
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_a_file_without_text_among_others_is_a_bad_record_as_in_a_prepared_corpus(tmp_path, shards):
+    def stream(shard=0, **settings):
+        spec = CorpusSpec(str(tmp_path / "*.jsonl"), streaming=True, **settings)
+        return TextStream(spec, TOKENIZER, 16, shard=dpd.Shard(shard, shards))
+
+    write_lines(tmp_path / "a.jsonl", numbered(3))
+    # Of three shards, two get no record of it.
+    other = write_lines(tmp_path / "b.jsonl", numbered(1))
+    assert all(list(stream(shard)) for shard in range(shards))
+    other.write_text("")
+    with pytest.raises(dpd.DataError, match=r"b\.jsonl: this file has no text.*`on_bad: skip`"):
+        stream()
+    other.write_text("\n")
+    with pytest.raises(dpd.DataError, match=r"b\.jsonl: this file has no text"):
+        list(stream())
+    skipping = stream(on_bad="skip")
+    assert list(skipping)
+    assert skipping.report.bad == corpus(tmp_path, tmp_path / "*.jsonl", on_bad="skip").report.bad

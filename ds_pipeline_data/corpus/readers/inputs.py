@@ -24,6 +24,7 @@ from .json_files import read_json, read_json_lines
 from .parquet_files import read_parquet
 from .plain_text import read_text
 from .record import Columns, DataFile, Record
+from .splits import warn_of_held_out_files
 
 PYTHON_DOCS = "builtin:python-docs"
 _HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
@@ -141,8 +142,11 @@ def _inputs_at(given: str, spec: CorpusSpec) -> list[Input]:
     if spec.format == "hub":
         return _hub_inputs(given, spec)
     inputs = []
-    for match in search(given):
+    matches = search(given)
+    for match in matches:
         inputs += _folder_inputs(match, spec) if isinstance(match, Folder) else [_file_input(match, spec)]
+    if len(matches) > 1:
+        warn_of_held_out_files(given, [part.name for part in inputs])
     if inputs:
         return inputs
     if spec.format is None and _is_hub_name(given):

@@ -4,9 +4,16 @@
 it fails to list for an empty one. So its patterns are matched here against the one listing that was already made.
 """
 
+import logging
+import posixpath
 import re
 
 from fsspec.utils import glob_translate
+
+from ..notices import say_once
+
+# The words by which `datasets` knows a validation or test file. A mere warning isn't worth the seconds to import it.
+_HELD_OUT = re.compile(r"(^|[-._ 0-9/])(val(id(ation)?)?|dev|test(ing)?|eval(uation)?)[-._ 0-9/]", re.IGNORECASE)
 
 
 def files_by_split(names: list[str]) -> dict[str, list[str]]:
@@ -33,6 +40,21 @@ def files_by_split(names: list[str]) -> dict[str, list[str]]:
         if splits:
             return splits
     return {}
+
+
+def warn_of_held_out_files(pattern: str, paths: list[str]) -> None:
+    """Log a warning if some of the files that a glob matches, but not all, are named as validation or test data."""
+    # A folder that holds all of them says nothing about any one.
+    folder = posixpath.commonpath(paths)
+    names = [posixpath.normpath(path).removeprefix(f"{folder}/") for path in paths]
+    held_out = list(filter(_HELD_OUT.search, names))
+    if 0 < len(held_out) < len(paths):
+        others = f" and {len(held_out) - 1:,} more" if len(held_out) > 1 else ""
+        say_once(
+            logging.WARNING,
+            f"All that {pattern} matches is read, including what is named as validation or test data: "
+            f"{held_out[0]}{others}. To hold that out, narrow the glob, or name the folder, which gives one `split`.",
+        )
 
 
 def _matching(names: list[str], patterns: list[str]) -> list[str]:

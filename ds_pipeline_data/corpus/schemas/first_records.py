@@ -12,6 +12,7 @@ from ..readers.inputs import Input
 from ..spec import CorpusSpec
 from .contents import Content, Conversation, Pair, Text
 from .record_contents import ContentReader
+from .values import is_printed_value
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -35,7 +36,8 @@ def check_first_records(spec: CorpusSpec, inputs: list[Input], tokenizer: PreTra
 
     Raises:
         DataError: If the text spells a special token and `parse_special_tokens` isn't set; if a TSV file's quotes are
-            ambiguous; if `separator` or `tools` applies to none of the records; or if a file can't be read.
+            ambiguous; if a CSV file's texts are printed lists or bytes; if `separator` or `tools` applies to none of
+            the records; or if a file can't be read.
     """
     if inputs[0].is_tokenized:
         return
@@ -46,6 +48,9 @@ def check_first_records(spec: CorpusSpec, inputs: list[Input], tokenizer: PreTra
         kinds.add(type(content))
         if special_token is not None:
             _refuse_special_tokens(content, special_token, location)
+    if spec.template is None and kinds == {Text}:
+        for part in inputs[:INPUTS_SEARCHED]:
+            _refuse_printed_values(spec, part)
     if spec.separator and kinds == {Conversation}:
         raise DataError(
             f"`separator` is {spec.separator!r}, which doesn't apply to {spec.path}: its records are conversations, "
@@ -89,6 +94,20 @@ def _refuse_special_tokens(content: Content, special_token: re.Pattern[str], loc
             f"{location}: the text spells {spelt[0]!r}, which is a special token of the tokenizer. Set "
             "`parse_special_tokens: true` to make it that token, as for text that a chat template has rendered, or "
             "`parse_special_tokens: false` to keep it as ordinary text."
+        )
+
+
+def _refuse_printed_values(spec: CorpusSpec, part: Input) -> None:
+    """Raise if all the first texts of a CSV file are printed lists or bytes. One such among others may be meant."""
+    if part.format != "csv":
+        return
+    cells = filter(None, (record.fields.get(spec.text) for record in islice(part.records(spec), RECORDS_SEARCHED)))
+    first = next(cells, None)
+    if first is not None and all(map(is_printed_value, chain([first], cells))):
+        raise DataError(
+            f"{part.name}: column {spec.text!r} has cells such as {first!r:.60}, which is how Python prints a list or "
+            "bytes, as pandas does in a CSV file. Join or decode them before you save the table. To train on them as "
+            f'they are, set `template: "{{{spec.text}}}"`, and leave out `text`.'
         )
 
 

@@ -9,7 +9,15 @@ from ..spec import CorpusSpec, template_parts
 from .contents import Content, Conversation, Message, Pair, Text
 from .token_records import tokens_in
 from .unread_columns import meanings, objection
-from .values import from_cell, is_missing, optional_text_in, refuse_printed_messages, spells_messages, text_in
+from .values import (
+    from_cell,
+    is_missing,
+    optional_text_in,
+    refuse_printed_messages,
+    refuse_whole_column,
+    spells_messages,
+    text_in,
+)
 
 _BLANK_LINE = "\n\n"
 _SAYS_NOTHING = "so the model would learn to say nothing. Fill it in, or remove the record."
@@ -46,6 +54,7 @@ class ContentReader:
                     f"there is no column {column!r}, only {list(record.fields)}. Name the ones to use with `text`, "
                     "`prompt` and `completion`, `messages`, `template` or `input_ids`."
                 )
+        refuse_whole_column(record.fields[self._columns[0]], self._columns[0])
         content = self._content(record)
         if len(record.fields) > len(self._columns):
             self._refuse_to_leave_out(record, self.unread_columns(record, content))

@@ -9,6 +9,10 @@ from ...errors import DataError
 
 # How Python and NumPy print a list of messages, which is what pandas writes into a CSV cell.
 _PRINTED_MESSAGES = re.compile(r"\[\{'(role|content|from|value)': .*\}\]\s*", re.DOTALL)
+# How Python prints a string or bytes. It uses double quotes only around an apostrophe.
+_PRINTED_STRING = r"""(?:'(?:[^'\\\n]|\\.)*+'|"(?=[^"]*')(?:[^"\\\n]|\\.)*+")"""
+# NumPy prints no commas, and dots for the middle of a long array.
+_PRINTED_VALUE = re.compile(rf"b{_PRINTED_STRING}|\[(?:(?:b?{_PRINTED_STRING}|\.\.\.),?\s*+)*+\]")
 _MESSAGES_AS_JSON = re.compile(r'\[\s*\{\s*"(role|content|from|value)"\s*:.*\}\s*\]\s*', re.DOTALL)
 
 
@@ -39,6 +43,20 @@ def refuse_printed_messages(value: Any, column: str) -> None:
             f"column {column!r} is {value!r:.60}, which is how Python prints a list of messages, as pandas does in a "
             'CSV file. Save the table with `to_json(path, orient="records", lines=True)` or as Parquet.'
         )
+
+
+def refuse_whole_column(value: Any, column: str) -> None:
+    """Raise if `value` is an object with an entry for each row number, as pandas writes a column by default."""
+    if isinstance(value, dict) and value and all(str(key).isdigit() for key in value):
+        raise DataError(
+            f"column {column!r} is {value!r:.60}, which is how pandas' `to_json` writes a whole column by default. "
+            'Save the table as a .jsonl file, with `to_json(path, orient="records", lines=True)`.'
+        )
+
+
+def is_printed_value(text: str) -> bool:
+    """Return True if all of `text` is how Python or NumPy prints bytes, or a list of strings."""
+    return bool(_PRINTED_VALUE.fullmatch(text))
 
 
 def spells_messages(text: str) -> bool:

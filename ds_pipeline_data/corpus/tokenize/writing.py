@@ -157,7 +157,9 @@ def _write_token_files(
             progress.update(sum(entry.size for entry in window), note=spec.paths[0][-40:])
     log.info("Tokenized %s: %s tokens.", spec.path, f"{train.tokens + validation.tokens:,}")
     # Of a table, only the wanted columns are read while tokenizing, so its first record is looked at too.
-    unused = list(dict.fromkeys([*unused_columns(spec, inputs[0]), *omissions.unread_columns]))
+    names = dict.fromkeys([*unused_columns(spec, inputs[0]), *omissions.unread_columns])
+    # pandas gives the column of its index no name.
+    unused = [name or "(unnamed)" for name in names]
     if unused:
         log.info("Of the columns of %s, these aren't used: %s.", spec.path, ", ".join(map(str, unused)))
     return {
@@ -203,4 +205,4 @@ def _all_entries(
             yield entry
         # Leaving out a lone input is no remedy. `open_corpus` refuses a corpus that has no text at all.
         if is_empty and omissions.bad.count == bad_before and len(inputs) > 1:
-            omissions.found_bad(part.name, "this file has no text. If it should, copy or make it again.")
+            omissions.found_empty_file(part.name)
