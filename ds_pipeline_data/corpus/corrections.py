@@ -1,4 +1,4 @@
-"""Which corpora may have had other rows under rules that have since been corrected.
+"""Which corpora had, or may have had, other rows under rules that have since been corrected.
 
 A run that began under such rules goes on with today's rows, as `migration/rows.py` describes. Every condition here also
 lets a real change of the data pass at that one resume, so each is as narrow as the correction that it stands for.
@@ -6,14 +6,11 @@ lets a real change of the data pass at that one resume, so each is as narrow as 
 
 from __future__ import annotations
 
-import glob
-import os
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+import codecs
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
-from ..migration.rows import ROW_VERSION_1, ROW_VERSION_2
-from ..storage.remote_files import data_url
-from .cache.local_paths import local_path
+from ..migration.rows import ROW_VERSION_1, ROW_VERSION_2, was_taken_for_metadata
 from .chat.stop_tokens import has_irregular_turn_ends
 from .readers.inputs import Input
 from .spec import CorpusSpec
@@ -21,36 +18,60 @@ from .spec import CorpusSpec
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
+# These go by a file's byte-order mark themselves.
+_MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")
 
-def corrected_rules(spec: CorpusSpec, inputs: Sequence[Input], tokenizer: PreTrainedTokenizerFast) -> frozenset[str]:
-    """Return the rules under which this corpus may have had other rows. The spec's columns must be named."""
-    differs_from_version_2 = [
-        may_have_had_other_files(spec, inputs),
-        # Fewer kinds of record counted as bad.
-        spec.on_bad == "skip",
+
+class Corrections(NamedTuple):
+    """The names of the earlier rules that bear on one corpus."""
+
+    # Those under which it may have had other rows.
+    possible: frozenset[str]
+    # Those of them under which it did, even if the next few rows are the same.
+    certain: frozenset[str]
+
+
+def corrections_of(
+    spec: CorpusSpec,
+    inputs: Sequence[Input],
+    tokenizer: PreTrainedTokenizerFast,
+    *,
+    misread_under: Iterable[str],
+    has_untrained: bool,
+    may_have_bad: bool,
+) -> Corrections:
+    """Return the earlier rules under which this corpus had other rows, or may have.
+
+    Args:
+        spec: A spec whose columns are named.
+        inputs: All of the corpus's inputs.
+        tokenizer: The corpus's tokenizer.
+        misread_under: The rules in `Entry.misread_under` of any entry that has been read.
+        has_untrained: Whether an example is dropped for having nothing to train on.
+        may_have_bad: False if it is known that no record is bad.
+    """
+    certain = set(misread_under)
+    if has_untrained:
+        certain.add(ROW_VERSION_1)
+    if had_other_files(inputs):
+        certain |= {ROW_VERSION_1, ROW_VERSION_2}
+    may_differ_from_version_2 = [
+        # Fewer kinds of record counted as bad, but one with NaN in an optional column did.
+        spec.on_bad == "skip" and (may_have_bad or bool(spec.optional_columns)),
         # Quotes that are text were read as quoting.
-        any(part.format == "csv" and ".tsv" in part.name.lower() for part in inputs),
-        # Padding was trained on, and the fields that keep documents apart were ignored.
-        spec.input_ids is not None,
-        any(part.array is not None and part.array.has_documents for part in inputs),
+        spec.quoting == "none",
+        # This mask was ignored, and an array's padding was trained on.
+        spec.labels == "loss_mask",
+        isinstance(spec.pad_token_id, int),
         # The loss ended at another token than generation does, and a folder's template for tools wasn't loaded.
         spec.has_answers and (has_irregular_turn_ends(tokenizer) or isinstance(tokenizer.chat_template, dict)),
         # A byte-order mark overruled it.
-        spec.encoding is not None,
+        spec.encoding is not None and codecs.lookup(spec.encoding).name not in _MARKED_ENCODINGS,
     ]
-    return frozenset([ROW_VERSION_1, ROW_VERSION_2] if any(differs_from_version_2) else [ROW_VERSION_1])
+    possible = {ROW_VERSION_1, ROW_VERSION_2} if any(may_differ_from_version_2) else {ROW_VERSION_1}
+    return Corrections(frozenset(possible | certain), frozenset(certain))
 
 
-def may_have_had_other_files(spec: CorpusSpec, inputs: Sequence[Input]) -> bool:
-    """Return True if the corpus is in a folder, whose test split was trained on, and some data taken for metadata."""
-    return spec.format != "hub" and any(_is_folder(path, inputs) for path in spec.paths)
-
-
-def _is_folder(path: str, inputs: Sequence[Input]) -> bool:
-    """Return True if one of a spec's paths names a folder, or is a glob that matches only folders."""
-    url = data_url(path)
-    if url is not None and not url.startswith("file://"):
-        return any(part.name.startswith(f"{url.rstrip('/')}/") for part in inputs)
-    local = local_path(path, "path").expanduser()
-    matches = [str(local)] if local.exists() else glob.glob(str(local), recursive=True)
-    return bool(matches) and all(map(os.path.isdir, matches))
+def had_other_files(inputs: Sequence[Input]) -> bool:
+    """Return True if a folder's other splits were trained on, or some of its data was taken for metadata."""
+    return any(part.has_other_splits or (part.is_of_folder and was_taken_for_metadata(part.name)) for part in inputs)

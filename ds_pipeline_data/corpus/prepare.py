@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,7 @@ from torch.utils.data import ConcatDataset, Dataset
 from ..errors import CacheDamageError, DataError
 from .cache.folders import cache_folder
 from .content_keys import UsedTokens, token_rows_key
-from .corrections import corrected_rules
+from .corrections import corrections_of
 from .notices import is_first_rank, log
 from .omissions import Tally
 from .packing.corpus_rows import corpus_rows
@@ -74,6 +75,7 @@ class _DocumentRange(NamedTuple):
     # As in `TokenizedPart`. A user's token file has no places.
     places: dict[str, str] | None = None
     gaps: int = 0
+    misread_under: Sequence[str] = ()
 
     def places_of(self, numbers: list[int]) -> list[str]:
         """Return the files and lines that these documents came from, as far as they are known."""
@@ -194,9 +196,9 @@ class _Opener:
         else:
             files = tokenize_once(self.inputs, spec, self.tokenizer, self.cache)
             split = _Split(train=[_whole(files.train)], validation=[_whole(files.validation)])
-        corrected = corrected_rules(spec, self.inputs, self.tokenizer)
-        train = self._open_part(split.train, spec, corrected)
-        validation = self._open_part(split.validation, spec, corrected)
+        has_bad = files is not None and files.bad.count > 0
+        train = self._open_part(split.train, spec, has_bad)
+        validation = self._open_part(split.validation, spec, has_bad)
         if spec.long_rule == "raise":
             self._refuse_long_examples(spec, split, [train.report.too_long, validation.report.too_long])
         report = train.report
@@ -208,7 +210,7 @@ class _Opener:
             raise _empty_part_error(spec, train, validation)
         return Corpus(train.dataset, validation.dataset, dataclasses.asdict(train.counts), report)
 
-    def _open_part(self, ranges: list[_DocumentRange], spec: CorpusSpec, corrected: frozenset[str]) -> _Part:
+    def _open_part(self, ranges: list[_DocumentRange], spec: CorpusSpec, has_bad: bool) -> _Part:
         """Turn each range into rows, as the spec's packing says, and chain them. No row spans two files."""
         datasets: list[TokenRows | PackedRows] = []
         used = []
@@ -238,7 +240,15 @@ class _Opener:
         # A lone dataset stays bare, so that `wrap` finds its `gather_rows`.
         rows: Dataset[TokenRow] = datasets[0] if len(datasets) == 1 else ConcatDataset(datasets)
         content_key = partial(token_rows_key, used, self.length, spec.how_packed)
-        return _Part(corpus_rows(rows, content_key, corrected), counts, report)
+        corrections = corrections_of(
+            spec,
+            self.inputs,
+            self.tokenizer,
+            misread_under=[rules for part in ranges for rules in part.misread_under],
+            has_untrained=report.untrained.count > 0,
+            may_have_bad=has_bad,
+        )
+        return _Part(corpus_rows(rows, content_key, corrections), counts, report)
 
     def _concatenated(self, part: _DocumentRange) -> tuple[TokenRows, PlanCounts]:
         start, stop = part.token_span()
@@ -269,7 +279,7 @@ def _add_to_report(report: CorpusReport, part: _DocumentRange, counts: PlanCount
 
 
 def _whole(part: TokenizedPart) -> _DocumentRange:
-    return _DocumentRange(part.file, range(part.file.documents), part.places, part.gaps)
+    return _DocumentRange(part.file, range(part.file.documents), part.places, part.gaps, part.misread_under)
 
 
 def _hold_out_last_documents(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from functools import cached_property
@@ -15,7 +16,7 @@ from ..order.keys import key
 from ..order.shuffle import permute
 from ..sources.protocol import Shard
 from .content_keys import stream_key
-from .corrections import corrected_rules, may_have_had_other_files
+from .corrections import Corrections, corrections_of, had_other_files
 from .omissions import Omissions
 from .packing.best_fit import assign_to_rows
 from .packing.rows import TokenRow, build_row
@@ -125,9 +126,7 @@ class TextStream(IterableDataset[TokenRow]):
         self._spec = recognised(spec, inputs)
         check_first_records(self._spec, inputs, tokenizer)
         self._tokenizer = tokenizer
-        # `wrap` reads these two when it loads a state that has no content key.
-        self.corrected_rules = corrected_rules(self._spec, inputs, tokenizer)
-        self.may_have_had_other_files = may_have_had_other_files(spec, inputs)
+        self._all_inputs = inputs
         self._encoder = RecordEncoder(self._spec, tokenizer)
         self._report = StreamReport(self._spec, length)
         # Leaving out a lone file is no remedy, and a hub dataset's shards aren't the user's to make again.
@@ -147,6 +146,44 @@ class TextStream(IterableDataset[TokenRow]):
     def content_key(self) -> str:
         """A digest of the settings, the tokenizer and a sample of the files, by which a resume notices a change."""
         return stream_key(self._inputs, self._spec, self._tokenizer, self._length)
+
+    # `wrap` reads the next three only when it loads a state that has no content key.
+    @property
+    def corrected_rules(self) -> frozenset[str]:
+        """The names of the earlier rules under which the stream may have had other rows."""
+        return self._corrections.possible
+
+    @property
+    def faulty_rules(self) -> frozenset[str]:
+        """The names of those under which its files or its first window show that it did."""
+        return self._corrections.certain
+
+    @property
+    def may_have_had_other_files(self) -> bool:
+        """Whether those rules chose other files of a folder."""
+        return had_other_files(self._all_inputs)
+
+    @cached_property
+    def _corrections(self) -> Corrections:
+        window: list[Entry] = []
+        examples: list[Example] = []
+        if self._spec.has_answers:
+            # What is wrong with the records is left for the stream to report, when it reaches them.
+            omissions = Omissions(skips_bad=True)
+            with contextlib.suppress(DataError):
+                entries = self._encoder.entries(self._inputs[0].records(self._spec), omissions)
+                first = next(windows(entries, _WINDOW_BYTES), [])
+                window = [entry for entry in first if entry.held_out == self._held_out]
+                examples = self._encoder.encode(window, omissions)
+        cut = [example.truncated(self._length) for example in examples if len(example.tokens)]
+        return corrections_of(
+            self._spec,
+            self._all_inputs,
+            self._tokenizer,
+            misread_under=[rules for entry in window for rules in entry.misread_under],
+            has_untrained=not all(example.trained_tokens for example in cut),
+            may_have_bad=True,
+        )
 
     @property
     def report(self) -> CorpusReport:

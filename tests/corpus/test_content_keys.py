@@ -164,7 +164,7 @@ def test_rows_are_corrected_for_a_corpus_that_a_released_program_held_in_its_own
             return self.held["train"][0][row]
 
     state = read_json(STORED / "format-1" / "corpus_states.json")["prepared with tests"]["state"]
-    source = Own(Files(tmp_path, in_folders=True).rows())
+    source = Own(Files(tmp_path, in_folders=True, with_test_split=True).rows())
     with logged_warnings() as warnings, closing(dpd.Rehearsal(source, 2, 2, **FIELDS)) as rehearsal:
         rehearsal.load_state_dict(state)
     assert [warning[:14] for warning in warnings] == ["Corrected rows"]
@@ -237,6 +237,16 @@ def test_only_a_corpus_that_a_correction_bears_on_may_have_had_other_rows_in_the
     np.save(tmp_path / "flat.npy", np.arange(1, 9))
     np.save(tmp_path / "rows.npy", np.arange(1, 9).reshape(2, 4))
     tokenized = write_lines(tmp_path / "ids.jsonl", [{"input_ids": [1, 2]}])
-    assert not any(map(may_differ, [path, folder / "*.jsonl", tmp_path / "a.csv", tmp_path / "flat.npy"]))
-    assert all(map(may_differ, [folder, tmp_path / "se*", tmp_path / "a.tsv", tmp_path / "rows.npy", tokenized]))
-    assert may_differ(path, on_bad="skip")
+    files = [tmp_path / name for name in ("a.csv", "a.tsv", "flat.npy", "rows.npy")]
+    assert not any(map(may_differ, [path, folder, folder / "*.jsonl", tokenized, *files]))
+    assert may_differ(tmp_path / "a.tsv", quoting="none")
+    assert may_differ(tmp_path / "rows.npy", pad_token_id=8)
+    assert not may_differ(path, on_bad="skip")
+    assert may_differ(write_lines(tmp_path / "bad.jsonl", [*numbered(2), {"text": None}]), on_bad="skip")
+    write_lines(folder / "test.jsonl", numbered(2))
+    assert all(map(may_differ, [folder, tmp_path / "se*"]))
+    (plain := tmp_path / "plain").mkdir()
+    write_lines(plain / "a.jsonl", numbered(2))
+    assert not may_differ(plain)
+    citations = write_lines(plain / "citation.jsonl", numbered(2))
+    assert (may_differ(plain), may_differ(citations)) == (True, False)

@@ -21,6 +21,10 @@ FIRST_RELEASE = read_json(STORED / "rows-1.json")
 ALL = range(RECORDS)
 
 
+def with_tests(folder, rewritten=()):
+    return Files(folder, rewritten, in_folders=True, with_test_split=True)
+
+
 def resume(name, files, state):
     """The rows up to `STEPS`, read with one more resume on the way; the last state; and the resumes' warnings."""
     texts, warnings = [], []
@@ -47,9 +51,16 @@ def test_a_change_that_no_correction_explains_is_refused(tmp_path, name, quick_r
         rehearsal.load_state_dict(RUNS[1][name]["state"])
 
 
+@pytest.mark.parametrize("name", ["prepared", "stream"])
+def test_a_change_in_a_folder_whose_files_are_chosen_as_ever_is_refused(tmp_path, name, quick_refusals):
+    files = Files(tmp_path, rewritten=ALL, in_folders=True)
+    with rehearse(name, files) as rehearsal, pytest.raises(dpd.ResumeError, match="changed"):
+        rehearsal.load_state_dict(RUNS[1][f"{name} in folders"]["state"])
+
+
 def test_once_it_has_been_saved_again_no_correction_explains_a_change(tmp_path):
-    _, state, _ = resume("prepared", Files(tmp_path, in_folders=True), RUNS[1]["prepared with tests"]["state"])
-    with rehearse("prepared", Files(tmp_path, rewritten=[5], in_folders=True)) as rehearsal:
+    _, state, _ = resume("prepared", with_tests(tmp_path), RUNS[1]["prepared with tests"]["state"])
+    with rehearse("prepared", with_tests(tmp_path, rewritten=[5])) as rehearsal:
         with pytest.raises(dpd.ResumeError, match="another content key"):
             rehearsal.load_state_dict(state)
 
@@ -61,7 +72,7 @@ def of_corpus(texts, corpus):
 @pytest.mark.parametrize("name", IN_FOLDERS)
 def test_a_run_that_trained_on_its_test_set_goes_on_without_it_from_the_same_share_and_says_so_once(tmp_path, name):
     run = RUNS[1][f"{name} with tests"]
-    files = Files(tmp_path, in_folders=True, with_test_split=True)
+    files = with_tests(tmp_path)
     texts, _, warnings = resume(name, files, run["state"])
     with rehearse(name, files) as rehearsal:
         fresh = texts_of(rehearsal, 2 * STEPS)
@@ -77,8 +88,7 @@ def test_a_run_that_trained_on_its_test_set_goes_on_without_it_from_the_same_sha
     assert len(texts) == (STEPS - STOP) * STEP_ROWS
     if name == "stream":
         # Its next batches are from train.jsonl and the same as ever, which is all that a stream's state shows.
-        assert (texts[:8], warnings) == (run["after"][:8], [])
-        return
+        assert texts[:8] == run["after"][:8]
     (warning,) = warnings
     assert warning.startswith("Corrected rows")
     assert ("for a and b." if name == "mixture" else "for the source.") in warning
@@ -87,7 +97,7 @@ def test_a_run_that_trained_on_its_test_set_goes_on_without_it_from_the_same_sha
 @pytest.mark.parametrize("name", ["prepared", "mixture"])
 def test_the_history_tells_the_rows_of_steps_before_and_after_the_correction(tmp_path, name):
     run = RUNS[1][f"{name} with tests"]
-    texts, state, _ = resume(name, Files(tmp_path, in_folders=True), run["state"])
+    texts, state, _ = resume(name, with_tests(tmp_path), run["state"])
 
     def looked_up(steps, first_record):
         rows = [found for step in steps for found in dpd.rows_of_step(state, step)]
@@ -102,7 +112,7 @@ def test_the_history_tells_the_rows_of_steps_before_and_after_the_correction(tmp
 @pytest.mark.parametrize("name", ["prepared", "shards", "streamed shards"])
 def test_two_replicas_go_on_with_the_same_corrected_rows_and_one_warning(tmp_path, name):
     state = RUNS[1][f"{name} with tests"]["state"]
-    files = Files(tmp_path, in_folders=True)
+    files = with_tests(tmp_path)
     expected, _, _ = resume(name, files, state)
     source, options = SOURCES[name](files)
     with logged_warnings() as warnings, Readers(lambda _: source, 2, 2, 1, state, **corpora.FIELDS, **options) as job:
@@ -112,7 +122,7 @@ def test_two_replicas_go_on_with_the_same_corrected_rows_and_one_warning(tmp_pat
 
 
 def test_a_correction_excuses_neither_another_order_nor_another_batch_size(tmp_path):
-    files = Files(tmp_path, in_folders=True)
+    files = with_tests(tmp_path)
     changes = [
         ("prepared", DataLoader(files.rows(), 2, shuffle=False), 2, "in order"),
         ("sampled", DataLoader(files.rows(), 4, sampler=range(RECORDS)), 4, "on_mismatch"),

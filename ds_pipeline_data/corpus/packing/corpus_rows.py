@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
+from ..corrections import Corrections
 from .rows import TokenRow, TokenRows
 
 
@@ -16,17 +17,16 @@ class CorpusRows(Dataset[TokenRow]):
     Args:
         rows: The part's rows.
         content_key: A function that returns the part's content key. Only the ranks that read ever call it.
-        corrected_rules: The rules under which the corpus may have had other rows; see `corrections`.
+        corrections: The earlier rules under which the part had other rows, or may have.
     """
 
     # See `regroup=` of `wrap`.
     rows_are_stored = True
 
-    def __init__(
-        self, rows: Dataset[TokenRow], content_key: Callable[[], str], corrected_rules: frozenset[str]
-    ) -> None:
+    def __init__(self, rows: Dataset[TokenRow], content_key: Callable[[], str], corrections: Corrections) -> None:
         self.rows = rows
-        self.corrected_rules = corrected_rules
+        self.corrected_rules = corrections.possible
+        self.faulty_rules = corrections.certain
         self._content_key = content_key
 
     @cached_property
@@ -53,7 +53,7 @@ class GatheredCorpusRows(CorpusRows):
         return self.rows.gather_rows(rows, field)
 
 
-def corpus_rows(rows: Dataset[TokenRow], content_key: Callable[[], str], corrected_rules: frozenset[str]) -> CorpusRows:
+def corpus_rows(rows: Dataset[TokenRow], content_key: Callable[[], str], corrections: Corrections) -> CorpusRows:
     """Return the dataset for a corpus's training part, or for its validation part. See `CorpusRows`."""
     kind = GatheredCorpusRows if isinstance(rows, TokenRows) else CorpusRows
-    return kind(rows, content_key, corrected_rules)
+    return kind(rows, content_key, corrections)

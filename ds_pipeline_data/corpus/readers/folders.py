@@ -37,6 +37,8 @@ class FolderFiles(NamedTuple):
     files: list[DataFile]
     # Whether `split` chose them.
     has_splits: bool
+    # Whether files are left out because their names put them in another split.
+    has_other_splits: bool = False
 
 
 def data_files_in(folder: Folder, file_format: str | None, split: str) -> FolderFiles:
@@ -66,7 +68,7 @@ def data_files_in(folder: Folder, file_format: str | None, split: str) -> Folder
     for file in files:
         if isinstance(file, Path) and not file.is_file():
             raise DataError(f"{file} is a link that leads nowhere, or no plain file. Fetch it, or remove it.")
-    return FolderFiles(files, has_splits=bool(splits))
+    return FolderFiles(files, has_splits=bool(splits), has_other_splits=len(taken) < len(data))
 
 
 def _is_hidden_or_metadata(name: str) -> bool:

@@ -67,6 +67,9 @@ class Input:
     identify: Callable[[], tuple[Any, ...]] = tuple
     # For an array of tokens that has no index.
     array: TokenArray | None = None
+    # Whether it was chosen among a folder's files, and whether their names put others in another split.
+    is_of_folder: bool = False
+    has_other_splits: bool = False
 
     @cached_property
     def identity(self) -> tuple[Any, ...]:
@@ -167,8 +170,8 @@ def _is_hub_name(given: str) -> bool:
 
 
 def _folder_inputs(folder: Folder, spec: CorpusSpec) -> list[Input]:
-    files, has_splits = data_files_in(folder, spec.format, spec.split)
-    inputs = [_file_input(file, spec) for file in files]
+    files, has_splits, has_other_splits = data_files_in(folder, spec.format, spec.split)
+    inputs = [replace(_file_input(file, spec), is_of_folder=True, has_other_splits=has_other_splits) for file in files]
     if has_splits:
         return [replace(part, settings=(*part.settings, "split")) for part in inputs]
     return inputs

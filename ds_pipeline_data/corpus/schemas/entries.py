@@ -25,6 +25,8 @@ class Entry(NamedTuple):
     held_out: bool
     # As in the record.
     location: str
+    # The earlier rules that are known to have made another example of it.
+    misread_under: tuple[str, ...] = ()
 
 
 def entries(records: Iterable[Record], reader: ContentReader, held_out: float, omissions: Omissions) -> Iterator[Entry]:
@@ -46,7 +48,8 @@ def entries(records: Iterable[Record], reader: ContentReader, held_out: float, o
         if is_whole_document and not as_bytes.strip(b"\0 \t\r\n"):
             omissions.blank.add(record.location)
             continue
-        yield Entry(content, len(as_bytes), is_held_out(as_bytes, held_out), record.location)
+        misread_under = reader.misread_under(record, content)
+        yield Entry(content, len(as_bytes), is_held_out(as_bytes, held_out), record.location, misread_under)
 
 
 def _as_bytes(content: Content, separator: str) -> bytes:

@@ -7,6 +7,7 @@ from ..chat.conversations import REASONING_KEYS, parse_conversation, parse_messa
 from ..readers.record import Record
 from ..spec import CorpusSpec, template_parts
 from .contents import Content, Conversation, Message, Pair, Text
+from .misread_records import misread_under
 from .token_records import tokens_in
 from .unread_columns import meanings, objection
 from .values import (
@@ -64,6 +65,13 @@ class ContentReader:
         """Return the columns that have a value in `record`, and no part in the content that was made of it."""
         is_conversation = isinstance(content, Conversation)
         return self._unread(record, self._read_of_conversations if is_conversation else self._read_of_others)
+
+    def misread_under(self, record: Record, content: Content) -> tuple[str, ...]:
+        """Return the names of the earlier rules that are known to have made another example of `record`."""
+        column = self._spec.messages or self._spec.completion
+        if column is None or not isinstance(content, Conversation):
+            return ()
+        return misread_under(content, record.fields[column])
 
     @staticmethod
     def _unread(record: Record, read: list[str]) -> list[str]:

@@ -53,11 +53,13 @@ class TokenizedPart(NamedTuple):
         file: The tokens, with a document for each entry.
         places: The file and line of some documents, as `LikelyPlaces` chose them.
         gaps: The number of documents that are empty, since they stand for entries that turned out to be bad.
+        misread_under: The rules in any entry's `misread_under`.
     """
 
     file: CachedTokenFile
     places: dict[str, str]
     gaps: int
+    misread_under: list[str]
 
 
 class TokenizedCorpus(NamedTuple):
@@ -114,7 +116,7 @@ def _open(folder: CachedFolder[Any], name: str, new_names: dict[str, str]) -> To
     file = CachedTokenFile(folder.path / name, folder.sums)
     facts = folder.result[name]
     places = {number: _renamed(place, new_names) for number, place in facts["places"].items()}
-    return TokenizedPart(file, places, facts["gaps"])
+    return TokenizedPart(file, places, facts["gaps"], facts["misread_under"])
 
 
 def _tally(stored: dict[str, Any], new_names: dict[str, str]) -> Tally:
@@ -139,6 +141,7 @@ def _write_token_files(
     omissions = Omissions(skips_bad=spec.on_bad == "skip")
     places = {_TRAIN: LikelyPlaces(), _VALIDATION: LikelyPlaces()}
     gaps = {_TRAIN: 0, _VALIDATION: 0}
+    misread_under: dict[str, set[str]] = {_TRAIN: set(), _VALIDATION: set()}
     with (
         CachedTokenFileWriter(folder, _TRAIN, len(tokenizer), with_targets=spec.has_answers) as train,
         CachedTokenFileWriter(folder, _VALIDATION, len(tokenizer), with_targets=spec.has_answers) as validation,
@@ -153,6 +156,7 @@ def _write_token_files(
                 name = _VALIDATION if entry.held_out else _TRAIN
                 places[name].note(writers[name].documents, example, entry.location)
                 gaps[name] += not len(example.tokens)
+                misread_under[name].update(entry.misread_under)
                 writers[name].add(example.tokens, example.targets)
             progress.update(sum(entry.size for entry in window), note=spec.paths[0][-40:])
     log.info("Tokenized %s: %s tokens.", spec.path, f"{train.tokens + validation.tokens:,}")
@@ -163,7 +167,10 @@ def _write_token_files(
     if unused:
         log.info("Of the columns of %s, these aren't used: %s.", spec.path, ", ".join(map(str, unused)))
     return {
-        **{name: {"places": places[name].places, "gaps": gaps[name]} for name in writers},
+        **{
+            name: {"places": places[name].places, "gaps": gaps[name], "misread_under": sorted(misread_under[name])}
+            for name in writers
+        },
         "bad": dataclasses.asdict(omissions.bad),
         "blank": dataclasses.asdict(omissions.blank),
         "unused_columns": unused,

@@ -6,7 +6,7 @@ it is one of torch's containers or keeps what it wraps in `dataset`. Whatever el
 other data, and doesn't count.
 
 For a state that has no key, a dataset may have `corrected_rules`, the names of the rules under which it may have had
-other rows, and `may_have_had_other_files`.
+other rows; `faulty_rules`, those of them under which it did; and `may_have_had_other_files`.
 """
 
 import functools
@@ -186,9 +186,13 @@ class ContentSource:
         for_trial, for_new_rows = itertools.tee(start.turns)
         try:
             self._source.reset(replace(start, turns=for_trial, tolerance=Tolerance.IDENTICAL))
+            # The state shows only the next few rows.
+            is_corrected = any(saved.row_rules in getattr(corpus, "faulty_rules", ()) for corpus in self._corpora)
         except MismatchError:
             # A stream's own state counts its files, so among other files it could lead to any share of the epoch.
             had_other_files = any(getattr(corpus, "may_have_had_other_files", False) for corpus in self._corpora)
             moved = lookup.at_same_share(saved, self._length, keep_snapshot=not had_other_files)
             self._source.reset(replace(start, turns=for_new_rows, state=moved))
+            is_corrected = True
+        if is_corrected:
             start.corrected.add(self._context.called)
