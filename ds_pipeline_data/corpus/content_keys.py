@@ -88,7 +88,7 @@ def _sample(files: Sequence[Path | str], stretches: int) -> list[Any]:
 
     A URL's size takes a request, so it counts only if the file has one of the stretches.
     """
-    sample: list[Any] = [os.path.getsize(file) if isinstance(file, Path) else None for file in files]
+    sample: list[Any] = [_size(file) if isinstance(file, Path) else None for file in files]
     chosen = _evenly_spread(range(len(files)), stretches)
     for number in chosen:
         with _open(files[number]) as file:
@@ -98,6 +98,13 @@ def _sample(files: Sequence[Path | str], stretches: int) -> list[Any]:
                 file.seek(start)
                 sample[number].append(checksum(file.read(_STRETCH_BYTES)))
     return sample
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError as error:
+        raise DataError(f"{path} can no longer be opened: {error.strerror}. Put it back.") from None
 
 
 def _open(location: Path | str) -> IO[bytes]:

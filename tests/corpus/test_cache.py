@@ -75,7 +75,7 @@ def test_of_several_processes_one_prepares_and_the_rest_wait(tmp_path):
     def prepare():
         import logging
 
-        logging.getLogger("ds_pipeline_data").addFilter(lambda record: results.put("tokenized"))
+        logging.getLogger("ds_pipeline_data.corpus").addFilter(lambda record: results.put("tokenized"))
         results.put(len(corpus(tmp_path, path).train))
 
     processes = [context.Process(target=prepare) for _ in range(3)]

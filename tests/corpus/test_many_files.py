@@ -98,6 +98,8 @@ def test_a_file_that_is_opened_again_must_be_the_same(tmp_path, few_maps, change
         os.utime(first, (1, 1))
         assert tokens_of(rows) == expected
         return
+    # It is taken when the rows are wrapped, which is before the change.
+    assert rows.content_key
     if change == "replace":
         (tmp_path / "part-00001.bin").replace(first)
     elif change == "rewrite":
@@ -107,6 +109,14 @@ def test_a_file_that_is_opened_again_must_be_the_same(tmp_path, few_maps, change
     rehearsal = dpd.Rehearsal(rows, 2, inputs="input_ids", labels="labels", shuffle=False, on_error="skip")
     with pytest.raises(dpd.DataError, match=r"part-00000.bin (has been replaced|can no longer be opened).*Put it back"):
         next(iter(rehearsal.steps()))
+
+
+def test_a_file_that_is_deleted_before_its_rows_are_wrapped_is_named(tmp_path):
+    write_pairs(tmp_path, 2)
+    rows = corpus(tmp_path, tmp_path / "part-*.idx", 4).train
+    (tmp_path / "part-00001.bin").unlink()
+    with pytest.raises(dpd.DataError, match=r"part-00001\.bin can no longer be opened.*Put it back"):
+        dpd.Rehearsal(rows, 2, inputs="input_ids", labels="labels")
 
 
 def test_a_cached_file_that_was_replaced_while_it_was_closed_is_verified_again(tmp_path, monkeypatch):
