@@ -32,6 +32,8 @@ def test_check_passes_every_config_of_text(name, cache, tmp_path, capsys):
         "data.sequence_length=128",
         f"data.sources.{source}.path={path}",
     ]
+    if not {"prompt", "messages"} & set(yaml.safe_load(text)["data"]["sources"][source]):
+        overrides.append(f"data.sources.{source}.shape=text")
     if "  name:" in text:
         saved_model("llama", tmp_path / "base")
         overrides.append(f"model.name={tmp_path / 'base'}")

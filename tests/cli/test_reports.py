@@ -81,7 +81,12 @@ def test_check_refuses_a_template_that_is_only_a_word(tmp_path, capsys, template
     [
         ({"text": "Hi"}, "", "text", 2),
         ({"messages": [USER, ASSISTANT]}, "", "messages", 3),
-        ({"messages": [USER, ASSISTANT], "text": "Hi"}, "shape: messages, tools: functions", "messages", 3),
+        (
+            {"messages": [USER, ASSISTANT], "text": "Hi", "functions": []},
+            "shape: messages, tools: functions",
+            "messages",
+            3,
+        ),
         ({"prompt": [USER], "completion": [ASSISTANT]}, "on_long: raise", "prompt_completion", 3),
         ({"instruction": "Hi", "input": "", "output": "Yo"}, "", "alpaca", 3),
         ({"q": "Hi", "a": "Yo"}, "template: 'Q: {q} ', completion: a", "template", 3),

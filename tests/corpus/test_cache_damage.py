@@ -275,7 +275,7 @@ def test_of_several_processes_that_find_damage_one_prepares_again(tmp_path, smal
             preparations.value += record.msg.startswith("Tokenized")
 
     def read():
-        logging.getLogger("ds_pipeline_data").addFilter(count)
+        logging.getLogger("ds_pipeline_data.corpus").addFilter(count)
         barrier.wait(60)
         assert_no_row_changes(reopen(), reopen, expected)
 

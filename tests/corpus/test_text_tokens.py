@@ -16,7 +16,6 @@ from ds_pipeline_data.corpus.schemas.contents import Pair, Text
 from ds_pipeline_data.corpus.tokenize import text_tokens
 from ds_pipeline_data.corpus.tokenize.bare_tokenizer import BareTokenizer
 from ds_pipeline_data.corpus.tokenize.text_tokens import TextEncoder
-from ds_pipeline_data.log import log
 
 NAMES = ["gpt2", "smollm2", "llama", "legacy llama", "llama 2's file", "byte level"]
 # A row that holds any of these documents, so that a stream has nothing to shuffle.
@@ -186,7 +185,7 @@ def test_a_token_that_spans_the_prompt_and_the_completion_is_trained_on(tmp_path
 @pytest.mark.parametrize(
     ("name", "prompt", "completion", "expected"),
     [
-        ("bytes", "é", "", ["<|end|>"]),
+        ("bytes", "é", "a", ["<0x61>", "<|end|>"]),
         ("bytes", "a", "é", ["<0xC3>", "<0xA9>", "<|end|>"]),
         ("unigram", "a", "  b", ["▁", "b", "</s>"]),
         # Its post-processor trims the offsets of a token of spaces to nothing.
@@ -221,7 +220,9 @@ def test_an_end_token_across_the_last_cut_comes_once(tmp_path):
 def test_text_that_spells_a_special_token_stays_text_in_a_worker_too(tmp_path, name):
     tokenizer = tokenizer_named(name)
     path = write_lines(tmp_path / "a.jsonl", [{"text": "a</s>b</s>"}])
-    stream = TextStream(CorpusSpec(str(path), packing="none", streaming=True), tokenizer, 64)
+    stream = TextStream(
+        CorpusSpec(str(path), packing="none", streaming=True, parse_special_tokens=False), tokenizer, 64
+    )
     (tokens,) = [row["input_ids"].tolist() for row in stream]
     assert tokens.index(tokenizer.eos_token_id) == len(tokens) - 1
     assert "a</s>b</s></s>" in "".join(tokenizer.convert_ids_to_tokens(tokens))
@@ -239,11 +240,9 @@ def test_padding_and_truncation_that_a_tokenizer_was_left_with_are_ignored(tmp_p
 
 
 @pytest.mark.parametrize(("alphabet", "warnings"), [("abc ", 0), ("abc", 1)])
-def test_a_unigram_tokenizer_warns_once_of_cuts_inside_words(tmp_path, monkeypatch, alphabet, warnings):
-    logged = []
-    monkeypatch.setattr(log, "warning", lambda message, *_: logged.append(message))
+def test_a_unigram_tokenizer_warns_once_of_cuts_inside_words(tmp_path, caplog, alphabet, warnings):
     path = tmp_path / "long.txt"
     path.write_text("".join(random.Random(0).choices(alphabet, k=15_000)))
     tokenizer = tokenizer_named("unigram")
     assert prepared(tmp_path, path, tokenizer) == whole(tokenizer, path.read_text())
-    assert sum("equal score" in message for message in logged) == warnings
+    assert sum("equal score" in message for message in caplog.messages) == warnings

@@ -92,14 +92,15 @@ def test_added_tokens_and_the_end_token_reach_the_rows_and_survive_saving(tmp_pa
     tokenizer.save_pretrained(tmp_path / "saved")
     path = write_lines(tmp_path / "a.jsonl", [{"text": "abxcd<eot>"}])
     for each in (tokenizer, AutoTokenizer.from_pretrained(tmp_path / "saved")):
-        assert corpus(tmp_path, path, 9, each).train[0]["input_ids"].tolist() == [257, 120, 258, *b"<eot>", 259]
+        row = corpus(tmp_path, path, 9, each, parse_special_tokens=False).train[0]
+        assert row["input_ids"].tolist() == [257, 120, 258, *b"<eot>", 259]
         assert each.decode([257, 256, 259], skip_special_tokens=True) == "ab"
         assert len(each) == 260
     # The same options for the saved one change nothing.
     assert load_tokenizer(str(tmp_path / "saved"), **options).get_vocab() == tokenizer.get_vocab()
     # Only the end token differs here, and the cache must not serve the rows above.
     other = load_tokenizer("bytes", **{**options, "end_token": None})
-    assert corpus(tmp_path, path, 9, other).train[0]["input_ids"][-1] == 256
+    assert corpus(tmp_path, path, 9, other, parse_special_tokens=False).train[0]["input_ids"][-1] == 256
 
 
 @pytest.mark.parametrize(
