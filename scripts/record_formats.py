@@ -85,6 +85,8 @@ def record_run(target: Path) -> None:
     remove(target, "whole", "packed/checkpoints", "cache/digests", "**/*.lock", "**/*.py")
     for origin in target.glob("*/origin.json"):
         write_json(origin, {**cases.read_json(origin), "working_directory": "."})
+    for file in target.glob("*/launches.jsonl"):
+        file.write_text(file.read_text(encoding="utf-8").replace(json.dumps(str(target)), '"."'), encoding="utf-8")
 
 
 def record_generated_corpus(name: str, target: Path) -> None:

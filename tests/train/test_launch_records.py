@@ -78,6 +78,7 @@ def all_runs(root):
     with mock.patch.dict(os.environ, PGPASSWORD=SECRETS["PGPASSWORD"], EOS_TOKEN=WORDS[0]):
         found = {"first": run("run", "data.shuffle=false"), "secrets": run("secrets", config="secrets.yaml")}
         found["secrets again"] = run("secrets", "train.steps=3", config="secrets.yaml")
+    found["samples"] = run("samples", "data.sources.rows.factory=user_factories:token_rows", config="list.yaml")
     clipping = "deepspeed.gradient_clipping=${oc.decode:${oc.env:CLIP}}"
     for steps, clip in [(1, "1.0"), (2, "1.0"), (3, "0.5")]:
         with mock.patch.dict(os.environ, CLIP=clip):
@@ -101,6 +102,7 @@ def root(tmp_path_factory):
     write_text(root)
     (root / "run.yaml").write_text(CONFIG.replace("ROOT", str(root)))
     (root / "secrets.yaml").write_text(WITH_SECRETS.replace("ROOT", str(root)))
+    (root / "list.yaml").write_text(f"{{output_dir: unused, model: {{name: {root}/base}}, train: {{steps: 1}}}}")
     (root / "secretive.py").write_text(FACTORY)
     return root
 
@@ -214,6 +216,11 @@ def test_an_export_has_the_template_that_the_run_had_and_refuses_another_way_to_
     settings = json.loads((base / "tokenizer_config.json").read_text())
     (base / "tokenizer_config.json").write_text(json.dumps({**settings, "eos_token": "<unk>"}))
     assert "end token is '<unk>'" in ask(capsys, "export", root / "secrets", tmp_path / "other", code=1)["error"]
+
+
+def test_samples_that_are_taken_for_micro_batches_are_refused_with_the_key_to_set(outcomes):
+    assert (outcomes["samples"].code, outcomes["samples"].steps) == (1, [])
+    assert "data.item=sample" in outcomes["samples"].log
 
 
 def test_a_value_that_equals_a_variable_is_stored_as_it_is(root, outcomes, tmp_path, capsys):

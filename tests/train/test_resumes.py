@@ -93,6 +93,8 @@ def all_runs(root, cache):
     outcomes["best"] = run("best", *BEST, "train.steps=8", "model.stages=1")
     outcomes["mixture"] = run("mixture", MIXTURE, "model.stages=1", "train.steps=1", "train.global_batch_size=8")
 
+    as_list = "data.sources.rows.factory=user_factories:token_rows"
+    outcomes["declared samples"] = run("declared samples", as_list, "data={item: sample, sharded: false}")
     text = [cache, f"data.sources.docs.path={root}/text.jsonl"]
     outcomes["text"] = run_here(root / "text", *text, "train.steps=40")
     return outcomes
@@ -178,6 +180,11 @@ def test_changed_data_is_refused_until_on_mismatch_accepts_it(outcomes):
         for words in ("the data has changed", "checkpoint.on_mismatch", "data.sources.rows.arguments"):
             assert words in outcome.log
     assert [(outcome.code, outcome.steps) for outcome in outcomes["other_rows_accepted"]] == [(0, [1, 2, 3, 4])] * 2
+
+
+def test_a_list_whose_items_are_declared_to_be_samples_is_batched(outcomes, root):
+    run = outcomes["declared samples"][0]
+    assert run.losses == pytest.approx(PlainRun(root).train([0.01] * 3).losses, abs=1e-5), run.log
 
 
 def test_a_base_that_has_only_moved_is_accepted(outcomes):
