@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -86,6 +87,9 @@ def _launch(devices: list[str], arguments: list[str], stop_signals: Sequence[str
     # Or each rank would repeat DeepSpeed's warning that it has found no accelerator.
     if get_accelerator().device_name() == "cpu":
         os.environ["DS_ACCELERATOR"] = "cpu"
+    if Path.cwd() != Path(__file__).parents[2]:
+        # `python -m` searches the working directory first, where a clone or the cache may have the package's name.
+        os.environ["PYTHONSAFEPATH"] = "1"
     numbers = [signal.Signals[name] for name in stop_signals]
     _pass_on_to_ranks(numbers)
     # On SIGTERM and SIGINT the launcher would kill ranks that take over 30 s to save, and exit with 1 in any case.

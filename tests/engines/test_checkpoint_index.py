@@ -8,7 +8,7 @@ from toys import FIELDS, Rows, make_engine, train
 
 import ds_pipeline_data as dpd
 from ds_pipeline_data.checkpoint.index import index_to_json, read_index
-from ds_pipeline_data.checkpoint.names import INDEX
+from ds_pipeline_data.checkpoint.names import INDEX, MANIFEST
 
 STORED = dpd.find_checkpoint(Path(__file__).parent.parent / "stored" / "checkpoint-1")
 
@@ -29,8 +29,10 @@ def test_the_same_job_writes_the_stored_index_and_manifest(tmp_path):
     launch(2, save_after_two_steps, tmp_path)
     saved = dpd.find_checkpoint(tmp_path)
     assert (saved.path / INDEX).read_text() == (STORED.path / INDEX).read_text()
-    assert saved.manifest["files"].keys() == STORED.manifest["files"].keys()
-    for key in STORED.manifest.keys() - {"files"}:
-        assert saved.manifest[key] == STORED.manifest[key]
+    # As it is on the disk, without what the migration adds.
+    stored = json.loads((STORED.path / MANIFEST).read_text())
+    assert saved.manifest["files"].keys() == stored["files"].keys()
+    for key in stored.keys() - {"files"}:
+        assert saved.manifest[key] == stored[key]
     optional = {"tag", "finite", "model_settings", "id", "run", "ancestors", "checksums", "checksum"}
-    assert saved.manifest.keys() - STORED.manifest.keys() == optional
+    assert saved.manifest.keys() - stored.keys() == optional
