@@ -25,6 +25,7 @@ SETTINGS = [
     "data.cache_dir=cache",
     "deepspeed.tensorboard={enabled: true, output_path: '${output_dir}', job_name: tensorboard}",
     "deepspeed.csv_monitor={enabled: true, output_path: '${output_dir}', job_name: csv}",
+    "deepspeed.wandb.enabled=false",
     "deepspeed.wandb.group=${oc.env:AWS_SECRET_ACCESS_KEY}",
 ]
 
