@@ -22,9 +22,9 @@ from torch.utils.data import Dataset
 from ds_pipeline_data import DataError, causal_lm_loss, upstream
 from ds_pipeline_data.corpus import load_tokenizer
 from ds_pipeline_data.models import SplitModel, model_config, split_model
-from ds_pipeline_data.models.layers import Activations, DecoderLayer, Embedding, FillWeights, tied_head
 from ds_pipeline_data.models.partition import layer_costs
-from ds_pipeline_data.models.weights import pretrained_weights
+from ds_pipeline_data.models.split.layers import Activations, DecoderLayer, Embedding, FillWeights, tied_head
+from ds_pipeline_data.models.weights.filling import pretrained_weights
 
 if TYPE_CHECKING:
     from deepspeed.pipe import LayerSpec, PipelineModule

@@ -14,9 +14,9 @@ from rich.console import RenderableType
 
 import ds_pipeline_data as dpd
 
-from ..models.attention import AttentionNeedsDeviceError
 from ..models.partition import layer_costs
-from ..models.weights import check_weights
+from ..models.split.attention import AttentionNeedsDeviceError
+from ..models.weights.filling import check_weights
 from ..storage.locations import as_url
 from ..structure import kind_of
 from ..train.config.checks import check_drivers

@@ -8,7 +8,7 @@ import ds_pipeline_data as dpd
 from ..corpus.chat.stop_tokens import stop_tokens
 from ..log import log
 from ..models import export_model
-from ..models.export import DTYPES
+from ..models.export.folder import DTYPES
 from ..train.config.errors import ConfigError
 from ..train.config.schema import Model
 from ..train.job.job import Job

@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 
 import ds_pipeline_data as dpd
 
-from ..models.exported_values import converted, require_finite
-from ..models.whole_model import read_excluded, read_weights
+from ..models.export.trained_model import read_excluded, read_weights
+from ..models.export.values import converted, require_finite
 from ..storage.locations import open_store
 from ..storage.store import Sink
 from .output import Report, plain

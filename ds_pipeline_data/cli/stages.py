@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import torch
 
 from ..models import SplitModel
-from ..models.layers import DecoderLayer
-from ..models.lora import base_name
 from ..models.partition import layer_work, stage_bounds
+from ..models.peft.lora import base_name
 from ..models.pipeline import head_can_be_chunked
+from ..models.split.layers import DecoderLayer
 from ..models.tuning import Tuning
 from ..train.engine import parameter_dtype
 from ..train.job.job import Job

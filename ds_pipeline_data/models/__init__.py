@@ -7,12 +7,12 @@ split as whole (`splitting`).
 """
 
 from .configs import model_config
-from .export import export_model
+from .export.folder import export_model
 from .frozen_stages import freeze_parameters, trainable_groups
-from .layer_plans import SplitModel
 from .partition import Workload
 from .pipeline import pipeline_module
-from .splitting import split_model
+from .split.layer_plans import SplitModel
+from .split.splitting import split_model
 
 __all__ = [
     "SplitModel",

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from .lora import LoraPlan
-from .skeleton import Skeleton
+from .peft.lora import LoraPlan
+from .split.skeleton import Skeleton
 
 
 def checkpoint_settings(skeleton: Skeleton, lora: LoraPlan | None) -> dict[str, Any]:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from .. import upstream
 from ..errors import DataError
-from .layer_plans import LayerPlan, SplitModel
-from .layers import DecoderLayer, Embedding, Head
+from .split.layer_plans import LayerPlan, SplitModel
+from .split.layers import DecoderLayer, Embedding, Head
 from .tuning import Tuning
 
 # From this share on, leaving out the other positions isn't worth making the host wait for an accelerator.

@@ -17,12 +17,12 @@ from ..engines.recomputation import patch_checkpointing
 from ..errors import DataError
 from ..log import log
 from .checkpoint_settings import checkpoint_settings
-from .layer_plans import TIED_LAYER_KEY, SplitModel
-from .layers import DecoderLayer, FillWeights, Head, deferred_tied_head, tied_head
 from .partition import Workload, layer_work, stage_bounds
+from .split.layer_plans import TIED_LAYER_KEY, SplitModel
+from .split.layers import DecoderLayer, FillWeights, Head, deferred_tied_head, tied_head
 from .tuning import Tuning
-from .weight_files import WeightFiles
-from .weights import fresh_weights, pretrained_weights
+from .weights.files import WeightFiles
+from .weights.filling import fresh_weights, pretrained_weights
 
 if TYPE_CHECKING:
     from deepspeed.pipe import LayerSpec, PipelineModule

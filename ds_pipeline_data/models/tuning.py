@@ -8,10 +8,10 @@ from torch import nn
 
 from ..engines.fingerprints import keep_in_checkpoints
 from ..errors import DataError
-from .lora import LoraPlan, base_name
 from .name_patterns import matching_names
-from .quantization import check_kind, is_linear, quantized
-from .skeleton import Skeleton
+from .peft.lora import LoraPlan, base_name
+from .peft.quantization import check_kind, is_linear, quantized
+from .split.skeleton import Skeleton
 
 
 class Tuning:

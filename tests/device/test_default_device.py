@@ -11,7 +11,7 @@ from toys import FIELDS, Rows, RowStream
 
 import ds_pipeline_data as dpd
 from ds_pipeline_data.models import split_model
-from ds_pipeline_data.models.weights import fresh_weights, pretrained_weights
+from ds_pipeline_data.models.weights.filling import fresh_weights, pretrained_weights
 from ds_pipeline_data.serialization import Parcel, unpack
 
 UNEVEN = ragged_rows(12)

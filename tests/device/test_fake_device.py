@@ -18,8 +18,8 @@ import ds_pipeline_data as dpd
 from ds_pipeline_data.batches.loss import loss_scale
 from ds_pipeline_data.corpus.packing.rows import PADDING
 from ds_pipeline_data.models import split_model
-from ds_pipeline_data.models.layers import tied_head
-from ds_pipeline_data.models.weights import fresh_weights
+from ds_pipeline_data.models.split.layers import tied_head
+from ds_pipeline_data.models.weights.filling import fresh_weights
 
 DEVICE = "toy:0"
 MODELS = {

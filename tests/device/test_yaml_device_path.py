@@ -19,7 +19,7 @@ from yaml_runs import by_name, run_here
 
 from ds_pipeline_data import upstream
 from ds_pipeline_data.cli.main import main as command
-from ds_pipeline_data.models.layers import Layer
+from ds_pipeline_data.models.split.layers import Layer
 
 BF16 = "deepspeed.bf16.enabled=true"
 FLASH = "model.attention=flash_attention_2"

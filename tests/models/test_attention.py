@@ -17,8 +17,8 @@ from transformers import AutoModelForCausalLM, masking_utils
 import ds_pipeline_data as dpd
 from ds_pipeline_data import upstream
 from ds_pipeline_data.models import model_config, split_model
-from ds_pipeline_data.models.layers import tied_head
-from ds_pipeline_data.models.weights import assign_weights
+from ds_pipeline_data.models.split.layers import tied_head
+from ds_pipeline_data.models.weights.filling import assign_weights
 
 FLASH = "flash_attention_2"
 LENGTH = 12

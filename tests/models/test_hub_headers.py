@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from ds_pipeline_data import DataError
 from ds_pipeline_data.models import split_model
-from ds_pipeline_data.models.weights import check_weights
+from ds_pipeline_data.models.weights.filling import check_weights
 
 COMMIT = "a" * 40
 NAME = "team/model"

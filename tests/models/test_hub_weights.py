@@ -18,7 +18,7 @@ from toy_models import config_of, saved_model
 
 import ds_pipeline_data as dpd
 from ds_pipeline_data.models import pipeline_module, split_model
-from ds_pipeline_data.models.layers import Layer
+from ds_pipeline_data.models.split.layers import Layer
 
 INDEX = "model.safetensors.index.json"
 COMMIT = "a" * 40

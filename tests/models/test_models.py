@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 import ds_pipeline_data as dpd
 from ds_pipeline_data import models
 from ds_pipeline_data.models import model_config, split_model
-from ds_pipeline_data.models.weights import fresh_weights, pretrained_weights
+from ds_pipeline_data.models.weights.filling import fresh_weights, pretrained_weights
 
 KEEP_DOCUMENTS_APART = ["gpt2", "llama", "qwen3", "mistral", "gpt_neox", "gemma3_text", "phi"]
 

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 import ds_pipeline_data as dpd
 from ds_pipeline_data.models import model_config, split_model
-from ds_pipeline_data.models.weights import check_weights, pretrained_weights
+from ds_pipeline_data.models.weights.filling import check_weights, pretrained_weights
 
 # More than ten, so that an order by text would differ.
 EXPERTS = {**MODERN, "num_experts": 12, "num_experts_per_tok": 2, "router_aux_loss_coef": 0}

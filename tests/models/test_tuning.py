@@ -12,7 +12,7 @@ from toy_models import config_of, saved_model
 from ds_pipeline_data import DataError
 from ds_pipeline_data.models import model_config, split_model
 from ds_pipeline_data.models.tuning import Tuning
-from ds_pipeline_data.models.weights import fresh_weights, pretrained_weights
+from ds_pipeline_data.models.weights.filling import fresh_weights, pretrained_weights
 
 MIXTRAL = {"intermediate_size": 8, "num_key_value_heads": 1, "num_local_experts": 2, "router_aux_loss_coef": 0.0}
 

@@ -17,8 +17,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import ds_pipeline_data as dpd
 from ds_pipeline_data.corpus import load_tokenizer
 from ds_pipeline_data.models import model_config, split_model
-from ds_pipeline_data.models.generation import write_generation_settings
-from ds_pipeline_data.models.weights import pretrained_weights
+from ds_pipeline_data.models.export.generation import write_generation_settings
+from ds_pipeline_data.models.weights.filling import pretrained_weights
 from ds_pipeline_data.train.config.loading import load_config
 from ds_pipeline_data.train.job.job import Job
 from ds_pipeline_data.train.run.folder import RunFolder

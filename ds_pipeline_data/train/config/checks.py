@@ -202,7 +202,7 @@ def _check_attention(config: Config) -> None:
     if attention is None:
         return
     # Not at the top, since it imports torch, and most configs are checked without.
-    from ...models.attention import is_flash
+    from ...models.split.attention import is_flash
 
     if not is_flash(attention):
         return

@@ -18,7 +18,7 @@ from ...corpus.chat.template_files import ChatTemplate
 from ...corpus.schemas.shapes import recognised
 from ...corpus.tokenize.tokenizer import vocabulary_digest
 from ...models import SplitModel, model_config, split_model
-from ...models.attention import is_flash
+from ...models.split.attention import is_flash
 from ..config.schema import Config, EvaluationSet, SourceConfig
 from . import data_options
 from .own_model import model_factory

@@ -6,7 +6,7 @@ from typing import Any
 from ...corpus import load_tokenizer
 from ...errors import DataError
 from ...models import SplitModel
-from ...models.lora import LoraPlan
+from ...models.peft.lora import LoraPlan
 from ...models.tuning import Tuning
 from .job import Job
 

@@ -19,8 +19,8 @@ def lora_in_force(model: Model) -> LoraSettings | None:
     if model.lora is None and model.adapter is None:
         return None
     # These import torch, which `status` does without.
-    from ...models.adapter_files import AdapterFiles
-    from ...models.lora_settings import lora_config, plain_settings
+    from ...models.peft.adapter_files import AdapterFiles
+    from ...models.peft.lora_settings import lora_config, plain_settings
 
     adapter = None if model.adapter is None else AdapterFiles(model.adapter)
     return plain_settings(lora_config(model.lora, adapter))
@@ -33,7 +33,7 @@ def scale_difference(saved: LoraSettings | None, model: Model) -> str | None:
     now = lora_in_force(model)
     if now is None:
         return None
-    from ...models.lora_settings import SCALE_SETTINGS
+    from ...models.peft.lora_settings import SCALE_SETTINGS
 
     origin = "model.lora" if model.adapter is None else f"model.adapter, {model.adapter},"
     for key in SCALE_SETTINGS:

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .. import upstream
+from ... import upstream
 
 # The edges that have been read, by the positions' memory and by their offset and shape in it. Activation checkpointing
 # comes back to a micro-batch after later ones have passed, with another tensor on the same memory.

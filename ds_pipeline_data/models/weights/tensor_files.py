@@ -10,7 +10,7 @@ from typing import IO, Protocol
 import torch
 from safetensors import SafetensorError, safe_open
 
-from ..errors import DataError
+from ...errors import DataError
 
 _DTYPES = {
     "F64": torch.float64,

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 import torch
 from torch import nn
 
-from .. import upstream
-from ..errors import DataError
+from ... import upstream
+from ...errors import DataError
 from .attention import is_flash
 from .documents import RowContents
 

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .. import upstream
-from ..errors import DataError
+from ... import upstream
+from ...errors import DataError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from ..errors import DataError
+from ...errors import DataError
 
 _EXTRA_OF = {"peft": "lora", "bitsandbytes": "qlora"}
 

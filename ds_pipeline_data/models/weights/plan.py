@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import torch
 
-from ..errors import DataError
-from .skeleton import Skeleton
-from .upstream import Conversion, not_ignored, plan_conversions
-from .weight_files import WeightFiles
+from ...errors import DataError
+from ..split.skeleton import Skeleton
+from ..upstream import Conversion, not_ignored, plan_conversions
+from .files import WeightFiles
 
 # What quantisers store beside a weight, or in its place.
 _QUANTISER_TENSOR = re.compile(

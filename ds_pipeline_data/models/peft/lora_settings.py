@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..errors import DataError
+from ...errors import DataError
 from .adapter_files import AdapterFiles
 from .extras import import_extra
 

@@ -7,16 +7,16 @@ from functools import partial
 import torch
 from torch import nn
 
-from .. import upstream
-from ..errors import DataError
-from ..log import log
-from ..order.keys import key
-from .layers import FillWeights
+from ... import upstream
+from ...errors import DataError
+from ...log import log
+from ...order.keys import key
+from ..split.layers import FillWeights
+from ..split.skeleton import Skeleton
+from ..upstream import Conversion
+from .files import WeightFiles
+from .plan import WeightPlan, vocabulary_tensors
 from .resizing import with_rows
-from .skeleton import Skeleton
-from .upstream import Conversion
-from .weight_files import WeightFiles
-from .weight_plan import WeightPlan, vocabulary_tensors
 
 
 def assign_weights(name: str, module: nn.Module, tensor_for: Callable[[str], torch.Tensor]) -> None:

@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
-from ..checkpoint.folder import Checkpoint
-from ..checkpoint.reshard.weights import read_changed_buffers, read_excluded, read_weights
-from ..engines.fingerprints import Fingerprint, fingerprint
-from ..engines.records import TIED
-from ..errors import DataError
-from .checkpoint_settings import checkpoint_settings
-from .exported_values import converted, require_finite
-from .layer_plans import TIED_LAYER_KEY, SplitModel
-from .layers import FillWeights, name_in_model
-from .lora import LoraPlan, base_name
-from .quantization import rounded_weight
-from .skeleton import weightless
-from .weights import fresh_weights, pretrained_weights
+from ...checkpoint.folder import Checkpoint
+from ...checkpoint.reshard.weights import read_changed_buffers, read_excluded, read_weights
+from ...engines.fingerprints import Fingerprint, fingerprint
+from ...engines.records import TIED
+from ...errors import DataError
+from ..checkpoint_settings import checkpoint_settings
+from ..peft.lora import LoraPlan, base_name
+from ..peft.quantization import rounded_weight
+from ..split.layer_plans import TIED_LAYER_KEY, SplitModel
+from ..split.layers import FillWeights, name_in_model
+from ..split.skeleton import weightless
+from ..weights.filling import fresh_weights, pretrained_weights
+from .values import converted, require_finite
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

@@ -4,8 +4,8 @@ from collections.abc import Container, Mapping
 
 import torch
 
-from ..checkpoint.folder import Checkpoint
-from ..errors import DataError
+from ...checkpoint.folder import Checkpoint
+from ...errors import DataError
 
 
 def require_finite(checkpoint: Checkpoint, tensors: Mapping[str, torch.Tensor], masks: Container[str]) -> None:

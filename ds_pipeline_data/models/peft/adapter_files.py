@@ -9,8 +9,8 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
 
-from ..errors import DataError
-from .weight_files import fetch_file
+from ...errors import DataError
+from ..weights.files import fetch_file
 
 CONFIG_FILE = "adapter_config.json"
 _WEIGHTS_FILE = "adapter_model.safetensors"

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..engines.fingerprints import fingerprint, note_source, source_of
-from ..errors import DataError
+from ...engines.fingerprints import fingerprint, note_source, source_of
+from ...errors import DataError
 from .extras import import_extra
 
 KINDS = ("nf4", "int8")

@@ -13,16 +13,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..checkpoint.folder import Checkpoint
-from ..errors import DataError
-from ..storage.locations import open_store
-from ..storage.store import Sink, StorageError, Store
-from .adapter_files import CONFIG_FILE, write_adapter
-from .attention import with_attention
+from ...checkpoint.folder import Checkpoint
+from ...errors import DataError
+from ...storage.locations import open_store
+from ...storage.store import Sink, StorageError, Store
+from ..peft.adapter_files import CONFIG_FILE, write_adapter
+from ..peft.lora import LoraPlan
+from ..split.attention import with_attention
+from ..split.splitting import split_model
 from .generation import base_generation_settings, write_generation_settings
-from .lora import LoraPlan
-from .splitting import split_model
-from .whole_model import TrainedModel
+from .trained_model import TrainedModel
 
 if TYPE_CHECKING:
     from peft import LoraConfig

@@ -5,7 +5,7 @@ import json
 from functools import partial
 from pathlib import Path
 
-from ..errors import DataError
+from ...errors import DataError
 from .hub_headers import HubTensorFile
 from .tensor_files import TensorFile, open_tensor_file
 

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from .. import upstream
-from ..errors import DataError
-from ..feed.options import optional_whole_number
+from ... import upstream
+from ...errors import DataError
+from ...feed.options import optional_whole_number
+from ..configs import require_language_model, shrunken
+from ..weights.filling import assign_weights
 from .attention import (
     FlashStandIn,
     check_known,
@@ -21,11 +23,9 @@ from .attention import (
     with_attention,
     without_precision_warning,
 )
-from .configs import require_language_model, shrunken
 from .documents import RowContents
 from .layer_plans import SplitModel
 from .skeleton import Skeleton, UnsplittableError, decoder_layers_name
-from .weights import assign_weights
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel

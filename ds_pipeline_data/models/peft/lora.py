@@ -19,13 +19,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..errors import DataError
-from ..order.keys import key
+from ...errors import DataError
+from ...order.keys import key
+from ..split.skeleton import Skeleton, weightless
 from .adapter_files import AdapterFiles
 from .extras import import_extra
 from .lora_settings import SCALE_SETTINGS, given_settings, lora_config
 from .quantization import is_linear, is_transposed
-from .skeleton import Skeleton, weightless
 
 _ADAPTER = "default"
 # What peft's model and its files put before the names of the base model.

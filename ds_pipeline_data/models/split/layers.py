@@ -10,8 +10,8 @@ from typing import cast
 import torch
 from torch import nn
 
-from ..batches.chunked_loss import Chunking, DeferredLogits, deferred_logits
-from ..errors import DataError
+from ...batches.chunked_loss import Chunking, DeferredLogits, deferred_logits
+from ...errors import DataError
 from .documents import plain_positions
 from .skeleton import Skeleton
 

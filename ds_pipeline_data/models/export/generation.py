@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..errors import DataError
-from ..log import log
-from .weight_files import fetch_file
+from ...errors import DataError
+from ...log import log
+from ..weights.files import fetch_file
 
 _FILE = "generation_config.json"
 

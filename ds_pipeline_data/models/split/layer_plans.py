@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from .. import upstream
+from ... import upstream
 from .layers import DecoderLayer, Embedding, Entrance, Exit, FillWeights, Head, Layer, tied_head
 from .skeleton import Skeleton, count_parameters
 

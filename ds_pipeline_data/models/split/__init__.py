@@ -1,0 +1,1 @@
+"""Cutting a model into pipeline layers, and proving that this changes nothing."""
