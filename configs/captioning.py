@@ -23,7 +23,8 @@ from ds_pipeline_data import DataError, causal_lm_loss, upstream
 from ds_pipeline_data.corpus import load_tokenizer
 from ds_pipeline_data.models import SplitModel, model_config, split_model
 from ds_pipeline_data.models.partition import layer_costs
-from ds_pipeline_data.models.split.layers import Activations, DecoderLayer, Embedding, FillWeights, tied_head
+from ds_pipeline_data.models.split.dataflow import Tokens
+from ds_pipeline_data.models.split.layers import Activations, DecoderLayer, Embedding, FillWeights, Packed, tied_head
 from ds_pipeline_data.models.weights.filling import pretrained_weights
 
 if TYPE_CHECKING:
@@ -164,11 +165,14 @@ def _language_layers(model: SplitModel, fill: FillWeights, is_trained: bool, pic
 class CaptionEmbedding(Embedding):
     """An embedding layer that puts the picture's embeddings before the caption's."""
 
-    def forward(self, inputs: _WithTokens) -> Activations:  # type: ignore[override]
+    def forward(self, inputs: _WithTokens) -> Packed:  # type: ignore[override]
         picture, tokens = inputs
         embedded = torch.cat([picture, self.held[0](tokens)], dim=1)
         rows, length, _ = embedded.shape
-        return embedded, torch.arange(length, device=tokens.device).repeat(rows, 1)
+        # The picture's positions have no tokens, so zeros stand in for their ids.
+        ids = nn.functional.pad(tokens, (picture.shape[1], 0))
+        positions = torch.arange(length, device=tokens.device).repeat(rows, 1)
+        return Activations(embedded, [], None, Tokens(ids, positions)).packed()
 
 
 class CaptionHead(nn.Module):
@@ -179,15 +183,14 @@ class CaptionHead(nn.Module):
         self.head = build_head()
         self.picture_length = picture_length
 
-    def forward(self, inputs: Activations) -> torch.Tensor:
+    def forward(self, inputs: Packed) -> torch.Tensor:
         return _caption_logits(nn.Module.__call__, self.picture_length, self.head, inputs)
 
 
 def _caption_logits(
-    run_head: Callable[..., torch.Tensor], picture_length: int, layer: nn.Module, inputs: Activations
+    run_head: Callable[..., torch.Tensor], picture_length: int, layer: nn.Module, inputs: Packed
 ) -> torch.Tensor:
-    hidden, positions = inputs
-    return run_head(layer, (hidden[:, picture_length:], positions[:, picture_length:]))
+    return run_head(layer, tuple(tensor[:, picture_length:] for tensor in inputs))
 
 
 # The data

@@ -28,6 +28,13 @@ def assert_on_device(condition: torch.Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
+def tensor_without_memory(subclass: Any, like: torch.Tensor) -> Any:
+    """Return a CPU tensor of a subclass with `__torch_dispatch__`, which has the layout of `like` and no values."""
+    return torch.Tensor._make_wrapper_subclass(
+        subclass, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=torch.device("cpu")
+    )
+
+
 def collator(by_type: dict[type, Callable[..., Any]]) -> Callable[[Any], Any]:
     """Return a `default_collate` that hands lists of the types in `by_type` to their functions."""
     handlers: dict[Any, Callable[..., Any]] = {**_collate.default_collate_fn_map}
@@ -284,14 +291,17 @@ def attention_of(config: Any) -> str | None:
 
 def set_attention(config: Any, attention: str | None) -> None:
     """Name an attention implementation in a config, unchecked. Most families look it up at each forward pass."""
-    config._attn_implementation = attention
+    text_config = config.get_text_config()
+    if text_config is config:
+        config._attn_implementation = attention
+    else:
+        # A multimodal model's towers never run, and may not have this implementation.
+        config._attn_implementation = {"": attention}
+        text_config._attn_implementation = attention
 
 
-def family_has_attention(config: Any, attention: str) -> bool:
-    """Return False if a family's causal language model declares that it doesn't support `attention`."""
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
-
-    family = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+def family_has_attention(family: Any, attention: str) -> bool:
+    """Return False if a model class of transformers declares that it doesn't support `attention`."""
     if "flash" in attention:
         return bool(family._supports_flash_attn)
     return bool({"sdpa": family._supports_sdpa, "flex_attention": family._supports_flex_attn}.get(attention, True))

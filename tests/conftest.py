@@ -29,6 +29,7 @@ def pytest_addoption(parser):
     parser.addoption("--fast", action="store_true", help="run the quick selection; see docs/internals/testing.md")
     parser.addoption("--histories", type=int, default=16, help="how many histories test_histories.py generates")
     parser.addoption("--model-histories", type=int, default=5, help="the same for test_model_histories.py")
+    parser.addoption("--all-families", action="store_true", help="train every family of toy_families.py, not a few")
     parser.addoption("--history-seed", type=int, default=0, help="the seed that they are generated from")
 
 

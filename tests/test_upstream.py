@@ -18,7 +18,7 @@ from toys import Block, Rows, RowStream, StatefulRowStream, hub_stream, rank
 
 from ds_pipeline_data import upstream
 from ds_pipeline_data.distributed.upstream import default_store
-from ds_pipeline_data.models.split.skeleton import weightless
+from ds_pipeline_data.models.split.weightless import weightless
 
 
 def test_collator_hands_over_every_kind_of_array():

@@ -106,7 +106,12 @@ def _check_language_model(job: Job) -> Report:
     division = describe_stages(job, model)
 
     family = job.model_config.model_type
-    parameters = sum(parameter.numel() for parameter in model.skeleton.model.parameters())
+    skeleton = model.skeleton
+    parameters = sum(held.numel() for name, held in skeleton.model.named_parameters() if not skeleton.in_tower(name))
+    if skeleton.towers:
+        notes.append(
+            plain(f"Text never reaches {', '.join(skeleton.towers)}. They aren't loaded, and an export keeps them.\n")
+        )
     stages = config.model.stages
     facts = {
         "model": {"family": family, "parameters": parameters, "stages": stages},

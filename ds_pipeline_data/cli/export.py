@@ -8,7 +8,8 @@ import ds_pipeline_data as dpd
 from ..corpus.chat.stop_tokens import stop_tokens
 from ..log import log
 from ..models import export_model
-from ..models.export.folder import DTYPES
+from ..models.export.folder import BASE_CONFIG_FOLDER, DTYPES
+from ..storage.locations import open_store
 from ..train.config.errors import ConfigError
 from ..train.config.schema import Model
 from ..train.job.job import Job
@@ -95,11 +96,11 @@ def export(
     kind = "adapter" if has_adapters and not merge else "model"
     facts: dict[str, object] = {"checkpoint": checkpoint.tag, "step": checkpoint.step, "folder": destination}
     message = f"Exported the {kind} of {checkpoint.tag} to {destination}."
-    if kind == "adapter" and model.config:
+    if kind == "adapter" and model.config and open_store(destination).child(BASE_CONFIG_FOLDER).sizes():
         facts["base_settings"] = model.config
         message += (
             f" It was trained with model.config={model.config}, which an adapter's files can't hold. Load the base "
-            "with those settings, or export with --merge."
+            f"with the config in {destination}/{BASE_CONFIG_FOLDER}, or export with --merge."
         )
     return Report(facts, [plain(message)])
 

@@ -81,7 +81,7 @@ def _memory(job: Job, tuning: Tuning, modules: list[str]) -> tuple[int, int]:
         for inner_name in tuning.parameter_names(module):
             name = f"{module}.{inner_name}"
             size = math.prod(tuning.shapes[name])
-            if config.model.quantize and base_name(name).removesuffix(".weight") in tuning.quantized:
+            if config.model.quantize and base_name(name) in tuning.quantized:
                 weights += size * _BYTES_BY_QUANTIZATION[config.model.quantize]
             else:
                 weights += size * dtype.itemsize

@@ -11,9 +11,12 @@ import torch
 from ..distributed.topology import Topology
 from . import upstream
 from .clipping import counts_in_norm
+from .tally import RoutingTally, tally_of
 
 # By engine, this rank's part of the last step's squared norm. It stays on the device until it is asked for.
 _squared_norms: weakref.WeakKeyDictionary[Any, torch.Tensor | float | None] = weakref.WeakKeyDictionary()
+# By engine, what this rank's routers counted in the last step.
+_tallies: weakref.WeakKeyDictionary[Any, RoutingTally] = weakref.WeakKeyDictionary()
 
 
 class Gauges:
@@ -26,11 +29,17 @@ class Gauges:
             _squared_norms[deepspeed_engine] = None
             if upstream.has_instructions(deepspeed_engine, "OptimizerStep"):
                 _follow_norm(deepspeed_engine, topology)
+                # Earlier steps' counts are dropped.
+                tally_of(deepspeed_engine.module).take()
 
     def squared_gradient_norm(self) -> float | None:
         """This rank's part: all ranks' add up to the square of the norm before clipping. None if it isn't known."""
         part = _squared_norms[self._engine]
         return None if part is None else float(part)
+
+    def routing(self) -> RoutingTally:
+        """What a mixture of experts has counted on this rank. It is empty for any other model."""
+        return _tallies.get(self._engine) or RoutingTally()
 
     def micro_batch_losses(self) -> list[float]:
         """On one rank of each replica, what the loss function returned for each micro-batch. Empty on the others."""
@@ -58,6 +67,7 @@ def _follow_norm(engine: Any, topology: Topology) -> None:
     take_step = upstream.instruction_function(engine, "OptimizerStep")
 
     def measure_and_step(running_engine: Any, **arguments: Any) -> None:
+        _tallies[running_engine] = tally_of(running_engine.module).take()
         optimizer = running_engine.optimizer
         if optimizer is running_engine.basic_optimizer:
             _squared_norms[running_engine] = _own_squared_norm(running_engine, topology)

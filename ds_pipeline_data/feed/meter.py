@@ -1,6 +1,8 @@
 """Measuring each training step over all ranks: its gradient norm, each part's loss, and the peak memory."""
 
 import math
+import operator
+import statistics
 from dataclasses import dataclass, field
 
 from ..engines.protocol import Engine
@@ -29,11 +31,16 @@ class Measurement:
             overflowed. None if ZeRO has been told not to compute it.
         parts: For a mixture, the loss of each part that the step trained on, by name.
         peak_memory: The most bytes that any one rank has held so far: on its accelerator, or resident on a CPU.
+        auxiliary_loss: The part of the step's loss that is the routers' auxiliary loss, if the model has one.
+        expert_balance: For a mixture of experts: a layer's mean number of tokens for an expert over its busiest
+            expert's, averaged over the layers. It is 1 if all experts got as many, and `top_k / experts` at worst.
     """
 
     grad_norm: float | None
     parts: dict[str, PartLoss]
     peak_memory: int
+    auxiliary_loss: float | None = None
+    expert_balance: float | None = None
 
 
 @dataclass
@@ -44,6 +51,9 @@ class _Readings:
     peak_memory: int
     # The losses of one replica's micro-batches, on their way from its last stage to its reader.
     losses: list[float]
+    # The sum over the micro-batches, and by router the tokens that each of its experts got.
+    auxiliary_loss: float | None
+    expert_loads: dict[str, list[int]]
     # By part: the sum of its micro-batches' losses, and of their weights.
     sums: dict[str, tuple[float, float]] = field(default_factory=dict)
 
@@ -71,7 +81,10 @@ class Meter:
         comm = self._engine.communicator()
         gauges = self._gauges
         losses = gauges.micro_batch_losses() if self._is_mixture else []
-        readings = _Readings(gauges.squared_gradient_norm(), gauges.peak_memory(), losses)
+        routing = gauges.routing()
+        readings = _Readings(
+            gauges.squared_gradient_norm(), gauges.peak_memory(), losses, routing.auxiliary_loss(), routing.loads()
+        )
         with comm.call("Meter.read()"):
             readings = comm.collect(readings, _merged)
             measurement = None
@@ -87,8 +100,8 @@ class Meter:
         counts_terms = bool(planner.planned_terms)
         # Each loss has been multiplied by the step's micro-batches over its terms.
         unscale = 1.0
+        micro_batches = self._engine.micro_batches * self._engine.topology.replicas
         if counts_terms:
-            micro_batches = self._engine.micro_batches * self._engine.topology.replicas
             unscale = sum(weight for _, weight in readings.sums.values()) / micro_batches
         parts = {
             name: PartLoss(total * unscale / weight, weight if counts_terms else None)
@@ -96,7 +109,13 @@ class Meter:
             if weight
         }
         norm = None if readings.squared_norm is None else math.sqrt(readings.squared_norm)
-        return Measurement(norm, parts, readings.peak_memory)
+        auxiliary = None if readings.auxiliary_loss is None else readings.auxiliary_loss / micro_batches
+        return Measurement(norm, parts, readings.peak_memory, auxiliary, _balance(readings.expert_loads))
+
+
+def _balance(expert_loads: dict[str, list[int]]) -> float | None:
+    balances = [statistics.fmean(loads) / max(loads) for loads in expert_loads.values() if any(loads)]
+    return statistics.fmean(balances) if balances else None
 
 
 def _sums_by_part(planner: StepPlanner, losses: list[float]) -> dict[str, tuple[float, float]]:
@@ -125,4 +144,15 @@ def _merged(one: _Readings, other: _Readings) -> _Readings:
     sums = dict(one.sums)
     for part, (loss, weight) in other.sums.items():
         _add(sums, part, loss, weight)
-    return _Readings(squared_norm, max(one.peak_memory, other.peak_memory), one.losses or other.losses, sums)
+    auxiliary = [loss for loss in (one.auxiliary_loss, other.auxiliary_loss) if loss is not None]
+    expert_loads = one.expert_loads | other.expert_loads
+    for router in one.expert_loads.keys() & other.expert_loads.keys():
+        expert_loads[router] = list(map(operator.add, one.expert_loads[router], other.expert_loads[router]))
+    return _Readings(
+        squared_norm,
+        max(one.peak_memory, other.peak_memory),
+        one.losses or other.losses,
+        sum(auxiliary) if auxiliary else None,
+        expert_loads,
+        sums,
+    )

@@ -1,6 +1,6 @@
-"""Checkpoints of release 29c6cda: their manifests, and the faults of the engine that their runs were trained with.
+"""Checkpoints of earlier releases: their manifests, and the faults that their runs were trained with.
 
-That release took no checksums, which is how its checkpoints are recognised. Its index and its other files only lack
+Release 29c6cda took no checksums, which is how its checkpoints are recognised. Its index and its other files only lack
 entries that are optional today, so they need no migration.
 """
 
@@ -50,3 +50,12 @@ def warn_of_drift(path: object, name: str, first_stage: int, later_stage: int, d
             "than was logged, until training has made up for it.",
             *(path, name, later_stage, first_stage, 100 * distance, first_stage),
         )
+
+
+def warn_of_quantized_experts(name: str) -> None:
+    """Warn that experts such as `name`, which a quantized run had left whole, are quantized from now on."""
+    log.warning(
+        "The run so far quantized its linear layers but not its experts, such as %s. From here on those are quantized "
+        "too, so expect a higher loss than was logged, until training has made up for it.",
+        name,
+    )

@@ -32,6 +32,10 @@ _EXAMPLE = "captioning:"
 _EXAMPLE_FOLDER = str(Path(__file__).parent.parent / "shipped-configs")
 # They were ignored, and a language model was trained.
 _CLASSIFIER_KEYS = ("num_labels", "id2label", "label2id", "problem_type")
+# Unless a scaling was given too, the base's own values overruled these.
+_IGNORED_ROTARY_KEYS = (
+    *("rope_theta", "rope_scaling", "rope_local_base_freq", "partial_rotary_factor", "rotary_pct", "rotary_emb_base"),
+)
 # What they wrote in place of any value that happened to equal a variable with a name like a secret's.
 _HIDDEN_BY_VALUE = re.compile(r"\$\{oc\.env:(\w+),unset\}")
 
@@ -132,6 +136,8 @@ def _launch(step: int, old_settings: Json, facts: Json) -> Json:
         if "arguments" in spec:
             spec["arguments"] = settings_without_credentials(spec["arguments"])
     settings["deepspeed"] = settings_without_credentials(settings["deepspeed"])
+    if settings["model"].get("name"):
+        settings["model"]["config"] = _rotary_settings_in_force(settings["model"]["config"])
     # Without a record, the template says where to stop. Only a source that named its column had conversations then.
     has_conversations = any(spec.get("messages") for spec in settings["data"]["sources"].values())
     return {
@@ -145,6 +151,17 @@ def _launch(step: int, old_settings: Json, facts: Json) -> Json:
         "corpus_defaults": {path: _OLD_DEFAULTS for path, spec in _specs(settings).items() if not spec.get("factory")},
         "data_state": facts.get("data_state"),
     }
+
+
+def _rotary_settings_in_force(config: Json) -> Json:
+    """Return a pretrained model's `model.config` with the rotary settings that the run was really trained with."""
+    scaling = config.get("rope_scaling") or config.get("rope_parameters")
+    if not scaling:
+        return {key: value for key, value in config.items() if key not in _IGNORED_ROTARY_KEYS}
+    if "rope_theta" in scaling or any(isinstance(entry, dict) for entry in scaling.values()):
+        return {key: value for key, value in config.items() if key != "rope_theta"}
+    # A scaling replaced the base's theta with the family's default, which null stands for.
+    return {"rope_theta": None, **config}
 
 
 def _settings(old: Json) -> Json:

@@ -5,6 +5,7 @@ from typing import Any
 
 from .peft.lora import LoraPlan
 from .split.skeleton import Skeleton
+from .split.weightless import layer_config
 
 
 def checkpoint_settings(skeleton: Skeleton, lora: LoraPlan | None) -> dict[str, Any]:
@@ -15,7 +16,7 @@ def checkpoint_settings(skeleton: Skeleton, lora: LoraPlan | None) -> dict[str, 
     """
     settings = {} if lora is None else lora.checkpoint_settings()
     # The projections have the same shapes however many heads they are cut into.
-    heads = getattr(skeleton.model.config.get_text_config(), "num_attention_heads", None)
+    heads = getattr(layer_config(skeleton.model.config), "num_attention_heads", None)
     if heads is not None:
         settings["num_attention_heads"] = heads
     return dict(json.loads(json.dumps(settings)))

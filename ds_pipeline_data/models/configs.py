@@ -1,53 +1,18 @@
-"""A model's transformers config, and a shrunken one of the same family."""
+"""A model's transformers config, as its config.json and the user's settings give it."""
 
 from __future__ import annotations
 
-import copy
-import dataclasses
 import difflib
-import typing
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from ..errors import DataError
+from .config_edits import edited
+from .split.weightless import UnsplittableError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
-# Families name the same size differently, so this holds every spelling.
-_SHRUNKEN_SETTINGS = {
-    "vocab_size": 64,
-    "hidden_size": 32,
-    "word_embed_proj_dim": 32,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "num_kv_heads": 4,
-    "head_dim": 8,
-    "rotary_dim": 4,
-    # Shorter than the trial's rows, so that it has an effect.
-    "sliding_window": 4,
-    "max_position_embeddings": 64,
-    "intermediate_size": 32,
-    "n_inner": 32,
-    "ffn_dim": 32,
-    "ffn_hidden_size": 32,
-    "moe_intermediate_size": 32,
-    "shared_expert_intermediate_size": 32,
-    # Special tokens must stay inside the vocabulary.
-    "pad_token_id": 0,
-    "bos_token_id": 0,
-    "eos_token_id": 0,
-}
-# For multi-head latent attention, as in DeepSeek's models. It has as many heads for keys as for queries.
-_SHRUNKEN_LATENT_SETTINGS = {
-    "num_key_value_heads": 4,
-    "kv_lora_rank": 8,
-    "q_lora_rank": 8,
-    "qk_rope_head_dim": 8,
-    "qk_nope_head_dim": 8,
-    "qk_head_dim": 16,
-    "v_head_dim": 8,
-}
 # Every transformers config accepts these, and only a classifier's head reads them.
 _CLASSIFIER_SETTINGS = ("num_labels", "id2label", "label2id", "problem_type")
 _OTHER_TASK_REMEDY = "For another task, build a PipelineModule of your own, and in a YAML run name it as model.factory."
@@ -58,7 +23,8 @@ def model_config(name: str | None, settings: Mapping[str, Any] | None = None) ->
 
     Args:
         name: A hub name or a folder; or None for a new model.
-        settings: Values that replace the pretrained model's, or the family's defaults. A new model needs `model_type`.
+        settings: Edits of the pretrained model's config.json, or of the family's defaults. A new model needs
+            `model_type`. A multimodal model's text settings may stand here, or under `text_config`.
 
     Raises:
         DataError: If the model can't be loaded, the family is unknown, a value is refused, or a setting isn't one of
@@ -74,22 +40,20 @@ def model_config(name: str | None, settings: Mapping[str, Any] | None = None) ->
     family = changes.pop("model_type", None)
     base = _base_config(name, family)
     _refuse_other_task(changes, base)
-    changes = {base.attribute_map.get(key, key): value for key, value in changes.items()}
-    for field in dataclasses.fields(base):
-        if field.name in changes:
-            changes[field.name] = _with_floats(changes[field.name], field.type)
-    # A new model starts from nothing, so that sizes which follow from others are worked out from the changed ones.
-    stored = {} if name is None else base.to_dict()
     try:
-        config = type(base).from_dict({**stored, **changes})
+        base.get_text_config()
+    except ValueError:
+        raise UnsplittableError(base, "it is made of several text models") from None
+    if name is not None and family not in (None, base.model_type):
+        raise DataError(f"model.config.model_type is {family!r}, but {name} is a {base.model_type}. Leave it out.")
+    # A new model starts from nothing, so that sizes which follow from others are worked out from the changed ones.
+    stored = {} if name is None else type(base).get_config_dict(name)[0]
+    content = edited(stored, base, changes)
+    try:
+        config = type(base).from_dict(content)
     except Exception as error:
         raise DataError(f"model.config: {' '.join(str(error).split())} Change the value.") from None
-    for key in changes:
-        # A config keeps an unknown setting as a new attribute. An old spelling that it has translated leaves none.
-        if hasattr(config, key) and not hasattr(base, key):
-            known = [*base.to_dict(), *base.attribute_map]
-            nearest = difflib.get_close_matches(key, known, 1, cutoff=0)
-            raise DataError(f"model.config.{key} isn't a setting of {base.model_type}. The nearest is {nearest[0]}.")
+    config.name_or_path = base.name_or_path
     return config
 
 
@@ -127,18 +91,6 @@ def require_language_model(config: PreTrainedConfig) -> None:
             )
 
 
-def _with_floats(value: Any, annotation: Any) -> Any:
-    """Return `value` with its integers as floats where `annotation` asks for floats: transformers refuses `0`."""
-    choices = [annotation, *typing.get_args(annotation)]
-    if type(value) is int and float in choices and int not in choices:
-        return float(value)
-    if isinstance(value, list):
-        for choice in choices:
-            if typing.get_origin(choice) is list:
-                return [_with_floats(item, typing.get_args(choice)[0]) for item in value]
-    return value
-
-
 def _base_config(name: str | None, family: str | None) -> PreTrainedConfig:
     """Return the pretrained model's stored config, or the family's defaults if `name` is None."""
     from transformers import CONFIG_MAPPING, AutoConfig
@@ -154,16 +106,3 @@ def _base_config(name: str | None, family: str | None) -> PreTrainedConfig:
         return AutoConfig.from_pretrained(name)
     except Exception as error:
         raise DataError(f"model.name: {name!r} can't be loaded ({error}). Give a hub name or a folder.") from None
-
-
-def shrunken(config: PreTrainedConfig) -> PreTrainedConfig:
-    """Return a copy of `config` with all its layers and switches, at a size that is built in an instant."""
-    small = copy.deepcopy(config)
-    settings = dict(_SHRUNKEN_SETTINGS)
-    if getattr(config, "kv_lora_rank", None):
-        settings.update(_SHRUNKEN_LATENT_SETTINGS)
-    for name, value in settings.items():
-        is_derived = isinstance(getattr(type(small), name, None), property)
-        if getattr(small, name, None) is not None and not is_derived:
-            setattr(small, name, value)
-    return small

@@ -8,6 +8,7 @@ from .. import upstream
 from ..errors import DataError
 from .split.layer_plans import LayerPlan, SplitModel
 from .split.layers import DecoderLayer, Embedding, Head
+from .split.weightless import layer_config
 from .tuning import Tuning
 
 # From this share on, leaving out the other positions isn't worth making the host wait for an accelerator.
@@ -57,18 +58,18 @@ def layer_work(
         is_chunked: Whether the head and the loss are computed in chunks.
         recomputes: Whether each decoder layer's forward pass runs twice, for activation checkpointing.
     """
-    config = model.skeleton.model.config.get_text_config()
-    heads = getattr(config, "num_attention_heads", 0)
-    attention_width = heads * (getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1))
-    active_share = _active_share(config)
     work = []
     for plan in model.plans:
+        config = layer_config(model.skeleton.model.config, plan.decoder_index)
+        heads = getattr(config, "num_attention_heads", None) or 0
+        attention_width = heads * (getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1))
+        active_share = _active_share(config)
         forward_passes = 2 if recomputes and plan.kind is DecoderLayer else 1
         total = 0.0
         for name, size in _matrices(model, plan, tuning).items():
             # The backward pass multiplies once for the input's gradient, and once for the matrix's own.
             passes = forward_passes + (2 if name in tuning.trained else 1)
-            total += size * passes * (active_share if ".experts." in name else 1)
+            total += size * passes * (active_share if ".experts." in name or len(tuning.shapes[name]) == 3 else 1)
         if plan.kind is DecoderLayer:
             # A token's query meets half of the row's keys, and then as many values.
             total += attention_width * workload.row_length * (forward_passes + 2)

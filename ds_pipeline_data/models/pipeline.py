@@ -22,7 +22,7 @@ from .split.layer_plans import TIED_LAYER_KEY, SplitModel
 from .split.layers import DecoderLayer, FillWeights, Head, deferred_tied_head, tied_head
 from .tuning import Tuning
 from .weights.files import WeightFiles
-from .weights.filling import fresh_weights, pretrained_weights
+from .weights.filling import FreshWeights, pretrained_weights
 
 if TYPE_CHECKING:
     from deepspeed.pipe import LayerSpec, PipelineModule
@@ -53,7 +53,7 @@ def pipeline_module(
 
     Call it on every rank, after `deepspeed.init_distributed`. Each rank downloads, builds and reads only its own
     layers, for as long as that takes. The module's inputs are `input_ids`, or `(input_ids, position_ids)`, and its
-    loss is `causal_lm_loss`.
+    loss is `causal_lm_loss`, plus in training the routers' auxiliary loss if the config has `output_router_logits`.
 
     With `lora`, `adapter` or `freeze`, build the optimizer from `trainable_groups(module)`. Checkpoints then hold only
     what is trained, and a fingerprint of the rest.
@@ -68,9 +68,10 @@ def pipeline_module(
         activation_checkpointing: Whether to recompute each decoder layer in the backward pass, to save memory.
         resize_embeddings: Whether the config's `vocab_size` may be above that of `weights`, as after adding tokens.
             Each new row of the embedding and the head starts as the mean of the old ones, on any layout.
-        lora: peft's `LoraConfig`, or its settings. By default adapters go on all linear layers of the decoder.
+        lora: peft's `LoraConfig`, or its settings. By default adapters go on all linear layers of the decoder;
+            `target_parameters` puts them on experts.
         adapter: A hub name or a folder with a LoRA adapter to start from, whose settings are then the defaults.
-        quantize: "nf4" or "int8", for the decoder's frozen linear layers. Each is quantized as it is loaded.
+        quantize: "nf4" or "int8", for the decoder's frozen linear layers and experts, each as it is loaded.
         freeze: Patterns of the names of parameters that aren't trained, such as "embed_tokens" or "layers.[0-7]".
         chunked_loss: Whether the head and the loss are computed in chunks, and only where a token is trained on. The
             last layer then returns `deferred_logits`, which only `causal_lm_loss` takes.
@@ -89,7 +90,16 @@ def pipeline_module(
         >>> config = model_config(None, {"model_type": "gpt2", "n_layer": 2, "n_embd": 48})
         >>> module = pipeline_module(split_model(config), stages=2, seed=1)
     """
-    plan_tuning = partial(Tuning, model.skeleton, lora=lora, adapter=adapter, quantize=quantize, freeze=freeze)
+    plan_tuning = partial(
+        Tuning,
+        model.skeleton,
+        lora=lora,
+        adapter=adapter,
+        quantize=quantize,
+        freeze=freeze,
+        recomputes_layers=activation_checkpointing,
+    )
+    routing = model.skeleton.routing
     with connected():
         tuning = on_every_rank(plan_tuning, "planning what is trained")
         builder = _StageBuilder(model, tuning, weights, seed, dtype, resize_embeddings)
@@ -102,13 +112,20 @@ def pipeline_module(
             layers=_layer_specs(model, tuning, builder.fill, chunking),
             num_stages=stages,
             dynamic_shape=dynamic_shape,
-            loss_fn=causal_lm_loss,
+            loss_fn=partial(routing.loss, model.skeleton.tally) if routing.coefficient else causal_lm_loss,
             activation_checkpoint_interval=int(activation_checkpointing),
             checkpointable_layers=[DecoderLayer.__name__],
         )
     for parameter in module.parameters():
         # Without this mark, DeepSpeed clips by the norm of the first stage's gradients alone.
         parameter.model_parallel = not parameter.ds_pipe_replicated
+    module.routing_tally = model.skeleton.tally
+    if routing.unused_coefficient and torch.distributed.get_rank() == 0:
+        log.info(
+            "As in transformers, the routers' auxiliary loss is off, since the config's output_router_logits is false. "
+            "To add it with its factor of %g, set model.config.output_router_logits=true.",
+            routing.unused_coefficient,
+        )
     module.checkpoint_settings = checkpoint_settings(model.skeleton, tuning.lora)
     if tuning.has_base:
         module.exclude_frozen_parameters = True
@@ -139,7 +156,7 @@ class _StageBuilder:
         self._dtype = dtype
         self._resize_embeddings = resize_embeddings
         # With `weights`, `run` replaces it.
-        self._fill = fresh_weights(model.skeleton, seed, dtype)
+        self._fill: FillWeights = FreshWeights(model.skeleton, seed, dtype)
 
     def fill(self, name: str, module: nn.Module) -> nn.Module:
         """Load and adapt one module. It is quantized before the next is read, so the stage is never at full size."""
@@ -212,4 +229,4 @@ def _chunking(model: SplitModel, tuning: Tuning, workload: Workload) -> Chunking
         if torch.distributed.get_rank() == 0:
             log.info("%s has an adapter, so the loss is computed from its full logits.", skeleton.head_name)
         return None
-    return Chunking(skeleton.after_head_by_token if skeleton.changes_logits else None, workload.skips_ignored)
+    return Chunking(skeleton.after_head if skeleton.changes_logits else None, workload.skips_ignored)

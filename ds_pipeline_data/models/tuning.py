@@ -9,21 +9,24 @@ from torch import nn
 from ..engines.fingerprints import keep_in_checkpoints
 from ..errors import DataError
 from .name_patterns import matching_names
+from .peft.experts import ExpertsForward, PackedStack
 from .peft.lora import LoraPlan, base_name
 from .peft.quantization import check_kind, is_linear, quantized
+from .peft.targets import expert_weights, linear_layers
+from .split.experts import stacked_weights
 from .split.skeleton import Skeleton
 
 
 class Tuning:
     """What is done to each of a model's modules once it has its weights. It holds none, and needs no ranks.
 
-    The arguments are those of `pipeline_module`.
+    The arguments are those of `pipeline_module`, where `recomputes_layers` is `activation_checkpointing`.
 
     Attributes:
         lora: Where the adapters go, if there are any.
-        shapes: The shape of each parameter, adapters included, by its name in the whole model.
+        shapes: The shape of each parameter of any stage, adapters included, by its name in the whole model.
         trained: The names of those that are trained.
-        quantized: The names of the linear layers that are quantized.
+        quantized: The names, without adapters, of the weights that are quantized.
 
     Raises:
         DataError: If a setting is wrong or a library is missing, or if nothing is left to train.
@@ -37,9 +40,11 @@ class Tuning:
         adapter: str | None = None,
         quantize: str | None = None,
         freeze: Sequence[str] = (),
+        recomputes_layers: bool = False,
     ) -> None:
         self._skeleton = skeleton
         self._quantize = quantize
+        self._recomputes_layers = recomputes_layers
         if quantize is not None:
             check_kind(quantize)
         self.lora = None if lora is None and adapter is None else LoraPlan(skeleton, lora, adapter)
@@ -50,14 +55,16 @@ class Tuning:
         else:
             self.shapes = {name: self.lora.shapes[name] for name in self.lora.parameter_names}
             self.trained = set(self.lora.trained)
+        self.shapes = {name: shape for name, shape in self.shapes.items() if not skeleton.in_tower(name)}
+        self.trained &= self.shapes.keys()
         self._freeze(freeze)
-        self.quantized = set() if quantize is None else self._frozen_linear_layers()
+        self.quantized = set() if quantize is None else self._quantizable_weights()
         # Whether building the model again brings back weights that a checkpoint may so leave out.
         self.has_base = self.lora is not None or bool(freeze)
 
     def _freeze(self, patterns: Sequence[str]) -> None:
-        frozen = matching_names(patterns, list(self.shapes))
         skeleton = self._skeleton
+        frozen = matching_names(patterns, list(self.shapes), skeleton.text_name)
         if skeleton.tied:
             ends = (f"{skeleton.embedding_name}.", f"{skeleton.head_name}.")
             for name in list(frozen):
@@ -68,16 +75,14 @@ class Tuning:
         if not self.trained:
             raise DataError(f"model.freeze is {list(patterns)}, which leaves nothing to train. Freeze less.")
 
-    def _frozen_linear_layers(self) -> set[str]:
-        layers_name = self._skeleton.layers_name
+    def _quantizable_weights(self) -> set[str]:
         # What an adapter's file holds must stay whole, even if it is frozen.
         whole = {base_name(name) for name in self.trained | self._adapter_tensors()}
-        modules = self._skeleton.model.get_submodule(layers_name).named_modules(prefix=layers_name)
-        names = {name for name, module in modules if is_linear(module) and f"{name}.weight" not in whole}
+        names = {*(f"{name}.weight" for name in linear_layers(self._skeleton)), *expert_weights(self._skeleton)} - whole
         if not names:
             raise DataError(
-                f"model.quantize is {self._quantize!r}, but only frozen linear layers of the decoder can be quantized, "
-                "and there are none. Set model.lora or model.freeze too."
+                f"model.quantize is {self._quantize!r}, but only frozen linear layers and experts of the decoder can "
+                "be quantized, and there are none. Set model.lora or model.freeze too."
             )
         return names
 
@@ -98,12 +103,18 @@ class Tuning:
             device: Where to quantize.
         """
         dtype = next(module.parameters()).dtype
+        experts = {
+            inner_name: inner for inner_name, inner in module.named_modules(prefix=name) if stacked_weights(inner)
+        }
         for inner_name, inner in list(module.named_modules(prefix=name)):
-            if self._quantize is not None and inner_name in self.quantized:
+            if self._quantize is not None and f"{inner_name}.weight" in self.quantized and is_linear(inner):
                 module.set_submodule(inner_name.removeprefix(f"{name}."), quantized(inner, self._quantize, device))
         if self.lora is not None:
             module = self.lora.adapt(name, module, seed)
             _copy_into(module, self.lora.starting_tensors(name))
+        for inner_name, inner in experts.items():
+            outermost = module.get_submodule(inner_name.removeprefix(name).removeprefix("."))
+            self._pack_experts(inner_name, inner, outermost, device)
         adapter_tensors = self._adapter_tensors()
         for full_name, parameter in module.named_parameters(prefix=name):
             parameter.requires_grad_(full_name in self.trained)
@@ -113,6 +124,16 @@ class Tuning:
             if full_name in adapter_tensors:
                 keep_in_checkpoints(parameter)
         return module
+
+    def _pack_experts(self, name: str, experts: nn.Module, outermost: nn.Module, device: torch.device | str) -> None:
+        """Quantize the experts' frozen weights. It follows their adapters, for which peft needs the full ones."""
+        stacks = {
+            weight_name: PackedStack(weight, self._quantize, device)
+            for weight_name, weight in stacked_weights(experts).items()
+            if self._quantize is not None and f"{name}.{weight_name}" in self.quantized
+        }
+        if stacks or outermost is not experts:
+            ExpertsForward(outermost, experts, stacks, recomputes=not self._recomputes_layers)
 
 
 @torch.no_grad()

@@ -90,3 +90,10 @@ def not_ignored(model: PreTrainedModel, missing: Iterable[str], unexpected: Iter
     names = SimpleNamespace(missing_keys=set(missing), unexpected_keys=set(unexpected))
     model._adjust_missing_and_unexpected_keys(names)
     return names.missing_keys, names.unexpected_keys
+
+
+def as_stored(model: PreTrainedModel, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Return some of a model's tensors in the form, and under the names, in which `save_pretrained` stores them."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return revert_weight_conversion(model, tensors)

@@ -119,6 +119,10 @@ def _collecting_seldom() -> Iterator[None]:
 
 def _log_corpora(job: Job) -> None:
     """Log each corpus's shape and size. A corpus itself logs what it drops."""
+    given = job.config.data.sources
+    if any(spec.packing != given[name].packing for name, spec in job.source_specs.items()):
+        advice = "" if job.config.data.regroup else " With data.regroup=true, less of a step is padding."
+        log.info("Each row holds one example, since with this model %s.%s", job.why_unpacked, advice)
     for name, spec in job.source_specs.items():
         _log_corpus(job, name, spec, job.corpora.get(name))
     for name, spec in job.evaluation_specs.items():

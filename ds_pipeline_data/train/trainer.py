@@ -169,6 +169,10 @@ class _Trainer:
         )
         if measurement.grad_norm is not None:
             metrics["grad_norm"] = measurement.grad_norm
+        if measurement.auxiliary_loss is not None:
+            metrics["aux_loss"] = measurement.auxiliary_loss
+        if measurement.expert_balance is not None:
+            metrics["expert_balance"] = round(measurement.expert_balance, 4)
         if step.padding_share is not None:
             metrics["padding_share"] = round(step.padding_share, 4)
         self._count_tokens(step, metrics, seconds)

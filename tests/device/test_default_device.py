@@ -11,7 +11,7 @@ from toys import FIELDS, Rows, RowStream
 
 import ds_pipeline_data as dpd
 from ds_pipeline_data.models import split_model
-from ds_pipeline_data.models.weights.filling import fresh_weights, pretrained_weights
+from ds_pipeline_data.models.weights.filling import FreshWeights, pretrained_weights
 from ds_pipeline_data.serialization import Parcel, unpack
 
 UNEVEN = ragged_rows(12)
@@ -70,7 +70,7 @@ def test_the_trial_fresh_and_pretrained_weights_and_the_skeletons_buffers(tmp_pa
     def tensors():
         split = split_model(config_of("llama"), packed=True)
         fills = [
-            fresh_weights(split.skeleton, 0, torch.float32),
+            FreshWeights(split.skeleton, 0, torch.float32),
             pretrained_weights(split.skeleton, str(tmp_path), torch.float32),
         ]
         weights = [split.build(plan, fill).weights() for plan in split.plans for fill in fills]

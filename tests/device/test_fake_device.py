@@ -19,7 +19,7 @@ from ds_pipeline_data.batches.loss import loss_scale
 from ds_pipeline_data.corpus.packing.rows import PADDING
 from ds_pipeline_data.models import split_model
 from ds_pipeline_data.models.split.layers import tied_head
-from ds_pipeline_data.models.weights.filling import fresh_weights
+from ds_pipeline_data.models.weights.filling import FreshWeights
 
 DEVICE = "toy:0"
 MODELS = {
@@ -64,7 +64,7 @@ def padded_micro_batch():
 
 def layers_of(family, options):
     split = split_model(config_of(family), **options)
-    return [split.build(plan, fresh_weights(split.skeleton, 0, torch.bfloat16)) for plan in split.plans]
+    return [split.build(plan, FreshWeights(split.skeleton, 0, torch.bfloat16)) for plan in split.plans]
 
 
 def devices_in_a_step(layers, with_positions, pair):

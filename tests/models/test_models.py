@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 import ds_pipeline_data as dpd
 from ds_pipeline_data import models
 from ds_pipeline_data.models import model_config, split_model
-from ds_pipeline_data.models.weights.filling import fresh_weights, pretrained_weights
+from ds_pipeline_data.models.weights.filling import FreshWeights, pretrained_weights
 
 KEEP_DOCUMENTS_APART = ["gpt2", "llama", "qwen3", "mistral", "gpt_neox", "gemma3_text", "phi"]
 
@@ -50,7 +50,7 @@ def test_fresh_weights_follow_the_familys_own_rules(family):
     config = config_of(family, hidden_size=128)
     whole, split = AutoModelForCausalLM.from_config(config).state_dict(), split_model(config)
     for plan in split.plans:
-        for name, weight in split.build(plan, fresh_weights(split.skeleton, 0, torch.float32)).weights().items():
+        for name, weight in split.build(plan, FreshWeights(split.skeleton, 0, torch.float32)).weights().items():
             torch.testing.assert_close(
                 [weight.mean(), weight.std()], [whole[name].mean(), whole[name].std()], atol=3e-3, rtol=0.1
             )

@@ -12,7 +12,7 @@ from toy_models import config_of, saved_model
 from ds_pipeline_data import DataError
 from ds_pipeline_data.models import model_config, split_model
 from ds_pipeline_data.models.tuning import Tuning
-from ds_pipeline_data.models.weights.filling import fresh_weights, pretrained_weights
+from ds_pipeline_data.models.weights.filling import FreshWeights, pretrained_weights
 
 MIXTRAL = {"intermediate_size": 8, "num_key_value_heads": 1, "num_local_experts": 2, "router_aux_loss_coef": 0.0}
 
@@ -102,7 +102,7 @@ def test_nf4_takes_under_three_tenths_of_bfloat16_and_an_evaluation_leaves_it_as
     model = split_model(config_of("llama", hidden_size=256, intermediate_size=512, num_hidden_layers=1))
     name = "model.layers.0"
     layer = model.skeleton.copy_module(name)
-    fresh_weights(model.skeleton, 0, torch.bfloat16)(name, layer)
+    FreshWeights(model.skeleton, 0, torch.bfloat16)(name, layer)
     before = sum(parameter.nbytes for parameter in layer.parameters())
     Tuning(model.skeleton, lora={}, quantize="nf4").apply(name, layer, 0, "cpu")
     frozen = [parameter for parameter in layer.parameters() if not parameter.requires_grad]

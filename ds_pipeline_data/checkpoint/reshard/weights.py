@@ -1,18 +1,19 @@
 """Reading a checkpoint's weights by name."""
 
 import copy
+import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from ...engines.fingerprints import Fingerprint, fingerprint, value_digest
+from ...engines.fingerprints import Fingerprint, fingerprint, source_of, value_digest
 from ...engines.protocol import StageModel
 from ...engines.records import TIED, Location, Weight, layer_of
 from ...errors import Conflict, ResumeError
 from ...log import log
-from ...migration.checkpoint import predates_checksums, warn_of_drift
+from ...migration.checkpoint import predates_checksums, warn_of_drift, warn_of_quantized_experts
 from .. import names
 from ..files import CheckpointFiles, DamageError
 from ..folder import Checkpoint
@@ -63,6 +64,7 @@ class WeightsPlan:
         missing = []
         other_base = []
         changed_base = []
+        newly_quantized = []
         for weight in weights:
             copies = _saved_copies(weight.name, saved)
             if not copies or (copies[0].is_unset and not _is_resized(weight, copies[0])):
@@ -75,6 +77,9 @@ class WeightsPlan:
                     changed_base.append(weight.name)
                 else:
                     other_base.append(f"{weight.name} {difference}")
+                continue
+            if _is_newly_quantized(weight, best):
+                newly_quantized.append(weight.name)
                 continue
             _check_shape(weight, best)
             if _takes_live_dtype(weight, best, same_precision):
@@ -97,6 +102,8 @@ class WeightsPlan:
             _report_other_base(other_base, strict)
         if changed_base:
             _report_changed_base(changed_base, strict)
+        if newly_quantized:
+            warn_of_quantized_experts(newly_quantized[0])
         untied = {weight.name for weight in weights if weight.name.startswith(f"{TIED}.")} - model.tied_names()
         self.merged = sorted(name for name in untied if _count_values(name, saved, files) > 1)
 
@@ -188,9 +195,18 @@ def _count_values(name: str, saved: SavedStages, files: CheckpointFiles) -> int:
 
 def _base_difference(live: Weight, saved: SavedWeight) -> str | None:
     """Return how the model's weight differs from one that the checkpoint leaves out, or None if it doesn't."""
-    if saved.fingerprint is not None:
-        return saved.fingerprint.difference(fingerprint(live.value))
-    return None
+    if saved.fingerprint is None:
+        return None
+    found = fingerprint(live.value)
+    if _is_newly_quantized(live, saved):
+        found = dataclasses.replace(found, quantized=None)
+    return saved.fingerprint.difference(found)
+
+
+def _is_newly_quantized(live: Weight, saved: SavedWeight) -> bool:
+    """Return whether a weight is a stack of experts that is quantized now, and was left whole when it was saved."""
+    was_whole = saved.fingerprint is not None and saved.fingerprint.quantized is None
+    return was_whole and len(saved.shape or ()) == 3 and source_of(live.value) is not None
 
 
 def _began_as_saved(live: Weight, saved: SavedWeight) -> bool:

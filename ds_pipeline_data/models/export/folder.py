@@ -17,18 +17,23 @@ from ...checkpoint.folder import Checkpoint
 from ...errors import DataError
 from ...storage.locations import open_store
 from ...storage.store import Sink, StorageError, Store
+from ..configs import model_config
 from ..peft.adapter_files import CONFIG_FILE, write_adapter
 from ..peft.lora import LoraPlan
 from ..split.attention import with_attention
 from ..split.splitting import split_model
+from ..split.weightless import model_classes
 from .generation import base_generation_settings, write_generation_settings
+from .processor import copy_processor
 from .trained_model import TrainedModel
+from .whole_model import WholeModelWriter
 
 if TYPE_CHECKING:
     from peft import LoraConfig
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+BASE_CONFIG_FOLDER = "base_config"
 
 
 def export_model(
@@ -47,13 +52,15 @@ def export_model(
 ) -> None:
     """Write a checkpoint of a `pipeline_module` as a folder that `from_pretrained` of transformers or of peft loads.
 
-    It runs in one process, with no engine, whatever layout the checkpoint was saved on. Saved weights that keep
-    their dtype stay memory-mapped until they are written. The folder appears whole or not at all; where folders can't
-    be renamed, its config comes last, so that a part of it never loads.
+    It runs in one process, with no engine, whatever layout the checkpoint was saved on. It holds one shard at a time,
+    of 5 GB or as small as the base's, or one layer if that is larger. The folder appears whole or not at all; where
+    folders can't be renamed, its config comes last, so that a part of it never loads.
 
     A model with adapters is written as the adapter alone, unless `merge` is set. For a whole model, frozen weights are
     read from the base and checked against their fingerprints. Those that were quantized get the rounded values that
-    the adapters were trained against.
+    the adapters were trained against. A multimodal model keeps its base's towers and processor.
+
+    An adapter's files can't hold a config. So if `config` differs from the base's, it is saved in `base_config/`.
 
     Its generation_config.json is that of the model which `config` was loaded from, if any. Generation stops where
     that did, at the tokenizer's end token, and at `stop_tokens`.
@@ -93,16 +100,16 @@ def export_model(
     with torch.device("cpu"):
         # The attention that it was trained with may need an accelerator, and leaves no trace in the files.
         config = with_attention(config, None)
-        # The checkpoint holds a language model, whatever class its base was saved from.
-        config.architectures = None
+        # The checkpoint holds a language model, even if its base was saved from a classifier.
+        config.architectures = [model_classes(config)[1].__name__]
         model = split_model(config)
         plan = None if lora is None and adapter is None else LoraPlan(model.skeleton, lora, adapter)
         trained = TrainedModel(checkpoint, model, plan)
         write: Callable[[Path], None]
         if plan is None or merge:
-            write = partial(trained.whole(base, seed, dtype).save_pretrained, max_shard_size="5GB")
+            write = WholeModelWriter(trained, base, seed, dtype).write
         else:
-            write = _adapter_writer(trained, plan, base, dtype)
+            write = _adapter_writer(trained, plan, config, base, dtype)
     base_settings = base_generation_settings(base)
     if tokenizer is not None and tokenizer.eos_token_id is not None:
         stop_tokens = [tokenizer.eos_token_id, *stop_tokens]
@@ -114,6 +121,8 @@ def export_model(
             write_generation_settings(staging, base_settings, stop_tokens)
             if tokenizer is not None:
                 tokenizer.save_pretrained(staging)
+            if base and model.skeleton.towers:
+                copy_processor(base, staging)
             if not _renamed(staging, target):
                 _copy_files(staging, store)
     except OSError as error:
@@ -121,13 +130,31 @@ def export_model(
 
 
 def _adapter_writer(
-    trained: TrainedModel, plan: LoraPlan, base: str, dtype: torch.dtype | None
+    trained: TrainedModel, plan: LoraPlan, config: PreTrainedConfig, base: str, dtype: torch.dtype | None
 ) -> Callable[[Path], None]:
     if not base:
         raise DataError("the base was drawn afresh, so nobody could load an adapter for it. Export it with --merge.")
     plan.config.base_model_name_or_path = base
     plan.config.inference_mode = True
-    return partial(write_adapter, lora_config=plan.config, tensors=trained.adapter(base, dtype))
+    tensors = trained.adapter(base, dtype)
+
+    def write(folder: Path) -> None:
+        write_adapter(folder, plan.config, tensors)
+        if _differs_from_base(config, base):
+            # Beside the adapter, a config.json would make transformers look for the base's weights there.
+            config.save_pretrained(folder / BASE_CONFIG_FOLDER)
+
+    return write
+
+
+def _differs_from_base(config: PreTrainedConfig, base: str) -> bool:
+    """Return True unless `config` is known to be that of the base's own config.json."""
+    try:
+        own = model_config(base)
+    except DataError:
+        return True
+    own.architectures = config.architectures
+    return config.to_json_string() != own.to_json_string()
 
 
 def _is_taken(store: Store) -> bool:

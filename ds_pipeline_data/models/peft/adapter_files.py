@@ -1,7 +1,7 @@
 """An adapter's folder, as peft writes and reads it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,7 @@ class AdapterFiles:
                 self.shapes = {key: list(file.get_slice(key).get_shape()) for key in file.keys()}
         except (OSError, ValueError, TypeError, SafetensorError) as error:
             raise DataError(f"model.adapter is {name!r}, which can't be read ({error}). Save it again.") from None
+        self._stored_keys = {key: key for key in self.shapes}
         kind = self.settings.get("peft_type")
         if kind != "LORA":
             raise DataError(f"model.adapter is {name!r}, whose peft_type is {kind!r}. Use a LoRA adapter.")
@@ -47,7 +48,12 @@ class AdapterFiles:
     def read(self, key: str) -> torch.Tensor:
         """Return the tensor `key` of the adapter's file, on the CPU."""
         with torch.device("cpu"), safe_open(self._weights_path, "pt") as file:
-            return file.get_tensor(key)
+            return file.get_tensor(self._stored_keys[key])
+
+    def rename(self, new_key: Callable[[str], str]) -> None:
+        """Have `shapes` and `read` go by other keys than the file's."""
+        self._stored_keys = {new_key(key): stored for key, stored in self._stored_keys.items()}
+        self.shapes = {new_key(key): shape for key, shape in self.shapes.items()}
 
     def _fetch(self, file_name: str) -> Path:
         try:

@@ -21,11 +21,13 @@ from torch import nn
 
 from ...errors import DataError
 from ...order.keys import key
-from ..split.skeleton import Skeleton, weightless
+from ..split.skeleton import Skeleton
+from ..split.weightless import weightless
 from .adapter_files import AdapterFiles
 from .extras import import_extra
 from .lora_settings import SCALE_SETTINGS, given_settings, lora_config
-from .quantization import is_linear, is_transposed
+from .quantization import is_transposed
+from .targets import excluding_towers, expert_weights, is_read_by_kernel, linear_layers, shortest_targets
 
 _ADAPTER = "default"
 # What peft's model and its files put before the names of the base model.
@@ -61,10 +63,13 @@ class LoraPlan:
         self._skeleton = skeleton
         self._start = None if adapter is None else AdapterFiles(adapter)
         self.config = lora_config(lora, self._start)
+        self._use_own_names_for_rows()
         self._peft = import_extra("peft", "model.lora")
         # By module: the rank and alpha of its adapter; and the rows of its weight that are trained.
         self._targets: dict[str, tuple[int, float]] = {}
         self._rows: dict[str, list[int]] = {}
+        # By module, and then by the name of a bare parameter such as its experts': the rank and alpha. Innermost first.
+        self._parameter_targets: dict[str, dict[str, tuple[int, float]]] = {}
         self.shapes: dict[str, list[int]] = {}
         self.parameter_names: list[str] = []
         self.trained: set[str] = set()
@@ -73,7 +78,7 @@ class LoraPlan:
         whole = self._adapt_whole_model()
         self._tie_saved_ends(whole)
         self._find_modules(whole.get_base_model())
-        self._check_all_are_found(given_settings(lora))
+        self._check_all_are_found(given_settings(lora), whole.peft_config[_ADAPTER].target_modules)
         self._find_tensors(whole)
         self._check_places()
         if self._start is not None:
@@ -81,27 +86,48 @@ class LoraPlan:
 
     # Planning
 
+    def _use_own_names_for_rows(self) -> None:
+        """Let `trainable_token_indices` name a multimodal model's embedding and head as its text model does."""
+        rows = self.config.trainable_token_indices
+        if isinstance(rows, dict):
+            ends = {
+                self._skeleton.text_name(end): end for end in (self._skeleton.embedding_name, self._skeleton.head_name)
+            }
+            self.config.trainable_token_indices = {ends.get(name, name): indices for name, indices in rows.items()}
+
     def _adapt_whole_model(self) -> Any:
         config = self.config
+        skeleton = self._skeleton
+        linear = linear_layers(skeleton)
+        if config.target_modules is None:
+            config.target_modules = shortest_targets(skeleton, linear)
+        config.fan_in_fan_out = any(map(is_transposed, linear.values()))
+        config.base_model_name_or_path = skeleton.model.config.name_or_path or None
+        in_towers = [name for name, _ in skeleton.model.named_modules() if skeleton.in_tower(name)]
+        if in_towers and (
+            config.target_modules == "all-linear"
+            or any(self._peft.tuners.tuners_utils.check_target_module_exists(config, name) for name in in_towers)
+        ):
+            # A tower's layers have the same short names as the decoder's, and text would never train their adapters.
+            config.exclude_modules = excluding_towers(skeleton, config.exclude_modules)
         with torch.device("cpu"), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
-            model = weightless(copy.deepcopy(self._skeleton.model.config))
-            layers = model.get_submodule(self._skeleton.layers_name).named_modules(prefix=self._skeleton.layers_name)
-            linear = {name: module for name, module in layers if is_linear(module)}
-            if config.target_modules is None:
-                config.target_modules = _shortest_targets(model, set(linear))
-            config.fan_in_fan_out = any(map(is_transposed, linear.values()))
-            config.base_model_name_or_path = model.config.name_or_path or None
+            model = weightless(copy.deepcopy(skeleton.model.config))
             warnings.simplefilter("ignore")
             # peft only warns of a pattern that it ignores.
-            warnings.filterwarnings("error", ".*(did not match any|no modules were excluded)")
+            warnings.filterwarnings("error", ".*(did not match any|no modules were excluded|no parameter was matched)")
             try:
                 return self._peft.get_peft_model(model, copy.deepcopy(config), low_cpu_mem_usage=True)
             except Exception as error:
                 leaves = sorted({name.rpartition(".")[2] for name in linear})
+                experts = f", and whose experts are the target_parameters {self._experts()}" if self._experts() else ""
                 raise DataError(
                     f"model.lora: peft can't apply these settings to {model.config.model_type}, whose linear layers "
-                    f"are {leaves}. {str(error)[:400]}"
+                    f"are {leaves}{experts}. {str(error)[:400]}"
                 ) from None
+
+    def _experts(self) -> list[str]:
+        """Return the endings of the names of the experts' weights."""
+        return sorted({".".join(name.split(".")[-2:]) for name in expert_weights(self._skeleton)})
 
     def _tie_saved_ends(self, whole: Any) -> None:
         """Tie peft's copies of the embedding and the head. Without weights, `ensure_weight_tying` loses the tie."""
@@ -111,12 +137,24 @@ class LoraPlan:
         embedding = model.get_submodule(f"{self._skeleton.embedding_name}.modules_to_save.{_ADAPTER}")
         model.get_submodule(f"{self._skeleton.head_name}.modules_to_save.{_ADAPTER}").weight = embedding.weight
 
-    def _check_all_are_found(self, given: dict[str, Any]) -> None:
-        """Raise `DataError` for a target module or layer that doesn't exist. peft is content if any one matches."""
-        names = [name for name, _ in self._skeleton.model.named_modules(remove_duplicate=False)]
+    def _check_all_are_found(self, given: dict[str, Any], kept_modules: Any) -> None:
+        """Raise `DataError` for a target or a layer that doesn't exist. peft is content if any one matches.
+
+        `kept_modules` are the target modules that peft hasn't taken for older names of the experts' weights.
+        """
+        adapted = [f".{name}.{weight}" for name, weights in self._parameter_targets.items() for weight in weights]
+        for target in given.get("target_parameters") or []:
+            if not any(name.endswith(f".{target}") for name in adapted):
+                raise DataError(
+                    f"model.lora.target_parameters has {target!r}, and no parameter's name ends so. The experts' "
+                    f"weights are {self._experts() or 'none'}. Correct it, or leave it out."
+                )
+        modules = self._skeleton.model.named_modules(remove_duplicate=False)
+        names = [name for name, _ in modules if not self._skeleton.in_tower(name)]
         targets = given.get("target_modules") or []
         for target in [] if isinstance(targets, str) else targets:
-            if not any(f".{name}".endswith(f".{target}") for name in names):
+            means_experts = self._parameter_targets and target not in kept_modules
+            if not means_experts and not any(f".{name}".endswith(f".{target}") for name in names):
                 found = sorted({name.rpartition(".")[2] for name in self._targets})
                 raise DataError(
                     f"model.lora.target_modules has {target!r}, and no module's name ends so; only {found} are found. "
@@ -131,12 +169,13 @@ class LoraPlan:
         saved_whole = []
         for name, module in model.named_modules(remove_duplicate=False):
             if isinstance(module, self._peft.tuners.lora.LoraLayer):
-                if getattr(module, "parameter_name", None):
-                    raise DataError(
-                        f"model.lora.target_modules reaches {name}.{module.parameter_name}, which is no linear layer "
-                        "but a bare parameter, as experts' weights are. Name linear layers, or leave it out."
-                    )
-                self._targets[name] = (module.r[_ADAPTER], module.lora_alpha[_ADAPTER])
+                size = (module.r[_ADAPTER], module.lora_alpha[_ADAPTER])
+                if isinstance(module, self._peft.tuners.lora.ParamWrapper):
+                    # peft puts one wrapper around another for each of a module's parameters.
+                    inner = self._parameter_targets.get(base_name(f"{name}.")[:-1], {})
+                    self._parameter_targets[base_name(f"{name}.")[:-1]] = {module.parameter_name: size, **inner}
+                else:
+                    self._targets[name] = size
             elif isinstance(module, self._peft.utils.TrainableTokensWrapper):
                 self._rows[name] = list(module.token_adapter.token_indices[_ADAPTER])
             elif isinstance(module, self._peft.utils.ModulesToSaveWrapper):
@@ -171,7 +210,20 @@ class LoraPlan:
     def _check_places(self) -> None:
         skeleton = self._skeleton
         ends = (skeleton.embedding_name, skeleton.head_name)
+        untrained = sorted(name for name in self.trained if skeleton.in_tower(name))
+        if untrained:
+            raise DataError(
+                f"model.lora reaches {untrained[0]}, which text never runs through, so it would never be trained. Name "
+                "only parts of the text model."
+            )
         for name in self._targets:
+            # On a CPU the mixer calls all but this one as modules.
+            if is_read_by_kernel(skeleton, name) and (name.endswith(".dt_proj") or torch.accelerator.is_available()):
+                raise DataError(
+                    f"model.lora.target_modules reaches {name}, whose weight the Mamba mixer uses directly, past any "
+                    "adapter. Take it out, or leave out target_modules."
+                )
+        for name in [*self._targets, *self._parameter_targets]:
             if name in ends and (skeleton.tied or name in self._rows):
                 raise DataError(
                     f"model.lora.target_modules reaches {name}, whose weight is tied or has trained rows, so that its "
@@ -211,6 +263,7 @@ class LoraPlan:
 
     def _check_start(self, start: AdapterFiles) -> None:
         remedy = "Use it with the base, the added tokens and the model.lora that it was trained with."
+        self._match_text_model(start)
         for file_key, shape in start.shapes.items():
             if file_key not in self.file_keys:
                 # peft adds the base's embedding and head to the file if they were resized or adapted.
@@ -229,6 +282,20 @@ class LoraPlan:
             if name not in found and _TRAINED_ROWS not in name:
                 raise DataError(f"model.adapter {start.name} lacks {file_key}. {remedy}")
 
+    def _match_text_model(self, start: AdapterFiles) -> None:
+        """Have an adapter that was trained on a multimodal model's text model alone go by this model's names."""
+        own_names = {self._skeleton.text_name(name): name for name, _ in self._skeleton.model.named_modules()}
+
+        def own_key(file_key: str) -> str:
+            module = file_key.removeprefix(_PEFT_PREFIX)
+            while module and module not in own_names:
+                module = module.rpartition(".")[0]
+            if file_key in self.file_keys or module in ("", "model"):
+                return file_key
+            return file_key.replace(_PEFT_PREFIX + module, _PEFT_PREFIX + own_names[module], 1)
+
+        start.rename(own_key)
+
     def _first_name(self, name: str) -> str:
         head = self._skeleton.head_name
         if self._skeleton.tied and name.startswith(f"{head}."):
@@ -237,8 +304,9 @@ class LoraPlan:
 
     def checkpoint_settings(self) -> dict[str, Any]:
         """Return the settings that decide what the trained tensors mean, and that no name or shape shows."""
+        rows = {self._skeleton.text_name(name): indices for name, indices in self._rows.items()}
         scale = {setting: getattr(self.config, setting) for setting in SCALE_SETTINGS}
-        return {**scale, "trainable_token_indices": self._rows}
+        return {**scale, "trainable_token_indices": rows}
 
     def check_mergeable(self) -> None:
         """Raise `DataError` if the unsplit model has no place for a part of the adapters."""
@@ -259,6 +327,10 @@ class LoraPlan:
 
     # One module at a time
 
+    def adapts(self, name: str) -> bool:
+        """Return True if the module `name` itself gets an adapter, or has rows that are trained."""
+        return name in self._targets or name in self._rows or name in self._parameter_targets
+
     def adapt(self, name: str, module: nn.Module, seed: int) -> nn.Module:
         """Add new adapters to the model's module `name`, which has its weights. Returns it, or what wraps it.
 
@@ -268,6 +340,12 @@ class LoraPlan:
             if inner_name in self._targets:
                 with _seeded(key(seed, "adapter", inner_name)):
                     adapted = self._with_adapter(inner, *self._targets[inner_name])
+            elif inner_name in self._parameter_targets:
+                adapted = inner
+                for weight, (rank, alpha) in self._parameter_targets[inner_name].items():
+                    with _seeded(key(seed, "adapter", f"{inner_name}.{weight}")):
+                        wrapper = self._peft.tuners.lora.ParamWrapper
+                        adapted = wrapper(adapted, _ADAPTER, weight, self.config, r=rank, lora_alpha=alpha)
             elif inner_name in self._rows:
                 adapted = self._peft.utils.TrainableTokensWrapper(inner, _ADAPTER, token_indices=self._rows[inner_name])
             else:
@@ -286,6 +364,7 @@ class LoraPlan:
             fan_in_fan_out=is_transposed(target),
             # The plan has settled all that these choose.
             exclude_modules=None,
+            target_parameters=None,
             layers_to_transform=None,
             layers_pattern=None,
             rank_pattern={},
@@ -311,21 +390,13 @@ class LoraPlan:
         }
 
     def merge(self, name: str, module: Any) -> nn.Module:
-        """Undo `adapt`, with the adapters added to the weights."""
+        """Undo `adapt` for a module that this plan `adapts`, with the adapters added to its weights."""
         if name in self._rows:
             module = module.token_adapter
-        if name in self._rows or name in self._targets:
+        while isinstance(module, self._peft.tuners.tuners_utils.BaseTunerLayer):
             module.merge()
-            return module.get_base_layer()
-        for child_name, child in list(module.named_children()):
-            setattr(module, child_name, self.merge(f"{name}.{child_name}", child))
+            module = module.base_layer
         return module
-
-
-def _shortest_targets(model: nn.Module, targets: set[str]) -> set[str]:
-    """Return the targets by their last names, such as "q_proj", which servers expect; in full where ambiguous."""
-    others = {name.rpartition(".")[2] for name, _ in model.named_modules() if name not in targets}
-    return {name if name.rpartition(".")[2] in others else name.rpartition(".")[2] for name in targets}
 
 
 @contextmanager

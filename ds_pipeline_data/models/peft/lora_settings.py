@@ -43,6 +43,7 @@ _SUPPORTED: dict[str, tuple[Callable[[Any], bool], str]] = {
     "lora_alpha": (lambda value: _is_number(value) and value > 0, "a number above 0"),
     "lora_dropout": (lambda value: _is_number(value) and 0 <= value < 1, "a number from 0 to below 1"),
     "target_modules": _NAMES,
+    "target_parameters": (lambda value: _is_list_of(str, value), "a list of parameters' names"),
     "exclude_modules": _NAMES,
     "layers_to_transform": (lambda value: _is_one_or_list_of(int, value), "a list of layers' indices"),
     "layers_pattern": _NAMES,

@@ -13,6 +13,7 @@ import torch
 
 from ... import upstream
 from ...errors import DataError
+from .weightless import model_classes, on_meta_device
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -42,7 +43,7 @@ def for_trial(attention: str | None) -> str | None:
     return attention if attention in (None, "sdpa") else "eager"
 
 
-def check_known(attention: str, small: PreTrainedConfig) -> None:
+def check_known(attention: str, config: PreTrainedConfig) -> None:
     """Raise `DataError` unless transformers has this implementation for the family. Nothing is loaded."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
@@ -60,22 +61,20 @@ def check_known(attention: str, small: PreTrainedConfig) -> None:
             f"model.attention is {attention!r}, which transformers doesn't have, or has no masks for. The nearest is "
             f"{nearest}. Use one of {', '.join(known)}, or a flash attention kernel's hub name."
         )
-    if not upstream.family_has_attention(small, attention):
+    if not upstream.family_has_attention(model_classes(config)[1], attention):
         raise DataError(
-            f"model.attention is {attention!r}, which transformers doesn't have for {small.model_type}. Leave it out, "
+            f"model.attention is {attention!r}, which transformers doesn't have for {config.model_type}. Leave it out, "
             "or use eager."
         )
 
 
-def load_attention(attention: str, small: PreTrainedConfig) -> str:
-    """Have transformers load an implementation for a shrunken model, and return the name that it settles on.
+def load_attention(attention: str, config: PreTrainedConfig) -> str:
+    """Have transformers load an implementation for a model without weights, and return the name that it settles on.
 
     For a flash attention package that is missing it may take a kernel from the hub, and then says so.
     """
-    from transformers import AutoModelForCausalLM
-
     try:
-        model = AutoModelForCausalLM.from_config(with_attention(small, attention), dtype=torch.bfloat16)
+        model = on_meta_device(with_attention(config, attention), torch.bfloat16)
     except Exception as error:
         cause = " ".join(str(error).split())[:400]
         message = (
@@ -85,12 +84,12 @@ def load_attention(attention: str, small: PreTrainedConfig) -> str:
         if upstream.attention_is_installed(attention) and not torch.accelerator.is_available():
             raise AttentionNeedsDeviceError(message) from None
         raise DataError(message) from None
-    return upstream.attention_of(model.config) or attention
+    return upstream.attention_of(model.config.get_text_config()) or attention
 
 
 @contextmanager
-def without_precision_warning() -> Iterator[None]:
-    """Silence transformers' warning that flash attention needs half precision. Only the skeleton is in float32."""
+def without_warnings() -> Iterator[None]:
+    """Silence transformers' log, but for errors."""
     from transformers.utils import logging
 
     verbosity = logging.get_verbosity()

@@ -16,6 +16,7 @@ import torch
 from numpy.typing import NDArray
 
 from ... import upstream
+from ...errors import DataError
 
 # The edges that have been read, by the positions' memory and by their offset and shape in it. Activation checkpointing
 # comes back to a micro-batch after later ones have passed, with another tensor on the same memory.
@@ -34,10 +35,16 @@ class RowContents:
 
     packed: bool = False
     documents_per_row: int | None = None
+    row_length: int | None = None
 
     def check(self, positions: torch.Tensor) -> None:
-        """Have the device fail if a row holds more documents than was said. The host doesn't wait for the verdict."""
-        if self.documents_per_row is None:
+        """Refuse a row that is too long. Have the device fail on one with too many documents, without a host sync."""
+        if self.row_length is not None and positions.shape[-1] > self.row_length:
+            raise DataError(
+                f"a row has {positions.shape[-1]} tokens, and the model was split for row_length={self.row_length}. "
+                "Give split_model a larger one, or none."
+            )
+        if self.documents_per_row is None or positions.ndim == 1:
             return
         upstream.assert_on_device(
             _starts(positions).sum(dim=1).max() <= self.documents_per_row,
@@ -69,12 +76,17 @@ class RowContents:
         return positions.ndim == 1 or self.documents_per_row == 1
 
 
+def is_padding(positions: torch.Tensor) -> torch.Tensor:
+    """Return a mask of the zeros at the end of each row. A row's first token is never padding."""
+    only_zeros_from_here = positions[:, 1:].flip(1).ne(0).cumsum(1).flip(1) == 0
+    return torch.cat([torch.zeros_like(positions[:, :1], dtype=torch.bool), only_zeros_from_here], dim=1)
+
+
 def _starts(positions: torch.Tensor) -> torch.Tensor:
     """Return a mask of the tokens that begin a document."""
     follows = positions.diff(dim=1) == 1
-    only_zeros_from_here = positions[:, 1:].flip(1).ne(0).cumsum(1).flip(1) == 0
     first_tokens = torch.ones_like(positions[:, :1], dtype=torch.bool)
-    return torch.cat([first_tokens, ~(follows | only_zeros_from_here)], dim=1)
+    return torch.cat([first_tokens, ~follows], dim=1) & ~is_padding(positions)
 
 
 def _edges_on_host(positions: torch.Tensor) -> NDArray[np.int32] | None:

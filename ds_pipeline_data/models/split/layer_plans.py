@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 
 from ... import upstream
-from .layers import DecoderLayer, Embedding, Entrance, Exit, FillWeights, Head, Layer, tied_head
-from .skeleton import Skeleton, count_parameters
+from .layers import Activations, DecoderLayer, Embedding, Entrance, Exit, FillWeights, Head, Layer, tied_head
+from .skeleton import Skeleton
+from .weightless import count_parameters
 
 # DeepSpeed's key for the layer that the embedding and a tied head share. Checkpoints store it.
 TIED_LAYER_KEY = "embedding"
@@ -56,7 +57,7 @@ class SplitModel:
     @property
     def attention(self) -> str | None:
         """The attention implementation that the layers use, by transformers' name for it."""
-        return upstream.attention_of(self.skeleton.model.config)
+        return upstream.attention_of(self.skeleton.text_config)
 
     def build(self, plan: LayerPlan, fill: FillWeights) -> Layer:
         """Build one of `plans`. `fill(name, module)` gives each of its modules their weights."""
@@ -75,11 +76,16 @@ class SplitModel:
 
         `inputs` is `input_ids`, or `(input_ids, position_ids)`.
         """
+        return self.outputs(fill, inputs)[0]
+
+    def outputs(
+        self, fill: FillWeights, inputs: torch.Tensor | tuple[torch.Tensor, torch.Tensor]
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Return `logits`, and the routers' totals if the model has an auxiliary loss."""
         embedding, *middle, head = [self.build(plan, fill).eval() for plan in self.plans]
         assert isinstance(embedding, Embedding)
         activations = embedding(inputs)
         for layer in middle:
             activations = layer(activations)
-        if self.skeleton.tied:
-            return tied_head(embedding, activations)
-        return head(activations)
+        logits = tied_head(embedding, activations) if self.skeleton.tied else head(activations)
+        return logits, Activations.of(activations, self.skeleton).totals

@@ -6,68 +6,27 @@ import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 from torch import nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from ... import upstream
-from ...errors import DataError
+from ...engines.tally import RoutingTally
 from .attention import is_flash
+from .dataflow import Dataflow, LayerCall, Tokens, split_call
 from .documents import RowContents
+from .routing import Routing
+from .weightless import Parts, UnsplittableError, is_within, weightless
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig, PreTrainedModel
+    from transformers import PreTrainedConfig
 
 # Tensors by their names in the whole model.
 Weights = Mapping[str, torch.Tensor]
-
-
-class UnsplittableError(DataError):
-    """Split into stages, this model would compute something other than it does whole."""
-
-    def __init__(self, config: PreTrainedConfig, why: str) -> None:
-        super().__init__(f"{config.model_type} can't be split into stages faithfully: {why}.")
-
-
-def weightless(config: PreTrainedConfig) -> PreTrainedModel:
-    """Build the model with its parameters on the meta device. Its buffers are real: no file holds a rotary table."""
-    from transformers import AutoModelForCausalLM
-
-    # torch uses the parameter that a hook returns, though its annotation allows only None.
-    def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
-        # Replacing one that is there already would undo the tie between the embedding and the head.
-        if parameter.is_meta:
-            return None
-        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
-        return AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-
-
-def count_parameters(module: nn.Module) -> int:
-    """Return the number of elements in a module's parameters."""
-    return sum(parameter.numel() for parameter in module.parameters())
-
-
-def decoder_layers_name(model: PreTrainedModel) -> str:
-    """Return the name of the list of decoder layers: the largest list with as many modules as the config says."""
-    count = model.config.get_text_config().num_hidden_layers
-    sizes = {}
-    for name, module in model.named_modules():
-        if isinstance(module, nn.ModuleList) and len(module) == count:
-            sizes[name] = count_parameters(module)
-    if not sizes:
-        raise UnsplittableError(model.config, f"it has no list of {count} decoder layers")
-    return max(sizes, key=lambda name: sizes[name])
-
-
-class LayerCall(NamedTuple):
-    """What the model gives a decoder layer besides the hidden states, such as its mask and rotary tables."""
-
-    arguments: tuple[Any, ...]
-    keywords: dict[str, Any]
 
 
 class _EarlyExit(BaseException):
@@ -102,23 +61,43 @@ class _Placement(NamedTuple):
 
 @dataclass(frozen=True)
 class _RecordedCalls:
-    """Every decoder layer's arguments for one micro-batch, which is recognised by the memory of its positions."""
+    """Every decoder layer's arguments for one micro-batch, which is recognised by the memory of its tokens."""
 
-    # Kept alive, so that their memory can't come to hold other positions.
-    positions: torch.Tensor
+    # Kept alive, so that their memory can't come to hold other tokens.
+    tokens: Tokens
     dtype: torch.dtype
     calls: list[LayerCall]
     # Whether attention is flash attention, and each row is one document.
     is_plain_flash: bool
 
-    def is_for(self, hidden: torch.Tensor, positions: torch.Tensor) -> bool:
+    def is_for(self, tokens: Tokens, dtype: torch.dtype) -> bool:
         """Return True if the calls were recorded for this micro-batch."""
-        return (
-            positions.untyped_storage() is self.positions.untyped_storage()
-            and positions.storage_offset() == self.positions.storage_offset()
-            and positions.shape == self.positions.shape
-            and hidden.dtype == self.dtype
+        return dtype == self.dtype and all(
+            given.untyped_storage() is own.untyped_storage()
+            and given.storage_offset() == own.storage_offset()
+            and given.shape == own.shape
+            for given, own in zip(tokens, self.tokens, strict=True)
         )
+
+
+class _SkipZeroWeights(TorchFunctionMode):
+    """Gives zeros at once for a lookup in, or a product with, a weight that zeros stand in for.
+
+    Such a stand-in takes no memory, but torch would make a full copy, which for per-layer embeddings is gigabytes.
+    """
+
+    def __init__(self, zero_weights: Weights) -> None:
+        super().__init__()
+        self._zeros = {id(weight) for weight in zero_weights.values()}
+
+    def __torch_function__(self, function: Any, _types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if function in (functional.linear, functional.embedding) and len(arguments) > 1:
+            inputs, weight = arguments[:2]
+            if id(weight) in self._zeros and function is functional.linear:
+                return inputs.new_zeros(*inputs.shape[:-1], weight.shape[0])
+            if id(weight) in self._zeros:
+                return weight.new_zeros(*inputs.shape, weight.shape[1])
+        return function(*arguments, **(keywords or {}))
 
 
 class Skeleton:
@@ -132,46 +111,49 @@ class Skeleton:
 
     Args:
         config: The model's config.
-        layers_return_tuples: Whether the family's decoder layers return a tuple, as their stubs then must.
+        flow: What its decoder layers pass to each other.
+        routing: Where they choose experts.
         rows: What is known of the rows that the model will be given.
 
     Attributes:
         model: The model without weights.
+        text_config: The config of its text model.
         embedding_name, layers_name, head_name: Those modules' names in it.
         layer_count: The number of decoder layers.
         tied: Whether the head uses the embedding's weight.
         before, after: The names of the outer modules with weights that run before the decoder layers, and after them.
+        token_tables: The names of the embeddings among those of `before` that are looked up by token.
+        towers: The names of the modules with weights that text never reaches, such as a vision tower.
+        changes_logits: Whether the model does anything to the head's output.
+        tally: What the layers count of their routing.
     """
 
-    def __init__(self, config: PreTrainedConfig, layers_return_tuples: bool, rows: RowContents) -> None:
+    def __init__(self, config: PreTrainedConfig, flow: Dataflow, routing: Routing, rows: RowContents) -> None:
+        self.flow = flow
+        self.routing = routing
         self.rows = rows
+        self.tally = RoutingTally()
         self.model = weightless(config)
-        self.layers_name = decoder_layers_name(self.model)
-        layers = self.model.get_submodule(self.layers_name)
-        embedding = self.model.get_input_embeddings()
-        head = self.model.get_output_embeddings()
-        if not isinstance(head, nn.Linear):
-            raise UnsplittableError(config, "its head isn't one linear layer")
+        self.text_config = self.model.config.get_text_config()
+        parts = Parts.of(self.model)
+        self.embedding_name, self.layers_name, self.head_name = parts.embedding, parts.layers, parts.head
+        embedding = self.model.get_submodule(parts.embedding)
+        layers = self.model.get_submodule(parts.layers)
+        head = self.model.get_submodule(parts.head)
         self.tied = head.weight is embedding.weight
-        if self.tied and head.bias is not None:
-            raise UnsplittableError(config, "its head is tied to the embedding, but has a bias")
-
-        names = {module: name for name, module in self.model.named_modules()}
-        self.embedding_name = names[embedding]
-        self.head_name = names[head]
         self.layer_count = len(layers)
-        self._layers_return_tuples = layers_return_tuples
-        # They differ where the model projects its embeddings, as OPT does.
         self._embedding_width = embedding.weight.shape[1]
-        self._hidden_width = config.get_text_config().hidden_size
+        # A model may look at the weights of its embedding and head, as for their dtype.
+        self._ends = {embedding: parts.embedding, head: parts.head}
         stubbed = {*embedding.modules(), *layers.modules(), *head.modules()}
-        self._outer_modules = {module: name for module, name in names.items() if module not in stubbed}
+        self._outer_modules = {module: name for name, module in self.model.named_modules() if module not in stubbed}
 
         # Set only while the model's forward runs.
         self._stubs: _Stubs | None = None
         # Where the outer modules' buffers are, and the zeros that stand in for their weights there.
         self._placement: _Placement | None = None
         self._zero_weights: dict[str, torch.Tensor] = {}
+        self._has_outer_matrices = False
         self._recorded: _RecordedCalls | None = None
 
         _replace_forward(embedding, self._embedding_stub)
@@ -179,18 +161,35 @@ class Skeleton:
         for index, layer in enumerate(layers):
             _replace_forward(layer, partial(self._layer_stub, index))
         for module in self._outer_modules:
-            # It would read from the device, to look for padding among tokens that only stand in for the real ones.
+            # It would read from the device, to look for padding among the tokens.
             if hasattr(module, "warn_if_padding_and_no_attention_mask"):
                 vars(module)["warn_if_padding_and_no_attention_mask"] = lambda *_: None
-        self.before = self._find_modules_before_layers()
-        self.after = self._find_modules_after_layers(self.before)
+        self.token_tables: list[str] = []
+        self.before, self.after = self._find_weighted_modules()
+        self.towers = self._find_towers()
+        self._outer_modules = {module: name for module, name in self._outer_modules.items() if not self.in_tower(name)}
+        self._placement = None
+        self.changes_logits = self._changes_logits()
+
+    def in_tower(self, name: str) -> bool:
+        """Return True if a module or a tensor is part of one of `towers`."""
+        return any(is_within(name, tower) for tower in self.towers)
+
+    def text_name(self, name: str) -> str:
+        """Return the name that a multimodal model's module or tensor has in its text model alone, as a causal model."""
+        if self.text_config is self.model.config:
+            return name
+        for own, usual in ((self.head_name, "lm_head"), (self.layers_name.rpartition(".")[0], "model")):
+            if is_within(name, own):
+                return usual + name.removeprefix(own)
+        return name
 
     def copy_module(self, name: str) -> nn.Module:
         """Return a copy of the module `name` with its real forward, and still without weights."""
         module = self.model.get_submodule(name)
         stub = vars(module).pop("forward", None)
-        # The memo makes the copy share the model's config.
-        duplicate = copy.deepcopy(module, memo={id(self.model.config): self.model.config})
+        # The memo makes the copy share the model's configs.
+        duplicate = copy.deepcopy(module, memo={id(config): config for config in (self.model.config, self.text_config)})
         if stub is not None:
             _replace_forward(module, stub)
         return duplicate
@@ -198,52 +197,64 @@ class Skeleton:
     # The parts of the model's forward
 
     def before_layers(
-        self, embedded: torch.Tensor, positions: torch.Tensor, weights: Weights, training: bool
-    ) -> torch.Tensor:
-        """Return the first decoder layer's input for the embedding's output. `weights` are those of `before`."""
-        stubs = _Stubs(layer=_exit_with, head=_exit_with, embedded=embedded)
-        return self._run_without_attention(stubs, positions, weights, training)
+        self, embedded: torch.Tensor, tokens: Tokens, weights: Weights, training: bool
+    ) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """Return the first decoder layer's hidden states and carried tensors. `weights` are those of `before`."""
+        calls: list[LayerCall] = []
+        layer = self._recorder(calls) if self.flow.entering else _exit_with
+        hidden = self._run_without_attention(_Stubs(layer, _exit_with, embedded), tokens, weights, training)
+        return hidden, self.flow.gather_entering(calls)
 
-    def run_layer(self, index: int, layer: nn.Module, hidden: torch.Tensor, positions: torch.Tensor) -> Any:
-        """Call decoder layer `index` as the model would. One run finds all layers' arguments for a micro-batch."""
-        if self._recorded is None or not self._recorded.is_for(hidden, positions):
-            self._recorded = self._record_layer_calls(hidden, positions)
-        call = self._recorded.calls[index]
+    def layer_calls(self, tokens: Tokens, dtype: torch.dtype) -> list[LayerCall]:
+        """Return each decoder layer's arguments, but for carried tensors. One run finds all for a micro-batch."""
+        if self._recorded is None or not self._recorded.is_for(tokens, dtype):
+            self._recorded = self._record_layer_calls(tokens, dtype)
+        return self._recorded.calls
+
+    def run_layer(
+        self,
+        index: int,
+        layer: nn.Module,
+        hidden: torch.Tensor,
+        carried: list[torch.Tensor],
+        tokens: Tokens,
+        dtype: torch.dtype,
+    ) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """Call decoder layer `index`, with weights of `dtype`, as the model would. Return what the next one gets."""
+        call = self.layer_calls(tokens, dtype)[index]
+        assert self._recorded is not None
         with upstream.flash_rows_unpacked() if self._recorded.is_plain_flash else nullcontext():
-            return layer(hidden, *call.arguments, **call.keywords)
+            return self.flow.run(index, layer, hidden, call, carried)
 
     def after_layers(
-        self, hidden: torch.Tensor, positions: torch.Tensor, weights: Weights, training: bool
+        self, hidden: torch.Tensor, tokens: Tokens, weights: Weights, dtype: torch.dtype, training: bool
     ) -> torch.Tensor:
         """Return the head's input for the last decoder layer's output. `weights` are those of `after`."""
-        stubs = _Stubs(layer=lambda *_: hidden, head=_exit_with, embedded=self._zero_embeddings(hidden))
-        return self._run_without_attention(stubs, positions, weights, training)
+        stubs = _Stubs(layer=lambda *_: hidden, head=_exit_with, embedded=self._zero_embeddings(tokens, dtype))
+        return self._run_without_attention(stubs, tokens, weights, training)
 
-    def after_head(self, logits: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        """Apply what the model does to the head's output, such as scaling or capping it."""
-        stubs = _Stubs(
-            layer=lambda hidden, *_: hidden,
-            head=lambda _: logits,
-            embedded=self._zero_embeddings(logits),
-        )
-        return self._run_without_attention(stubs, positions, weights={}, training=False)
+    def after_head(self, logits: torch.Tensor) -> torch.Tensor:
+        """Apply what the model does to the head's output, such as scaling or capping it, to logits of any shape."""
+        if not self.changes_logits:
+            return logits
+        return self._run_after_head(logits.reshape(1, -1, logits.shape[-1])).view(*logits.shape[:-1], -1)
 
-    def after_head_by_token(self, logits: torch.Tensor) -> torch.Tensor:
-        """Apply `after_head` to logits of the shape (tokens, vocabulary), taking each token as a row of its own."""
-        return self.after_head(logits[:, None], torch.zeros(1, dtype=torch.long, device=logits.device))[:, 0]
-
-    @cached_property
-    def changes_logits(self) -> bool:
-        """Whether the model does anything to the head's output."""
+    def _changes_logits(self) -> bool:
         vocabulary = len(self.model.get_parameter(f"{self.head_name}.weight"))
         given = torch.full((1, 2, vocabulary), 3.0, device="cpu")
-        returned = self.after_head(given, torch.arange(2, device="cpu"))
+        returned = self._run_after_head(given)
         # It may have changed them in place.
         return returned is not given or bool(given.ne(3.0).any())
 
-    def _record_layer_calls(self, hidden: torch.Tensor, positions: torch.Tensor) -> _RecordedCalls:
-        """Run the forward as far as the last decoder layer, with stubs that note their arguments."""
-        calls: list[LayerCall] = []
+    def _run_after_head(self, logits: torch.Tensor) -> torch.Tensor:
+        # What comes before the head doesn't matter here, so one token stands in for all.
+        tokens = Tokens(*torch.zeros(2, 1, 1, dtype=torch.long, device=logits.device))
+        embedded = self._zero_embeddings(tokens, logits.dtype)
+        stubs = _Stubs(layer=lambda hidden, *_: hidden, head=lambda _: logits, embedded=embedded)
+        return self._run_without_attention(stubs, tokens, weights={}, training=False)
+
+    def _recorder(self, calls: list[LayerCall]) -> Callable[[torch.Tensor, int, LayerCall], torch.Tensor]:
+        """Return a stub for the layers that adds their arguments to `calls`, and ends the run at the last layer."""
 
         def record(states: torch.Tensor, index: int, call: LayerCall) -> torch.Tensor:
             calls.append(call)
@@ -251,49 +262,47 @@ class Skeleton:
                 _exit_with(states)
             return states
 
-        stubs = _Stubs(layer=record, head=_exit_with, embedded=self._zero_embeddings(hidden))
-        uses_flash = is_flash(upstream.attention_of(self.model.config))
-        for_attention = self.rows.flash_arguments(positions) if uses_flash else {}
-        needs_mask = not uses_flash and self.rows.need_mask(positions)
+        return record
+
+    def _record_layer_calls(self, tokens: Tokens, dtype: torch.dtype) -> _RecordedCalls:
+        calls: list[LayerCall] = []
+        stubs = _Stubs(self._recorder(calls), _exit_with, self._zero_embeddings(tokens, dtype))
+        uses_flash = is_flash(upstream.attention_of(self.text_config))
+        for_attention = self.rows.flash_arguments(tokens.positions) if uses_flash else {}
+        needs_mask = not uses_flash and self.rows.need_mask(tokens.positions)
         with torch.no_grad(), upstream.packing_known(needs_mask):
-            self._run(stubs, positions, weights={}, training=False, **for_attention)
-        return _RecordedCalls(positions, hidden.dtype, calls, is_plain_flash=uses_flash and not for_attention)
+            self._run(stubs, tokens, weights={}, training=False, **for_attention)
+        return _RecordedCalls(tokens, dtype, calls, is_plain_flash=uses_flash and not for_attention)
 
     # Running the model's forward
 
-    def _run_without_attention(
-        self, stubs: _Stubs, positions: torch.Tensor, weights: Weights, training: bool
-    ) -> torch.Tensor:
+    def _run_without_attention(self, stubs: _Stubs, tokens: Tokens, weights: Weights, training: bool) -> torch.Tensor:
         """Run the forward when no layer needs its masks, making the cheapest kind, which for most models is none."""
         with ExitStack() as settings:
             settings.enter_context(upstream.packing_known(False))
             # Flex attention always makes a mask, and compiles code to do so.
-            if upstream.attention_of(self.model.config) == "flex_attention":
+            if upstream.attention_of(self.text_config) == "flex_attention":
                 upstream.set_attention(self.model.config, "sdpa")
                 settings.callback(upstream.set_attention, self.model.config, "flex_attention")
-            return self._run(stubs, positions, weights, training)
+            return self._run(stubs, tokens, weights, training)
 
-    def _run(
-        self, stubs: _Stubs, positions: torch.Tensor, weights: Weights, training: bool, **for_attention: Any
-    ) -> torch.Tensor:
+    def _run(self, stubs: _Stubs, tokens: Tokens, weights: Weights, training: bool, **inputs: Any) -> torch.Tensor:
         """Run the forward until a stub ends it, or else to its logits, on the device and dtype of `stubs.embedded`."""
         self._place(_Placement(stubs.embedded.device, stubs.embedded.dtype))
         # `model.train()` would walk every decoder layer too, and setting a module's attribute is slow.
         for module in self._outer_modules:
             if module.training != training:
                 module.training = training
-        positions = positions.expand(len(stubs.embedded), -1)
         # With a cache or a mask, transformers wouldn't keep packed documents apart.
-        inputs = {
-            "input_ids": torch.ones_like(positions),
-            "position_ids": positions,
-            "use_cache": False,
-            **for_attention,
-        }
+        inputs |= {"input_ids": tokens.ids, "position_ids": tokens.positions.expand_as(tokens.ids), "use_cache": False}
+        if getattr(self.text_config, "output_router_logits", False):
+            # The stubs have no routers.
+            inputs["output_router_logits"] = False
         all_weights = {**self._zero_weights, **weights}
         self._stubs = stubs
         try:
-            return torch.func.functional_call(self.model, all_weights, (), inputs, tie_weights=False).logits
+            with _SkipZeroWeights(self._zero_weights) if self._has_outer_matrices else nullcontext():
+                return torch.func.functional_call(self.model, all_weights, (), inputs, tie_weights=False).logits
         except _EarlyExit as early:
             return early.tensor
         finally:
@@ -304,30 +313,33 @@ class Skeleton:
         if placement == self._placement:
             return
         self._placement = placement
-        for module, module_name in self._outer_modules.items():
-            for name, parameter in module.named_parameters(recurse=False):
+        self._zero_weights = {}
+        for module, module_name in (self._outer_modules | self._ends).items():
+            for name, parameter in module.named_parameters(prefix=module_name, recurse=False):
                 zero = torch.zeros((), device=placement.device, dtype=placement.dtype)
-                self._zero_weights[f"{module_name}.{name}"] = zero.expand(parameter.shape)
+                self._zero_weights[name] = zero.expand(parameter.shape)
+        for module in self._outer_modules:
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(placement.device))
+        outer = [parameter for module in self._outer_modules for parameter in module.parameters(recurse=False)]
+        self._has_outer_matrices = any(parameter.ndim > 1 for parameter in outer)
 
-    def _zero_embeddings(self, like: torch.Tensor) -> torch.Tensor:
+    def _zero_embeddings(self, tokens: Tokens, dtype: torch.dtype) -> torch.Tensor:
         """Return zeros as the embedding's output, for a run whose result doesn't depend on it."""
-        return like.new_zeros(*like.shape[:2], self._embedding_width)
+        return tokens.ids.new_zeros(*tokens.ids.shape, self._embedding_width, dtype=dtype)
 
-    def _embedding_stub(self, *_arguments: object, **_keywords: object) -> torch.Tensor:
+    def _embedding_stub(self, ids: object = None, *_arguments: object, **_keywords: object) -> torch.Tensor:
         assert self._stubs is not None
+        if isinstance(ids, torch.Tensor) and ids.numel() != self._stubs.embedded.shape[:2].numel():
+            raise UnsplittableError(self.model.config, "it embeds other tokens than those of the row")
         return self._stubs.embedded
 
-    def _layer_stub(
-        self, index: int, hidden_states: torch.Tensor, *arguments: Any, **keywords: Any
-    ) -> torch.Tensor | tuple[torch.Tensor, None]:
-        # Some families pass `hidden_states` by that name.
+    def _layer_stub(self, index: int, /, *arguments: Any, **keywords: Any) -> Any:
         assert self._stubs is not None
-        output = self._stubs.layer(hidden_states, index, LayerCall(arguments, keywords))
-        if self._layers_return_tuples:
-            return output, None
-        return output
+        hidden, call = split_call(arguments, keywords)
+        output = self._stubs.layer(hidden, index, call)
+        size = self.flow.layers[index].result_size
+        return output if size is None else (output, *[None] * (size - 1))
 
     def _head_stub(self, hidden: torch.Tensor) -> torch.Tensor:
         assert self._stubs is not None
@@ -335,44 +347,52 @@ class Skeleton:
 
     # Finding out, on a row of two tokens, when each outer module with weights runs
 
-    def _find_modules_before_layers(self) -> list[str]:
-        with self._trace_weighted_modules() as ran:
-            self.before_layers(torch.zeros(1, 2, self._embedding_width), torch.arange(2)[None], {}, training=False)
-        return ran
-
-    def _find_modules_after_layers(self, before: list[str]) -> list[str]:
-        """Return the names of the outer modules with weights that run after the decoder layers.
-
-        Raises `UnsplittableError` for weights that no stage could hold: of a module that never runs, or holds others.
-        """
-        with self._trace_weighted_modules() as ran:
-            self.after_layers(torch.zeros(1, 2, self._hidden_width), torch.arange(2)[None], {}, training=False)
-        for module, name in self._weighted_modules().items():
-            outer_children = [child for child in module.children() if child in self._outer_modules]
-            if name not in ran or any(list(child.parameters()) for child in outer_children):
-                raise UnsplittableError(
-                    self.model.config, f"the weights of {name or 'the model'} belong to no one stage"
-                )
-        return [name for name in ran if name not in before]
-
-    def _weighted_modules(self) -> dict[nn.Module, str]:
-        """Return the outer modules that have parameters of their own, with their names."""
-        return {module: name for module, name in self._outer_modules.items() if list(module.parameters(recurse=False))}
-
-    @contextmanager
-    def _trace_weighted_modules(self) -> Iterator[list[str]]:
-        """Yield a list that gets the name of each outer module with weights as it first runs."""
+    def _find_weighted_modules(self) -> tuple[list[str], list[str]]:
+        """Return `before` and `after`, each in the order in which its modules first run."""
         ran: list[str] = []
+        before: list[str] = []
+        tokens = Tokens(torch.tensor([[1, 0]]), torch.arange(2))
 
-        def note(module: nn.Module, _inputs: object) -> None:
+        def note(module: nn.Module, inputs: tuple[Any, ...]) -> None:
             name = self._outer_modules[module]
             if name not in ran:
                 ran.append(name)
+            if isinstance(module, nn.Embedding) and inputs and isinstance(inputs[0], torch.Tensor):
+                if torch.equal(inputs[0], tokens.ids):
+                    self.token_tables.append(name)
 
+        def layer(hidden: torch.Tensor, index: int, _call: LayerCall) -> torch.Tensor:
+            if index == 0:
+                before.extend(ran)
+            return hidden
+
+        stubs = _Stubs(layer, _exit_with, self._zero_embeddings(tokens, torch.float32))
+        with self._hooks_on_weighted_modules(note):
+            self._run_without_attention(stubs, tokens, weights={}, training=False)
+        for name in ran:
+            if not name or any(is_within(part, name) for part in (*self._ends.values(), self.layers_name)):
+                own, _ = next(self.model.get_submodule(name).named_parameters(prefix=name, recurse=False))
+                raise UnsplittableError(self.model.config, f"its weight {own} belongs to no one stage")
+        outermost = [name for name in ran if not any(other != name and is_within(name, other) for other in ran)]
+        return [name for name in outermost if name in before], [name for name in outermost if name not in before]
+
+    @contextmanager
+    def _hooks_on_weighted_modules(self, hook: Callable[[nn.Module, tuple[Any, ...]], None]) -> Iterator[None]:
         with ExitStack() as hooks:
-            for module in self._weighted_modules():
-                hooks.enter_context(module.register_forward_pre_hook(note))
-            yield ran
+            for module in self._outer_modules:
+                if list(module.parameters(recurse=False)):
+                    hooks.enter_context(module.register_forward_pre_hook(hook))
+            yield
+
+    def _find_towers(self) -> list[str]:
+        """Return the outermost modules that have weights, and neither hold nor lie in a module of any stage."""
+        staged = [*self._ends.values(), self.layers_name, *self.before, *self.after]
+        towers: list[str] = []
+        for module, name in self._outer_modules.items():
+            is_apart = name and not any(is_within(part, name) or is_within(name, part) for part in [*staged, *towers])
+            if is_apart and next(module.parameters(), None) is not None:
+                towers.append(name)
+        return towers
 
 
 def _replace_forward(module: nn.Module, stub: Callable[..., object]) -> None:

@@ -33,6 +33,7 @@ class WeightFiles:
     Attributes:
         name: The folder or the hub name.
         file_of: For each stored tensor's name, the name of its file.
+        total_bytes: The size of all tensors, if an index of shards gives it.
         revision: The hub's commit that all files come from, even if there is a newer one by then. None for a folder.
 
     Raises:
@@ -42,6 +43,7 @@ class WeightFiles:
     def __init__(self, name: str, *, headers_only: bool = False) -> None:
         self.name = name
         self.revision: str | None = None
+        self.total_bytes: int | None = None
         self._is_folder = Path(name).is_dir()
         self._stays_on_hub = headers_only and not self._is_folder
         self._opened: dict[str, TensorFile] = {}
@@ -83,7 +85,10 @@ class WeightFiles:
         """Return `file_of` as an index or the only file gives it, or None if the model has no such file."""
         if file_name.endswith(".json"):
             index = self._fetch(file_name)
-            return None if index is None else _read_index(index)
+            if index is None:
+                return None
+            file_of, self.total_bytes = _read_index(index)
+            return file_of
         file = self._open_on_hub(file_name)
         if file is None:
             path = self._fetch(file_name)
@@ -181,8 +186,11 @@ def _in_one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
-def _read_index(path: Path) -> dict[str, str]:
+def _read_index(path: Path) -> tuple[dict[str, str], int | None]:
+    """Return each tensor's file, and the size of all if it is given."""
     try:
-        return dict(json.loads(path.read_text())["weight_map"])
-    except (OSError, ValueError, KeyError, TypeError) as error:
+        index = json.loads(path.read_text())
+        total = (index.get("metadata") or {}).get("total_size")
+        return dict(index["weight_map"]), None if total is None else int(total)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise DataError(f"{path} can't be read ({_in_one_line(error)}). Download or save it again.") from None

@@ -27,7 +27,8 @@ _NAMES_SHOWN = 4
 
 def vocabulary_tensors(skeleton: Skeleton) -> list[str]:
     """Return the names of the tensors that have a row for each token."""
-    return [f"{skeleton.embedding_name}.weight", f"{skeleton.head_name}.weight", f"{skeleton.head_name}.bias"]
+    ends = [f"{skeleton.embedding_name}.weight", f"{skeleton.head_name}.weight", f"{skeleton.head_name}.bias"]
+    return [*ends, *(f"{table}.weight" for table in skeleton.token_tables)]
 
 
 class WeightPlan:
@@ -36,6 +37,7 @@ class WeightPlan:
     Attributes:
         files: The stored weights.
         conversion_of: By the model's name for a tensor, how it is made. One that needn't be stored may have no entry.
+        expected: The model's tensors by their names, with its parameters on the meta device.
         warnings: What is left out or made up, in words.
 
     Raises:
@@ -46,7 +48,7 @@ class WeightPlan:
         self.files = WeightFiles(files) if isinstance(files, str) else files
         self.warnings: list[str] = []
         self._skeleton = skeleton
-        self._expected = skeleton.model.state_dict()
+        self.expected = skeleton.model.state_dict()
         conversions, unexpected = plan_conversions(skeleton.model, self.files.file_of)
         self.conversion_of = {target: conversion for conversion in conversions for target in conversion.targets}
         # The head's own copy of a weight that is tied to the embedding, if both are stored.
@@ -55,7 +57,8 @@ class WeightPlan:
             self._share_tied_weight()
 
         self._refuse_quantised(unexpected)
-        absent = [name for name in self._expected if name not in self.conversion_of]
+        # Training needs nothing of a tower, so one that isn't stored just stays out of the export too.
+        absent = [name for name in self.expected if name not in self.conversion_of and not skeleton.in_tower(name)]
         missing, reported = not_ignored(skeleton.model, absent, unexpected.values())
         self._check_missing(absent, missing, unexpected)
         self._check_unexpected({stored: name for stored, name in unexpected.items() if name in reported})
@@ -85,7 +88,7 @@ class WeightPlan:
 
     def _share_tied_weight(self) -> None:
         """Make the embedding and the head from one stored tensor, under whichever name that has."""
-        embedding, head, _bias = vocabulary_tensors(self._skeleton)
+        embedding, head, *_ = vocabulary_tensors(self._skeleton)
         if embedding in self.conversion_of:
             self._second_copy = self.conversion_of.get(head)
             self.conversion_of[head] = replace(self.conversion_of[embedding], targets=[head])
@@ -123,7 +126,7 @@ class WeightPlan:
                 "config."
             )
         # In the skeleton only parameters are on the meta device.
-        drawn = [name for name in absent if self._expected[name].is_meta]
+        drawn = [name for name in absent if self.expected[name].is_meta]
         if drawn:
             self.warnings.append(f"{self.files.name} doesn't store {_some(drawn)}, which start as in a new model.")
 
@@ -135,7 +138,7 @@ class WeightPlan:
         for stored_name, name in unexpected.items():
             if name in buffers or _COMPUTED_TENSOR.search(name):
                 continue
-            if _OTHER_PART.match(name) or self._is_of_later_layer(name):
+            if _OTHER_PART.match(name) or self._skeleton.in_tower(name) or self._is_of_later_layer(name):
                 left_out.append(stored_name)
             else:
                 refused.append(stored_name)
@@ -182,7 +185,7 @@ class WeightPlan:
     # By the headers
 
     def _check_tensor(self, name: str, conversion: Conversion, may_resize: bool) -> None:
-        expected = self._expected[name]
+        expected = self.expected[name]
         stored = {source: self._described(source) for source in conversion.sources}
         for source, tensor in stored.items():
             if expected.is_meta and expected.is_floating_point() and not tensor.is_floating_point():

@@ -95,10 +95,6 @@ def _check_data(config: Config) -> None:
             )
     if data.shards is not None and not data.has_streams and not data.has_factories:
         raise invalid("data.shards", data.shards, "It is for streaming sources: leave it out")
-    if data.regroup and not data.pad and all(spec.packing != "none" for spec in data.sources.values()):
-        raise invalid(
-            "data.regroup", True, "No rows differ in length. Give a source packing: none, or name fields in data.pad"
-        )
     for steps in data.skip_steps:
         if len(steps) != 2 or steps[0] > steps[1]:
             raise invalid("data.skip_steps", steps, "Give [[first, last], ...]")

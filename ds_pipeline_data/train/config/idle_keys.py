@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...errors import DataError
+from .errors import invalid
 from .schema import Config
 
 # With any of these parameters, DeepSpeed's or torch's scheduler pays no heed to the optimizer's rate.
@@ -39,12 +40,30 @@ def check_idle_keys(config: Config, given: Mapping[str, Any]) -> None:
         _refuse_changed(config, "data.mix_per", "one source is no mixture")
     if config.model.name is None and config.checkpoint.start_from is None:
         _refuse_changed(config, "model.new_vocabulary", "a new model has no vocabulary of its own")
-    pads = [data.pad, *(spec.options.get("pad") for spec in config.eval.sets.values())]
-    if not any(pads) and all(spec.packing != "none" for spec in config.corpora.values()):
-        for key in ("data.pad_side", "data.pad_multiple"):
-            _refuse_changed(config, key, "nothing is padded without data.pad, or packing: none")
+    # A corpus without a packing may get none for its model's sake. The job knows, and checks again.
+    unsaid = None if config.model.factory else "none"
+    packings = [spec.packing or unsaid for spec in data.sources.values() if spec.factory is None]
+    check_padding_keys(config, packings, any((spec.packing or unsaid) == "none" for spec in config.corpora.values()))
     _check_optimizer_keys(config, given.get("train"))
     _check_pipeline_keys(config)
+
+
+def check_padding_keys(config: Config, packings: list[str | None], pads_rows: bool) -> None:
+    """Refuse keys for padding and regrouping where no rows differ in length.
+
+    Args:
+        config: The settings.
+        packings: Those of the corpora among `data.sources`.
+        pads_rows: Whether any corpus, of an evaluation set too, has `packing: none`.
+    """
+    data = config.data
+    if data.regroup and not data.pad and "none" not in packings:
+        raise invalid(
+            "data.regroup", True, "No rows differ in length. Give a source packing: none, or name fields in data.pad"
+        )
+    if not any([pads_rows, data.pad, *(spec.options.get("pad") for spec in config.eval.sets.values())]):
+        for key in ("data.pad_side", "data.pad_multiple"):
+            _refuse_changed(config, key, "nothing is padded without data.pad, or packing: none")
 
 
 def _refuse_changed(config: Config, key: str, reason: str) -> None:

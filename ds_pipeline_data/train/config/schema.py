@@ -38,6 +38,13 @@ Signal = Literal["SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"]
 Selector = Any
 
 
+# These change no weight's shape or meaning, so a run may go on with other values.
+_CHANGEABLE_MODEL_SETTINGS = (
+    *("*dropout*", "*pdrop", "rope_*", "text_config.rope_*", "*rotary*", "*use_cache", "architectures"),
+    *("*output_router_logits", "*aux_loss_coef"),
+)
+
+
 @dataclass
 class Model:
     """Which model to train, and how to spread it over the ranks."""
@@ -46,8 +53,8 @@ class Model:
     config: dict[str, Any] = key(
         {},
         REFUSED,
-        "Settings of the transformers config. A new model needs `model_type`.",
-        inside=dict.fromkeys(["*dropout*", "*pdrop", "rope_*", "use_cache", "architectures"], APPLIED),
+        "Edits of the model's config.json. A new model needs `model_type`.",
+        inside=dict.fromkeys(_CHANGEABLE_MODEL_SETTINGS, APPLIED),
     )
     stages: PositiveCount = key(
         1, APPLIED, "Pipeline stages, at most one for each decoder layer. The other ranks become replicas."

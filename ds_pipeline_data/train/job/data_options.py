@@ -7,6 +7,7 @@ import ds_pipeline_data as dpd
 
 from ...corpus import CorpusSpec
 from ...corpus.packing.rows import PADDING
+from ..config.idle_keys import check_padding_keys
 from ..config.keys import fields_of
 from ..config.references import FUNCTION_OPTIONS, NO_FUNCTION, SELECTOR_OPTIONS, as_list, is_reference
 from ..config.schema import BatchOptions, Config, EvaluationSet
@@ -17,12 +18,19 @@ _SPLIT_OPTIONS = ("sharded", "shards")
 _WITH_POSITIONS = ("input_ids", "position_ids")
 
 
-def training_options(config: Config, corpora: Mapping[str, CorpusSpec]) -> dict[str, Any]:
-    """Return the keyword arguments for `wrap`, with their functions imported. `corpora` is `Job.source_specs`."""
+def training_options(config: Config, corpora: Mapping[str, CorpusSpec], pads_rows: bool) -> dict[str, Any]:
+    """Return the keyword arguments for `wrap`, with their functions imported.
+
+    Args:
+        config: The settings.
+        corpora: `Job.source_specs`.
+        pads_rows: Whether any corpus of the run has rows of their own lengths.
+    """
     data = config.data
+    check_padding_keys(config, [spec.how_packed for spec in corpora.values()], pads_rows)
     # A loader must give positions only to share steps with packed rows.
     has_positions = not data.has_factories or any(spec.how_packed == "best_fit" for spec in corpora.values())
-    options = _with_defaults(config, _imported(_batch_keys(config), "data", config), has_positions)
+    options = _with_defaults(config, _imported(_batch_keys(config), "data", config), has_positions, pads_rows)
     options["shuffle"] = data.shuffle
     options["on_error"] = data.on_error
     options["max_skips"] = data.max_skips
@@ -32,7 +40,7 @@ def training_options(config: Config, corpora: Mapping[str, CorpusSpec]) -> dict[
     return options
 
 
-def evaluation_options(config: Config, name: str) -> dict[str, Any]:
+def evaluation_options(config: Config, name: str, pads_rows: bool) -> dict[str, Any]:
     """Return the keyword arguments for `evaluate`, on one of `eval.sets` or on a source's held-out part."""
     spec = config.eval.sets.get(name) or config.data.sources[name]
     own: dict[str, Any] = {}
@@ -43,7 +51,7 @@ def evaluation_options(config: Config, name: str) -> dict[str, Any]:
         **_imported(shared, "data", config),
         **_imported(own, f"eval.sets.{name}.options", config),
     }
-    options = _with_defaults(config, options, has_positions=spec.factory is None)
+    options = _with_defaults(config, options, has_positions=spec.factory is None, pads_rows=pads_rows)
     if "regroup" not in own and not options["pad"]:
         options["regroup"] = False
     # That the training data is split says nothing about this set, and a wrong True would count rows twice.
@@ -61,7 +69,7 @@ def _batch_keys(config: Config) -> dict[str, Any]:
     return {key: getattr(config.data, key) for key in fields_of(BatchOptions) if key not in _SPLIT_OPTIONS}
 
 
-def _with_defaults(config: Config, given: dict[str, Any], has_positions: bool) -> dict[str, Any]:
+def _with_defaults(config: Config, given: dict[str, Any], has_positions: bool, pads_rows: bool) -> dict[str, Any]:
     """Return the options with the defaults that rows of tokens need, if the run has a language model or a corpus."""
     options = {**given, "seed": config.seed}
     if config.model.factory is None or config.corpora:
@@ -74,8 +82,7 @@ def _with_defaults(config: Config, given: dict[str, Any], has_positions: bool) -
             options["loss_terms"] = dpd.causal_lm_terms
     if options["loss_terms"] == NO_FUNCTION:
         options["loss_terms"] = None
-    # Any other packing gives rows that are padded already.
-    if any(spec.packing == "none" for spec in config.corpora.values()):
+    if pads_rows:
         selected = [*as_list(options["inputs"]), *as_list(options["labels"])]
         fills = {field: fill for field, fill in PADDING.items() if field in selected}
         options["pad"] = {**fills, **(options["pad"] or {})}

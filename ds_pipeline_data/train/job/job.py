@@ -19,6 +19,7 @@ from ...corpus.schemas.shapes import recognised
 from ...corpus.tokenize.tokenizer import vocabulary_digest
 from ...models import SplitModel, model_config, split_model
 from ...models.split.attention import is_flash
+from ...models.split.trial import UnpackableError
 from ..config.schema import Config, EvaluationSet, SourceConfig
 from . import data_options
 from .own_model import model_factory
@@ -61,6 +62,8 @@ class Job:
         self._chat_template = chat_template
         # Whether it resumes with settings that give other rows. Those must then not pass for an upgrade's corrections.
         self.has_changed_rows = False
+        # By attention implementation.
+        self._packed_splits: dict[str | None, SplitModel | UnpackableError] = {}
         # With a factory among the sources: what `learn_length` has found.
         self._learnt_epoch_steps: Fraction | None = None
 
@@ -163,11 +166,19 @@ class Job:
             settings["vocab_size"] = len(tokenizer)
             settings["bos_token_id"] = tokenizer.bos_token_id
             settings["eos_token_id"] = tokenizer.eos_token_id
+            # Given there, they would be given twice.
+            settings = {
+                key: value for key, value in settings.items() if key not in (model.config.get("text_config") or ())
+            }
         settings.update(model.config)
         config = model_config(model.name, settings)
 
         text_config = config.get_text_config()
-        text_config.vocab_size = self._vocabulary_size(text_config.vocab_size)
+        rows = self._vocabulary_size(text_config.vocab_size)
+        # Gemma 4 has a second table with a row for each token.
+        if getattr(text_config, "vocab_size_per_layer_input", None) == text_config.vocab_size:
+            text_config.vocab_size_per_layer_input = rows
+        text_config.vocab_size = rows
         length = self.config.data.sequence_length
         positions = getattr(text_config, "max_position_embeddings", None)
         if self.config.corpora and positions and length > positions:
@@ -188,7 +199,8 @@ class Job:
                 f"data.tokenizer has {len(tokenizer):,} tokens, and the model only {rows:,}. Use the model's own; or, "
                 f"if it is that with tokens added, set model.config.vocab_size={needed}."
             )
-        if without_row and "vocab_size" in self.config.model.config:
+        settings = self.config.model.config
+        if without_row and "vocab_size" in {*settings, *(settings.get("text_config") or ())}:
             raise dpd.DataError(
                 f"model.config.vocab_size is {rows}, and with its added tokens the tokenizer needs {needed}. Set it to "
                 "that or more, or leave it out."
@@ -203,13 +215,43 @@ class Job:
         """Return the model with this attention implementation, told what the run's rows hold."""
         if not self._may_get_own_positions() and not self._uses_packing("best_fit"):
             return split_model(self.model_config, documents_per_row=1, attention=attention)
-        packed = split_model(self.model_config, packed=True, attention=attention)
         all_are_packed = all(spec.how_packed == "best_fit" for spec in self.source_specs.values())
+        packed = self._split_for_packing(attention)
+        if isinstance(packed, UnpackableError):
+            if self._uses_packing("best_fit"):
+                raise packed
+            # The user's positions may then mark padding, but no second document.
+            return split_model(self.model_config, documents_per_row=1, attention=attention)
         if is_flash(attention) or (all_are_packed and not self.config.data.has_factories):
             return packed
         # The trial above has shown that packed rows are safe. But many micro-batches won't be packed, and a mask for
         # each of them would cost more than reading the positions does.
-        return split_model(self.model_config, attention=attention)
+        return split_model(self.model_config, row_length=self._row_length, attention=attention)
+
+    @property
+    def _row_length(self) -> int | None:
+        """The most tokens in a row, unless the user's code may make longer ones."""
+        return None if self.config.python_path or self.config.data.has_factories else self.config.data.sequence_length
+
+    def _split_for_packing(self, attention: str | None) -> SplitModel | UnpackableError:
+        if attention not in self._packed_splits:
+            try:
+                split = split_model(self.model_config, packed=True, row_length=self._row_length, attention=attention)
+            except UnpackableError as error:
+                self._packed_splits[attention] = error
+            else:
+                self._packed_splits[attention] = split
+        return self._packed_splits[attention]
+
+    @cached_property
+    def why_unpacked(self) -> str | None:
+        """Why the model can't take packed rows, or None if it can. It is the same with any attention."""
+        if self.config.model.factory is not None:
+            return None
+        # Flash attention may not load on this host, and a resume may change the attention, but must keep the rows.
+        attention = self.config.model.attention
+        packed = self._split_for_packing(None if attention is None else "eager")
+        return packed.why if isinstance(packed, UnpackableError) else None
 
     def _may_get_own_positions(self) -> bool:
         """Return True if the user's code may give the model positions, and so rows with any number of documents."""
@@ -243,6 +285,8 @@ class Job:
         """Return the spec of the corpus at a dotted path, with the defaults that its run has kept."""
         given = self.config.corpora[path]
         spec = recognised(CorpusSpec(**{key.name: getattr(given, key.name) for key in fields(CorpusSpec)}))
+        if spec.packing is None and spec.how_packed == "best_fit" and self.why_unpacked is not None:
+            spec = replace(spec, packing="none")
         kept = {key: value for key, value in self.corpus_defaults.get(path, {}).items() if getattr(spec, key) is None}
         if spec.how_packed == "concatenate":
             # No example is too long for that, so the key would be refused.
@@ -311,13 +355,13 @@ class Job:
 
     def training_options(self) -> dict[str, Any]:
         """Return the keyword arguments for `wrap`."""
-        options = data_options.training_options(self.config, self.source_specs)
+        options = data_options.training_options(self.config, self.source_specs, self._pads_rows)
         self._require_positions("data.inputs", options, self.source_specs)
         return options
 
     def evaluation_options(self, name: str) -> dict[str, Any]:
         """Return the keyword arguments for `evaluate`, on one of `evaluation_sets`."""
-        options = data_options.evaluation_options(self.config, name)
+        options = data_options.evaluation_options(self.config, name, self._pads_rows)
         if name in self.evaluation_specs:
             self._require_positions(f"eval.sets.{name}.options.inputs", options, {name: self.evaluation_specs[name]})
         return options
@@ -333,6 +377,11 @@ class Job:
                     f"the inputs are {inputs}, so the examples that {name} packs into a row would attend to each "
                     f"other. Set {key}=[input_ids,position_ids], or give {name} packing: none."
                 )
+
+    @property
+    def _pads_rows(self) -> bool:
+        """Whether any corpus gives rows of their own lengths. Any other packing gives rows that are padded already."""
+        return self._uses_packing("none")
 
     def _uses_packing(self, packing: str) -> bool:
         return any(spec.how_packed == packing for spec in self._all_specs)

@@ -35,7 +35,7 @@ def check_tuning(job: Job, model: SplitModel) -> str | None:
     trained = sum(size for name, size in sizes.items() if name in tuning.trained)
     words = f"{trained:,} of {sum(sizes.values()):,} parameters are trained"
     if tuning.quantized:
-        packed = sum(skeleton.model.get_parameter(f"{name}.weight").numel() for name in tuning.quantized)
+        packed = sum(skeleton.model.get_parameter(name).numel() for name in tuning.quantized)
         words += f", and {packed:,} are held as {job.config.model.quantize}"
     return words
 

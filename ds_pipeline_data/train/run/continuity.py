@@ -110,6 +110,16 @@ def note_unchecked_tokenizer(launch: Launch, job: Job) -> None:
         log.info("The checkpoint has no record of its tokenizer's files, so %s is taken to be unchanged.", name)
 
 
+def note_restored_theta(launch: Launch, job: Job) -> None:
+    """Say so if a launch had the family's default `rope_theta`, and the job has the base's. Both count as unset."""
+    if launch.settings["model"]["config"].get("rope_theta", 0) is None and "rope_theta" not in job.config.model.config:
+        log.warning(
+            "The run so far had its family's default rope_theta. From here on it has that of %s; to keep the default, "
+            "set model.config.rope_theta=null.",
+            job.config.model.name,
+        )
+
+
 def _saved_marks(launch: Launch, key: str) -> Marks:
     """Return the marks that a launch recorded for a key; or else those of what is now where it had its files."""
     section, _, name = key.partition(".")
@@ -125,8 +135,10 @@ def base_config_difference(launch: Launch, job: Job) -> str | None:
     saved, now = launch.base_config, base_config(model.name)
     if saved is None or now is None:
         return None
+    # A mapping only edits what the file has.
+    replaced = [key for key, value in model.config.items() if not isinstance(value, dict)]
     for key in {**saved, **now}:
-        if saved.get(key) != now.get(key) and key not in (*_PROVENANCE_KEYS, *model.config):
+        if saved.get(key) != now.get(key) and key not in (*_PROVENANCE_KEYS, *replaced):
             return (
                 f"the config.json of {model.name} has {key}={now.get(key)!r:.200}, but the run was trained with "
                 f"{saved.get(key)!r:.200}. Put that file back, or give a folder that has it as model.name."

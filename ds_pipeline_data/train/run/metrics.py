@@ -55,6 +55,9 @@ class StepMetrics(TypedDict):
     padding_share: NotRequired[float]
     # Before clipping.
     grad_norm: NotRequired[float | None]
+    # For a mixture of experts, as in `Measurement`. The first is part of `loss`.
+    aux_loss: NotRequired[float | None]
+    expert_balance: NotRequired[float]
     # In bytes, of the rank that has held the most since the launch.
     peak_memory: NotRequired[int]
     # For a mixture, those that the step drew on.
@@ -78,6 +81,8 @@ def monitor_figures(metrics: StepMetrics) -> dict[str, float]:
         "Train/Samples/grad_norm": metrics.get("grad_norm"),
         "Train/Samples/total_tokens": metrics.get("total_tokens"),
         "Train/Samples/peak_memory": metrics.get("peak_memory"),
+        "Train/Samples/aux_loss": metrics.get("aux_loss"),
+        "Train/Samples/expert_balance": metrics.get("expert_balance"),
     }
     for name, source in metrics.get("sources", {}).items():
         # The CSV monitor names a file by the last part alone.

@@ -28,7 +28,7 @@ from ..optimizers import group_settings, put_in_force
 from ..schedule import BatchSizes, RunPlan, plan_run
 from .adapter_settings import lora_in_force
 from .best import makes_incomparable
-from .continuity import changes_since, check_can_resume, note_unchecked_tokenizer
+from .continuity import changes_since, check_can_resume, note_restored_theta, note_unchecked_tokenizer
 from .divergence import Health
 from .file_marks import base_config, marks_of, names_of_files
 from .folder import RunFolder
@@ -162,6 +162,7 @@ def _checked_record(job: Job, folder: RunFolder, step: int) -> RunRecord:
     record = folder.resumed_record(checkpoint, job.config)
     check_can_resume(record.launch, job, str(checkpoint.path))
     note_unchecked_tokenizer(record.launch, job)
+    note_restored_theta(record.launch, job)
     return record
 
 

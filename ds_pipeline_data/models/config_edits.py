@@ -1,0 +1,184 @@
+"""Applying `model.config` to the content of a config.json, so that each setting has its effect or is refused."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import difflib
+import typing
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from ..errors import DataError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+Json = dict[str, Any]
+
+_ROPE = "rope_parameters"
+_SCALING = "rope_scaling"
+# What config.json keeps beside the rotary scaling in its older form, and inside it in the newer.
+_BESIDE_SCALING = ("rope_theta", "partial_rotary_factor")
+# A value that no config has, to see where a family puts a setting.
+_MARK = 0.123456
+
+
+def edited(stored: Json, base: PreTrainedConfig, changes: Mapping[str, Any], prefix: str = "model.config.") -> Json:
+    """Return a config.json's content with some settings changed.
+
+    A mapping for a nested config edits that one. A setting that only the text model's config has goes there.
+
+    Args:
+        stored: The content.
+        base: The config that it gives.
+        changes: The new values.
+        prefix: What errors call the place of `changes`.
+
+    Raises:
+        DataError: If a setting isn't one of the family's, which transformers itself would accept in silence.
+    """
+    from transformers import PreTrainedConfig
+
+    result = copy.deepcopy(stored)
+    rotary = {}
+    for key, value in _with_text_settings_nested(base, changes, prefix).items():
+        key = base.attribute_map.get(key, key)
+        nested = vars(base).get(key)
+        if isinstance(nested, PreTrainedConfig) and isinstance(value, Mapping):
+            result[key] = edited(result.get(key) or {}, nested, value, f"{prefix}{key}.")
+        elif _is_rotary(base, key):
+            rotary[key] = value
+        elif _is_setting(base, key):
+            # config.json may have it under another of its names.
+            for alias in [name for name, own in base.attribute_map.items() if own == key]:
+                result.pop(alias, None)
+            annotation = next((field.type for field in dataclasses.fields(base) if field.name == key), None)
+            result[key] = _with_floats(value, annotation)
+        else:
+            known = [*base.to_dict(), *base.attribute_map, *base.get_text_config().to_dict()]
+            nearest = difflib.get_close_matches(key, known, 1, cutoff=0)
+            raise DataError(f"{prefix}{key} isn't a setting of {base.model_type}. The nearest is {nearest[0]}.")
+    if rotary:
+        # The older form's keys would overrule the result.
+        result = {key: value for key, value in result.items() if not _is_rotary(base, key)}
+        result[_ROPE] = _edited_rope(base, rotary, prefix)
+    return result
+
+
+def _with_text_settings_nested(base: PreTrainedConfig, changes: Mapping[str, Any], prefix: str) -> Json:
+    """Return `changes` with those that only a multimodal model's text config knows moved under its key."""
+    text_config = base.get_text_config()
+    place = next((name for name, value in vars(base).items() if value is text_config), None)
+    if place is None:
+        return dict(changes)
+    declared = {field.name for field in dataclasses.fields(base)}
+    result = dict(changes)
+    for key in changes.keys() - declared:
+        if _is_rotary(text_config, key) or _is_setting(text_config, key):
+            nested = result.get(place) or {}
+            if key in nested:
+                raise DataError(f"{prefix}{key} and {prefix}{place}.{key} are the same setting. Give only one.")
+            result[place] = {**nested, key: result.pop(key)}
+    return result
+
+
+def _is_setting(config: PreTrainedConfig, key: str) -> bool:
+    """Return True if a config has this setting, or takes it as an older spelling of another."""
+    if key in vars(config) or key in config.attribute_map or hasattr(type(config), key):
+        return True
+    marked, plain = _new_config(config, {key: True}), _new_config(config, {})
+    return marked is not None and not hasattr(marked, key) and marked != plain
+
+
+def _new_config(like: PreTrainedConfig, settings: Json) -> PreTrainedConfig | None:
+    """Return a config of the same family with these settings, or None if transformers refuses them."""
+    try:
+        return type(like)(**settings)
+    except Exception:
+        return None
+
+
+# The rotary settings. transformers keeps them in `rope_parameters`, which may have an entry for each type of layer.
+# It reads the older keys, such as `rope_theta`, only where that lacks a value.
+
+
+def _is_rotary(config: PreTrainedConfig, key: str) -> bool:
+    if not vars(config).get(_ROPE):
+        return False
+    is_field = any(field.name == key for field in dataclasses.fields(config))
+    is_older_key = not is_field and ("rope" in key or "rotary" in key) and bool(_places(config, key, _MARK))
+    return key in (_ROPE, _SCALING, *_BESIDE_SCALING) or is_older_key
+
+
+def _by_layer_type(parameters: Json) -> dict[str | None, Json]:
+    """Return the entries of `rope_parameters` themselves. The only one of a model with one kind is under None."""
+    entries: dict[str | None, Json] = {kind: entry for kind, entry in parameters.items() if isinstance(entry, dict)}
+    return entries or {None: parameters}
+
+
+def _places(config: PreTrainedConfig, key: str, marked_value: Any) -> list[tuple[str | None, str]]:
+    """Return the layer types and the names in `rope_parameters` at which a family puts the mark in an older key."""
+    marked = _new_config(config, {key: marked_value})
+    entries = {} if marked is None else _by_layer_type(getattr(marked, _ROPE) or {})
+    return [(kind, name) for kind, entry in entries.items() for name, value in entry.items() if value == _MARK]
+
+
+def _edited_rope(base: PreTrainedConfig, changes: Json, prefix: str) -> Json:
+    """Return the base's `rope_parameters` with the changes made. Another scaling leaves the base frequency as it is."""
+    parameters = copy.deepcopy(getattr(base, _ROPE))
+    entries = _by_layer_type(parameters)
+    if changes.get(_ROPE) and changes.get(_SCALING):
+        raise DataError(f"{prefix}{_SCALING} is the older name of {prefix}{_ROPE}. Give only one.")
+    if _SCALING in changes or _ROPE in changes:
+        key = _ROPE if changes.get(_ROPE) else _SCALING
+        given = changes.get(key) or {"rope_type": "default"}
+        if not isinstance(given, Mapping):
+            raise DataError(f"{prefix}{key} is {given!r}. Give a mapping, such as {{rope_type: linear, factor: 2.0}}.")
+        for kind, scaling in _by_layer_type(dict(given)).items():
+            if kind not in (None, *entries):
+                raise DataError(
+                    f"{prefix}{key} has {kind}, and {base.model_type} has no such rotary table. Leave it out."
+                )
+            for own_kind in [kind] if kind is not None else _scaled_layer_types(base, entries):
+                _set_scaling(entries[own_kind], scaling)
+    for key, value in changes.items():
+        if key not in (_ROPE, _SCALING):
+            places = [(None, key)] if None in entries and key in _BESIDE_SCALING else _places(base, key, _MARK)
+            if not places:
+                raise DataError(f"{prefix}{key} has no effect on {base.model_type}. Set it in {prefix}{_ROPE}.")
+            for kind, name in places:
+                entries.get(kind, {})[name] = value
+    for entry in entries.values():
+        # For one that is null, transformers then takes the family's default.
+        for name in _BESIDE_SCALING:
+            if entry.get(name, 0) is None:
+                del entry[name]
+    return parameters
+
+
+def _scaled_layer_types(base: PreTrainedConfig, entries: Mapping[str | None, Json]) -> list[str | None]:
+    """Return the layer types that a family applies `rope_scaling` to."""
+    marked = {"rope_type": "linear", "factor": 2.0, "rope_theta": _MARK}
+    return [kind for kind, _ in _places(base, _SCALING, marked) if kind in entries] or list(entries)
+
+
+def _set_scaling(entry: Json, scaling: Mapping[str, Any]) -> None:
+    """Change one entry of `rope_parameters`. A scaling that names its type replaces the one that was there."""
+    if "rope_type" in scaling or "type" in scaling:
+        # A multimodal model's division of the frequencies is no part of the scaling.
+        for name in [name for name in entry if name not in _BESIDE_SCALING and not name.startswith("mrope")]:
+            del entry[name]
+    entry.update(scaling)
+
+
+def _with_floats(value: Any, annotation: Any) -> Any:
+    """Return `value` with its integers as floats where `annotation` asks for floats: transformers refuses `0`."""
+    choices = [annotation, *typing.get_args(annotation)]
+    if type(value) is int and float in choices and int not in choices:
+        return float(value)
+    if isinstance(value, list):
+        for choice in choices:
+            if typing.get_origin(choice) is list:
+                return [_with_floats(item, typing.get_args(choice)[0]) for item in value]
+    return value
