@@ -59,6 +59,10 @@ def captioner(
     except (OSError, ValueError) as error:
         raise DataError(f"vision_model is {vision_model!r}, which can't be loaded: {error}") from None
     language = split_model(model_config(language_model), documents_per_row=1)
+    if language.skeleton.routing.coefficient:
+        raise DataError(
+            f"{language_model} has output_router_logits, and this example has no auxiliary loss. Turn it off."
+        )
     width = language.skeleton.model.get_input_embeddings().embedding_dim
     weights = _LanguageWeights(language, language_model, train_language_model)
     embedding, *body, head = _language_layers(language, weights.fill, train_language_model, grid * grid)

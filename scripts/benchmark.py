@@ -15,6 +15,7 @@ import local_ranks  # noqa: F401 (it sets one thread for each process, before to
 from benchmarks import (
     checkpoints,
     engine,
+    exporting,
     growth,
     head,
     loaders,
@@ -42,6 +43,7 @@ SECTIONS = {
 ON_REQUEST = {
     "prepare": preparing.time_and_memory,
     "model": memory.loading,
+    "export": exporting.peaks,
     "regroup": regrouping.step_times,
     "head": head.memory_and_time,
     "finetune": yaml_runs.finetuning,

@@ -49,7 +49,7 @@ def edited(stored: Json, base: PreTrainedConfig, changes: Mapping[str, Any], pre
             result[key] = edited(result.get(key) or {}, nested, value, f"{prefix}{key}.")
         elif _is_rotary(base, key):
             rotary[key] = value
-        elif _is_setting(base, key):
+        elif _is_setting(base, key, value):
             # config.json may have it under another of its names.
             for alias in [name for name, own in base.attribute_map.items() if own == key]:
                 result.pop(alias, None)
@@ -74,8 +74,8 @@ def _with_text_settings_nested(base: PreTrainedConfig, changes: Mapping[str, Any
         return dict(changes)
     declared = {field.name for field in dataclasses.fields(base)}
     result = dict(changes)
-    for key in changes.keys() - declared:
-        if _is_rotary(text_config, key) or _is_setting(text_config, key):
+    for key in [key for key in changes if key not in declared and key != "attn_implementation"]:
+        if _is_rotary(text_config, key) or _is_setting(text_config, key, changes[key]):
             nested = result.get(place) or {}
             if key in nested:
                 raise DataError(f"{prefix}{key} and {prefix}{place}.{key} are the same setting. Give only one.")
@@ -83,12 +83,15 @@ def _with_text_settings_nested(base: PreTrainedConfig, changes: Mapping[str, Any
     return result
 
 
-def _is_setting(config: PreTrainedConfig, key: str) -> bool:
+def _is_setting(config: PreTrainedConfig, key: str, value: Any) -> bool:
     """Return True if a config has this setting, or takes it as an older spelling of another."""
+    from transformers import GenerationConfig
+
     if key in vars(config) or key in config.attribute_map or hasattr(type(config), key):
         return True
-    marked, plain = _new_config(config, {key: True}), _new_config(config, {})
-    return marked is not None and not hasattr(marked, key) and marked != plain
+    # A config keeps an unknown setting as a new attribute, and drops one for generation.
+    probe = _new_config(config, {key: value})
+    return probe is not None and not hasattr(probe, key) and not hasattr(GenerationConfig(), key)
 
 
 def _new_config(like: PreTrainedConfig, settings: Json) -> PreTrainedConfig | None:
@@ -141,6 +144,7 @@ def _edited_rope(base: PreTrainedConfig, changes: Json, prefix: str) -> Json:
                     f"{prefix}{key} has {kind}, and {base.model_type} has no such rotary table. Leave it out."
                 )
             for own_kind in [kind] if kind is not None else _scaled_layer_types(base, entries):
+                _check_scaling(entries[own_kind], scaling, f"{prefix}{key}")
                 _set_scaling(entries[own_kind], scaling)
     for key, value in changes.items():
         if key not in (_ROPE, _SCALING):
@@ -161,6 +165,21 @@ def _scaled_layer_types(base: PreTrainedConfig, entries: Mapping[str | None, Jso
     """Return the layer types that a family applies `rope_scaling` to."""
     marked = {"rope_type": "linear", "factor": 2.0, "rope_theta": _MARK}
     return [kind for kind, _ in _places(base, _SCALING, marked) if kind in entries] or list(entries)
+
+
+def _check_scaling(entry: Json, scaling: Mapping[str, Any], key: str) -> None:
+    """Refuse an unknown type of scaling, or a misspelt parameter, of which transformers would only log a warning."""
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
+
+    types = sorted({"default", entry.get("rope_type", "default"), *ROPE_INIT_FUNCTIONS})
+    named = scaling.get("rope_type", scaling.get("type", "default"))
+    if named not in types:
+        raise DataError(f"{key} has the type {named!r}. Use one of {', '.join(types)}.")
+    # Families add parameters of their own, so only one that is nearly a known one is surely wrong.
+    known = {"type", *entry, *RopeParameters.__annotations__}
+    for name in scaling.keys() - known:
+        for nearest in difflib.get_close_matches(str(name), known, 1, cutoff=0.85):
+            raise DataError(f"{key}.{name} is no rotary parameter. The nearest is {nearest}.")
 
 
 def _set_scaling(entry: Json, scaling: Mapping[str, Any]) -> None:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from docstrings import run_docstring_example
 from safetensors.torch import load_file, save_file
-from toy_models import FAMILIES, MODERN, config_of, saved_model
+from toy_models import FAMILIES, config_of, saved_model
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import ds_pipeline_data as dpd
@@ -35,7 +35,6 @@ def test_logits_equal_the_unsplit_models_on_plain_padded_and_packed_rows(family,
 @pytest.mark.parametrize(
     ("family", "changes", "packed", "message"),
     [
-        ("mixtral", MODERN, False, "mixtral can't be split.*auxiliary loss.*router_aux_loss_coef"),
         ("bloom", {}, True, "bloom can't be split.*attend to each other.*packing: none"),
         ("bert", {"is_decoder": True}, False, "bert can't be split"),
     ],

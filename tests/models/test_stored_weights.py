@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import re
 
 import manual
 import pytest
@@ -226,15 +225,6 @@ def test_fp8_is_refused_and_the_documented_copy_is_right(tmp_path, monkeypatch):
     (recipe,) = manual.examples("models.md", "Pretrained weights")
     exec(recipe, {})
     torch.testing.assert_close(ours(tmp_path / "dequantised"), model(TOKENS).logits)
-
-
-def test_the_advice_on_an_auxiliary_loss_works_as_written():
-    with pytest.raises(dpd.DataError) as refusal:
-        split_model(config_of("mixtral", **MODERN, output_router_logits=True))
-    advice = re.findall(r"model\.config\.(\w+)=(\w+)", str(refusal.value))
-    settings = {name: json.loads(value) for name, value in advice}
-    assert settings == {"router_aux_loss_coef": 0, "output_router_logits": False}
-    assert len(split_model(config_of("mixtral", **MODERN, **settings)).plans) == 7
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "mixtral", "qwen3_moe", "gemma3_text", "deepseek_v3", "phi"])

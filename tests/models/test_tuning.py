@@ -56,7 +56,12 @@ def split(family):
             "project_.*outside the decoder",
             {"target_modules": "all-linear", "exclude_modules": ["project_in", "project_out"]},
         ),
-        ("mixtral", {"target_parameters": ["mlp.experts.down_proj"]}, "target_parameters", {}),
+        (
+            "mixtral",
+            {"target_parameters": ["experts.w2"]},
+            "target_parameters",
+            {"target_parameters": ["experts.down_proj"]},
+        ),
     ],
 )
 def test_a_setting_that_cant_work_is_refused_by_name(family, wrong, words, right):

@@ -68,7 +68,7 @@ def _is_plain(value: Any) -> bool:
 
 def _construction(layer: nn.Module, index: int) -> Hashable:
     """Return the classes, the weights' shapes and the switches of a layer's modules, but not its own index."""
-    parts: list[Hashable] = []
+    parts: list[Any] = []
     for name, module in layer.named_modules():
         parts.append((name, type(module), *(weight.shape for weight in module.parameters(recurse=False))))
         for attribute, value in vars(module).items():

@@ -12,6 +12,7 @@ from ..weights.filling import assign_weights
 from .attention import FlashStandIn
 from .dataflow import Tokens
 from .documents import RowContents
+from .experts import stacked_weights
 from .layer_plans import SplitModel
 from .repeats import Repeats
 from .routing import Routing
@@ -67,7 +68,10 @@ class Trial:
         self._weights = whole.state_dict()
         self._rows = _rows_of_tokens(config, len(self._weights[f"{parts.embedding}.weight"]))
         inputs: dict[str, Any] = {"input_ids": self._rows, "labels": self._rows, "use_cache": False}
-        if hasattr(whole.config.get_text_config(), "output_router_logits"):
+        # Even where the config asks for no auxiliary loss, this shows the routers, and whether there could be one.
+        if hasattr(whole.config.get_text_config(), "output_router_logits") and any(
+            map(stacked_weights, whole.modules())
+        ):
             inputs["output_router_logits"] = True
         try:
             trace = Trace(whole, parts, **inputs)

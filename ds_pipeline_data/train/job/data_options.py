@@ -7,6 +7,7 @@ import ds_pipeline_data as dpd
 
 from ...corpus import CorpusSpec
 from ...corpus.packing.rows import PADDING
+from ..config.errors import ConfigError
 from ..config.idle_keys import check_padding_keys
 from ..config.keys import fields_of
 from ..config.references import FUNCTION_OPTIONS, NO_FUNCTION, SELECTOR_OPTIONS, as_list, is_reference
@@ -27,7 +28,10 @@ def training_options(config: Config, corpora: Mapping[str, CorpusSpec], pads_row
         pads_rows: Whether any corpus of the run has rows of their own lengths.
     """
     data = config.data
-    check_padding_keys(config, [spec.how_packed for spec in corpora.values()], pads_rows)
+    try:
+        check_padding_keys(config, [spec.how_packed for spec in corpora.values()], pads_rows)
+    except dpd.DataError as error:
+        raise ConfigError(str(error)) from None
     # A loader must give positions only to share steps with packed rows.
     has_positions = not data.has_factories or any(spec.how_packed == "best_fit" for spec in corpora.values())
     options = _with_defaults(config, _imported(_batch_keys(config), "data", config), has_positions, pads_rows)
