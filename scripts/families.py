@@ -15,6 +15,7 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import local_ranks  # noqa: F401 (it sets one thread for each process, before torch is imported)
 import transformers
@@ -31,6 +32,27 @@ MOST_BYTES = 1.5e9
 PACKABLE, UNPACKED, REFUSED, CRASHED = "packable", "unpacked", "refused", "crashed"
 # The beginning of the reason for a refusal that no check has foreseen.
 UNFORESEEN = "its forward fails"
+
+# A family's default is often a small member. These have the sizes of the largest ones, as far as they bear on the trial.
+LARGE: dict[str, dict[str, Any]] = {
+    "llama-405b": {
+        "model_type": "llama",
+        "num_hidden_layers": 126, "hidden_size": 16384, "intermediate_size": 53248, "vocab_size": 128256,
+        "num_attention_heads": 128, "num_key_value_heads": 8,
+    },
+    "llama4-400b": {"model_type": "llama4", "num_local_experts": 128, "interleave_moe_layer_step": 2},
+    "deepseek_v3-1t": {"model_type": "deepseek_v3", "n_routed_experts": 384, "first_k_dense_replace": 1},
+    "qwen3_5_moe-397b": {
+        "model_type": "qwen3_5_moe",
+        "num_hidden_layers": 60, "hidden_size": 4096, "num_experts": 512, "moe_intermediate_size": 1024,
+        "num_attention_heads": 32, "linear_num_value_heads": 64, "output_router_logits": True,
+    },
+    "gemma3-27b": {
+        "model_type": "gemma3",
+        "num_hidden_layers": 62, "hidden_size": 5376, "intermediate_size": 21504,
+        "num_attention_heads": 32, "num_key_value_heads": 16,
+    },
+}
 
 
 @dataclass(frozen=True)
@@ -54,7 +76,7 @@ def try_family(family: str) -> Result:
     transformers.logging.set_verbosity_error()
     began = time.perf_counter()
     try:
-        split_model(model_config(None, {"model_type": family}), packed=True)
+        split_model(model_config(None, LARGE.get(family, {"model_type": family})), packed=True)
         verdict, reason = PACKABLE, ""
     except UnpackableError as error:
         verdict, reason = UNPACKED, error.why
@@ -81,11 +103,12 @@ def sweep(families: list[str]) -> list[Result]:
 
 def summary(results: list[Result]) -> str:
     """Return the counts and the worst figures, in words."""
-    packable, unpacked = (sum(result.verdict == verdict for result in results) for verdict in (PACKABLE, UNPACKED))
+    defaults = [result for result in results if result.family not in LARGE]
+    packable, unpacked = (sum(result.verdict == verdict for result in defaults) for verdict in (PACKABLE, UNPACKED))
     slowest = max(results, key=lambda result: result.seconds)
     largest = max(results, key=lambda result: result.peak_bytes)
     return (
-        f"Of the {len(results)} causal types in transformers {transformers.__version__}, **{packable + unpacked} are "
+        f"Of the {len(defaults)} causal types in transformers {transformers.__version__}, **{packable + unpacked} are "
         f"accepted**, and {packable} of those take packed rows.\nThe slowest trial took {slowest.seconds:.1f} s "
         f"(`{slowest.family}`), and the largest process {largest.peak_bytes / 1e9:.2f} GB (`{largest.family}`), on one "
         "CPU core."
@@ -108,7 +131,7 @@ def page(results: list[Result]) -> str:
             "",
             "`python scripts/families.py --write` makes this page. It puts each family through",
             "[the trial](models.md#families) at its default config. Your model's own config decides, so `check` may",
-            "accept a model whose family is refused here.",
+            "accept a model whose family is refused here. A name with a size is a family at its largest, and isn't counted.",
             "",
             summary(results),
             "",
@@ -127,7 +150,7 @@ def main() -> None:
     given = parser.parse_args()
     if given.write and given.families:
         parser.error("--write needs all families, so name none")
-    results = sweep(given.families or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+    results = sweep(given.families or [*sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES), *LARGE])
     print(summary(results))
     if given.write:
         PAGE.write_text(page(results))

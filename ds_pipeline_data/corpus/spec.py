@@ -69,7 +69,7 @@ class CorpusSpec:
             (false). If it isn't set, such text in the first records is refused, and later it stays text.
         packing: How examples become rows. "concatenate" joins documents and cuts them into rows, "best_fit" packs whole
             examples into rows, and "none" gives each its own row. By default plain text is concatenated, and examples
-            with answers are packed by best fit.
+            with answers are packed by best fit; in a YAML run, only if the model can take that.
         validation: The share of the data to hold out for validation, from 0 to below 1.
         streaming: Whether to tokenize while training, and not beforehand. It is for a corpus too large to prepare.
         shape: The common set of columns to read: "text", "input_ids", "messages", "sharegpt", "alpaca" or

@@ -120,17 +120,30 @@ def pipeline_module(
         # Without this mark, DeepSpeed clips by the norm of the first stage's gradients alone.
         parameter.model_parallel = not parameter.ds_pipe_replicated
     module.routing_tally = model.skeleton.tally
-    if routing.unused_coefficient and torch.distributed.get_rank() == 0:
-        log.info(
-            "As in transformers, the routers' auxiliary loss is off, since the config's output_router_logits is false. "
-            "To add it with its factor of %g, set model.config.output_router_logits=true.",
-            routing.unused_coefficient,
-        )
+    if torch.distributed.get_rank() == 0:
+        _log_what_is_left_out(model, tuning)
     module.checkpoint_settings = checkpoint_settings(model.skeleton, tuning.lora)
     if tuning.has_base:
         module.exclude_frozen_parameters = True
         patch_checkpointing(module)
     return module
+
+
+def _log_what_is_left_out(model: SplitModel, tuning: Tuning) -> None:
+    """Name what transformers and peft would leave out of this training too, without a word."""
+    if model.skeleton.routing.unused_coefficient:
+        log.info(
+            "As in transformers, the routers' auxiliary loss is off, since the config's output_router_logits is false. "
+            "To add it with its factor of %g, set model.config.output_router_logits=true.",
+            model.skeleton.routing.unused_coefficient,
+        )
+    bypassed = [] if tuning.lora is None else tuning.lora.bypassed_targets()
+    if bypassed:
+        log.info(
+            "The model may use the weights of %d layers directly, such as %s. As in peft, their adapters then stay "
+            "untrained.",
+            *(len(bypassed), bypassed[0]),
+        )
 
 
 class _StageBuilder:

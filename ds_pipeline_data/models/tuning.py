@@ -12,7 +12,7 @@ from .name_patterns import matching_names
 from .peft.experts import ExpertsForward, PackedStack
 from .peft.lora import LoraPlan, base_name
 from .peft.quantization import check_kind, is_linear, quantized
-from .peft.targets import expert_weights, linear_layers
+from .peft.targets import expert_weights, is_bypassed, linear_layers
 from .split.experts import stacked_weights
 from .split.skeleton import Skeleton
 
@@ -78,7 +78,8 @@ class Tuning:
     def _quantizable_weights(self) -> set[str]:
         # What an adapter's file holds must stay whole, even if it is frozen.
         whole = {base_name(name) for name in self.trained | self._adapter_tensors()}
-        names = {*(f"{name}.weight" for name in linear_layers(self._skeleton)), *expert_weights(self._skeleton)} - whole
+        linear = [f"{name}.weight" for name in linear_layers(self._skeleton) if not is_bypassed(self._skeleton, name)]
+        names = {*linear, *expert_weights(self._skeleton)} - whole
         if not names:
             raise DataError(
                 f"model.quantize is {self._quantize!r}, but only frozen linear layers and experts of the decoder can "

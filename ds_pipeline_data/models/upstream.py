@@ -1,5 +1,5 @@
 # ruff: noqa: SLF001
-"""transformers' rules for loading weights, which it offers only as a part of `from_pretrained`.
+"""Rules of transformers and peft that they offer only as a part of loading, saving or adapting a whole model.
 
 `tests/models/test_stored_weights.py` fails when one of the names used here moves.
 """
@@ -97,3 +97,15 @@ def as_stored(model: PreTrainedModel, tensors: dict[str, torch.Tensor]) -> dict[
     from transformers.core_model_loading import revert_weight_conversion
 
     return revert_weight_conversion(model, tensors)
+
+
+def peft_refuses_target(model: PreTrainedModel, last_name: str) -> bool:
+    """Return True if peft takes no LoRA on this model's modules of a name, as on those of some Mamba mixers."""
+    from peft import LoraConfig
+    from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
+
+    try:
+        _check_lora_target_modules_mamba(LoraConfig(), model, last_name)
+    except ValueError:
+        return True
+    return False

@@ -1,7 +1,7 @@
 """Runs of 2c519e0 that trained another model than they asked for export as they were trained, and go on rightly.
 
-`run` has adapters and an added token on a multimodal mixture of experts in nf4, whose experts were left whole, and whose
-names were those of its text model. `rotary` has a `rope_theta` of 2, which was ignored for the base's 500.
+`run` has adapters and an added token on a multimodal mixture of experts in nf4, whose experts were left whole, and
+whose names were those of its text model. `rotary` has a `rope_theta` of 2, which was ignored for the base's 500.
 """
 
 import json

@@ -29,6 +29,8 @@ CASES = {
     "nf4": ("qwen3_moe", "input_ids", {"lora": {}, "quantize": "nf4"}),
     "nf4_adapters": ("gpt_oss", "input_ids", {"lora": ON_EXPERTS, "quantize": "nf4", "activation_checkpointing": True}),
     "nf4_dense_experts": ("llama4", "input_ids", {"lora": ON_EXPERTS, "quantize": "nf4"}),
+    # Its layers read two weights directly, and one of them only in training.
+    "nf4_read_directly": ("gemma3n_text", "input_ids", {"lora": {}, "quantize": "nf4"}),
     "carried": ("gemma3n_text", "input_ids", {"activation_checkpointing": True}),
 }
 HALF = {"bf16": {"enabled": True}, "zero_optimization": {"stage": 1}}
@@ -136,7 +138,9 @@ def test_peft_loads_adapters_on_the_experts_and_gives_the_runs_loss(runs, name):
     assert step_loss(model, STEPS).item() == pytest.approx(results[name][0][STEPS][0], abs=1e-5)
 
 
-@pytest.mark.parametrize("name", ["adapters", "older_names", "nf4", "nf4_adapters", "nf4_dense_experts"])
+@pytest.mark.parametrize(
+    "name", ["adapters", "older_names", "nf4", "nf4_adapters", "nf4_dense_experts", "nf4_read_directly"]
+)
 def test_a_merged_model_gives_the_runs_loss(runs, name):
     root, results = runs
     model = load(root, name, export(root, name, STEPS, merge=True))

@@ -89,7 +89,7 @@ def look_ahead(model):
     [
         (scale_between_layers, "changes the hidden states between its layers 0 and 1"),
         (go_back_to_an_earlier_layer, "earlier results"),
-        (read_a_weight_without_its_module, "its forward"),
+        (read_a_weight_without_its_module, "its weight model.extra.weight belongs to no one stage"),
         (share_a_weight, "its layers 1 and 3 share the weight mlp.gate_proj.weight"),
         (look_ahead, "depend on later tokens"),
     ],

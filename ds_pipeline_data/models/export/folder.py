@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
 import shutil
 import tempfile
@@ -140,21 +141,27 @@ def _adapter_writer(
 
     def write(folder: Path) -> None:
         write_adapter(folder, plan.config, tensors)
-        if _differs_from_base(config, base):
+        edited = _edited_base_config(config, base)
+        if edited is not None:
             # Beside the adapter, a config.json would make transformers look for the base's weights there.
-            config.save_pretrained(folder / BASE_CONFIG_FOLDER)
+            edited.save_pretrained(folder / BASE_CONFIG_FOLDER)
 
     return write
 
 
-def _differs_from_base(config: PreTrainedConfig, base: str) -> bool:
-    """Return True unless `config` is known to be that of the base's own config.json."""
+def _edited_base_config(config: PreTrainedConfig, base: str) -> PreTrainedConfig | None:
+    """Return the config with which to load the base's weights, or None if that is known to be the base's own."""
     try:
         own = model_config(base)
     except DataError:
-        return True
-    own.architectures = config.architectures
-    return config.to_json_string() != own.to_json_string()
+        return config
+    edited = copy.deepcopy(config)
+    edited.architectures = own.architectures
+    # The stored weights have these sizes. Rows for added tokens come after loading.
+    for name, size in vars(own.get_text_config()).items():
+        if name.startswith("vocab_size"):
+            setattr(edited.get_text_config(), name, size)
+    return None if edited.to_json_string() == own.to_json_string() else edited
 
 
 def _is_taken(store: Store) -> bool:

@@ -27,7 +27,7 @@ from .adapter_files import AdapterFiles
 from .extras import import_extra
 from .lora_settings import SCALE_SETTINGS, given_settings, lora_config
 from .quantization import is_transposed
-from .targets import excluding_towers, expert_weights, is_read_by_kernel, linear_layers, shortest_targets
+from .targets import default_targets, excluding_towers, expert_weights, is_bypassed, linear_layers, shortest_targets
 
 _ADAPTER = "default"
 # What peft's model and its files put before the names of the base model.
@@ -100,7 +100,7 @@ class LoraPlan:
         skeleton = self._skeleton
         linear = linear_layers(skeleton)
         if config.target_modules is None:
-            config.target_modules = shortest_targets(skeleton, linear)
+            config.target_modules = shortest_targets(skeleton, default_targets(skeleton))
         config.fan_in_fan_out = any(map(is_transposed, linear.values()))
         config.base_model_name_or_path = skeleton.model.config.name_or_path or None
         in_towers = [name for name, _ in skeleton.model.named_modules() if skeleton.in_tower(name)]
@@ -216,13 +216,6 @@ class LoraPlan:
                 f"model.lora reaches {untrained[0]}, which text never runs through, so it would never be trained. Name "
                 "only parts of the text model."
             )
-        for name in self._targets:
-            # On a CPU the mixer calls all but this one as modules.
-            if is_read_by_kernel(skeleton, name) and (name.endswith(".dt_proj") or torch.accelerator.is_available()):
-                raise DataError(
-                    f"model.lora.target_modules reaches {name}, whose weight the Mamba mixer uses directly, past any "
-                    "adapter. Take it out, or leave out target_modules."
-                )
         for name in [*self._targets, *self._parameter_targets]:
             if name in ends and (skeleton.tied or name in self._rows):
                 raise DataError(
@@ -301,6 +294,10 @@ class LoraPlan:
         if self._skeleton.tied and name.startswith(f"{head}."):
             return self._skeleton.embedding_name + name.removeprefix(head)
         return name
+
+    def bypassed_targets(self) -> list[str]:
+        """Return the adapted layers whose weight the model may use directly, so that their adapters do nothing."""
+        return [name for name in self._targets if is_bypassed(self._skeleton, name)]
 
     def checkpoint_settings(self) -> dict[str, Any]:
         """Return the settings that decide what the trained tensors mean, and that no name or shape shows."""

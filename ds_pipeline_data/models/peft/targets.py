@@ -1,5 +1,7 @@
 """Which of a decoder's linear layers can be adapted or quantized, and how a `LoraConfig` names them."""
 
+import functools
+import inspect
 import re
 from collections.abc import Iterable
 
@@ -7,23 +9,47 @@ from torch import nn
 
 from ..split.experts import stacked_weights
 from ..split.skeleton import Skeleton
+from ..upstream import peft_refuses_target
 from .quantization import is_linear
+
+_READS_WEIGHT = re.compile(r"\bself\.(\w+)\.weight\b(?!\.(?:dtype|device|shape))")
 
 
 def linear_layers(skeleton: Skeleton) -> dict[str, nn.Module]:
-    """Return the decoder's linear layers that another module can stand in for, by their names."""
+    """Return the decoder's linear layers, by their names."""
     layers = skeleton.model.get_submodule(skeleton.layers_name).named_modules(prefix=skeleton.layers_name)
-    return {name: module for name, module in layers if is_linear(module) and not is_read_by_kernel(skeleton, name)}
+    return {name: module for name, module in layers if is_linear(module)}
 
 
-def is_read_by_kernel(skeleton: Skeleton, name: str) -> bool:
-    """Return True for a Mamba mixer's layer whose weight goes straight to a fused kernel, past any adapter.
+def default_targets(skeleton: Skeleton) -> list[str]:
+    """Return the decoder's linear layers, but for a Mamba mixer's last, which its fused kernel computes itself."""
+    return [
+        name
+        for name in linear_layers(skeleton)
+        if not (name.endswith(".out_proj") and is_bypassed(skeleton, name))
+        and not peft_refuses_target(skeleton.model, name.rpartition(".")[2])
+    ]
 
-    That is each but its first. A mixer is known by `A_log` and `D`, the parameters of its state space.
+
+def is_bypassed(skeleton: Skeleton, name: str) -> bool:
+    """Return True for a linear layer whose weight its parent may use directly, as a Mamba mixer's fused kernel does.
+
+    It would get packed values from a quantized layer, and would miss an adapter.
     """
     parent, _, own_name = name.rpartition(".")
-    parameters = dict(skeleton.model.get_submodule(parent).named_parameters(recurse=False))
-    return {"A_log", "D"} <= parameters.keys() and own_name != "in_proj"
+    module = skeleton.model.get_submodule(parent)
+    # Bloom has such code only for this setting.
+    return own_name in _children_whose_weight_is_read(type(module)) and getattr(module, "slow_but_exact", True)
+
+
+@functools.cache
+def _children_whose_weight_is_read(module_class: type[nn.Module]) -> frozenset[str]:
+    """Go by the class's code, since no trial on a CPU takes the paths for an accelerator's kernels."""
+    children = set()
+    for name, method in inspect.getmembers(module_class, inspect.isfunction):
+        if method.__module__.startswith("transformers.models.") and "init" not in name:
+            children.update(_READS_WEIGHT.findall(inspect.getsource(method)))
+    return frozenset(children)
 
 
 def expert_weights(skeleton: Skeleton) -> list[str]:

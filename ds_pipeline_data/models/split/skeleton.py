@@ -11,8 +11,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 from torch import nn
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from ... import upstream
 from ...engines.tally import RoutingTally
@@ -21,6 +19,7 @@ from .dataflow import Dataflow, LayerCall, Tokens, split_call
 from .documents import RowContents
 from .routing import Routing
 from .weightless import Parts, UnsplittableError, is_within, weightless
+from .zero_weights import NoteUsedWeights, SkipZeroWeights
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -78,26 +77,6 @@ class _RecordedCalls:
             and given.shape == own.shape
             for given, own in zip(tokens, self.tokens, strict=True)
         )
-
-
-class _SkipZeroWeights(TorchFunctionMode):
-    """Gives zeros at once for a lookup in, or a product with, a weight that zeros stand in for.
-
-    Such a stand-in takes no memory, but torch would make a full copy, which for per-layer embeddings is gigabytes.
-    """
-
-    def __init__(self, zero_weights: Weights) -> None:
-        super().__init__()
-        self._zeros = {id(weight) for weight in zero_weights.values()}
-
-    def __torch_function__(self, function: Any, _types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        if function in (functional.linear, functional.embedding) and len(arguments) > 1:
-            inputs, weight = arguments[:2]
-            if id(weight) in self._zeros and function is functional.linear:
-                return inputs.new_zeros(*inputs.shape[:-1], weight.shape[0])
-            if id(weight) in self._zeros:
-                return weight.new_zeros(*inputs.shape, weight.shape[1])
-        return function(*arguments, **(keywords or {}))
 
 
 class Skeleton:
@@ -301,7 +280,7 @@ class Skeleton:
         all_weights = {**self._zero_weights, **weights}
         self._stubs = stubs
         try:
-            with _SkipZeroWeights(self._zero_weights) if self._has_outer_matrices else nullcontext():
+            with SkipZeroWeights(self._zero_weights) if self._has_outer_matrices else nullcontext():
                 return torch.func.functional_call(self.model, all_weights, (), inputs, tie_weights=False).logits
         except _EarlyExit as early:
             return early.tensor
@@ -367,8 +346,12 @@ class Skeleton:
             return hidden
 
         stubs = _Stubs(layer, _exit_with, self._zero_embeddings(tokens, torch.float32))
-        with self._hooks_on_weighted_modules(note):
+        self._place(_Placement(tokens.ids.device, torch.float32))
+        with self._hooks_on_weighted_modules(note), NoteUsedWeights(self._zero_weights) as weights:
             self._run_without_attention(stubs, tokens, weights={}, training=False)
+        for name in weights.used:
+            if not any(is_within(name, module) for module in (*ran, *self._ends.values())):
+                raise UnsplittableError(self.model.config, f"its weight {name} belongs to no one stage")
         for name in ran:
             if not name or any(is_within(part, name) for part in (*self._ends.values(), self.layers_name)):
                 own, _ = next(self.model.get_submodule(name).named_parameters(prefix=name, recurse=False))

@@ -34,14 +34,20 @@ _SHORT_SPAN = 4
 _MASKED_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
 # Logits are the same if they differ by at most this share of the largest.
 _TOLERANCE = 2e-5
+_BY_PLACE = "a packed document's logits would depend on its place in the row"
 
 
 class UnpackableError(UnsplittableError):
-    """The model can be split, but it doesn't treat the documents of a packed row as it treats each alone."""
+    """The model can be split, but it doesn't treat the documents of a packed row as it treats each alone.
+
+    Attributes:
+        may_take_short_rows: Whether the documents stay apart, so that the fault may show only in long rows.
+    """
 
     def __init__(self, config: PreTrainedConfig, why: str, remedy: str = "Use `packing: none`") -> None:
         super().__init__(config, f"{why}. {remedy}")
         self.why = why
+        self.may_take_short_rows = _BY_PLACE in why
 
 
 class Trial:
@@ -158,7 +164,7 @@ class Trial:
         if not _agree(logits[0], logits[1]):
             return "packed documents would attend to each other, or pass on a state"
         if not _agree(logits, self._expected.logits[:, :_SECOND]):
-            return "a packed document's logits would depend on its place in the row"
+            return _BY_PLACE
         return None
 
     def _outputs(self, split: SplitModel, inputs: Any) -> tuple[torch.Tensor, torch.Tensor | None]:

@@ -226,22 +226,25 @@ class Job:
             return packed
         # The trial above has shown that packed rows are safe. But many micro-batches won't be packed, and a mask for
         # each of them would cost more than reading the positions does.
-        return split_model(self.model_config, row_length=self._row_length, attention=attention)
-
-    @property
-    def _row_length(self) -> int | None:
-        """The most tokens in a row, unless the user's code may make longer ones."""
-        return None if self.config.python_path or self.config.data.has_factories else self.config.data.sequence_length
+        return split_model(self.model_config, row_length=packed.skeleton.rows.row_length, attention=attention)
 
     def _split_for_packing(self, attention: str | None) -> SplitModel | UnpackableError:
+        """Return the model for packed rows: of any length if it takes those, and else of the run's length."""
         if attention not in self._packed_splits:
-            try:
-                split = split_model(self.model_config, packed=True, row_length=self._row_length, attention=attention)
-            except UnpackableError as error:
-                self._packed_splits[attention] = error
-            else:
-                self._packed_splits[attention] = split
+            data = self.config.data
+            split = self._try_packing(attention, row_length=None)
+            if isinstance(split, UnpackableError) and split.may_take_short_rows:
+                padded_length = math.ceil(data.sequence_length / data.pad_multiple) * data.pad_multiple
+                split = self._try_packing(attention, padded_length)
+            self._packed_splits[attention] = split
         return self._packed_splits[attention]
+
+    def _try_packing(self, attention: str | None, row_length: int | None) -> SplitModel | UnpackableError:
+        try:
+            return split_model(self.model_config, packed=True, row_length=row_length, attention=attention)
+        except UnpackableError as error:
+            # Without its traceback, which would keep the trial's model alive.
+            return error.with_traceback(None)
 
     @cached_property
     def why_unpacked(self) -> str | None:
