@@ -33,24 +33,36 @@ PACKABLE, UNPACKED, REFUSED, CRASHED = "packable", "unpacked", "refused", "crash
 # The beginning of the reason for a refusal that no check has foreseen.
 UNFORESEEN = "its forward fails"
 
-# A family's default is often a small member. These have the sizes of the largest ones, as far as they bear on the trial.
+# A family's default is often a small member. These have the sizes of the largest ones.
 LARGE: dict[str, dict[str, Any]] = {
     "llama-405b": {
         "model_type": "llama",
-        "num_hidden_layers": 126, "hidden_size": 16384, "intermediate_size": 53248, "vocab_size": 128256,
-        "num_attention_heads": 128, "num_key_value_heads": 8,
+        "num_hidden_layers": 126,
+        "hidden_size": 16384,
+        "intermediate_size": 53248,
+        "vocab_size": 128256,
+        "num_attention_heads": 128,
+        "num_key_value_heads": 8,
     },
     "llama4-400b": {"model_type": "llama4", "num_local_experts": 128, "interleave_moe_layer_step": 2},
     "deepseek_v3-1t": {"model_type": "deepseek_v3", "n_routed_experts": 384, "first_k_dense_replace": 1},
     "qwen3_5_moe-397b": {
         "model_type": "qwen3_5_moe",
-        "num_hidden_layers": 60, "hidden_size": 4096, "num_experts": 512, "moe_intermediate_size": 1024,
-        "num_attention_heads": 32, "linear_num_value_heads": 64, "output_router_logits": True,
+        "num_hidden_layers": 60,
+        "hidden_size": 4096,
+        "num_experts": 512,
+        "moe_intermediate_size": 1024,
+        "num_attention_heads": 32,
+        "linear_num_value_heads": 64,
+        "output_router_logits": True,
     },
     "gemma3-27b": {
         "model_type": "gemma3",
-        "num_hidden_layers": 62, "hidden_size": 5376, "intermediate_size": 21504,
-        "num_attention_heads": 32, "num_key_value_heads": 16,
+        "num_hidden_layers": 62,
+        "hidden_size": 5376,
+        "intermediate_size": 21504,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 16,
     },
 }
 
@@ -131,7 +143,8 @@ def page(results: list[Result]) -> str:
             "",
             "`python scripts/families.py --write` makes this page. It puts each family through",
             "[the trial](models.md#families) at its default config. Your model's own config decides, so `check` may",
-            "accept a model whose family is refused here. A name with a size is a family at its largest, and isn't counted.",
+            "accept a model whose family is refused here.",
+            "A name with a size is a family at its largest, and isn't counted.",
             "",
             summary(results),
             "",

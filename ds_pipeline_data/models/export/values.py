@@ -30,6 +30,11 @@ def converted(name: str, tensor: torch.Tensor, dtype: torch.dtype | None) -> tor
     if dtype is None or dtype == tensor.dtype or not tensor.is_floating_point():
         return tensor
     result = tensor.to(dtype)
-    if (result.isinf() & tensor.isfinite()).any():
+    # The extremes first, since finding them takes no memory.
+    if (
+        result.numel()
+        and not torch.stack(result.aminmax()).isfinite().all()
+        and (result.isinf() & tensor.isfinite()).any()
+    ):
         raise DataError(f"{name} has values beyond the range of {dtype}. Export in bfloat16 or float32.")
     return result

@@ -11,12 +11,13 @@ from ...engines.fingerprints import fingerprint
 from ...errors import DataError
 from ..peft.experts import PackedStack
 from ..peft.lora import base_name
+from ..peft.merging import merged
 from ..peft.quantization import rounded_weight
 from ..split.weightless import is_within
 from ..upstream import as_stored
 from ..weights.files import WeightFiles
 from ..weights.filling import FreshWeights, pretrained_weights
-from .shards import ShardWriter, shard_bytes
+from .shards import ShardWriter, off_heap, shard_bytes
 from .trained_model import TrainedModel
 from .values import converted
 
@@ -104,7 +105,7 @@ class WholeModelWriter:
             for own_name in list(found):
                 # In the skeleton only parameters are on the meta device. A buffer keeps its dtype.
                 dtype = self._dtype if self._expected[own_name].is_meta else None
-                tensors[own_name] = converted(own_name, found.pop(own_name), dtype)
+                tensors[own_name] = off_heap(converted(own_name, found.pop(own_name), dtype))
         return tensors
 
     def _merged(self, name: str) -> dict[str, torch.Tensor]:
@@ -119,7 +120,7 @@ class WholeModelWriter:
         module.load_state_dict(
             {saved.removeprefix(f"{name}."): self._trained.take(saved) for saved in adapters}, strict=False
         )
-        return self._lora.merge(name, module).state_dict(prefix=f"{name}.")
+        return merged(module).state_dict(prefix=f"{name}.")
 
     def _unmerged(self, name: str) -> torch.Tensor:
         """Return a tensor of the model as the run had it: saved, or the base's, and rounded if it was quantized."""

@@ -386,15 +386,6 @@ class LoraPlan:
             if tensor_name.startswith(f"{name}.") and file_key in self._start.shapes
         }
 
-    def merge(self, name: str, module: Any) -> nn.Module:
-        """Undo `adapt` for a module that this plan `adapts`, with the adapters added to its weights."""
-        if name in self._rows:
-            module = module.token_adapter
-        while isinstance(module, self._peft.tuners.tuners_utils.BaseTunerLayer):
-            module.merge()
-            module = module.base_layer
-        return module
-
 
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:

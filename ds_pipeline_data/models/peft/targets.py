@@ -4,6 +4,7 @@ import functools
 import inspect
 import re
 from collections.abc import Iterable
+from typing import Any, cast
 
 from torch import nn
 
@@ -39,11 +40,13 @@ def is_bypassed(skeleton: Skeleton, name: str) -> bool:
     parent, _, own_name = name.rpartition(".")
     module = skeleton.model.get_submodule(parent)
     # Bloom has such code only for this setting.
-    return own_name in _children_whose_weight_is_read(type(module)) and getattr(module, "slow_but_exact", True)
+    return own_name in _children_whose_weight_is_read(cast(Any, type(module))) and getattr(
+        module, "slow_but_exact", True
+    )
 
 
 @functools.cache
-def _children_whose_weight_is_read(module_class: type[nn.Module]) -> frozenset[str]:
+def _children_whose_weight_is_read(module_class: Any) -> frozenset[str]:
     """Go by the class's code, since no trial on a CPU takes the paths for an accelerator's kernels."""
     children = set()
     for name, method in inspect.getmembers(module_class, inspect.isfunction):

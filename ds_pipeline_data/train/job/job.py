@@ -23,6 +23,7 @@ from ...models.split.trial import UnpackableError
 from ..config.schema import Config, EvaluationSet, SourceConfig
 from . import data_options
 from .own_model import model_factory
+from .packing import split_for_packing
 from .record_kinds import RecordKind, record_kind
 from .user_code import Factory
 
@@ -229,22 +230,9 @@ class Job:
         return split_model(self.model_config, row_length=packed.skeleton.rows.row_length, attention=attention)
 
     def _split_for_packing(self, attention: str | None) -> SplitModel | UnpackableError:
-        """Return the model for packed rows: of any length if it takes those, and else of the run's length."""
         if attention not in self._packed_splits:
-            data = self.config.data
-            split = self._try_packing(attention, row_length=None)
-            if isinstance(split, UnpackableError) and split.may_take_short_rows:
-                padded_length = math.ceil(data.sequence_length / data.pad_multiple) * data.pad_multiple
-                split = self._try_packing(attention, padded_length)
-            self._packed_splits[attention] = split
+            self._packed_splits[attention] = split_for_packing(self.model_config, self.config.data, attention)
         return self._packed_splits[attention]
-
-    def _try_packing(self, attention: str | None, row_length: int | None) -> SplitModel | UnpackableError:
-        try:
-            return split_model(self.model_config, packed=True, row_length=row_length, attention=attention)
-        except UnpackableError as error:
-            # Without its traceback, which would keep the trial's model alive.
-            return error.with_traceback(None)
 
     @cached_property
     def why_unpacked(self) -> str | None:
