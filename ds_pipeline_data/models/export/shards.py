@@ -1,7 +1,6 @@
 """Writing a model's tensors as transformers' safetensors files, holding only one file's at a time."""
 
 import json
-import mmap
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,9 +10,6 @@ import torch
 from ..weights.files import WeightFiles
 
 _MOST_SHARD_BYTES = 5 * 10**9
-_LEAST_MOVED_BYTES = 2**17
-# glibc gives anything larger a mapping of its own.
-_MOST_HEAP_BYTES = 2**25
 
 
 def shard_bytes(base: WeightFiles | None) -> int:
@@ -22,16 +18,6 @@ def shard_bytes(base: WeightFiles | None) -> int:
         return _MOST_SHARD_BYTES
     count = len(set(base.file_of.values()))
     return _MOST_SHARD_BYTES if count == 1 else min(_MOST_SHARD_BYTES, base.total_bytes // count)
-
-
-def off_heap(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a tensor that is to wait for its shard, in memory that goes back to the system when it is dropped.
-
-    On the heap, such tensors would pin the gaps that the temporary ones between them leave, a shard's worth in all.
-    """
-    if not _LEAST_MOVED_BYTES <= tensor.nbytes <= _MOST_HEAP_BYTES:
-        return tensor
-    return torch.frombuffer(mmap.mmap(-1, tensor.nbytes), dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
 class ShardWriter:

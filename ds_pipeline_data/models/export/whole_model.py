@@ -17,7 +17,7 @@ from ..split.weightless import is_within
 from ..upstream import as_stored
 from ..weights.files import WeightFiles
 from ..weights.filling import FreshWeights, pretrained_weights
-from .shards import ShardWriter, off_heap, shard_bytes
+from .shards import ShardWriter, shard_bytes
 from .trained_model import TrainedModel
 from .values import converted
 
@@ -94,7 +94,7 @@ class WholeModelWriter:
         return tensor.numel() * self._dtype.itemsize if tensor.is_meta else tensor.nbytes
 
     def _tensors(self, names: list[str]) -> dict[str, torch.Tensor]:
-        """Return these tensors as they are exported. Only one adapted module at a time is held in float32."""
+        """Return these tensors as they are exported."""
         tensors: dict[str, torch.Tensor] = {}
         for name in names:
             if name in tensors:
@@ -105,15 +105,16 @@ class WholeModelWriter:
             for own_name in list(found):
                 # In the skeleton only parameters are on the meta device. A buffer keeps its dtype.
                 dtype = self._dtype if self._expected[own_name].is_meta else None
-                tensors[own_name] = off_heap(converted(own_name, found.pop(own_name), dtype))
+                tensors[own_name] = converted(own_name, found.pop(own_name), dtype)
         return tensors
 
     def _merged(self, name: str) -> dict[str, torch.Tensor]:
         """Return the tensors of an adapted module, with its adapters added."""
         assert self._lora is not None
         module = self._skeleton.copy_module(name)
-        # In half precision, a small update would be rounded twice.
-        own = {local: self._unmerged(f"{name}.{local}").to(torch.float32, copy=True) for local in module.state_dict()}
+        # The sum is rounded to the weight's dtype, and is to be rounded only once.
+        dtype = self._dtype if self._dtype == self._trained.run_dtype else torch.float32
+        own = {local: self._unmerged(f"{name}.{local}").to(dtype) for local in module.state_dict()}
         module.load_state_dict(own, assign=True)
         module = self._lora.adapt(name, module, seed=0)
         adapters = [saved for saved in self._trained.tensors if is_within(saved, name)]
