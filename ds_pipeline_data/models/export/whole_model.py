@@ -114,7 +114,10 @@ class WholeModelWriter:
         module = self._skeleton.copy_module(name)
         # The sum is rounded to the weight's dtype, and is to be rounded only once.
         dtype = self._dtype if self._dtype == self._trained.run_dtype else torch.float32
-        own = {local: self._unmerged(f"{name}.{local}").to(dtype) for local in module.state_dict()}
+        own = {}
+        for local in module.state_dict():
+            # It is changed in place, and a saved one is mapped from the checkpoint's file.
+            own[local] = self._unmerged(f"{name}.{local}").to(dtype, copy=f"{name}.{local}" in self._saved)
         module.load_state_dict(own, assign=True)
         module = self._lora.adapt(name, module, seed=0)
         adapters = [saved for saved in self._trained.tensors if is_within(saved, name)]
