@@ -18,7 +18,7 @@ from toys import Block, Rows, RowStream, StatefulRowStream, hub_stream, rank
 
 from ds_pipeline_data import upstream
 from ds_pipeline_data.distributed.upstream import default_store
-from ds_pipeline_data.models.split.weightless import weightless
+from ds_pipeline_data.models.split.weightless import model_classes, weightless
 
 
 def test_collator_hands_over_every_kind_of_array():
@@ -124,8 +124,8 @@ def test_transformers_says_which_attention_a_model_has_and_could_have():
     assert upstream.attention_of(weightless(config).config) == "eager"
     assert upstream.attention_of(weightless(config_of("llama")).config) == "sdpa"
     for attention in ("sdpa", "flex_attention", "flash_attention_2"):
-        assert upstream.family_has_attention(config, attention)
-        assert not upstream.family_has_attention(config_of("bloom"), attention)
+        assert upstream.family_has_attention(model_classes(config)[1], attention)
+        assert not upstream.family_has_attention(model_classes(config_of("bloom"))[1], attention)
     assert upstream.attention_is_installed("flash_attention_2") == bool(importlib.util.find_spec("flash_attn"))
 
 

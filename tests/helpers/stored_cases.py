@@ -978,8 +978,9 @@ def run_yaml(folder, *arguments):
 
     def note_rows(module, inputs):
         if isinstance(module, nn.Embedding) and module.training and inputs[0].shape[-1] == RUN_SEQUENCE_LENGTH:
-            # The split model also calls the embedding with placeholder rows of ones, which no text gives.
-            rows.extend(row for row in inputs[0].tolist() if set(row) != {1})
+            # The skeleton also calls its own embedding, whose forward is a stub.
+            if "forward" not in vars(module):
+                rows.extend(inputs[0].tolist())
 
     os.chdir(folder)
     with nn.modules.module.register_module_forward_pre_hook(note_rows), logged_warnings() as warnings:

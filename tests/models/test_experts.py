@@ -153,8 +153,10 @@ def test_quantized_experts_have_the_values_that_bitsandbytes_rounds_them_to(runs
     root, _ = runs
     name = "model.layers.1.mlp.experts.gate_up_proj"
     whole = load(root, "nf4").get_parameter(name).detach()
-    rounded = functional.dequantize_4bit(*functional.quantize_4bit(whole, quant_type="nf4", compress_statistics=True))
-    assert not torch.equal(rounded.view_as(whole), whole)
+    rounded = functional.dequantize_4bit(
+        *functional.quantize_4bit(whole.flatten(), quant_type="nf4", compress_statistics=True)
+    )
+    assert 0 < (rounded.view_as(whole) - whole).norm() < 0.12 * whole.norm()
     merged = load(root, "nf4", export(root, "nf4", STEPS + 1, merge=True))
     torch.testing.assert_close(merged.get_parameter(name), rounded.view_as(whole), atol=0, rtol=0)
 

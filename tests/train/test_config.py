@@ -134,7 +134,7 @@ SCHEDULER = "deepspeed.scheduler={type: WarmupLR, params: {warmup_max_lr: 0.1}}"
         (["eval.every=5"], "eval.every is 5, which would do nothing: nothing is evaluated"),
         (["checkpoint.best_mode=max"], "checkpoint.best isn't set"),
         (["data.max_skips=3"], "data.on_error isn't skip"),
-        (["data.pad_multiple=8"], "nothing is padded"),
+        (["data.pad_multiple=8", "data.sources.docs.packing=concatenate"], "nothing is padded"),
         (["deepspeed.pipeline.stages=4"], "never uses. Set model.stages instead"),
         (["train={warmup_steps: 0, betas: [0.5, 0.6]}", "deepspeed.scheduler.type=OneCycle"], "sets them itself"),
         (["data.sources.docs.path=some/set", "eval.sets.test.path=some/set"], "it would be the training data"),

@@ -11,6 +11,7 @@ from yaml_runs import SMALL, by_name, run_here
 
 from ds_pipeline_data.train.config.errors import ConfigError
 from ds_pipeline_data.train.config.loading import load_config
+from ds_pipeline_data.train.job.job import Job
 
 
 def settings(folder):
@@ -73,9 +74,19 @@ def test_check_shows_the_stages(folder, capsys):
     assert slowest["compute"] < slowest["layers"]
 
 
-def test_regrouping_rows_of_one_length_is_refused():
-    with pytest.raises(ConfigError, match=r"data.regroup is True. No rows differ in length.*packing: none"):
-        load_config(QUICKSTART, ["data.regroup=true"])
+@pytest.mark.parametrize(
+    ("key", "message"),
+    [
+        ("data.regroup=true", r"data.regroup is True. No rows differ in length.*packing: none"),
+        ("data.pad_multiple=8", "nothing is padded"),
+    ],
+)
+def test_regrouping_or_padding_rows_of_one_length_is_refused(key, message):
+    with pytest.raises(ConfigError, match=message):
+        load_config(QUICKSTART, [key, "data.sources.docs.packing=concatenate"])
+    # Without a packing, the records and the model decide.
+    with pytest.raises(ConfigError, match=message):
+        Job(load_config(QUICKSTART, [key])).import_code()
 
 
 def test_status_answers_without_importing_torch():

@@ -176,14 +176,16 @@ def _scratch_folder(target: Path | str) -> tempfile.TemporaryDirectory[str]:
     """Return a temporary folder, beside `target` if that is a path, since a rename can't cross file systems."""
     if not isinstance(target, Path):
         return tempfile.TemporaryDirectory()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    return tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent, ignore_cleanup_errors=True)
+    # Missing folders are made only once the export is complete.
+    nearest = next(parent for parent in target.absolute().parents if parent.exists())
+    return tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=nearest, ignore_cleanup_errors=True)
 
 
 def _renamed(staging: Path, target: Path | str) -> bool:
     """Rename `staging` to `target`. Return False on object storage, or on a mount that can't rename folders."""
     if not isinstance(target, Path):
         return False
+    target.parent.mkdir(parents=True, exist_ok=True)
     try:
         staging.rename(target)
     except OSError:

@@ -1,8 +1,9 @@
 """Writing a model's tensors as transformers' safetensors files, holding only one file's at a time."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import safetensors.torch
 import torch
@@ -10,6 +11,13 @@ import torch
 from ..weights.files import WeightFiles
 
 _MOST_SHARD_BYTES = 5 * 10**9
+
+
+class Group(NamedTuple):
+    """Tensors that are made together: their bytes in all, and a function that returns them by their stored names."""
+
+    size: int
+    make: Callable[[], Mapping[str, torch.Tensor]]
 
 
 def shard_bytes(base: WeightFiles | None) -> int:
@@ -20,55 +28,35 @@ def shard_bytes(base: WeightFiles | None) -> int:
     return _MOST_SHARD_BYTES if count == 1 else min(_MOST_SHARD_BYTES, base.total_bytes // count)
 
 
-class ShardWriter:
-    """Collects tensors, and writes them to a new file of `folder` whenever more wouldn't fit into `limit` bytes."""
+def write_shards(folder: Path, groups: Sequence[Group], limit: int) -> None:
+    """Write groups of tensors in order, into files of at most `limit` bytes or else of one group, and their index."""
+    shards: list[list[Group]] = []
+    for group in groups:
+        if not shards or sum(held.size for held in shards[-1]) + group.size > limit:
+            shards.append([])
+        shards[-1].append(group)
+    if len(shards) == 1:
+        _write_shard(folder / "model.safetensors", shards[0])
+        return
+    weight_map: dict[str, str] = {}
+    for number, shard in enumerate(shards, start=1):
+        file_name = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        weight_map |= dict.fromkeys(_write_shard(folder / file_name, shard), file_name)
+    index = {"metadata": {"total_size": sum(group.size for group in groups)}, "weight_map": weight_map}
+    text = json.dumps(index, indent=2, sort_keys=True) + "\n"
+    (folder / "model.safetensors.index.json").write_text(text, encoding="utf-8")
 
-    def __init__(self, folder: Path, limit: int) -> None:
-        self._folder = folder
-        self._limit = limit
-        self._held: dict[str, torch.Tensor] = {}
-        self._held_bytes = 0
-        self._total_bytes = 0
-        # The names of the tensors in each file so far.
-        self._shards: list[list[str]] = []
 
-    def make_room(self, size: int) -> None:
-        """Write what is held if `size` more bytes wouldn't fit. Call it before making them."""
-        if self._held and self._held_bytes + size > self._limit:
-            self._write_held()
-
-    def add(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        """Take tensors, by their stored names, for the present shard."""
-        for name, tensor in tensors.items():
+def _write_shard(path: Path, groups: Sequence[Group]) -> list[str]:
+    """Write one file, and return the names of its tensors."""
+    tensors = {}
+    for group in groups:
+        for name, tensor in group.make().items():
             # safetensors refuses tensors that share memory, as the experts that were cut from one stack do.
             is_part = tensor.nbytes != tensor.untyped_storage().nbytes()
-            self._held[name] = tensor.clone(memory_format=torch.contiguous_format) if is_part else tensor.contiguous()
-            self._held_bytes += tensor.nbytes
-            self._total_bytes += tensor.nbytes
-
-    def finish(self) -> None:
-        """Write the last shard, and give the files their names, which have their count in them."""
-        if self._held:
-            self._write_held()
-        count = len(self._shards)
-        weight_map: dict[str, str] = {}
-        for number, names in enumerate(self._shards):
-            file_name = "model.safetensors" if count == 1 else f"model-{number + 1:05}-of-{count:05}.safetensors"
-            self._draft(number).rename(self._folder / file_name)
-            weight_map |= dict.fromkeys(names, file_name)
-        if count > 1:
-            index = {"metadata": {"total_size": self._total_bytes}, "weight_map": weight_map}
-            text = json.dumps(index, indent=2, sort_keys=True) + "\n"
-            (self._folder / "model.safetensors.index.json").write_text(text, encoding="utf-8")
-
-    def _draft(self, number: int) -> Path:
-        return self._folder / f"shard-{number}"
-
-    def _write_held(self) -> None:
-        try:
-            safetensors.torch.save_file(self._held, self._draft(len(self._shards)), metadata={"format": "pt"})
-        except safetensors.SafetensorError as error:
-            raise OSError(str(error)) from None
-        self._shards.append(list(self._held))
-        self._held = {}
-        self._held_bytes = 0
+            tensors[name] = tensor.clone(memory_format=torch.contiguous_format) if is_part else tensor.contiguous()
+    try:
+        safetensors.torch.save_file(tensors, path, metadata={"format": "pt"})
+    except safetensors.SafetensorError as error:
+        raise OSError(str(error)) from None
+    return list(tensors)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -17,7 +18,7 @@ from ..split.weightless import is_within
 from ..upstream import as_stored
 from ..weights.files import WeightFiles
 from ..weights.filling import FreshWeights, pretrained_weights
-from .shards import ShardWriter, shard_bytes
+from .shards import Group, shard_bytes, write_shards
 from .trained_model import TrainedModel
 from .values import converted
 
@@ -62,12 +63,9 @@ class WholeModelWriter:
         """Write the weights and the configs into a new folder."""
         folder.mkdir()
         model = self._skeleton.model
-        shards = ShardWriter(folder, self._shard_bytes)
+        groups = [Group(sum(map(self._size, names)), partial(self._stored_tensors, names)) for names in self._groups()]
         with torch.device("cpu"):
-            for names in self._groups():
-                shards.make_room(sum(self._size(name) for name in names))
-                shards.add(as_stored(model, self._tensors(names)))
-        shards.finish()
+            write_shards(folder, groups, self._shard_bytes)
         config = model.config
         config.architectures = [type(model).__name__]
         for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
@@ -93,8 +91,8 @@ class WholeModelWriter:
         tensor = self._expected[name]
         return tensor.numel() * self._dtype.itemsize if tensor.is_meta else tensor.nbytes
 
-    def _tensors(self, names: list[str]) -> dict[str, torch.Tensor]:
-        """Return these tensors as they are exported."""
+    def _stored_tensors(self, names: list[str]) -> dict[str, torch.Tensor]:
+        """Return these tensors as they are exported, under the names that they are stored by."""
         tensors: dict[str, torch.Tensor] = {}
         for name in names:
             if name in tensors:
@@ -106,7 +104,7 @@ class WholeModelWriter:
                 # In the skeleton only parameters are on the meta device. A buffer keeps its dtype.
                 dtype = self._dtype if self._expected[own_name].is_meta else None
                 tensors[own_name] = converted(own_name, found.pop(own_name), dtype)
-        return tensors
+        return as_stored(self._skeleton.model, tensors)
 
     def _merged(self, name: str) -> dict[str, torch.Tensor]:
         """Return the tensors of an adapted module, with its adapters added."""

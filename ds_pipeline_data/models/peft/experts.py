@@ -41,7 +41,8 @@ class PackedStack:
 
     def _pack(self, rows: torch.Tensor) -> tuple[torch.Tensor, Any]:
         if self._kind == "nf4":
-            return self._functional.quantize_4bit(rows, quant_type="nf4", compress_statistics=True)
+            # Flat, since on a CPU bitsandbytes unpacks rows wrongly unless each is made of whole blocks.
+            return self._functional.quantize_4bit(rows.flatten(), quant_type="nf4", compress_statistics=True)
         values, scales, _outliers = self._functional.int8_vectorwise_quant(rows.half())
         return values, scales
 
