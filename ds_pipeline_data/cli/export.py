@@ -9,6 +9,7 @@ from ..corpus.chat.stop_tokens import stop_tokens
 from ..log import log
 from ..models import export_model
 from ..models.export.folder import BASE_CONFIG_FOLDER, DTYPES
+from ..models.split.weightless import model_classes
 from ..storage.locations import open_store
 from ..train.config.errors import ConfigError
 from ..train.config.schema import Model
@@ -96,6 +97,9 @@ def export(
     kind = "adapter" if has_adapters and not merge else "model"
     facts: dict[str, object] = {"checkpoint": checkpoint.tag, "step": checkpoint.step, "folder": destination}
     message = f"Exported the {kind} of {checkpoint.tag} to {destination}."
+    base_class = model_classes(model_config)[1].__name__
+    if kind == "adapter" and model_config.get_text_config() is not model_config:
+        message += f" Load it on a {base_class}, and not on the text model alone."
     if kind == "adapter" and model.config and open_store(destination).child(BASE_CONFIG_FOLDER).sizes():
         facts["base_settings"] = model.config
         message += (

@@ -20,6 +20,8 @@ _ROPE = "rope_parameters"
 _SCALING = "rope_scaling"
 # What config.json keeps beside the rotary scaling in its older form, and inside it in the newer.
 _BESIDE_SCALING = ("rope_theta", "partial_rotary_factor")
+# What a scaling may have besides the keys that transformers declares.
+_MORE_OF_SCALING = ("type", "mscale", "mscale_all_dim", "truncate")
 # A value that no config has, to see where a family puts a setting.
 _MARK = 0.123456
 
@@ -40,9 +42,12 @@ def edited(stored: Json, base: PreTrainedConfig, changes: Mapping[str, Any], pre
     """
     from transformers import PreTrainedConfig
 
-    result = copy.deepcopy(stored)
+    changes = _with_text_settings_nested(base, changes, prefix)
+    # Some files have a nested config's keys among their own, where they count only while that config is absent.
+    is_flat = any(isinstance(vars(base).get(key), PreTrainedConfig) and not stored.get(key) for key in changes)
+    result = base.to_dict() if stored and is_flat else copy.deepcopy(stored)
     rotary = {}
-    for key, value in _with_text_settings_nested(base, changes, prefix).items():
+    for key, value in changes.items():
         key = base.attribute_map.get(key, key)
         nested = vars(base).get(key)
         if isinstance(nested, PreTrainedConfig) and isinstance(value, Mapping):
@@ -177,6 +182,8 @@ def _check_scaling(entry: Json, scaling: Mapping[str, Any], key: str) -> None:
         raise DataError(f"{key} has the type {named!r}. Use one of {', '.join(types)}.")
     # Families add parameters of their own, so only one that is nearly a known one is surely wrong.
     known = {"type", *entry, *RopeParameters.__annotations__}
+    if scaling.get("rope_type", scaling.get("type", entry.get("rope_type"))) == "default" and "factor" in scaling:
+        raise DataError(f"{key}.factor has no effect without a scaling. Give a rope_type too, such as linear or yarn.")
     for name in scaling.keys() - known:
         for nearest in difflib.get_close_matches(str(name), known, 1, cutoff=0.85):
             raise DataError(f"{key}.{name} is no rotary parameter. The nearest is {nearest}.")
@@ -184,9 +191,16 @@ def _check_scaling(entry: Json, scaling: Mapping[str, Any], key: str) -> None:
 
 def _set_scaling(entry: Json, scaling: Mapping[str, Any]) -> None:
     """Change one entry of `rope_parameters`. A scaling that names its type replaces the one that was there."""
+    from transformers.modeling_rope_utils import RopeParameters
+
     if "rope_type" in scaling or "type" in scaling:
-        # A multimodal model's division of the frequencies is no part of the scaling.
-        for name in [name for name in entry if name not in _BESIDE_SCALING and not name.startswith("mrope")]:
+        # What a family has added is no part of the scaling, such as a multimodal model's division of the frequencies.
+        usual = {*RopeParameters.__annotations__, *_MORE_OF_SCALING}
+        kept = {*_BESIDE_SCALING, *(name for name in entry if name not in usual or name.startswith("mrope"))}
+        if "llama_4_scaling_beta" in kept:
+            # The attention's own scaling, which that is the factor of, reads this too.
+            kept.add("original_max_position_embeddings")
+        for name in entry.keys() - kept:
             del entry[name]
     entry.update(scaling)
 

@@ -52,9 +52,30 @@ def model_config(name: str | None, settings: Mapping[str, Any] | None = None) ->
     try:
         config = type(base).from_dict(content)
     except Exception as error:
-        raise DataError(f"model.config: {' '.join(str(error).split())} Change the value.") from None
+        raise DataError(f"model.config: {' '.join(str(error).split())} {_remedy(base, changes)}") from None
+    for key, value in changes.items():
+        is_derived = isinstance(getattr(type(config), key, None), property)
+        if is_derived and type(value) is int and getattr(config, key) != value:
+            raise DataError(
+                f"model.config.{key} has no effect, since {config.model_type} works it out from other settings, as "
+                f"{getattr(config, key)!r}. Change those."
+            )
     config.name_or_path = base.name_or_path
     return config
+
+
+def _remedy(base: PreTrainedConfig, changes: Mapping[str, Any]) -> str:
+    """Return what to do about changes that transformers refuses."""
+    if "num_hidden_layers" not in {*changes, *(changes.get("text_config") or ())}:
+        return "Change the value."
+    stored = base.get_text_config().to_dict()
+    lists = [
+        key
+        for key, value in stored.items()
+        if isinstance(value, list) and len(value) == stored.get("num_hidden_layers")
+    ]
+    by_layer = [*lists, *(["per_layer_config"] if stored.get("per_layer_config") else [])]
+    return f"For another number of layers, edit {' and '.join(by_layer)} too." if by_layer else "Change the value."
 
 
 def _refuse_other_task(changes: Mapping[str, Any], base: PreTrainedConfig) -> None:

@@ -55,9 +55,10 @@ class Tuning:
         else:
             self.shapes = {name: self.lora.shapes[name] for name in self.lora.parameter_names}
             self.trained = set(self.lora.trained)
-        self.shapes = {name: shape for name, shape in self.shapes.items() if not skeleton.in_tower(name)}
-        self.trained &= self.shapes.keys()
+        self.trained = {name for name in self.trained if not skeleton.in_tower(name)}
+        # A pattern may name a tower, which is frozen anyway.
         self._freeze(freeze)
+        self.shapes = {name: shape for name, shape in self.shapes.items() if not skeleton.in_tower(name)}
         self.quantized = set() if quantize is None else self._quantizable_weights()
         # Whether building the model again brings back weights that a checkpoint may so leave out.
         self.has_base = self.lora is not None or bool(freeze)

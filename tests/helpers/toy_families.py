@@ -127,17 +127,29 @@ FAMILIES = {
     },
 }
 
+# With wrappers that have a weight of their own, and that ask for their own device.
+ALL_FAMILIES = {
+    **FAMILIES,
+    "llava_next": {"text_config": HEADS, "vision_config": {**TOWER, **PICTURES}, "image_token_index": 280},
+    "idefics3": {
+        "text_config": HEADS,
+        "vision_config": {**TOWER, **PICTURES},
+        "image_token_id": 280,
+        "pad_token_id": 0,
+    },
+}
+
 
 def own_class(family):
     """The auto class for what a published checkpoint of the family holds."""
-    is_multimodal = "text_config" in FAMILIES[family]
+    is_multimodal = "text_config" in ALL_FAMILIES[family]
     return transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
 
 
 def save_family(family, folder, changes=None, dtype=torch.float32, **options):
     """Save a model in which every weight has an effect, and return it as transformers loads it."""
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **copy.deepcopy({**FAMILIES[family], **(changes or {})}))
+    config = AutoConfig.for_model(family, **copy.deepcopy({**ALL_FAMILIES[family], **(changes or {})}))
     model = own_class(family).from_config(config)
     with torch.no_grad():
         for parameter in model.parameters():

@@ -8,7 +8,7 @@ from toy_families import FAMILIES
 from transformers import AutoConfig
 
 import ds_pipeline_data as dpd
-from ds_pipeline_data.models import model_config
+from ds_pipeline_data.models import model_config, split_model
 
 LINEAR = {"rope_type": "linear", "factor": 2.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -91,6 +91,8 @@ def test_a_multimodal_models_text_settings_are_edited_and_the_others_stay(tmp_pa
     [
         ("gpt2", {"rope_theta": 100}, "rope_theta isn't a setting of gpt2"),
         ("llama", {"temperature": 0.5}, "temperature isn't a setting of llama"),
+        ("llama", {"rope_scaling": {"factor": 2.0}}, "factor has no effect without a scaling"),
+        ("nemotron_h", {"num_hidden_layers": 2}, "num_hidden_layers has no effect"),
         ("llama", {"rope_scaling": 2}, "rope_scaling is 2. Give a mapping"),
         ("llama", {"rope_scaling": LINEAR, "rope_parameters": LINEAR}, "Give only one"),
         ("llama", {"rope_parameters": {"factr": 2.0}}, "factr"),
@@ -102,6 +104,27 @@ def test_a_multimodal_models_text_settings_are_edited_and_the_others_stay(tmp_pa
 def test_a_setting_that_would_have_no_effect_is_refused(family, edit, message):
     with pytest.raises(dpd.DataError, match=message):
         model_config(None, {"model_type": family, **edit})
+
+
+@pytest.mark.parametrize("edit", [{"attention_dropout": 0.5}, {"rope_theta": 7.0}])
+def test_a_file_with_its_text_settings_among_its_own_keeps_them(tmp_path, edit):
+    flat = {"model_type": "qwen2_5_vl", **SIZES, "rms_norm_eps": 0.25, "tie_word_embeddings": True, "rope_theta": 500.0}
+    flat["rope_scaling"] = {"type": "mrope", "mrope_section": [2, 1, 1]}
+    by_hand = AutoConfig.from_pretrained(folder_with(tmp_path / "edited", {**flat, **edit}))
+    config = model_config(folder_with(tmp_path / "base", flat), edit)
+    assert config.to_json_string() == by_hand.to_json_string()
+
+
+def test_another_scaling_keeps_what_the_familys_attention_reads():
+    config = model_config(None, {"model_type": "ministral3", "num_hidden_layers": 1, "rope_scaling": None})
+    assert "factor" not in config.rope_parameters
+    assert len(split_model(config).plans) == 5
+
+
+def test_fewer_layers_are_refused_with_the_lists_that_must_follow(tmp_path):
+    AutoConfig.for_model("gemma3", **FAMILIES["gemma3"]).save_pretrained(tmp_path)
+    with pytest.raises(dpd.DataError, match="edit layer_types too"):
+        model_config(str(tmp_path), {"num_hidden_layers": 2})
 
 
 def test_an_older_spelling_is_taken():

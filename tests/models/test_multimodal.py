@@ -1,13 +1,14 @@
 """A multimodal checkpoint trains as its text model, and its exports fit the class that the base names."""
 
 import json
+import re
 
 import deepspeed
 import pytest
 import torch
 from harness import launch
 from peft_oracle import TOKENS, logits, with_adapter
-from toy_families import FAMILIES, save_family
+from toy_families import ALL_FAMILIES, save_family
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import ds_pipeline_data as dpd
@@ -28,8 +29,11 @@ CASES = {
         {"lora": {"target_modules": ["q_proj"], "init_lora_weights": False}},
     ),
     "all_linear": ("gemma3", True, {}, {"lora": {"target_modules": "all-linear", "exclude_modules": ["o_proj"]}}),
-    "frozen": ("qwen3_5", True, {}, {"freeze": ["model.embed_tokens", "model.layers.0"]}),
+    "frozen": ("qwen3_5", True, {}, {"freeze": ["model.embed_tokens", "model.layers.0", "visual"]}),
     "grown": ("gemma4", True, LARGER, {"resize_embeddings": True}),
+    "lone_weight": ("llava_next", True, {}, {"lora": {}}),
+    "new_lone_weight": ("llava_next", False, {}, {}),
+    "own_device": ("idefics3", True, {}, {"lora": {}}),
     "new": ("gemma3", False, {}, {"freeze": ["layers.1"]}),
 }
 
@@ -38,7 +42,7 @@ def config_of(root, name):
     family, is_pretrained, edits, _ = CASES[name]
     if is_pretrained:
         return model_config(str(root / family), edits)
-    return model_config(None, {"model_type": family, **FAMILIES[family]})
+    return model_config(None, {"model_type": family, **ALL_FAMILIES[family]})
 
 
 def train_all(root):
@@ -61,7 +65,7 @@ def train_all(root):
 def runs(tmp_path_factory):
     root = tmp_path_factory.mktemp("multimodal")
     for family in {case[0] for case in CASES.values()}:
-        save_family(family, root / family, max_shard_size="60KB")
+        save_family(family, root / family, max_shard_size="40KB")
         for file_name, content in PROCESSOR.items():
             (root / family / file_name).write_text(json.dumps(content))
     return root, launch(1, train_all, root).results[0]
@@ -84,7 +88,7 @@ def test_a_whole_export_has_the_trained_text_model_the_towers_and_the_processor(
     torch.testing.assert_close(logits(model, ROWS[:2]), expected[name], atol=1e-4, rtol=0)
     if is_pretrained:
         base = AutoModelForImageTextToText.from_pretrained(root / family).state_dict()
-        towers = [weight for weight in base if "language_model" not in weight and "lm_head" not in weight]
+        towers = [weight for weight in base if not re.search("language_model|text_model|lm_head", weight)]
         assert towers
         assert all(torch.equal(model.state_dict()[weight], base[weight]) for weight in towers)
         assert {file_name: json.loads((folder / file_name).read_text()) for file_name in PROCESSOR} == PROCESSOR
@@ -125,3 +129,37 @@ def test_a_run_can_begin_from_an_adapter_of_the_text_model_alone(runs, tmp_path)
     model = get_peft_model(AutoModelForCausalLM.from_pretrained(root / "qwen3_5"), settings)
     model.save_pretrained(tmp_path)
     torch.testing.assert_close(logits_from(model_config(str(root / "qwen3_5")), tmp_path), logits(model, ROWS[:2]))
+
+
+def test_pefts_auto_class_loads_an_adapter_on_the_bases_class(runs, tmp_path):
+    from peft import AutoPeftModel
+
+    root, expected = runs
+    model = AutoPeftModel.from_pretrained(export(root, "lone_weight", tmp_path / "adapter"))
+    torch.testing.assert_close(logits(model, ROWS[:2]), expected["lone_weight"], atol=1e-4, rtol=0)
+
+
+def test_a_run_can_begin_from_an_adapter_of_pefts_unless_it_has_trained_the_tower(runs, tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    root, _ = runs
+    base = AutoModelForImageTextToText.from_pretrained(root / "gemma3")
+    model = get_peft_model(base, LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    config = model_config(str(root / "gemma3"))
+    model.save_pretrained(tmp_path / "both")
+    with pytest.raises(dpd.DataError, match=r"has trained .*vision_tower.*Merge the adapter with peft"):
+        logits_from(config, tmp_path / "both")
+    for name, weight in model.named_parameters():
+        if "vision_tower" in name and "lora_B" in name:
+            weight.data.zero_()
+    model.save_pretrained(tmp_path / "text")
+    torch.testing.assert_close(logits_from(config, tmp_path / "text"), logits(model, ROWS[:2]))
+
+
+def test_a_placeholder_without_its_image_is_embedded_as_the_model_embeds_it(runs):
+    root, _ = runs
+    base = str(root / "gemma4")
+    split = split_model(model_config(base))
+    tokens = ROWS[:2].index_fill(1, torch.tensor([3]), ALL_FAMILIES["gemma4"]["image_token_id"])
+    found = split.logits(pretrained_weights(split.skeleton, base, torch.float32), tokens)
+    torch.testing.assert_close(found, logits(AutoModelForImageTextToText.from_pretrained(base), tokens))

@@ -96,7 +96,7 @@ def template_source(tokenizer: PreTrainedTokenizerFast, with_tools: bool) -> str
     if not tokenizer.chat_template:
         raise DataError(
             f"the tokenizer {tokenizer.name_or_path!r} has no chat template. Use its instruction-tuned sibling, "
-            "or give one as data.chat_template."
+            "or give one as data.chat_template, such as the chat_template.json of a multimodal model's processor."
         )
     try:
         return str(tokenizer.get_chat_template(tools=[] if with_tools else None))

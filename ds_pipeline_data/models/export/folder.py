@@ -137,6 +137,11 @@ def _adapter_writer(
         raise DataError("the base was drawn afresh, so nobody could load an adapter for it. Export it with --merge.")
     plan.config.base_model_name_or_path = base
     plan.config.inference_mode = True
+    auto_class, own_class = model_classes(config)
+    if auto_class.__name__ != "AutoModelForCausalLM":
+        # For that task, peft's auto classes would load the text model alone, whose modules have other names.
+        plan.config.task_type = None
+        plan.config.auto_mapping = {"base_model_class": own_class.__name__, "parent_library": own_class.__module__}
     tensors = trained.adapter(base, dtype)
 
     def write(folder: Path) -> None:

@@ -257,6 +257,7 @@ class LoraPlan:
     def _check_start(self, start: AdapterFiles) -> None:
         remedy = "Use it with the base, the added tokens and the model.lora that it was trained with."
         self._match_text_model(start)
+        self._drop_towers(start)
         for file_key, shape in start.shapes.items():
             if file_key not in self.file_keys:
                 # peft adds the base's embedding and head to the file if they were resized or adapted.
@@ -288,6 +289,17 @@ class LoraPlan:
             return file_key.replace(_PEFT_PREFIX + module, _PEFT_PREFIX + own_names[module], 1)
 
         start.rename(own_key)
+
+    def _drop_towers(self, start: AdapterFiles) -> None:
+        """Leave out the adapters that peft has put on a tower, if they do nothing, as after training on text."""
+        for file_key in [name for name in start.shapes if self._skeleton.in_tower(name.removeprefix(_PEFT_PREFIX))]:
+            if re.search(r"\.lora_(embedding_)?B\b", file_key) and start.read(file_key).any():
+                raise DataError(
+                    f"model.adapter {start.name} has trained {file_key}, in a part that text never runs through, and "
+                    "an export would lose it. Merge the adapter with peft, give the result as model.name, and train "
+                    "a new one."
+                )
+            del start.shapes[file_key]
 
     def _first_name(self, name: str) -> str:
         head = self._skeleton.head_name

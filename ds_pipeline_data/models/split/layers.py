@@ -79,9 +79,9 @@ class Layer(nn.Module):
         """Return this layer's parameters by their names in the whole model."""
         return {name_in_model(self.names, name): parameter for name, parameter in self.named_parameters()}
 
-    def dtype(self, hidden: torch.Tensor) -> torch.dtype:
-        """Return the dtype of this layer's weights. Some families keep the hidden states in a wider one."""
-        return next((weight for weight in self.parameters() if weight.is_floating_point()), hidden).dtype
+    def dtype(self, given: torch.Tensor) -> torch.dtype:
+        """Return the dtype of this layer's weights, or else of `given`. Hidden states may have a wider one."""
+        return next((weight for weight in self.parameters() if weight.is_floating_point()), given).dtype
 
 
 def name_in_model(module_names: list[str], name_in_layer: str) -> str:
@@ -105,7 +105,8 @@ class Embedding(Layer):
         self.skeleton.rows.check(tokens.positions)
         routing = self.skeleton.routing
         totals = routing.empty_totals(tokens) if routing.coefficient else None
-        return Activations(self.held[0](ids), [], totals, tokens).packed()
+        embedded = self.held[0](self.skeleton.ids_to_embed(tokens, self.dtype(ids)))
+        return Activations(embedded, [], totals, tokens).packed()
 
 
 class Entrance(Layer):

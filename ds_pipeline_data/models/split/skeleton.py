@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, cast
 
 import torch
 from torch import nn
@@ -49,6 +50,8 @@ class _Stubs:
     head: Callable[[torch.Tensor], torch.Tensor]
     # The embedding's output.
     embedded: torch.Tensor
+    # Whether to end the run with the embedding's input.
+    ends_at_embedding: bool = False
 
 
 class _Placement(NamedTuple):
@@ -102,7 +105,7 @@ class Skeleton:
         tied: Whether the head uses the embedding's weight.
         before, after: The names of the outer modules with weights that run before the decoder layers, and after them.
         token_tables: The names of the embeddings among those of `before` that are looked up by token.
-        towers: The names of the modules with weights that text never reaches, such as a vision tower.
+        towers: The names of the modules, and of the lone weights, that text never reaches, such as a vision tower.
         changes_logits: Whether the model does anything to the head's output.
         tally: What the layers count of their routing.
     """
@@ -174,6 +177,13 @@ class Skeleton:
         return duplicate
 
     # The parts of the model's forward
+
+    def ids_to_embed(self, tokens: Tokens, dtype: torch.dtype) -> torch.Tensor:
+        """Return the embedding's input. A multimodal model may put other tokens in place of an image's placeholders."""
+        if self.text_config is self.model.config:
+            return tokens.ids
+        stubs = _Stubs(_exit_with, _exit_with, self._zero_embeddings(tokens, dtype), ends_at_embedding=True)
+        return self._run_without_attention(stubs, tokens, weights={}, training=False)
 
     def before_layers(
         self, embedded: torch.Tensor, tokens: Tokens, weights: Weights, training: bool
@@ -291,10 +301,16 @@ class Skeleton:
         """Move the outer modules' buffers, which keep their precision, and make stand-ins that take no memory."""
         if placement == self._placement:
             return
+        from transformers import PreTrainedModel
+
         self._placement = placement
         self._zero_weights = {}
         for module, module_name in (self._outer_modules | self._ends).items():
-            for name, parameter in module.named_parameters(prefix=module_name, recurse=False):
+            parameters = dict(module.named_parameters(prefix=module_name, recurse=False))
+            if isinstance(module, PreTrainedModel):
+                # It takes its first parameter's device and dtype for its own, and that may be a tower's.
+                parameters.update(itertools.islice(module.named_parameters(prefix=module_name), 1))
+            for name, parameter in parameters.items():
                 zero = torch.zeros((), device=placement.device, dtype=placement.dtype)
                 self._zero_weights[name] = zero.expand(parameter.shape)
         for module in self._outer_modules:
@@ -311,6 +327,8 @@ class Skeleton:
         assert self._stubs is not None
         if isinstance(ids, torch.Tensor) and ids.numel() != self._stubs.embedded.shape[:2].numel():
             raise UnsplittableError(self.model.config, "it embeds other tokens than those of the row")
+        if self._stubs.ends_at_embedding:
+            _exit_with(cast(torch.Tensor, ids))
         return self._stubs.embedded
 
     def _layer_stub(self, index: int, /, *arguments: Any, **keywords: Any) -> Any:
@@ -349,13 +367,12 @@ class Skeleton:
         self._place(_Placement(tokens.ids.device, torch.float32))
         with self._hooks_on_weighted_modules(note), NoteUsedWeights(self._zero_weights) as weights:
             self._run_without_attention(stubs, tokens, weights={}, training=False)
+        # A module around the layers is in no stage, so a weight of its own can only be one that text doesn't use.
+        parts = (*self._ends.values(), self.layers_name)
+        ran[:] = [name for name in ran if name and not any(is_within(part, name) for part in parts)]
         for name in weights.used:
             if not any(is_within(name, module) for module in (*ran, *self._ends.values())):
                 raise UnsplittableError(self.model.config, f"its weight {name} belongs to no one stage")
-        for name in ran:
-            if not name or any(is_within(part, name) for part in (*self._ends.values(), self.layers_name)):
-                own, _ = next(self.model.get_submodule(name).named_parameters(prefix=name, recurse=False))
-                raise UnsplittableError(self.model.config, f"its weight {own} belongs to no one stage")
         outermost = [name for name in ran if not any(other != name and is_within(name, other) for other in ran)]
         return [name for name in outermost if name in before], [name for name in outermost if name not in before]
 
@@ -368,13 +385,15 @@ class Skeleton:
             yield
 
     def _find_towers(self) -> list[str]:
-        """Return the outermost modules that have weights, and neither hold nor lie in a module of any stage."""
+        """Return the outermost modules with weights that are apart from all stages, and the weights between them."""
         staged = [*self._ends.values(), self.layers_name, *self.before, *self.after]
         towers: list[str] = []
         for module, name in self._outer_modules.items():
             is_apart = name and not any(is_within(part, name) or is_within(name, part) for part in [*staged, *towers])
             if is_apart and next(module.parameters(), None) is not None:
                 towers.append(name)
+            elif not any(is_within(name, part) for part in [*staged, *towers]):
+                towers += dict(module.named_parameters(prefix=name, recurse=False))
         return towers
 
 

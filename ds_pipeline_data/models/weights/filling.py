@@ -58,6 +58,11 @@ class FreshWeights:
             layers = [f"{skeleton.layers_name}.{index}" for index in range(skeleton.layer_count)]
             modules = [skeleton.embedding_name, *skeleton.before, *layers, *skeleton.after, skeleton.head_name]
             owner = next((own for own in [*modules, *skeleton.towers] if is_within(name, own)), name.rpartition(".")[0])
+            if owner == name:
+                # A tower's lone weight, whose rule is that of a module which can't be copied.
+                generator = torch.Generator("cpu").manual_seed(key(self._seed, "weights", name))
+                shape = skeleton.model.get_parameter(name).shape
+                return (torch.randn(shape, generator=generator) / math.sqrt(shape[-1])).to(self._dtype)
             module = skeleton.copy_module(owner)
             self(owner, module)
             self._drawn = module.state_dict(prefix=f"{owner}.")
