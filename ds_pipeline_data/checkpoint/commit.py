@@ -169,7 +169,9 @@ def _clear_unfinished(root: Store, name: str) -> None:
     mark = read_if_there(folder, UNFINISHED)
     if mark is None:
         # A kill can come between making our folder and the mark's arrival in it, or between deleting the two.
-        if folder.folders() == [OURS] and set(folder.sizes(depth=2)) <= set(_PARTIAL_FILES):
+        # It can leave the folder bare too, and then only the name shows that it is ours.
+        is_ours = folder.folders() == [OURS] or (name.startswith(INCOMING) and not folder.folders())
+        if is_ours and set(folder.sizes(depth=2)) <= set(_PARTIAL_FILES):
             _delete_files(root, name, [])
         return
     if Checkpoint.at(folder.location).manifest:

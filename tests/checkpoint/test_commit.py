@@ -136,3 +136,10 @@ def test_what_others_do_to_the_folder_between_two_saves_is_noticed(tmp_path):
     found = dpd.list_checkpoints(tmp_path)
     assert [(each.tag, each.sequence) for each in found[-3:]] == [("other", 6), ("best", 7), ("global_step2-2", 8)]
     assert set(json.loads((tmp_path / names.ABANDONED).read_text())) == {each.id for each in found[-3:-1]}
+
+
+def test_a_bare_folder_that_a_kill_left_of_a_replacement_is_removed_and_the_users_stays(tmp_path):
+    for name in (".incoming-global_step3", "mine"):
+        (tmp_path / name).mkdir()
+    commit.tidy(open_store(tmp_path), Lineage(), keep=None, scripts={})
+    assert [path.name for path in tmp_path.iterdir()] == ["mine"]

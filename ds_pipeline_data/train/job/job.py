@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 import ds_pipeline_data as dpd
 
+from ... import upstream
 from ...corpus import Corpus, CorpusSpec, TextStream, load_tokenizer, open_corpus
 from ...corpus.chat.stop_tokens import stop_tokens
 from ...corpus.chat.template_files import ChatTemplate
 from ...corpus.schemas.shapes import recognised
 from ...corpus.tokenize.tokenizer import vocabulary_digest
 from ...models import SplitModel, model_config, split_model
-from ...models.split.attention import is_flash
+from ...models.split.attention import for_trial, is_flash
 from ...models.split.trial import UnpackableError
 from ..config.schema import Config, EvaluationSet, SourceConfig
 from . import data_options
@@ -240,8 +241,8 @@ class Job:
         if self.config.model.factory is not None:
             return None
         # Flash attention may not load on this host, and a resume may change the attention, but must keep the rows.
-        attention = self.config.model.attention
-        packed = self._split_for_packing(None if attention is None else "eager")
+        attention = self.config.model.attention or upstream.attention_of(self.model_config)
+        packed = self._split_for_packing(for_trial(attention))
         return packed.why if isinstance(packed, UnpackableError) else None
 
     def _may_get_own_positions(self) -> bool:
