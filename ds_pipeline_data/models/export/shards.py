@@ -1,5 +1,6 @@
 """Writing a model's tensors as transformers' safetensors files, holding only one file's at a time."""
 
+import ctypes
 import json
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -49,14 +50,19 @@ def write_shards(folder: Path, groups: Sequence[Group], limit: int) -> None:
 
 def _write_shard(path: Path, groups: Sequence[Group]) -> list[str]:
     """Write one file, and return the names of its tensors."""
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for group in groups:
-        for name, tensor in group.make().items():
-            # safetensors refuses tensors that share memory, as the experts that were cut from one stack do.
-            is_part = tensor.nbytes != tensor.untyped_storage().nbytes()
-            tensors[name] = tensor.clone(memory_format=torch.contiguous_format) if is_part else tensor.contiguous()
+        _release_free_memory()
+        tensors |= {name: tensor.contiguous() for name, tensor in group.make().items()}
     try:
         safetensors.torch.save_file(tensors, path, metadata={"format": "pt"})
     except safetensors.SafetensorError as error:
         raise OSError(str(error)) from None
     return list(tensors)
+
+
+def _release_free_memory() -> None:
+    """Have glibc give back the gaps that tensors of under 32 MB leave in its heap, which add up to a shard's worth."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    if trim is not None:
+        trim(0)
