@@ -86,3 +86,8 @@ def explain(error: BaseException) -> str:
         return f"{error}\nThe reader was at:\n{''.join(frames[-_FRAMES_SHOWN:])}".rstrip()
     headline = f"{type(error).__name__}: {error}".splitlines()[0]
     return f"{headline}\n{''.join(traceback.format_exception(error))}".rstrip()
+
+
+def in_one_line(error: BaseException) -> str:
+    """Return an exception's class and the beginning of its message."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"

@@ -1,4 +1,4 @@
-"""Applying `model.config` to the content of a config.json, so that each setting has its effect or is refused."""
+"""Applying `model.config` to the content of a config.json, and refusing settings that the family doesn't have."""
 
 from __future__ import annotations
 

@@ -132,9 +132,10 @@ def test_the_page_of_families_has_every_causal_type_of_this_transformers():
 
 
 @pytest.mark.slow
-def test_the_sweep_proves_a_model_of_671_billion_parameters_in_little_memory():
+@pytest.mark.parametrize("family", ["deepseek_v3", "gemma3-27b"])
+def test_the_sweep_proves_a_large_model_in_little_memory_with_a_nested_config_too(family):
     done = subprocess.run(
-        [sys.executable, ROOT / "scripts/families.py", "deepseek_v3"], capture_output=True, text=True, timeout=300
+        [sys.executable, ROOT / "scripts/families.py", family], capture_output=True, text=True, timeout=300
     )
     _family, _seconds, _, gigabytes, _, verdict = done.stdout.splitlines()[-3].split()
     assert verdict == "packable"

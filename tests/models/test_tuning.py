@@ -169,3 +169,11 @@ def test_an_adapter_that_doesnt_fit_is_refused(tmp_path):
     path.write_text(json.dumps({**json.loads(path.read_text()), "init_lora_weights": "pissa"}))
     with pytest.raises(DataError, match="whose init_lora_weights is 'pissa'"):
         Tuning(split("llama").skeleton, adapter=adapter)
+
+
+@pytest.mark.parametrize("family", ["glm4_moe", "deepseek_v3", "qwen2_moe", "qwen3_next"])
+def test_default_adapters_go_on_a_shared_expert_and_not_on_the_routed_ones(family):
+    skeleton = split_model(model_config(None, {"model_type": family, "num_hidden_layers": 4})).skeleton
+    trained = Tuning(skeleton, lora={}).trained
+    assert any(".shared_expert" in name and ".down_proj." in name for name in trained)
+    assert not any(".experts." in name for name in trained)

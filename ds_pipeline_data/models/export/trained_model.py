@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -18,9 +17,6 @@ from ..split.layers import name_in_model
 from ..split.weightless import is_within
 from ..weights.filling import pretrained_weights
 from .values import converted, require_finite
-
-if TYPE_CHECKING:
-    pass
 
 
 class TrainedModel:
@@ -104,7 +100,7 @@ class TrainedModel:
 
     def _is_tied_head(self, name: str) -> bool:
         skeleton = self.model.skeleton
-        return skeleton.tied and f"{name}.".startswith(f"{skeleton.head_name}.")
+        return skeleton.tied and is_within(name, skeleton.head_name)
 
     def _of_another_model(self, finding: str) -> DataError:
         return DataError(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ... import upstream
-from ...errors import DataError
+from ...errors import DataError, in_one_line
 from ...feed.options import optional_whole_number
 from ..configs import require_language_model
 from .attention import check_known, for_trial, is_flash, load_attention, with_attention, without_warnings
@@ -16,7 +16,7 @@ from .documents import RowContents
 from .layer_plans import SplitModel
 from .skeleton import Skeleton
 from .trial import Trial
-from .weightless import UnsplittableError, in_one_line
+from .weightless import UnsplittableError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ...errors import in_one_line
 from ..weights.filling import assign_weights
 from .attention import FlashStandIn
 from .dataflow import Tokens
@@ -19,7 +20,7 @@ from .routing import Routing
 from .skeleton import Skeleton
 from .tracing import Trace
 from .virtual_weights import give_virtual_weights
-from .weightless import Parts, UnsplittableError, in_one_line, layer_config, weightless
+from .weightless import Parts, UnsplittableError, layer_config, weightless
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -44,10 +45,12 @@ class UnpackableError(UnsplittableError):
         may_take_short_rows: Whether the documents stay apart, so that the fault may show only in long rows.
     """
 
-    def __init__(self, config: PreTrainedConfig, why: str, remedy: str = "Use `packing: none`") -> None:
+    def __init__(
+        self, config: PreTrainedConfig, why: str, remedy: str = "Use `packing: none`", *, may_take_short_rows: bool
+    ) -> None:
         super().__init__(config, f"{why}. {remedy}")
         self.why = why
-        self.may_take_short_rows = _BY_PLACE in why
+        self.may_take_short_rows = may_take_short_rows
 
 
 class Trial:
@@ -138,7 +141,7 @@ class Trial:
         if problem is None and other_kinds:
             problem = f"its {min(other_kinds)} layers may mix the documents of a long packed row"
         if problem is not None:
-            raise UnpackableError(self._named, problem)
+            raise UnpackableError(self._named, problem, may_take_short_rows=problem is _BY_PLACE)
 
     def check_flash_is_told_enough(self, packed: bool) -> None:
         """Check that all which the family's masks say reaches flash attention as arguments, since it gets no mask."""
@@ -153,7 +156,10 @@ class Trial:
         problem = self._packing_problem(split) if packed else None
         if problem is not None:
             raise UnpackableError(
-                self._named, f"with flash attention, {problem}", "Leave model.attention out, or use `packing: none`"
+                self._named,
+                f"with flash attention, {problem}",
+                "Leave model.attention out, or use `packing: none`",
+                may_take_short_rows=problem is _BY_PLACE,
             )
 
     def _packing_problem(self, split: SplitModel) -> str | None:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ... import upstream
-from ...errors import DataError
+from ...errors import DataError, in_one_line
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -25,11 +25,6 @@ class UnsplittableError(DataError):
     def __init__(self, config: PreTrainedConfig, why: str) -> None:
         super().__init__(f"{config.model_type} can't be split into stages faithfully: {why}.")
         self.why = why
-
-
-def in_one_line(error: BaseException) -> str:
-    """Return an exception's class and the beginning of its message."""
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
 def model_classes(config: PreTrainedConfig) -> tuple[Any, type[PreTrainedModel]]:

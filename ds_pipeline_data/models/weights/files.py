@@ -5,7 +5,7 @@ import json
 from functools import partial
 from pathlib import Path
 
-from ...errors import DataError
+from ...errors import DataError, in_one_line
 from .hub_headers import HubTensorFile
 from .tensor_files import TensorFile, open_tensor_file
 
@@ -164,7 +164,7 @@ def _download_error(name: str, file_name: str, error: Exception) -> DataError:
     cache = constants.HF_HUB_CACHE
     if isinstance(error, errors.LocalEntryNotFoundError):
         cause = error.__cause__ or error
-        why = f"the hub doesn't give it ({_in_one_line(cause)})"
+        why = f"the hub doesn't give it ({in_one_line(cause)})"
         if isinstance(cause, errors.OfflineModeIsEnabled):
             why = "HF_HUB_OFFLINE is set"
         return _UnreachableError(
@@ -177,13 +177,9 @@ def _download_error(name: str, file_name: str, error: Exception) -> DataError:
             "set HF_HUB_CACHE to another folder."
         )
     return DataError(
-        f"{file_name} of {name} could not be downloaded into {cache} ({_in_one_line(error)}). Check that folder and "
+        f"{file_name} of {name} could not be downloaded into {cache} ({in_one_line(error)}). Check that folder and "
         "the network, and start again: files that are complete are kept."
     )
-
-
-def _in_one_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
 def _read_index(path: Path) -> tuple[dict[str, str], int | None]:
@@ -193,4 +189,4 @@ def _read_index(path: Path) -> tuple[dict[str, str], int | None]:
         total = (index.get("metadata") or {}).get("total_size")
         return dict(index["weight_map"]), None if total is None else int(total)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise DataError(f"{path} can't be read ({_in_one_line(error)}). Download or save it again.") from None
+        raise DataError(f"{path} can't be read ({in_one_line(error)}). Download or save it again.") from None
