@@ -4,6 +4,7 @@
 """
 
 import itertools
+import logging
 import os
 import queue
 import secrets
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import collate as _collate
 from torch.utils.data._utils import signal_handling as _signal_handling
@@ -26,6 +28,32 @@ from torch.utils.data._utils import signal_handling as _signal_handling
 def assert_on_device(condition: torch.Tensor, message: str) -> None:
     """Assert `condition` without waiting for the device. On a CPU a false one raises `RuntimeError` at once."""
     torch._assert_async(condition, message)
+
+
+def fake_tensor_mode() -> Any:
+    """Return a context in which new tensors have a shape and a device, but no memory. Real ones may meet them."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+@contextmanager
+def faking(mode: Any) -> Iterator[None]:
+    """Enter a `fake_tensor_mode` without its log, which has a traceback for each error that is raised anyway."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        with mode:
+            yield
+    finally:
+        logger.disabled = was_disabled
+
+
+def allow_compiled_variants(count: int) -> None:
+    """Let `torch.compile` keep this many variants of one function. Past its limit it runs the function uncompiled."""
+    from torch._dynamo import config
+
+    config.recompile_limit = max(config.recompile_limit, count)
 
 
 def tensor_without_memory(subclass: Any, like: torch.Tensor) -> Any:
@@ -446,7 +474,10 @@ def costs_for_bounds(bounds: list[int]) -> list[int]:
 
 
 def pipeline_module_with_costs(
-    costs: list[int], run_build: Callable[[range, Callable[[], None]], None], **arguments: Any
+    costs: list[int],
+    run_build: Callable[[range, Callable[[], None]], None],
+    may_recompute: Callable[[Any], bool] = lambda _: True,
+    **arguments: Any,
 ) -> Any:
     """Return a PipelineModule partitioned by these costs. To count parameters, DeepSpeed would build every layer.
 
@@ -454,6 +485,7 @@ def pipeline_module_with_costs(
         costs: The cost of each layer.
         run_build: Called with this rank's layer indices and a function that builds those layers, which it must call.
             The build runs between the constructor's collectives, and makes none itself.
+        may_recompute: Says of a layer that DeepSpeed would put under activation checkpointing whether it should.
         **arguments: The arguments of `PipelineModule`.
     """
     from deepspeed.pipe import PipelineModule
@@ -464,5 +496,8 @@ def pipeline_module_with_costs(
 
         def _build(self) -> None:
             run_build(range(self._local_start, self._local_stop), super()._build)
+
+        def _is_checkpointable(self, funcs: list[Any]) -> bool:
+            return bool(super()._is_checkpointable(funcs)) and all(map(may_recompute, funcs))
 
     return CostedPipelineModule(partition_method="parameters", **arguments)

@@ -20,10 +20,12 @@ from benchmarks import (
     head,
     loaders,
     memory,
+    planning,
     preparing,
     regrouping,
     resume,
     scale,
+    schedules,
     yaml_runs,
 )
 
@@ -48,6 +50,10 @@ ON_REQUEST = {
     "head": head.memory_and_time,
     "finetune": yaml_runs.finetuning,
     "startup": yaml_runs.start_up,
+    "plan": planning.memory,
+    "recompute": planning.recomputation,
+    "compile": planning.compiling,
+    "schedules": schedules.schedules,
 }
 # The options that name the files which a section reads.
 FILES = {"regroup": ["gsm8k", "shakespeare"], "finetune": ["gsm8k"]}

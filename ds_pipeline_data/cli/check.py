@@ -14,7 +14,6 @@ from rich.console import RenderableType
 
 import ds_pipeline_data as dpd
 
-from ..models.partition import layer_costs
 from ..models.split.attention import AttentionNeedsDeviceError
 from ..models.weights.filling import check_weights
 from ..storage.locations import as_url
@@ -96,7 +95,6 @@ def _check_language_model(job: Job) -> Report:
         model = job.split_with("eager")
         attention_is_loaded = False
         notes.append(plain(f"{config.model.attention} wasn't loaded, since this host has no accelerator.\n"))
-    layer_costs(model, config.model.stages, config.model.partition)
     if config.model.name:
         check_weights(model.skeleton, config.model.name)
     what_is_trained = check_tuning(job, model)

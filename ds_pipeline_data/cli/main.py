@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from rich.console import Console
+from rich.text import Text
 
 from .. import __version__
 from ..corpus.notices import corpus_messages_once
@@ -45,7 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         width = None if sys.stdout.isatty() else _WIDTH_WITHOUT_TERMINAL
         console = Console(highlight=False, width=width)
         for part in report.display:
-            console.print(part, crop=False)
+            console.print(part, crop=False, soft_wrap=isinstance(part, Text) and bool(part.no_wrap))
     return report.exit_code
 
 
@@ -74,7 +75,8 @@ def _build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "ds-pipeline-data",
         description="Train on a DeepSpeed pipeline from a YAML file, and see what its data is doing.",
-        epilog="Exit codes: 0 all is well; 1 a problem in the data or the run; 2 a wrong command line or config.",
+        epilog="Exit codes: 0 all is well; 1 a problem in the data or the run, or a plan that does not fit; "
+        "2 a wrong command line or config.",
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -93,6 +95,16 @@ def _build_parser() -> argparse.ArgumentParser:
     _add_config_arguments(command, "a YAML file, or module:function")
     command.add_argument("--steps", type=_positive_int, default=4, help="steps to resume within (default 4)")
     command.set_defaults(function="check:check", passes=["config", "overrides", "steps", "read_all"])
+
+    command = add_command("plan", "predict each stage's memory and idle time, and find the layouts that fit")
+    command.add_argument("config", metavar="CONFIG", help="a YAML file")
+    command.add_argument("overrides", nargs="*", metavar="key=value")
+    command.add_argument("--gpus", type=_positive_int, metavar="N", help="of all hosts (default: model.stages)")
+    command.add_argument("--gpu-memory", metavar="SIZE", help="of each, such as 24GB (default: model.gpu_memory)")
+    command.add_argument(
+        "--row-length", type=_positive_int, metavar="N", help="tokens in the longest row of a factory's data"
+    )
+    command.set_defaults(function="plan:plan", passes=["config", "overrides", "gpus", "gpu_memory", "row_length"])
 
     command = add_command("prepare", "tokenize and pack a config's data into the cache")
     _add_config_arguments(command, "a YAML file")

@@ -1,94 +1,94 @@
-"""For `check`: each stage's layers, its share of the work, and the memory of its weights and their training."""
+"""For `plan` and `check`: each stage's layers, its share of the work, and its memory."""
 
 import dataclasses
 import itertools
-import math
-from dataclasses import dataclass
+from typing import Any
 
-import torch
+from rich.console import RenderableType
 
 from ..models import SplitModel
-from ..models.partition import layer_work, stage_bounds
-from ..models.peft.lora import base_name
-from ..models.pipeline import head_can_be_chunked
-from ..models.split.layers import DecoderLayer
-from ..models.tuning import Tuning
-from ..train.engine import parameter_dtype
+from ..models.planning.layer_memory import UnplannableError
+from ..models.planning.planner import Layout, Planner
+from ..train.engine import engine_settings
 from ..train.job.job import Job
-from ..train.job.tuning import tuning_options
 from ..train.job.workload import workload_of
+from ..train.planning import RunPlanner
 from .output import Report, plain, table
 
-# With the constants that are stored beside the quantized values.
-_BYTES_BY_QUANTIZATION = {"nf4": 0.516, "int8": 1.0}
-_ADAM_MOMENTS = 2
+_MEMORY_COLUMNS = {
+    "weights": "weight_memory",
+    "gradients": "gradient_memory",
+    "optimizer": "optimizer_memory",
+    "activations": "activation_memory",
+    "peak": "peak_memory",
+    "host": "host_memory",
+}
 
 
-@dataclass(frozen=True)
-class _Stage:
-    """The fields' names are keys of the JSON output."""
+def stage_facts(planner: Planner, layout: Layout, saves_in_background: bool) -> list[dict[str, Any]]:
+    """Return each stage's entry in the JSON output. Layers are the decoder's, counted from 0, and sizes are bytes."""
+    return [
+        {
+            **facts,
+            **dataclasses.asdict(planner.memory(layout, stage)),
+            "host_memory": planner.host_memory(layout, stage, saves_in_background),
+        }
+        for stage, facts in enumerate(_facts_without_activations(planner, layout))
+    ]
 
-    # Of the decoder's, counted from 0.
-    first_layer: int
-    last_layer: int
-    work_share: float
-    weight_bytes: int
-    # With gradients and AdamW's state, on one replica.
-    training_bytes: int
 
-    def cells(self) -> list[object]:
-        layers = f"{self.first_layer} to {self.last_layer}"
-        return [layers, f"{self.work_share:.1%}", _megabytes(self.weight_bytes), _megabytes(self.training_bytes)]
+def _facts_without_activations(planner: Planner, layout: Layout) -> list[dict[str, Any]]:
+    work = planner.time(layout).work
+    firsts = list(itertools.accumulate(layout.layers, initial=0))
+    stages = []
+    for stage in range(layout.stages):
+        weights = planner.weights(layout, stage)
+        state = planner.state(layout, stage)
+        gradients = state.lasting_gradients + sum(weights.trained) * state.gradient_bytes
+        stages.append(
+            {
+                "first_layer": firsts[stage],
+                "last_layer": firsts[stage + 1] - 1,
+                "recomputed_layers": layout.recomputed[stage],
+                "work_share": work[stage] / sum(work),
+                "weight_bytes": weights.size,
+                "training_bytes": round(weights.size + gradients + state.optimizer),
+            }
+        )
+    return stages
+
+
+def stage_table(title: str, stages: list[dict[str, Any]]) -> RenderableType:
+    """Return the table of what `stage_facts` gives."""
+    rows = [
+        [
+            *(number, f"{stage['first_layer']} to {stage['last_layer']}", stage["recomputed_layers"]),
+            f"{stage['work_share']:.1%}",
+            *(in_units(stage[key]) if key in stage else None for key in _MEMORY_COLUMNS.values()),
+        ]
+        for number, stage in enumerate(stages)
+    ]
+    return table(title, ["stage", "layers", "recomputed", "work", *_MEMORY_COLUMNS], rows)
+
+
+def in_units(size: float) -> str:
+    """Return a number of bytes in decimal megabytes or gigabytes."""
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
 
 
 def describe_stages(job: Job, model: SplitModel) -> Report:
-    """Describe the stages into which a launch would divide `model`, which is the job's."""
-    settings = job.config.model
-    tuning = Tuning(model.skeleton, **tuning_options(job, model))
-    work = layer_work(
-        model,
-        tuning,
-        workload_of(job),
-        is_chunked=head_can_be_chunked(model, tuning),
-        recomputes=settings.activation_checkpointing,
-    )
-    stages = []
-    for start, stop in itertools.pairwise(stage_bounds(model, settings.stages, settings.partition, work)):
-        decoders = [plan.decoder_index for plan in model.plans[start:stop] if plan.kind is DecoderLayer]
-        modules = [name for plan in model.plans[start:stop] for name in plan.names]
-        if model.skeleton.tied and settings.stages == 1:
-            modules.remove(model.skeleton.head_name)
-        weight_bytes, training_bytes = _memory(job, tuning, modules)
-        work_share = sum(work[start:stop]) / sum(work)
-        stages.append(_Stage(decoders[0], decoders[-1], work_share, weight_bytes, training_bytes))
-
-    headings = ["stage", "decoder layers", "work", "weights", "with gradients and AdamW"]
-    rows = [[number, *stage.cells()] for number, stage in enumerate(stages)]
-    note = "Work is counted in multiplications. Activations come on top, and ZeRO shares AdamW's part among replicas.\n"
-    facts = {"stages": [dataclasses.asdict(stage) for stage in stages]}
-    return Report(facts, [table(f"The stages, by {settings.partition}", headings, rows), plain(note)])
-
-
-def _memory(job: Job, tuning: Tuning, modules: list[str]) -> tuple[int, int]:
-    """Return the bytes of these modules' weights; and of those, their gradients and the optimizer's state together."""
+    """For `check`: describe the stages into which a launch of one replica would divide `model`, which is the job's."""
     config = job.config
-    dtype = parameter_dtype(config.deepspeed)
-    # In half precision the optimizer has a float32 copy of each weight too.
-    float32_copies = _ADAM_MOMENTS + (dtype != torch.float32)
-    weights = 0.0
-    training = 0
-    for module in modules:
-        for inner_name in tuning.parameter_names(module):
-            name = f"{module}.{inner_name}"
-            size = math.prod(tuning.shapes[name])
-            if config.model.quantize and base_name(name) in tuning.quantized:
-                weights += size * _BYTES_BY_QUANTIZATION[config.model.quantize]
-            else:
-                weights += size * dtype.itemsize
-            if name in tuning.trained:
-                training += size * (dtype.itemsize + float32_copies * torch.float32.itemsize)
-    return round(weights), round(weights) + training
-
-
-def _megabytes(size: int) -> str:
-    return f"{size / 1e6:,.1f} MB"
+    planner = RunPlanner(job, model, engine_settings(job, micro_batches=1), workload_of(job))
+    note = (
+        f"This is one replica, with rows of {planner.row_length:,} tokens. `ds-pipeline-data plan` says whether it "
+        "fits your GPUs.\n"
+    )
+    try:
+        stages = stage_facts(planner, planner.fitted_layout(1, memory=None), config.checkpoint.background)
+    except UnplannableError as error:
+        if config.model.activation_checkpointing == "auto":
+            raise
+        stages = _facts_without_activations(planner, planner.layout(1))
+        note = f"There is no peak here: {error}\n"
+    return Report({"stages": stages}, [stage_table(f"The stages, by {config.model.partition}", stages), plain(note)])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import statistics
 from collections import deque
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,9 @@ from .curve import Curve
 from .output import Report, plain, table
 
 _SHOWN_EVALUATIONS = 8
+# The balance of the stages is the median over this many of the latest steps.
+_BALANCE_STEPS = 20
+_BAR_WIDTH = 40
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,8 @@ class _StepSummary:
         self.without_loss = 0
         self.evaluations: deque[tuple[int, str, EvaluationMetrics]] = deque(maxlen=_SHOWN_EVALUATIONS)
         self.last: StepMetrics | None = None
+        # The latest steps that have times, all on the same number of stages.
+        self.timed: deque[StepMetrics] = deque(maxlen=_BALANCE_STEPS)
 
     def add(self, metrics: StepMetrics) -> None:
         """Take the next step."""
@@ -67,7 +73,24 @@ class _StepSummary:
             self.losses.add(metrics["step"], loss)
         for name, result in metrics.get("eval", {}).items():
             self.evaluations.append((metrics["step"], name, result))
+        if "busy_shares" in metrics:
+            if self.timed and len(self.timed[-1]["busy_shares"]) != len(metrics["busy_shares"]):
+                self.timed.clear()
+            self.timed.append(metrics)
         self.last = metrics
+
+    def balance(self) -> dict[str, Any] | None:
+        """Return the medians of the latest steps' times, by their keys in the metrics. None if no step has any."""
+        if not self.timed:
+            return None
+        shares = zip(*(metrics["busy_shares"] for metrics in self.timed), strict=True)
+        rates = [metrics["flops_per_second"] for metrics in self.timed if "flops_per_second" in metrics]
+        return {
+            "steps": len(self.timed),
+            "busy_shares": [statistics.median(of_stage) for of_stage in shares],
+            "idle_share": statistics.median(metrics["idle_share"] for metrics in self.timed),
+            "flops_per_second": statistics.median(rates) if rates else None,
+        }
 
 
 def status(run: str, verify: bool = False) -> Report:
@@ -90,13 +113,14 @@ def status(run: str, verify: bool = False) -> Report:
         "checkpoints": [dataclasses.asdict(checkpoint) for checkpoint in checkpoints],
         "losses": ([metrics["step"], metrics.get("loss")] for metrics in folder.metrics()),
         "diverged": divergence,
+        "balance": steps.balance(),
     }
     display = _checkpoint_tables(checkpoints)
     if best is not None:
         display.append(plain(f"The best is {best[0].tag}, with {best[1].figure} {best[1].value:.4f}."))
     if verify:
         display += _verification_notes(checkpoints)
-    display += [*_loss_curve(steps), *_evaluation_table(list(steps.evaluations))]
+    display += [*_loss_curve(steps), *_balance_chart(steps.balance()), *_evaluation_table(list(steps.evaluations))]
     if steps.last is not None and divergence is not None:
         display.append(plain(f"The run diverged at step {steps.last['step']}: {divergence['cause']}."))
     all_complete = all(checkpoint.complete for checkpoint in checkpoints)
@@ -161,6 +185,22 @@ def _loss_curve(steps: _StepSummary) -> list[RenderableType]:
     if steps.without_loss:
         display.append(plain(f"{steps.without_loss} steps had a loss that isn't finite."))
     return display
+
+
+def _balance_chart(balance: dict[str, Any] | None) -> list[RenderableType]:
+    """Return a bar for each stage's busy share, and the pipeline's idle share and rate."""
+    if balance is None:
+        return []
+    display: list[RenderableType] = [plain(f"\nTime spent computing, in the last {balance['steps']} steps", "bold")]
+    for stage, share in enumerate(balance["busy_shares"]):
+        bar = ("█" * round(share * _BAR_WIDTH)).ljust(_BAR_WIDTH, "·")
+        display.append(plain(f"stage {stage:2} |{bar}| {share:4.0%}"))
+    summary = f"The pipeline was idle for {balance['idle_share']:.0%} of its passes' time."
+    rate = balance["flops_per_second"]
+    if rate is not None:
+        amount = f"{rate / 1e12:,.1f} TFLOP/s" if rate >= 1e12 else f"{rate / 1e9:,.1f} GFLOP/s"
+        summary += f" All ranks together achieved {amount}."
+    return [*display, plain(summary)]
 
 
 def _evaluation_table(results: list[tuple[int, str, EvaluationMetrics]]) -> list[RenderableType]:

@@ -80,6 +80,7 @@ class Examination:
         self._check("transfers", self._check_transfers, *_FOR_TRAINING)
         self._check("resume", self._check_resume, *_FOR_TRAINING, "folder")
         self._check("bf16", self._check_bf16, *_FOR_TRAINING)
+        self._check("zero_bubble", self._check_zero_bubble, *_FOR_TRAINING)
         self._check("cleanup", self._check_cleanup)
 
     def _check(self, name: str, check: Callable[[], str], *needs: str) -> None:
@@ -202,6 +203,14 @@ class Examination:
                     )
         resumes = "" if folder is None else "; it resumes"
         return f"with ZeRO-1 and tied weights: {_differences(results)}; copies are equal{resumes}"
+
+    def _check_zero_bubble(self) -> str:
+        if shape_for(self._ranks.launch.world_size).stages == 1:
+            raise NotApplicable("one stage has no gaps to fill")
+        is_mixed = self.report.setup["has_bf16"]
+        remedy = "Leave pipeline_schedule at its default, and report this with the output of --json."
+        results = self._with_engine(partial(training.train_with_zero_bubble, is_mixed), remedy)
+        return f"that schedule matches plain torch in {'bf16' if is_mixed else 'fp32'}: {_differences(results)}"
 
     def _check_cleanup(self) -> str:
         return self._scratch.remove()

@@ -80,9 +80,9 @@ class _Embedding(nn.Module):
         return nn.functional.embedding(values, self.weight)
 
 
-class _Block(nn.Module):
+class _Block(nn.Linear):
     def __init__(self, seed: int, blocks: int, dropout: float) -> None:
-        super().__init__()
+        super().__init__(_WIDTH, _WIDTH, bias=False, device="meta")
         self.seed = seed
         self.weight = _weights(_WIDTH, seed)
         self.dropout = nn.Dropout(dropout)
@@ -90,7 +90,7 @@ class _Block(nn.Module):
         self.scale = _FEWEST_BLOCKS / blocks
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        return hidden + self.scale * self.dropout(torch.tanh(hidden @ self.weight))
+        return hidden + self.scale * self.dropout(torch.tanh(super().forward(hidden)))
 
 
 def _layers(recipe: Recipe, stages: int) -> list[nn.Module]:

@@ -63,6 +63,15 @@ def train_in_fp32() -> dict[str, float]:
     return _compare_with_plain_run(recipe, engine, losses)
 
 
+def train_with_zero_bubble(is_mixed: bool) -> dict[str, float]:
+    """Train under that schedule. Returns the largest differences from the plain run."""
+    recipe = Recipe(sgd, is_mixed=is_mixed)
+    engine = make_engine(recipe)
+    with wrap(make_loader(), engine, heartbeat=False, pipeline_schedule="zero_bubble") as data:
+        losses = [engine.train_batch(data_iter=data).item() for _ in data.steps(max_steps=STEPS)]
+    return _compare_with_plain_run(recipe, engine, losses)
+
+
 def resume_with_dropout(folder: str) -> float:
     """Save in both ways, and resume from each in a fresh engine. Returns the largest difference in a loss."""
     recipe = Recipe(adamw, dropout=0.3)

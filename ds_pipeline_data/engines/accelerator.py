@@ -1,4 +1,4 @@
-"""What we ask of DeepSpeed's accelerator: its streams."""
+"""What we ask of DeepSpeed's accelerator: its streams and events."""
 
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
@@ -9,6 +9,9 @@ class StreamAccelerator(Protocol):
 
     def Stream(self) -> Any:
         """A new stream."""
+
+    def Event(self, enable_timing: bool = False) -> Any:
+        """A new event, which marks a place in a stream once it is recorded."""
 
     def current_stream(self) -> Any:
         """The stream on which work is being queued."""

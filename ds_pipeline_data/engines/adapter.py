@@ -28,6 +28,7 @@ from .protocol import Engine, OutputObserver, Pass, Scheduler, StageModel, Stage
 from .records import Counters, LoadOptions
 from .refusals import check_engine
 from .saving import save_engine
+from .schedule_runner import use_schedule
 
 
 def adapt(deepspeed_engine: Any) -> Engine:
@@ -84,8 +85,9 @@ class DeepSpeedAdapter:
     def current_pass(self) -> Pass | None:
         return self._tracker.current
 
-    def prepare_for_training(self) -> None:
+    def prepare_for_training(self, schedule: str) -> None:
         check_engine(self._engine, self.communicator())
+        use_schedule(self._engine, schedule, self.communicator())
         apply_patches(self._engine, self.communicator())
         note_allowed_values(self._engine.module)
         note_frozen_base(self._engine.module, has_trained=self.global_steps > 0)

@@ -1,4 +1,4 @@
-"""Reading a step's gradient norm, its micro-batches' losses and the peak memory off an engine, changing nothing."""
+"""Reading a step's gradient norm, its losses, its times and the peak memory off an engine, changing nothing."""
 
 import math
 import resource
@@ -11,7 +11,9 @@ import torch
 from ..distributed.topology import Topology
 from . import upstream
 from .clipping import counts_in_norm
+from .schedule_runner import runner_of
 from .tally import RoutingTally, tally_of
+from .timeline import Timeline
 
 # By engine, this rank's part of the last step's squared norm. It stays on the device until it is asked for.
 _squared_norms: weakref.WeakKeyDictionary[Any, torch.Tensor | float | None] = weakref.WeakKeyDictionary()
@@ -20,11 +22,17 @@ _tallies: weakref.WeakKeyDictionary[Any, RoutingTally] = weakref.WeakKeyDictiona
 
 
 class Gauges:
-    """One rank's readings of the last step. Make it before that step."""
+    """One rank's readings of the last step. Make it before that step.
+
+    Attributes:
+        timeline: When each instruction ran. It stays empty if a subclass of the engine runs schedules in its own way.
+    """
 
     def __init__(self, deepspeed_engine: Any, topology: Topology) -> None:
         self._engine = deepspeed_engine
         self._topology = topology
+        self._runner = runner_of(deepspeed_engine)
+        self.timeline = self._runner.timeline = self._runner.timeline or Timeline()
         if deepspeed_engine not in _squared_norms:
             _squared_norms[deepspeed_engine] = None
             if upstream.has_instructions(deepspeed_engine, "OptimizerStep"):
@@ -36,6 +44,10 @@ class Gauges:
         """This rank's part: all ranks' add up to the square of the norm before clipping. None if it isn't known."""
         part = _squared_norms[self._engine]
         return None if part is None else float(part)
+
+    def flops(self) -> float | None:
+        """On one rank of each replica, the sum of its module's `count_flops` over the micro-batches. Else None."""
+        return None if self._topology.tensor_rank else self._runner.flops
 
     def routing(self) -> RoutingTally:
         """What a mixture of experts has counted on this rank. It is empty for any other model."""

@@ -15,6 +15,7 @@ from ..distributed.topology import Topology
 from ..errors import DataError
 from ..log import log
 from . import upstream
+from .buckets import limit_buckets
 from .buffers import broadcast_buffers, named_buffers
 from .clipping import patch_clipping
 from .fp16 import patch_fp16
@@ -61,6 +62,7 @@ def _apply_patches(engine: Any, topology: Topology) -> set[str]:
     """Returns the names of the patches that bear on this rank's training."""
     patch_forward(engine)
     patch_backward(engine)
+    limit_buckets(engine)
     bears_on = {
         "activations of any dtype between stages": topology.stages > 1,
         "activation checkpointing": bool(engine.module.activation_checkpoint_interval),

@@ -155,8 +155,11 @@ class Engine(Protocol):
     def current_pass(self) -> Pass | None:
         """What the engine is running micro-batches for just now, if anything."""
 
-    def prepare_for_training(self) -> None:
-        """Make the engine ready for our steps and saves. Every rank calls this, and it raises on all or on none."""
+    def prepare_for_training(self, schedule: str) -> None:
+        """Make the engine ready for our steps and saves, under this `pipeline_schedule`.
+
+        Every rank calls this, and it raises on all or on none.
+        """
 
     # Steps
 

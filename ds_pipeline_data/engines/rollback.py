@@ -17,7 +17,7 @@ from .generators import held_generators
 from .torch_internals import buffer_table, is_persistent, version_of
 
 # The copy of a tensor with up to this many elements is always kept.
-_SMALL_ELEMENTS = 2**16
+SMALL_ELEMENTS = 2**16
 
 
 class RollbackError(Exception):
@@ -58,7 +58,7 @@ class InputSnapshot:
         self._copies = {
             place: copy
             for place, copy in self._copies.items()
-            if place in self._changed or copy.numel() <= _SMALL_ELEMENTS
+            if place in self._changed or copy.numel() <= SMALL_ELEMENTS
         }
         changed = [self._originals[place]() for place in self._changed]
         storages = [tensor.untyped_storage() for tensor in changed if tensor is not None and is_dense(tensor)]
@@ -109,7 +109,7 @@ class _SavedBuffer:
     def drop_copy_if_large_and_unchanged(self, compares_values: bool) -> None:
         """`compares_values` also finds changes made through `.data`, but makes the host wait for the device."""
         tensor, copy = self.tensor, self.copy
-        if copy is None or copy.numel() <= _SMALL_ELEMENTS:
+        if copy is None or copy.numel() <= SMALL_ELEMENTS:
             return
         if version_of(tensor) != self.version or tensor.shape != copy.shape:
             return

@@ -1,4 +1,4 @@
-"""The private names of torch's tensors and modules that buffers and activation checkpointing need.
+"""The private names of torch's tensors and modules that buffers, recomputation and weight passes need.
 
 When one of them moves, tests/engines/test_recomputation.py or tests/checkpoint/test_engine_buffers.py fails.
 """
@@ -13,6 +13,11 @@ import torch
 def version_of(tensor: torch.Tensor) -> int:
     """Return autograd's count of in-place changes to a tensor and its views. Changes through `.data` don't count."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Return whether a module is the result of `torch.compile`, or has had its `compile` called."""
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
 
 
 def buffer_table(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:

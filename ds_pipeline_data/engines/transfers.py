@@ -82,6 +82,10 @@ def _single_backward(engine: Any, buffer_id: int, phase: int | None = None) -> I
     if not upstream.computes_loss(engine, phase):
         buffers["outputs"][buffer_id] = _with_stand_ins(buffers["outputs"][buffer_id])
     yield
+    if phase is None and engine.is_last_stage() and isinstance(engine.loss, torch.Tensor):
+        # DeepSpeed would hold these until their next turn: the logits, and each recomputed layer's input.
+        buffers["outputs"][buffer_id] = None
+        engine.loss = engine.loss.detach()
     if not upstream.takes_inputs(engine, phase):
         for received in _floats(buffers["inputs"][buffer_id]):
             if received.grad is None:

@@ -34,6 +34,23 @@ def is_dual_pipe(engine: Any) -> bool:
     return hasattr(engine.module, "phase_bounds")
 
 
+def _is_stock_method(engine: Any, name: str) -> bool:
+    # A decorator copies `__module__`, but not the globals.
+    return getattr(getattr(type(engine), name), "__globals__", {}).get("__name__", "").startswith("deepspeed.")
+
+
+def runs_schedules_as_stock(engine: Any) -> bool:
+    """Whether the engine's class carries out a schedule with DeepSpeed's loop over its instructions."""
+    return _is_stock_method(engine, RUN_SCHEDULE)
+
+
+def has_stock_training(engine: Any) -> bool:
+    """Whether a step is DeepSpeed's `TrainSchedule`, with its own backward pass and transfers of gradients."""
+    methods = [name for name in (RUN_SCHEDULE, "train_batch", "_train_schedule") if hasattr(type(engine), name)]
+    is_stock = all(_is_stock_method(engine, name) for name in methods)
+    return is_stock and has_stock_instructions(engine, "BackwardPass", "RecvGrad")
+
+
 def local_layers(module: Any) -> dict[int, Any]:
     """This rank's entries of the list of layers that the module was built from, by their index in it."""
     bounds = getattr(module, "phase_bounds", [(module._local_start, module._local_stop)])
@@ -228,6 +245,36 @@ def parsed_config(engine: Any) -> Any:
 
 
 # Gradients
+
+
+@contextmanager
+def as_backward_pass(engine: Any) -> Iterator[None]:
+    """A context in which gradients that reach the parameters are added to the step's, as a backward pass's are."""
+    # It adds each `grad` to a sum of its own after a pass, and so needs them cleared before one.
+    if engine.using_bf16_optimizer:
+        engine.optimizer.clear_lp_grads()
+    # ZeRO's hooks would otherwise take this for the user's own call of `backward`, and end the accumulation.
+    engine._running_engine_backward = True
+    try:
+        yield
+    finally:
+        engine._running_engine_backward = False
+    if engine.using_bf16_optimizer:
+        engine.optimizer.update_hp_grads(clear_lp_grads=False)
+
+
+@contextmanager
+def received_gradients_copied(engine: Any) -> Iterator[None]:
+    """A context in which a backward pass starts from copies, since the next transfer overwrites what was received."""
+    buffers = engine.grad_layer
+    if isinstance(buffers, torch.Tensor):
+        engine.grad_layer = buffers.clone()
+    elif buffers is not None:
+        engine.grad_layer = [buffer.clone() for buffer in buffers]
+    try:
+        yield
+    finally:
+        engine.grad_layer = buffers
 
 
 def accumulates_apart(optimizer: Any) -> bool:

@@ -1,12 +1,15 @@
-"""Measuring each training step over all ranks: its gradient norm, each part's loss, and the peak memory."""
+"""Measuring each training step over all ranks: its gradient norm, each part's loss, its times and its memory."""
 
 import math
 import operator
 import statistics
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..engines.protocol import Engine
+from ..engines.schedules import PASSES
 from .step.planner import StepPlanner
+from .trace import trace_events
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,11 @@ class Measurement:
         auxiliary_loss: The part of the step's loss that is the routers' auxiliary loss, if the model has one.
         expert_balance: For a mixture of experts: a layer's mean number of tokens for an expert over its busiest
             expert's, averaged over the layers. It is 1 if all experts got as many, and `top_k / experts` at worst.
+        busy_shares: For each stage, the share of the time that it spent in forward and backward passes, averaged over
+            its ranks. The time ends with the step's last pass, before gradients are averaged and the optimizer steps.
+            It is empty if a subclass of the engine runs its schedule in a way of its own.
+        flops: The floating-point operations that the model needs for the step over all replicas, without those of
+            recomputation. None unless the module has `count_flops(inputs)`, as one from `pipeline_module` does.
     """
 
     grad_norm: float | None
@@ -41,6 +49,13 @@ class Measurement:
     peak_memory: int
     auxiliary_loss: float | None = None
     expert_balance: float | None = None
+    busy_shares: tuple[float, ...] = ()
+    flops: float | None = None
+
+    @property
+    def idle_share(self) -> float | None:
+        """The share of that time in which the average stage was waiting: for data, or for another stage."""
+        return 1 - statistics.fmean(self.busy_shares) if self.busy_shares else None
 
 
 @dataclass
@@ -54,6 +69,10 @@ class _Readings:
     # The sum over the micro-batches, and by router the tokens that each of its experts got.
     auxiliary_loss: float | None
     expert_loads: dict[str, list[int]]
+    # By stage, its ranks' seconds in passes; and the seconds until the last pass of any rank had ended.
+    busy_seconds: dict[int, float]
+    passes_end: float
+    flops: float | None
     # By part: the sum of its micro-batches' losses, and of their weights.
     sums: dict[str, tuple[float, float]] = field(default_factory=dict)
 
@@ -82,8 +101,16 @@ class Meter:
         gauges = self._gauges
         losses = gauges.micro_batch_losses() if self._is_mixture else []
         routing = gauges.routing()
+        passes = [interval for interval in gauges.timeline.intervals() if interval.instruction in PASSES]
         readings = _Readings(
-            gauges.squared_gradient_norm(), gauges.peak_memory(), losses, routing.auxiliary_loss(), routing.loads()
+            gauges.squared_gradient_norm(),
+            gauges.peak_memory(),
+            losses,
+            routing.auxiliary_loss(),
+            routing.loads(),
+            busy_seconds={comm.topology.stage: sum(interval.end - interval.start for interval in passes)},
+            passes_end=passes[-1].end if passes else 0.0,
+            flops=gauges.flops(),
         )
         with comm.call("Meter.read()"):
             readings = comm.collect(readings, _merged)
@@ -95,6 +122,17 @@ class Meter:
             measurement = comm.spread(measurement)
         assert measurement is not None
         return measurement
+
+    def trace_events(self) -> list[dict[str, Any]]:
+        """Return what every rank did in the last step, and when. Call it on every rank; all but rank 0 get nothing.
+
+        Written as the JSON `{"traceEvents": [...]}`, the events of one or more steps open in Perfetto.
+        """
+        comm = self._engine.communicator()
+        own = trace_events(self._gauges.timeline, comm.topology, self._engine.global_steps)
+        with comm.call("Meter.trace_events()"):
+            events = comm.gather(own, operator.add)
+        return events if comm.topology.is_main_rank else []
 
     def _measurement(self, readings: _Readings, planner: StepPlanner) -> Measurement:
         counts_terms = bool(planner.planned_terms)
@@ -110,7 +148,14 @@ class Meter:
         }
         norm = None if readings.squared_norm is None else math.sqrt(readings.squared_norm)
         auxiliary = None if readings.auxiliary_loss is None else readings.auxiliary_loss / micro_batches
-        return Measurement(norm, parts, readings.peak_memory, auxiliary, _balance(readings.expert_loads))
+        balance = _balance(readings.expert_loads)
+        busy_shares = self._busy_shares(readings)
+        return Measurement(norm, parts, readings.peak_memory, auxiliary, balance, busy_shares, readings.flops)
+
+    def _busy_shares(self, readings: _Readings) -> tuple[float, ...]:
+        topology = self._engine.topology
+        available = readings.passes_end * topology.replicas * topology.tensor_ranks
+        return tuple(busy / available for _, busy in sorted(readings.busy_seconds.items())) if available else ()
 
 
 def _balance(expert_loads: dict[str, list[int]]) -> float | None:
@@ -144,7 +189,9 @@ def _merged(one: _Readings, other: _Readings) -> _Readings:
     sums = dict(one.sums)
     for part, (loss, weight) in other.sums.items():
         _add(sums, part, loss, weight)
-    auxiliary = [loss for loss in (one.auxiliary_loss, other.auxiliary_loss) if loss is not None]
+    busy_seconds = dict(one.busy_seconds)
+    for stage, seconds in other.busy_seconds.items():
+        busy_seconds[stage] = busy_seconds.get(stage, 0.0) + seconds
     expert_loads = one.expert_loads | other.expert_loads
     for router in one.expert_loads.keys() & other.expert_loads.keys():
         expert_loads[router] = list(map(operator.add, one.expert_loads[router], other.expert_loads[router]))
@@ -152,7 +199,15 @@ def _merged(one: _Readings, other: _Readings) -> _Readings:
         squared_norm,
         max(one.peak_memory, other.peak_memory),
         one.losses or other.losses,
-        sum(auxiliary) if auxiliary else None,
+        _sum_of_known(one.auxiliary_loss, other.auxiliary_loss),
         expert_loads,
+        busy_seconds,
+        max(one.passes_end, other.passes_end),
+        _sum_of_known(one.flops, other.flops),
         sums,
     )
+
+
+def _sum_of_known(*values: float | None) -> float | None:
+    known = [value for value in values if value is not None]
+    return sum(known) if known else None

@@ -39,6 +39,7 @@ class Options:
     digest: bool = False
     regroup: bool = False
     heartbeat: bool = True
+    pipeline_schedule: str = "1f1b"
 
     @staticmethod
     def of(given: Mapping[str, Any]) -> "Options":
@@ -83,6 +84,7 @@ class Options:
         _require_one_of("on_error", self.on_error, ("raise", "skip"))
         _require_one_of("shuffle", self.shuffle, (None, True, False))
         _require_one_of("pin_memory", self.pin_memory, (None, True, False))
+        _require_one_of("pipeline_schedule", self.pipeline_schedule, ("1f1b", "zero_bubble"))
         _require_one_of("regroup", self.regroup, (True, False))
         _require_one_of("heartbeat", self.heartbeat, (True, False))
         if not isinstance(self.sharded, Mapping):

@@ -58,7 +58,7 @@ class PipelineData:
         self._topology = self._comm.topology
         with self._comm.call("wrap()"), ExitStack() as stack:
             stack.enter_context(self._comm.open(self._engine.device, options.heartbeat))
-            self._engine.prepare_for_training()
+            self._engine.prepare_for_training(options.pipeline_schedule)
             if options.loss_terms is not None:
                 check_takes_loss_scale(self._engine)
             opening = open_on_all_ranks(source, self._engine, options, Reader.open_for_training)
@@ -320,7 +320,7 @@ class PipelineData:
         self._stop_triggers.watch(signals, file, after_seconds)
 
     def meter(self) -> Meter:
-        """Return a `Meter`, which reads each step's gradient norm, its parts' losses and the peak memory."""
+        """Return a `Meter`, which reads each step's gradient norm, its parts' losses, its times and the peak memory."""
         return Meter(self._engine, self._planner, is_mixture=self._description.kind == "mixture")
 
     def peek(self) -> Any:

@@ -36,6 +36,7 @@ def wrap(
     digest: bool = False,
     regroup: bool = False,
     heartbeat: bool = True,
+    pipeline_schedule: Literal["1f1b", "zero_bubble"] = "1f1b",
 ) -> PipelineData:
     """Make `source` the iterator for `engine.train_batch(data_iter=...)`. Call it on every rank.
 
@@ -79,6 +80,8 @@ def wrap(
             of rows, and the loss must be a mean over rows.
         heartbeat: Whether threads monitor the other ranks and this rank's reads. With False no thread is started, and
             the process is never ended; a rank that is frozen, or in another call, is left to torch's timeouts.
+        pipeline_schedule: "zero_bubble" computes the gradients of linear layers' weights where a stage would otherwise
+            wait. The results are the same within rounding, and later stages need more memory.
 
     Raises:
         DataError: On every rank, if an option is wrong or any reader can't open the source.
@@ -113,5 +116,6 @@ def wrap(
         digest=digest,
         regroup=regroup,
         heartbeat=heartbeat,
+        pipeline_schedule=pipeline_schedule,
     )
     return PipelineData(source, engine, options)

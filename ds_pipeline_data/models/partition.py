@@ -1,8 +1,12 @@
-"""Which layers each stage gets: evening out their parameters, their number, or their work."""
+"""Which layers each stage gets: by a list, or evening out their parameters, their number or their work."""
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
 
 from .. import upstream
 from ..errors import DataError
@@ -46,37 +50,95 @@ class Workload:
         return self.trained_share is None or self.trained_share < _NEARLY_ALL
 
 
-def layer_work(
-    model: SplitModel, tuning: Tuning, workload: Workload, *, is_chunked: bool, recomputes: bool
-) -> list[int]:
-    """Return the multiplications that each layer makes for one token, in its forward and backward passes together.
+class Passes(NamedTuple):
+    """The multiplications that one layer makes for one token.
+
+    Attributes:
+        forward: In its forward pass.
+        backward: In its backward pass, without any recomputation.
+        deferrable: The part of `backward` that `zero_bubble` leaves to a weight pass.
+    """
+
+    forward: float
+    backward: float
+    deferrable: float = 0.0
+
+
+def layer_passes(model: SplitModel, tuning: Tuning, workload: Workload, *, is_chunked: bool) -> list[Passes]:
+    """Return each layer's work.
 
     Args:
         model: The split model.
         tuning: What is trained. A frozen matrix gets no gradient, which saves a third of its work.
         workload: What the rows are like.
         is_chunked: Whether the head and the loss are computed in chunks.
-        recomputes: Whether each decoder layer's forward pass runs twice, for activation checkpointing.
     """
-    work = []
+    passes = []
     for plan in model.plans:
         config = layer_config(model.skeleton.model.config, plan.decoder_index)
-        heads = getattr(config, "num_attention_heads", None) or 0
-        attention_width = heads * (getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1))
-        active_share = _active_share(config)
-        forward_passes = 2 if recomputes and plan.kind is DecoderLayer else 1
-        total = 0.0
+        forward = backward = deferrable = 0.0
         for name, size in _matrices(model, plan, tuning).items():
+            is_stack = len(tuning.shapes[name]) == 3
+            product = size * (_active_share(config) if is_stack or ".experts." in name else 1)
             # The backward pass multiplies once for the input's gradient, and once for the matrix's own.
-            passes = forward_passes + (2 if name in tuning.trained else 1)
-            total += size * passes * (active_share if ".experts." in name or len(tuning.shapes[name]) == 3 else 1)
+            own_gradient = product if name in tuning.trained else 0
+            forward += product
+            backward += product + own_gradient
+            deferrable += 0 if is_stack else own_gradient
         if plan.kind is DecoderLayer:
+            heads = getattr(config, "num_attention_heads", None) or 0
+            width = heads * (getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1))
             # A token's query meets half of the row's keys, and then as many values.
-            total += attention_width * workload.row_length * (forward_passes + 2)
-        if plan.kind is Head and is_chunked and workload.skips_ignored and workload.trained_share is not None:
-            total *= workload.trained_share
-        work.append(round(total))
-    return work
+            forward += width * workload.row_length
+            backward += 2 * width * workload.row_length
+        if plan.kind is Head and is_chunked:
+            share = workload.trained_share if workload.skips_ignored and workload.trained_share is not None else 1
+            # Each chunk's gradients are computed with its loss.
+            passes.append(Passes((forward + backward) * share, 0.0))
+        else:
+            passes.append(Passes(forward, backward, deferrable))
+    return passes
+
+
+def layer_work(
+    model: SplitModel, tuning: Tuning, workload: Workload, *, is_chunked: bool, recomputes: float
+) -> list[int]:
+    """Return the multiplications that each layer makes for one token, in all its passes together.
+
+    `recomputes` is the share of the decoder layers whose forward pass runs twice. The rest is as in `layer_passes`.
+    """
+    passes = layer_passes(model, tuning, workload, is_chunked=is_chunked)
+    return [
+        round(layer.forward * (1 + (recomputes if plan.kind is DecoderLayer else 0)) + layer.backward)
+        for plan, layer in zip(model.plans, passes, strict=True)
+    ]
+
+
+@dataclass(frozen=True)
+class FlopCounter:
+    """Returns the floating-point operations that the whole model needs to train on a micro-batch, given its inputs.
+
+    Padding counts, and attention as if each row were one document. Recomputation doesn't count.
+    """
+
+    for_token: float
+    # What each further position in a token's row adds, through attention.
+    for_position: float
+
+    @staticmethod
+    def of(model: SplitModel, tuning: Tuning, workload: Workload, *, is_chunked: bool) -> "FlopCounter":
+        """Return the counter for a model. The arguments are those of `layer_passes`."""
+
+        def flops(row_length: int) -> int:
+            rows = Workload(row_length, workload.trained_share)
+            return 2 * sum(layer_work(model, tuning, rows, is_chunked=is_chunked, recomputes=0))
+
+        at_one, at_two = flops(1), flops(2)
+        return FlopCounter(2 * at_one - at_two, at_two - at_one)
+
+    def __call__(self, inputs: torch.Tensor | tuple[torch.Tensor, ...]) -> float:
+        ids = inputs if isinstance(inputs, torch.Tensor) else inputs[0]
+        return ids.numel() * (self.for_token + self.for_position * ids.shape[-1])
 
 
 def _matrices(model: SplitModel, plan: LayerPlan, tuning: Tuning) -> dict[str, int]:
@@ -106,16 +168,43 @@ def _active_share(config: object) -> float:
     return active / experts if active and experts else 1.0
 
 
-def stage_bounds(model: SplitModel, stages: int, partition: str, work: list[int]) -> list[int]:
+def stage_bounds(model: SplitModel, stages: int, partition: str | Sequence[int], work: list[int]) -> list[int]:
     """Return the first layer of each stage, and then the number of layers. `work` is from `layer_work`."""
+    if isinstance(partition, list | tuple):
+        _check_counts(partition, stages, len(_decoders(model, stages)))
+        return bounds_of_counts(model, partition)
     if partition not in ("parameters", "layers", "compute"):
-        raise DataError(f"model.partition is {partition!r}. Use parameters, layers or compute.")
+        raise DataError(
+            f"model.partition is {partition!r}. Use parameters, layers or compute; or list each stage's number of "
+            "decoder layers."
+        )
     if partition != "compute":
-        return upstream.bounds_by_costs(layer_costs(model, stages, partition), stages)
+        return upstream.bounds_by_costs(layer_costs(model, stages, str(partition)), stages)
     decoders = _decoders(model, stages)
     costs = _charged_to_decoders(work, decoders)
     firsts = even_bounds([costs[index] for index in decoders], stages)
     return [0, *(decoders[first] for first in firsts[1:-1]), len(work)]
+
+
+def _check_counts(counts: Sequence[int], stages: int, layers: int) -> None:
+    if len(counts) != stages or not all(type(count) is int and count > 0 for count in counts) or sum(counts) != layers:
+        example = [layers // stages + (stage >= stages - layers % stages) for stage in range(stages)]
+        raise DataError(
+            f"model.partition is {list(counts)}. Give each of the {stages} stages 1 or more of the model's {layers} "
+            f"decoder layers, as in {example}."
+        )
+
+
+def bounds_of_counts(model: SplitModel, counts: Sequence[int]) -> list[int]:
+    """Return the stage bounds for stages with these numbers of decoder layers."""
+    decoders = _decoders(model, len(counts))
+    return [0, *(decoders[first] for first in itertools.accumulate(counts[:-1])), len(model.plans)]
+
+
+def decoder_counts(model: SplitModel, bounds: Sequence[int]) -> tuple[int, ...]:
+    """Return the number of decoder layers in each stage, given the stage bounds."""
+    stages = itertools.pairwise(bounds)
+    return tuple(sum(plan.kind is DecoderLayer for plan in model.plans[start:stop]) for start, stop in stages)
 
 
 def even_bounds(costs: list[int], stages: int) -> list[int]:

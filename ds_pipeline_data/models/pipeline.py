@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,8 @@ from ..engines.recomputation import patch_checkpointing
 from ..errors import DataError
 from ..log import log
 from .checkpoint_settings import checkpoint_settings
-from .partition import Workload, layer_work, stage_bounds
+from .partition import FlopCounter, Workload, decoder_counts, layer_work, stage_bounds
+from .recomputed_layers import mean_share, recomputed_counts
 from .split.layer_plans import TIED_LAYER_KEY, SplitModel
 from .split.layers import DecoderLayer, FillWeights, Head, deferred_tied_head, tied_head
 from .tuning import Tuning
@@ -27,6 +29,10 @@ from .weights.filling import FreshWeights, pretrained_weights
 if TYPE_CHECKING:
     from deepspeed.pipe import LayerSpec, PipelineModule
     from peft import LoraConfig
+
+# A decoder layer is compiled anew for each kind of layer, for training, recomputation and evaluation, and for some
+# shapes. torch's own limit is 8.
+_COMPILED_VARIANTS = 64
 
 
 # With gradients on, DeepSpeed's broadcast of the tied weights would join the autograd graph.
@@ -38,8 +44,8 @@ def pipeline_module(
     weights: str | None = None,
     seed: int = 0,
     dtype: torch.dtype = torch.float32,
-    partition: str = "parameters",
-    activation_checkpointing: bool = False,
+    partition: str | Sequence[int] = "parameters",
+    activation_checkpointing: bool | Sequence[float] = False,
     resize_embeddings: bool = False,
     lora: Mapping[str, Any] | LoraConfig | None = None,
     adapter: str | None = None,
@@ -48,6 +54,7 @@ def pipeline_module(
     chunked_loss: bool = False,
     workload: Workload | None = None,
     dynamic_shape: bool = False,
+    compile: bool = False,
 ) -> PipelineModule:
     """Build this rank's part of a split model, as the `PipelineModule` to give to `deepspeed.initialize`.
 
@@ -65,7 +72,9 @@ def pipeline_module(
         seed: For fresh weights and new adapters, which are the same on any layout.
         dtype: The parameters' dtype.
         partition: What to even out among the stages: "parameters", decoder "layers", or "compute", which is their work.
-        activation_checkpointing: Whether to recompute each decoder layer in the backward pass, to save memory.
+            Or a list with each stage's number of decoder layers.
+        activation_checkpointing: Whether to recompute each decoder layer in the backward pass, to save memory. Or
+            a list with the share of each stage's layers to recompute.
         resize_embeddings: Whether the config's `vocab_size` may be above that of `weights`, as after adding tokens.
             Each new row of the embedding and the head starts as the mean of the old ones, on any layout.
         lora: peft's `LoraConfig`, or its settings. By default adapters go on all linear layers of the decoder;
@@ -77,6 +86,7 @@ def pipeline_module(
             last layer then returns `deferred_logits`, which only `causal_lm_loss` takes.
         workload: What the rows are like, for "compute" and for `chunked_loss`. It must be the same on every rank.
         dynamic_shape: As in `PipelineModule`. `regroup=True` needs it.
+        compile: Whether to run each decoder layer through `torch.compile`.
 
     Raises:
         DataError: On every rank, if there are too many stages; or if any rank's weights can't be downloaded, are
@@ -90,36 +100,36 @@ def pipeline_module(
         >>> config = model_config(None, {"model_type": "gpt2", "n_layer": 2, "n_embd": 48})
         >>> module = pipeline_module(split_model(config), stages=2, seed=1)
     """
-    plan_tuning = partial(
-        Tuning,
-        model.skeleton,
-        lora=lora,
-        adapter=adapter,
-        quantize=quantize,
-        freeze=freeze,
-        recomputes_layers=activation_checkpointing,
-    )
+    plan_tuning = partial(Tuning, model.skeleton, lora=lora, adapter=adapter, quantize=quantize, freeze=freeze)
     routing = model.skeleton.routing
     with connected():
         tuning = on_every_rank(plan_tuning, "planning what is trained")
-        builder = _StageBuilder(model, tuning, weights, seed, dtype, resize_embeddings)
         workload = workload or Workload()
         chunking = _chunking(model, tuning, workload) if chunked_loss else None
-        work = layer_work(model, tuning, workload, is_chunked=chunking is not None, recomputes=activation_checkpointing)
+        recomputes = mean_share(activation_checkpointing, stages)
+        work = layer_work(model, tuning, workload, is_chunked=chunking is not None, recomputes=recomputes)
+        bounds = stage_bounds(model, stages, partition, work)
+        recomputed = _recomputed_layers(model, bounds, activation_checkpointing)
+        builder = _StageBuilder(model, tuning, weights, seed, dtype, resize_embeddings, recomputed)
         module = upstream.pipeline_module_with_costs(
-            upstream.costs_for_bounds(stage_bounds(model, stages, partition, work)),
+            upstream.costs_for_bounds(bounds),
             builder.run,
+            # With none chosen here, DeepSpeed's config may still turn it on for all.
+            lambda layer: not recomputed or layer.names[0] in recomputed,
             layers=_layer_specs(model, tuning, builder.fill, chunking),
             num_stages=stages,
             dynamic_shape=dynamic_shape,
             loss_fn=partial(routing.loss, model.skeleton.tally) if routing.coefficient else causal_lm_loss,
-            activation_checkpoint_interval=int(activation_checkpointing),
+            activation_checkpoint_interval=int(bool(recomputed)),
             checkpointable_layers=[DecoderLayer.__name__],
         )
     for parameter in module.parameters():
         # Without this mark, DeepSpeed clips by the norm of the first stage's gradients alone.
         parameter.model_parallel = not parameter.ds_pipe_replicated
     module.routing_tally = model.skeleton.tally
+    module.count_flops = FlopCounter.of(model, tuning, workload, is_chunked=chunking is not None)
+    if compile:
+        _compile_decoder_layers(module, dynamic_shape)
     if torch.distributed.get_rank() == 0:
         _log_what_is_left_out(model, tuning)
     module.checkpoint_settings = checkpoint_settings(model.skeleton, tuning.lora)
@@ -127,6 +137,26 @@ def pipeline_module(
         module.exclude_frozen_parameters = True
         patch_checkpointing(module)
     return module
+
+
+def _recomputed_layers(
+    model: SplitModel, bounds: list[int], activation_checkpointing: bool | Sequence[float]
+) -> set[str]:
+    """Return the names of the decoder layers that are under activation checkpointing, on any stage."""
+    layers = decoder_counts(model, bounds)
+    counts = recomputed_counts(activation_checkpointing, layers)
+    firsts = itertools.accumulate(layers, initial=0)
+    indices = [first + offset for first, count in zip(firsts, counts, strict=False) for offset in range(count)]
+    return {f"{model.skeleton.layers_name}.{index}" for index in indices}
+
+
+def _compile_decoder_layers(module: PipelineModule, dynamic_shape: bool) -> None:
+    """Compile the model's own layers in place. Their parameters keep their names, and all share compiled code."""
+    upstream.allow_compiled_variants(_COMPILED_VARIANTS)
+    for layer in module.modules():
+        if isinstance(layer, DecoderLayer):
+            # With torch's own dropout, a recomputation is sure to draw what the forward pass drew.
+            layer.held[0].compile(dynamic=dynamic_shape or None, options={"fallback_random": True})
 
 
 def _log_what_is_left_out(model: SplitModel, tuning: Tuning) -> None:
@@ -161,6 +191,7 @@ class _StageBuilder:
         seed: int,
         dtype: torch.dtype,
         resize_embeddings: bool,
+        recomputed: Collection[str],
     ) -> None:
         self._model = model
         self._tuning = tuning
@@ -168,6 +199,7 @@ class _StageBuilder:
         self._seed = seed
         self._dtype = dtype
         self._resize_embeddings = resize_embeddings
+        self._recomputed = recomputed
         # With `weights`, `run` replaces it.
         self._fill: FillWeights = FreshWeights(model.skeleton, seed, dtype)
 
@@ -176,7 +208,9 @@ class _StageBuilder:
         from deepspeed.accelerator import get_accelerator
 
         self._fill(name, module)
-        return self._tuning.apply(name, module, self._seed, get_accelerator().current_device_name())
+        return self._tuning.apply(
+            name, module, self._seed, get_accelerator().current_device_name(), name in self._recomputed
+        )
 
     def run(self, own_layers: range, build: Callable[[], None]) -> None:
         """Download the weights of `own_layers`, and call `build`. A failure on one rank is raised on all."""

@@ -20,12 +20,13 @@ from .split.skeleton import Skeleton
 class Tuning:
     """What is done to each of a model's modules once it has its weights. It holds none, and needs no ranks.
 
-    The arguments are those of `pipeline_module`, where `recomputes_layers` is `activation_checkpointing`.
+    The arguments are those of `pipeline_module`.
 
     Attributes:
         lora: Where the adapters go, if there are any.
         shapes: The shape of each parameter of any stage, adapters included, by its name in the whole model.
         trained: The names of those that are trained.
+        quantize: The kind of quantization, if any.
         quantized: The names, without adapters, of the weights that are quantized.
 
     Raises:
@@ -40,11 +41,9 @@ class Tuning:
         adapter: str | None = None,
         quantize: str | None = None,
         freeze: Sequence[str] = (),
-        recomputes_layers: bool = False,
     ) -> None:
         self._skeleton = skeleton
-        self._quantize = quantize
-        self._recomputes_layers = recomputes_layers
+        self.quantize = quantize
         if quantize is not None:
             check_kind(quantize)
         self.lora = None if lora is None and adapter is None else LoraPlan(skeleton, lora, adapter)
@@ -83,7 +82,7 @@ class Tuning:
         names = {*linear, *expert_weights(self._skeleton)} - whole
         if not names:
             raise DataError(
-                f"model.quantize is {self._quantize!r}, but only frozen linear layers and experts of the decoder can "
+                f"model.quantize is {self.quantize!r}, but only frozen linear layers and experts of the decoder can "
                 "be quantized, and there are none. Set model.lora or model.freeze too."
             )
         return names
@@ -95,7 +94,9 @@ class Tuning:
         """Return the names of the parameters that the module `name` will have, relative to it."""
         return [full.removeprefix(f"{name}.") for full in self.shapes if full.startswith(f"{name}.")]
 
-    def apply(self, name: str, module: nn.Module, seed: int, device: torch.device | str) -> nn.Module:
+    def apply(
+        self, name: str, module: nn.Module, seed: int, device: torch.device | str, is_recomputed: bool = False
+    ) -> nn.Module:
         """Quantize, adapt and freeze the model's module `name`. Returns it, or what takes its place.
 
         Args:
@@ -103,20 +104,21 @@ class Tuning:
             module: A copy of it that has its weights.
             seed: For new adapters.
             device: Where to quantize.
+            is_recomputed: Whether it is under activation checkpointing.
         """
         dtype = next(module.parameters()).dtype
         experts = {
             inner_name: inner for inner_name, inner in module.named_modules(prefix=name) if stacked_weights(inner)
         }
         for inner_name, inner in list(module.named_modules(prefix=name)):
-            if self._quantize is not None and f"{inner_name}.weight" in self.quantized and is_linear(inner):
-                module.set_submodule(inner_name.removeprefix(f"{name}."), quantized(inner, self._quantize, device))
+            if f"{inner_name}.weight" in self.quantized and is_linear(inner):
+                module.set_submodule(inner_name.removeprefix(f"{name}."), self._quantized_layer(inner, device))
         if self.lora is not None:
             module = self.lora.adapt(name, module, seed)
-            _copy_into(module, self.lora.starting_tensors(name))
+            self._load_adapter(name, module)
         for inner_name, inner in experts.items():
             outermost = module.get_submodule(inner_name.removeprefix(name).removeprefix("."))
-            self._pack_experts(inner_name, inner, outermost, device)
+            self._pack_experts(inner_name, inner, outermost, device, is_recomputed)
         adapter_tensors = self._adapter_tensors()
         for full_name, parameter in module.named_parameters(prefix=name):
             parameter.requires_grad_(full_name in self.trained)
@@ -127,19 +129,31 @@ class Tuning:
                 keep_in_checkpoints(parameter)
         return module
 
-    def _pack_experts(self, name: str, experts: nn.Module, outermost: nn.Module, device: torch.device | str) -> None:
+    def _pack_experts(
+        self, name: str, experts: nn.Module, outermost: nn.Module, device: torch.device | str, is_recomputed: bool
+    ) -> None:
         """Quantize the experts' frozen weights. It follows their adapters, for which peft needs the full ones."""
         stacks = {
-            weight_name: PackedStack(weight, self._quantize, device)
+            weight_name: self._packed_stack(weight, device)
             for weight_name, weight in stacked_weights(experts).items()
-            if self._quantize is not None and f"{name}.{weight_name}" in self.quantized
+            if f"{name}.{weight_name}" in self.quantized
         }
         if stacks or outermost is not experts:
-            ExpertsForward(outermost, experts, stacks, recomputes=not self._recomputes_layers)
+            ExpertsForward(outermost, experts, stacks, recomputes=not is_recomputed)
 
+    # All that needs the weights' values
 
-@torch.no_grad()
-def _copy_into(module: nn.Module, tensors: dict[str, torch.Tensor]) -> None:
-    state = module.state_dict()
-    for name, tensor in tensors.items():
-        state[name].copy_(tensor)
+    def _quantized_layer(self, linear: nn.Module, device: torch.device | str) -> nn.Module:
+        assert self.quantize is not None
+        return quantized(linear, self.quantize, device)
+
+    def _packed_stack(self, stack: torch.Tensor, device: torch.device | str) -> PackedStack:
+        assert self.quantize is not None
+        return PackedStack(stack, self.quantize, device)
+
+    @torch.no_grad()
+    def _load_adapter(self, name: str, module: nn.Module) -> None:
+        assert self.lora is not None
+        state = module.state_dict()
+        for inner_name, tensor in self.lora.starting_tensors(name).items():
+            state[inner_name].copy_(tensor)

@@ -11,42 +11,54 @@ import torch
 from ..distributed.job import on_every_rank
 from ..errors import DataError
 from ..models import pipeline_module, trainable_groups
+from ..models.planning.state_memory import default_bucket
 from .config.engine_trial import check_engine
 from .config.host_checks import check_precision
 from .job.job import Job
 from .job.own_model import own_module
 from .job.tuning import tuning_options
 from .job.workload import workload_of
-from .optimizers import build_optimizer, build_scheduler, parameter_groups
+from .optimizers import build_optimizer, build_scheduler, check_sizes, optimizer_memory, parameter_groups
+from .planning import engine_setup, stages_to_build
 
 if TYPE_CHECKING:
     from deepspeed.runtime.pipe.engine import PipelineEngine
 
-# DeepSpeed's sections that turn on half precision.
-_DTYPE_BY_SECTION = {"bf16": torch.bfloat16, "bfloat16": torch.bfloat16, "fp16": torch.float16}
 # More than any number of ranks, so that no two pairs of a seed and a rank give the same dropout.
 _DROPOUT_SEED_STRIDE = 1_000_003
 
 
 def engine_settings(job: Job, micro_batches: int) -> dict[str, Any]:
-    """Return the `deepspeed` section with the batch sizes added. Raises `DataError` if DeepSpeed doesn't accept it."""
+    """Return the `deepspeed` section with the batch sizes, and with the defaults that save memory.
+
+    Raises:
+        DataError: If DeepSpeed doesn't accept it, or the optimizer can't step under it.
+    """
     settings = {
         **copy.deepcopy(job.config.deepspeed),
         "train_micro_batch_size_per_gpu": job.config.train.micro_batch_size,
         "gradient_accumulation_steps": micro_batches,
     }
-    parsed = check_engine(settings)
+    check_engine(settings)
     for name in ("optimizer", "scheduler"):
         if name in settings:
             # The engine fails on a scheduler without them.
             settings[name]["params"] = settings[name].get("params") or {}
-    _check_accumulation(settings, parsed.zero_optimization_stage)
+    _check_accumulation(settings)
     if _offloads(settings) and "optimizer" not in settings:
         _allow_own_optimizer(settings)
+    for section in ("bf16", "bfloat16"):
+        if settings.get(section, {}).get("enabled"):
+            # Each gradient is then freed as soon as it is added to the step's sum.
+            settings[section].setdefault("immediate_grad_update", True)
+    if job.config.train.optimizer != "adamw" or job.config.train.optimizer_arguments:
+        # DeepSpeed knows only Adam's kin. This trial on flat vectors takes the place of its list.
+        optimizer_memory(job.config, engine_setup(settings).is_flat)
+        settings.setdefault("zero_allow_untested_optimizer", True)
     return settings
 
 
-def _check_accumulation(settings: dict[str, Any], zero_stage: int) -> None:
+def _check_accumulation(settings: dict[str, Any]) -> None:
     """Refuse a `grad_accum_dtype` that DeepSpeed would refuse only once the model is built, and with no remedy."""
     from deepspeed.runtime.config import DtypeEnum
 
@@ -54,10 +66,11 @@ def _check_accumulation(settings: dict[str, Any], zero_stage: int) -> None:
     if name is None:
         return
     try:
-        dtype = DtypeEnum(name).value
+        DtypeEnum(name)
     except ValueError:
         raise DataError(f"deepspeed.data_types.grad_accum_dtype is {name!r}. Use fp32, bf16 or fp16.") from None
-    if zero_stage == 0 and dtype != parameter_dtype(settings):
+    setup = engine_setup(settings)
+    if setup.zero_stage == 0 and setup.accumulation_dtype != setup.dtype:
         raise DataError(
             f"deepspeed.data_types.grad_accum_dtype is {name!r}, but without ZeRO DeepSpeed accumulates gradients only "
             "in the weights' own dtype. Set deepspeed.zero_optimization.stage=1, or leave it out."
@@ -94,28 +107,35 @@ def build_engine(job: Job, settings: dict[str, Any]) -> PipelineEngine:
     if config.model.factory is not None:
         module = own_module(config)
     else:
+        partition, recomputed = stages_to_build(job, settings)
         module = pipeline_module(
             job.model,
             config.model.stages,
             weights=config.model.name,
             seed=config.seed,
-            dtype=parameter_dtype(settings),
-            partition=config.model.partition,
-            activation_checkpointing=config.model.activation_checkpointing,
+            # So that no float32 copy of the stage is ever held whole.
+            dtype=engine_setup(settings).dtype,
+            partition=partition,
+            activation_checkpointing=recomputed,
             resize_embeddings=True,
             chunked_loss=True,
             workload=on_every_rank(lambda: workload_of(job)),
             dynamic_shape=config.regroups,
+            compile=config.model.compile,
             **on_every_rank(lambda: tuning_options(job, job.model)),
         )
     groups = trainable_groups(module, parameter_groups(module))
     # Given None, DeepSpeed builds the optimizer or the scheduler that its own settings name.
     optimizer = None
     if "optimizer" not in settings:
-        optimizer = build_optimizer(groups, config.train, on_host=_offloads(settings))
+        optimizer = on_every_rank(lambda: build_optimizer(groups, config))
     scheduler_factory = None
     if "scheduler" not in settings:
         scheduler_factory = partial(build_scheduler, config.train, job.total_steps())
+    zero = settings.get("zero_optimization")
+    if isinstance(zero, dict):
+        trained = sum(parameter.numel() for group in groups for parameter in group["params"])
+        zero.setdefault("reduce_bucket_size", default_bucket(trained))
     engine, *_ = deepspeed.initialize(
         model=module,
         optimizer=optimizer,
@@ -123,16 +143,6 @@ def build_engine(job: Job, settings: dict[str, Any]) -> PipelineEngine:
         lr_scheduler=scheduler_factory,
         config=settings,
     )
+    on_every_rank(lambda: check_sizes(engine))
     torch.manual_seed((config.seed * _DROPOUT_SEED_STRIDE + engine.global_rank) % 2**64)
     return engine
-
-
-def parameter_dtype(settings: dict[str, Any]) -> torch.dtype:
-    """Return the dtype that the engine will train in.
-
-    Layers are built in it, so that no float32 copy is ever held whole.
-    """
-    for section, dtype in _DTYPE_BY_SECTION.items():
-        if settings.get(section, {}).get("enabled"):
-            return dtype
-    return torch.float32

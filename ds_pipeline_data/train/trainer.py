@@ -23,6 +23,7 @@ from .run.folder import RunFolder
 from .run.metrics import Divergence, EvaluationMetrics, SourceMetrics, StepMetrics, monitor_figures
 from .run.resuming import Beginning, begin
 from .run.saving import RunSaver
+from .run.trace import TraceWriter
 
 if TYPE_CHECKING:
     from deepspeed.runtime.pipe.engine import PipelineEngine
@@ -97,6 +98,7 @@ class _Trainer:
         self._evaluates_at_start = beginning.evaluates
         self._divergence_check = DivergenceCheck(engine, data, beginning.health)
         self._meter = data.meter()
+        self._trace = TraceWriter(job.config.train.trace_steps, self._meter, folder, engine.global_rank == 0)
         self._is_rank_zero = engine.global_rank == 0
         self._total_steps = beginning.last_step
 
@@ -175,6 +177,12 @@ class _Trainer:
             metrics["expert_balance"] = round(measurement.expert_balance, 4)
         if step.padding_share is not None:
             metrics["padding_share"] = round(step.padding_share, 4)
+        if measurement.idle_share is not None:
+            metrics["busy_shares"] = [round(share, 4) for share in measurement.busy_shares]
+            metrics["idle_share"] = round(measurement.idle_share, 4)
+        if measurement.flops is not None:
+            metrics["flops_per_second"] = round(measurement.flops / seconds)
+        self._trace.add(step)
         self._count_tokens(step, metrics, seconds)
         for name, part in measurement.parts.items():
             source = SourceMetrics(loss=part.loss)

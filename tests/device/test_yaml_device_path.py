@@ -4,6 +4,7 @@ import collections
 import contextlib
 import inspect
 import json
+import time
 import traceback
 from unittest import mock
 
@@ -26,6 +27,22 @@ FLASH = "model.attention=flash_attention_2"
 STEPS = 3
 
 
+class Event:
+    """It has the host's time. As with CUDA's, that can be read only after waiting for the device."""
+
+    waited_until = 0.0
+
+    def record(self):
+        self.time = time.perf_counter()
+
+    def synchronize(self):
+        Event.waited_until = self.time
+
+    def elapsed_time(self, later):
+        assert later.time <= Event.waited_until
+        return 1000 * (later.time - self.time)
+
+
 class Streams(TorchFunctionMode):
     """An accelerator whose streams and pinned memory do nothing, but are counted."""
 
@@ -43,6 +60,9 @@ class Streams(TorchFunctionMode):
 
     def Stream(self):
         return self
+
+    def Event(self, enable_timing):
+        return Event()
 
     def current_stream(self):
         return self

@@ -24,8 +24,9 @@ from ds_pipeline_data.engines import adapter
 from ds_pipeline_data.storage.lease import Lease
 from ds_pipeline_data.storage.locations import open_store
 
-CHECKS = "launch versions folder gloo devices backend training timeouts transfers resume bf16 cleanup".split()
-ENGINE_CHECKS = CHECKS[6:11]
+CHECKS = "launch versions folder gloo devices backend training timeouts transfers resume bf16".split()
+CHECKS += ["zero_bubble", "cleanup"]
+ENGINE_CHECKS = CHECKS[6:12]
 # Only a hang should take this long, however busy the machine.
 PATIENCE = 120
 

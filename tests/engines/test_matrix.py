@@ -54,7 +54,7 @@ def covering_subset():
     trainable = [case for case in cases if case.zero or not case.fp32_accumulation]
 
     def pairs(among):
-        return {pair for case in among for pair in itertools.combinations(enumerate(dataclasses.astuple(case)[:7]), 2)}
+        return {pair for case in among for pair in itertools.combinations(enumerate(dataclasses.astuple(case)[:8]), 2)}
 
     wanted = pairs(trainable)
     rows = [list(row) for _, row in itertools.groupby(cases, lambda case: case.row)]
@@ -68,7 +68,7 @@ def covering_subset():
 # With the number of ranks for each.
 WORLD = max(world for world in (1, 2, 4) if world <= devices.COUNT)
 PRODUCT = [
-    (WORLD, dataclasses.replace(case, stages=min(WORLD, 2)))
+    (WORLD, dataclasses.replace(case, stages=min(WORLD, 2), zero_bubble=case.zero_bubble and WORLD > 1))
     for case in (whole_product() if IS_FULL else covering_subset())
 ]
 BESIDES = [
@@ -77,6 +77,8 @@ BESIDES = [
     (2, Case("fp16", 1, fp32_accumulation=True)),
     (2, Case("bf16", 1, fp32_accumulation=True, offload=True)),
     (2, Case("bf16", 1, fp32_accumulation=True, frozen_embedding=True)),
+    (2, Case("bf16", zero_bubble=True, more_config={"bf16": {"immediate_grad_update": True}})),
+    (2, Case("bf16", 1, zero_bubble=True, checkpointing=True, more_config={"pipeline": {"use_reentrant": False}})),
     (2, Case("fp16", dual=True, checkpointing=True)),
     (2, Case("fp32", stages=1, checkpointing=True)),
 ]
@@ -86,6 +88,7 @@ if IS_FULL:
         (6, Case("bf16")),
         (6, Case("fp16")),
         (6, Case("fp32", stages=3)),
+        (6, Case("bf16", stages=3, zero_bubble=True)),
         (2, Case("fp16", 1, fp32_accumulation=True, dual=True)),
         (2, Case("fp16", 1, fp32_accumulation=True, frozen_embedding=True)),
         (4, Case("bf16", 1, fp32_accumulation=True, more_config={"bf16": {"immediate_grad_update": True}})),

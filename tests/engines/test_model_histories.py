@@ -48,6 +48,7 @@ class Job:
     checkpoint_interval: int
     reentrant: bool
     dynamic_shape: bool
+    schedule: str
 
 
 @dataclass(frozen=True)
@@ -101,9 +102,8 @@ def histories(draw, most_ranks):
     has_extra_state = any(block.state == "extra state" for block in recipe.blocks)
     intervals = st.sampled_from([0] if has_extra_state else [0, 1, 1, 2])
     either = st.booleans()
-    jobs = st.builds(
-        lambda grid, *rest: Job(*grid, *rest), st.sampled_from(grids), st.integers(0, 1), intervals, either, either
-    )
+    choices = (st.integers(0, 1), intervals, either, either, st.sampled_from(["1f1b", "zero_bubble"]))
+    jobs = st.builds(lambda grid, *rest: Job(*grid, *rest), st.sampled_from(grids), *choices)
     schedulers = st.sampled_from(list(models.SCHEDULERS))
     trained = sorted(set(recipe.owners) - recipe.frozen)
     freezes = st.builds(Freeze, st.frozensets(st.sampled_from(trained), max_size=len(trained) - 1))
@@ -227,7 +227,7 @@ def live(recipe, life, root, life_number):
             case StartFrom(number, with_optimizer):
                 return data.start_from(root / str(number), with_optimizer=with_optimizer)
 
-    with dpd.wrap(models.dataset(), engine, shuffle=False, **fields) as data:
+    with dpd.wrap(models.dataset(), engine, shuffle=False, pipeline_schedule=life.job.schedule, **fields) as data:
         try:
             for happening in life.events:
                 shown.append(live_through(happening))
@@ -471,7 +471,7 @@ def test_a_stage_that_is_all_frozen_moves_to_fewer_replicas_without_zero():
         bf16=False,
     )
     lives = [
-        Life(Job(2, replicas, 0, 0, reentrant=False, dynamic_shape=True), "none", events)
+        Life(Job(2, replicas, 0, 0, reentrant=False, dynamic_shape=True, schedule="1f1b"), "none", events)
         for replicas, events in [(2, (Train(2), Save(0, wait=True), Train(1))), (1, (Load(0), Train(2)))]
     ]
     check_history(recipe, lives, Counter())

@@ -9,7 +9,7 @@ import pytest
 
 pytestmark = pytest.mark.accelerator
 WORLD = devices.COUNT if devices.IS_CHOSEN else 2
-CHECKS = 12
+CHECKS = 13
 
 
 def test_the_doctor_passes(tmp_path, environment):
@@ -28,6 +28,7 @@ def test_the_doctor_passes(tmp_path, environment):
     statuses = {check["name"]: check["status"] for check in report["checks"]}
     setup = report["setup"]
     assert len(statuses) == CHECKS
+    assert statuses.pop("zero_bubble") == ("pass" if setup["stages"] > 1 else "not_applicable")
     assert statuses.pop("bf16") == ("pass" if setup["has_bf16"] else "not_applicable")
     assert set(statuses.values()) == {"pass"}
     assert (setup["accelerator"], setup["world_size"]) == (devices.KIND, WORLD)

@@ -36,6 +36,7 @@ class Case:
     optimizer: str = "torch"
     tied: bool = True
     checkpointing: bool = False
+    zero_bubble: bool = False
     # What lies outside the product.
     stages: int = 2
     dual: bool = False
@@ -74,7 +75,7 @@ class Case:
 
 def whole_product():
     both = (False, True)
-    axes = [("fp32", "bf16", "fp16"), (0, 1), both, both, ("torch", "config", "compiled"), both, both]
+    axes = [("fp32", "bf16", "fp16"), (0, 1), both, both, ("torch", "config", "compiled"), both, both, both]
     cases = [Case(*values) for values in itertools.product(*axes)]
     # fp32 accumulates in fp32 anyway.
     return [case for case in cases if not (case.precision == "fp32" and case.fp32_accumulation)]
@@ -224,8 +225,9 @@ def build(case):
     return deepspeed.initialize(model=module, optimizer=optimizer, model_parameters=groups, config=config)[0]
 
 
-def wrap(engine):
-    return dpd.wrap(rows(), engine, inputs=0, labels=(1, 2), shuffle=False)
+def wrap(engine, zero_bubble=False):
+    schedule = "zero_bubble" if zero_bubble else "1f1b"
+    return dpd.wrap(rows(), engine, inputs=0, labels=(1, 2), shuffle=False, pipeline_schedule=schedule)
 
 
 def loss_scale(engine):
@@ -303,13 +305,13 @@ def run_case(case, folder, wait):
     except NotImplementedError as error:
         return {"refusal": str(error)}
     with Warnings() as warnings:
-        with wrap(engine) as data:
+        with wrap(engine, case.zero_bubble) as data:
             whole = take_steps(engine, data, SAVED_AFTER)
             data.save_checkpoint(folder, wait=wait)
             whole += take_steps(engine, data, STEPS)
         state = optimizer_state(engine)
         engine = build(case)
-        with wrap(engine) as data:
+        with wrap(engine, case.zero_bubble) as data:
             data.load_checkpoint(folder)
             resumed = take_steps(engine, data, STEPS)
     return {

@@ -78,13 +78,14 @@ class Routing:
     ) -> Iterator[list[torch.Tensor]]:
         """Yield a list that gets the router logits of decoder layer `index` as it runs. `tally` gets its choices."""
         found: list[torch.Tensor] = []
+        choices: list[tuple[ExpertsPlace, torch.Tensor]] = []
 
         def note_logits(leaf: int, _module: nn.Module, _arguments: Any, result: Any) -> None:
             found.append(tensors_in(result)[leaf])
 
+        # The hooks only collect. A compiled layer takes them in, and all layers can then share its code.
         def note_choices(place: ExpertsPlace, _module: nn.Module, arguments: tuple[Any, ...]) -> None:
-            assert tally is not None
-            tally.add_loads((index, place.module), _loads(arguments[place.argument], place.experts, tokens))
+            choices.append((place, arguments[place.argument]))
 
         with ExitStack() as hooks:
             for router in self.routers.get(index, ()):
@@ -94,8 +95,12 @@ class Routing:
                 module = layer.get_submodule(experts.module)
                 hooks.enter_context(module.register_forward_pre_hook(partial(note_choices, experts)))
             yield found
+        if tally is None:
+            return
+        for place, chosen in choices:
+            tally.add_loads((index, place.module), _loads(chosen, place.experts, tokens))
         # Some families' experts aren't told the choices, but get every token, scaled by its weight or by 0.
-        if tally is not None and index not in self.experts and self.top_k:
+        if index not in self.experts and self.top_k:
             for logits in found:
                 tally.add_loads((index, ""), _loads(logits.topk(self.top_k).indices, logits.shape[-1], tokens))
 

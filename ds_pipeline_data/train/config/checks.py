@@ -14,7 +14,8 @@ from ..run.monitor_files import output_paths
 from .errors import invalid
 from .factory_checks import check_factory_keys
 from .idle_keys import check_idle_keys
-from .schema import Config
+from .references import is_reference
+from .schema import NAMED_OPTIMIZERS, Config
 
 # DeepSpeed's keys that the run fills in, and the key that each follows from.
 _DERIVED_DEEPSPEED_KEYS = {
@@ -23,6 +24,9 @@ _DERIVED_DEEPSPEED_KEYS = {
     "train_micro_batch_size_per_gpu": "train.micro_batch_size",
 }
 _HALF_PRECISION_SECTIONS = ("bf16", "bfloat16", "fp16", "torch_autocast")
+# Rank 0 holds the events of all ranks until the last of these steps.
+_MOST_TRACED_STEPS = 100
+
 # Each of these is a path or a URL, or unset.
 _LOCATIONS = ("output_dir", "stop.file", "checkpoint.request_file", "checkpoint.start_from")
 
@@ -37,9 +41,12 @@ def check_config(config: Config, given: Mapping[str, Any]) -> None:
     if not config.data.sources:
         raise invalid("data.sources", {}, "Name at least one source, with a path or a factory")
     check_factory_keys(config)
+    _check_stages(config)
     _check_data(config)
     _check_evaluation_splits(config, given)
     _check_training(config)
+    _check_optimizer(config)
+    _check_pipeline_schedule(config)
     _check_schedule(config)
     _check_checkpointing(config)
     _check_deepspeed(config)
@@ -69,6 +76,55 @@ def _try_locations(locations: dict[str, str | None], attempt: Callable[[str], ob
             attempt(location)
         except DataError as error:
             raise DataError(f"{key}: {error}") from None
+
+
+def _check_stages(config: Config) -> None:
+    """Check the keys that have a value for each stage, and that nothing else decides what is recomputed."""
+    model = config.model
+    for name in ("partition", "activation_checkpointing"):
+        values = getattr(model, name)
+        if isinstance(values, list) and len(values) != model.stages:
+            raise invalid(f"model.{name}", values, f"model.stages is {model.stages}: give one value for each stage")
+    if isinstance(model.activation_checkpointing, bool):
+        return
+    if config.checkpoint_interval:
+        raise invalid(
+            "deepspeed.pipeline.activation_checkpoint_interval",
+            config.checkpoint_interval,
+            "model.activation_checkpointing says what is recomputed: leave it out",
+        )
+    if model.activation_checkpointing == "auto" and config.data.has_factories:
+        raise invalid(
+            "model.activation_checkpointing",
+            "auto",
+            "It needs the longest row, which a factory doesn't say. Use true, or the list that "
+            "`ds-pipeline-data plan --row-length N` gives",
+        )
+
+
+def _check_optimizer(config: Config) -> None:
+    """Check the optimizer's name. Its arguments are checked once its class is imported."""
+    train = config.train
+    if train.optimizer not in NAMED_OPTIMIZERS and not is_reference(train.optimizer):
+        raise invalid("train.optimizer", train.optimizer, f"Use one of {', '.join(NAMED_OPTIMIZERS)}, or module:Class")
+    for name in ("lr", "betas", "weight_decay"):
+        if name in train.optimizer_arguments:
+            raise invalid(
+                f"train.optimizer_arguments.{name}", train.optimizer_arguments[name], f"Set train.{name} instead"
+            )
+
+
+def _check_pipeline_schedule(config: Config) -> None:
+    """Check what goes with `zero_bubble`, and the steps to trace."""
+    train = config.train
+    steps = train.trace_steps
+    if steps and (len(steps) != 2 or not 0 <= steps[1] - steps[0] < _MOST_TRACED_STEPS):
+        raise invalid("train.trace_steps", steps, f"Give [first, last], for at most {_MOST_TRACED_STEPS} steps")
+    if train.pipeline_schedule != "zero_bubble":
+        return
+    conflict = config.why_no_zero_bubble
+    if conflict is not None:
+        raise invalid("train.pipeline_schedule", "zero_bubble", f"{conflict}: leave one of the two out")
 
 
 def _check_data(config: Config) -> None:

@@ -32,6 +32,11 @@ def check_idle_keys(config: Config, given: Mapping[str, Any]) -> None:
     if not config.evaluated_sets:
         for key in ("eval.every", "eval.at_start", "eval.max_samples", "eval.metrics"):
             _refuse_changed(config, key, "nothing is evaluated without eval.sets, or a source's validation")
+    if config.model.activation_checkpointing != "auto":
+        _refuse_changed(config, "model.gpu_memory", "model.activation_checkpointing isn't auto")
+    if "optimizer" in config.deepspeed:
+        for key in ("train.optimizer", "train.optimizer_arguments"):
+            _refuse_changed(config, key, "deepspeed.optimizer takes its place")
     if config.checkpoint.best is None:
         _refuse_changed(config, "checkpoint.best_mode", "checkpoint.best isn't set")
     if data.on_error != "skip":

@@ -27,19 +27,22 @@ from .validation import validated
 _MAX_BYTES = 2**20
 # Any other empty heading is left out. This one would turn a run with adapters into a full fine-tune.
 _BARE_LORA = re.compile(rb"^ +lora:[ \t]*(#.*)?\r?$", re.MULTILINE)
+NOT_GIVEN = "not-given"
+_PATH_KEY = re.compile(r"output_dir|(data\.sources|eval\.sets)\.[^.]+\.path")
 _QUOTED = re.compile(r"""(?s)"(?:[^"\\]|\\.)*"|'(?:[^']|'')*'""")
 
 
-def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
+def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = (), *, needs_paths: bool = True) -> Config:
     """Return the schema's defaults, overlaid with the file and then with each `key=value` override, and checked.
 
-    `path` may be an fsspec URL.
+    `path` may be an fsspec URL. Without `needs_paths`, `output_dir` and a corpus's path become `NOT_GIVEN` if they
+    are `???`.
 
     Raises:
         ConfigError: If the file can't be read, or a key or a value is wrong. The message begins with `path`.
     """
     try:
-        given = _merged(_read_file(path), overrides)
+        given = _merged(_read_file(path), overrides, needs_paths)
         # So that a reference may name a key that has been left at its default.
         complete = _with_defaults(given, dataclasses.asdict(Config()))
         config = validated(OmegaConf.to_container(OmegaConf.create(complete), resolve=True))
@@ -60,7 +63,7 @@ def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
     return config
 
 
-def _merged(settings: dict[Any, Any], overrides: Sequence[str]) -> dict[Any, Any]:
+def _merged(settings: dict[Any, Any], overrides: Sequence[str], needs_paths: bool) -> dict[Any, Any]:
     """Return the file's settings with the overrides applied. References are still unresolved."""
     merged = OmegaConf.create(settings)
     for override in overrides:
@@ -71,6 +74,8 @@ def _merged(settings: dict[Any, Any], overrides: Sequence[str]) -> dict[Any, Any
                 f"the override of {override.partition('=')[0]} puts a list where the file has keys, or keys where it "
                 "has a list. Give the whole value in the form that the file has."
             ) from None
+    for key in [] if needs_paths else filter(_PATH_KEY.fullmatch, _missing_keys(OmegaConf.to_container(merged))):
+        OmegaConf.update(merged, key, NOT_GIVEN)
     result = OmegaConf.to_container(merged)
     assert isinstance(result, dict)
     missing = sorted(_missing_keys(result))

@@ -23,8 +23,10 @@ _EQUIVALENTS = (
     ("train.warmup_steps", "", "num_warmup_steps lr_warmup_steps"),
     ("train.decay", "none, linear or cosine", "lr_scheduler_type lr_scheduler lr_decay_style scheduler"),
     ("train.final_lr_ratio", "a share of train.lr", "min_lr min_lr_rate cosine_min_lr_ratio lr_scheduler_kwargs"),
-    ("deepspeed.optimizer", "with a type and params; without it the run uses AdamW", "optim optimizer optim_args"),
-    ("deepspeed.optimizer", "with a type, and eps among its params", "adam_epsilon eps"),
+    ("train.optimizer", "adamw, adamw_8bit, sgd or module:Class", "optim optimizer"),
+    ("train.optimizer_arguments", "", "optim_args optimizer_kwargs"),
+    ("train.optimizer_arguments.eps", "", "adam_epsilon eps"),
+    ("model.compile", "", "compile torch_compile"),
     ("deepspeed.gradient_clipping", "", "max_grad_norm gradient_clipping gradient_clip_val clip_grad"),
     ("deepspeed.bf16.enabled", "", "bf16 bfloat16 pure_bf16 mixed_precision precision torch_dtype dtype"),
     ("deepspeed.fp16.enabled", "", "fp16 float16"),
@@ -115,7 +117,7 @@ _LACKING = {
         "tensor_parallel tensor_parallel_size tensor_model_parallel_size tp_size sequence_parallel_degree "
         "context_parallel_size expert_parallel_size parallelism_config"
     ),
-    "Compiling the model": "compile torch_compile torch_compile_backend torch_compile_mode",
+    "Choosing the compiler's backend or mode": "torch_compile_backend torch_compile_mode",
     "Replacing the model's kernels": "use_liger_kernel liger_kernel_config enable_liger_kernel use_unsloth plugins",
     "NEFTune": "neftune_noise_alpha",
     "Label smoothing": "label_smoothing label_smoothing_factor",

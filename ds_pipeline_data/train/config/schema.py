@@ -4,10 +4,11 @@ pydantic validates against these classes, and the manual's reference of keys is 
 read while running, so they must stay real types. Rules that involve several keys are in `checks`.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError, WrapValidator
 
 from ...corpus import CorpusSpec
 from .keys import OnResume, key
@@ -32,8 +33,53 @@ PositiveCount = Annotated[int, Field(gt=0), _NUMBER]
 Amount = Annotated[float, Field(ge=0), _NUMBER]
 PositiveAmount = Annotated[float, Field(gt=0), _NUMBER]
 Share = Annotated[float, Field(ge=0, le=1), _NUMBER]
+
+
+def _one_remedy(remedy: str) -> WrapValidator:
+    """For a key that takes several forms. pydantic would name only what the first of them lacks."""
+
+    def validate(value: object, validate_forms: Callable[[object], object]) -> object:
+        try:
+            return validate_forms(value)
+        except ValidationError:
+            raise ValueError(remedy) from None
+
+    return WrapValidator(validate)
+
+
+def size_in_bytes(text: str) -> int:
+    """Return the bytes of a size such as "24GB" or "22.5GiB". Raises `ValueError` without a unit of bytes."""
+    try:
+        size = int(TypeAdapter(ByteSize).validate_python(text))
+    except ValidationError:
+        size = 0
+    if size <= 0 or not text.strip().lower().endswith("b"):
+        raise ValueError("Give a size with its unit, such as 24GB or 22.5GiB")
+    return size
+
+
+def _a_size(value: object) -> object:
+    if value is not None:
+        size_in_bytes(str(value))
+    return value
+
+
+Partition = Annotated[
+    Literal["parameters", "layers", "compute"] | list[PositiveCount],
+    _one_remedy("Use one of parameters, layers, compute; or list each stage's number of decoder layers"),
+]
+Recomputation = Annotated[
+    bool | Literal["auto"] | list[Share],
+    _one_remedy("Give true, false, auto, or a list with a share from 0 to 1 for each stage"),
+]
 Item = Literal["sample", "micro_batch", "step", "replica_step", "global_step"]
 Signal = Literal["SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"]
+NAMED_OPTIMIZERS = {
+    "adamw": "torch.optim:AdamW",
+    "adamw_8bit": "bitsandbytes.optim:AdamW8bit",
+    "sgd": "torch.optim:SGD",
+}
+
 # A field's key or position, or a `module:function`; or a list of them.
 Selector = Any
 
@@ -59,10 +105,22 @@ class Model:
     stages: PositiveCount = key(
         1, APPLIED, "Pipeline stages, at most one for each decoder layer. The other ranks become replicas."
     )
-    partition: Literal["parameters", "layers", "compute"] = key(
-        "parameters", APPLIED, "What to even out among the stages."
+    partition: Partition = key(
+        "parameters",
+        APPLIED,
+        "What to even out among the stages: `parameters`, `layers` or `compute`. Or a list with each stage's number of "
+        "decoder layers.",
     )
-    activation_checkpointing: bool = key(False, APPLIED, "Recompute each decoder layer in the backward pass.")
+    activation_checkpointing: Recomputation = key(
+        False,
+        APPLIED,
+        "Recompute each decoder layer in the backward pass. `auto` recomputes only what doesn't fit, and a list gives "
+        "the share of each stage's layers.",
+    )
+    gpu_memory: Annotated[str | None, BeforeValidator(_a_size)] = key(
+        None, APPLIED, "The memory that `auto` plans for on each rank, such as `24GB`. By default all of its device's."
+    )
+    compile: bool = key(False, APPLIED, "Run each decoder layer through `torch.compile`.")
     attention: str | None = key(
         None,
         APPLIED,
@@ -192,7 +250,7 @@ class Data(BatchOptions, _DataSources):
 
 @dataclass
 class Train:
-    """The run's length, its batch sizes, and the settings of AdamW and its schedule."""
+    """The run's length, its batch sizes, its optimizer and its schedules."""
 
     steps: PositiveCount | None = key(
         None, APPLIED, "The run's last step, counted from its start. This or `epochs` is needed."
@@ -204,14 +262,24 @@ class Train:
         8, DATA, "Rows in a step, over all replicas. The accumulation steps follow from it."
     )
     micro_batch_size: PositiveCount = key(1, DATA, "Rows in a micro-batch.")
-    lr: PositiveAmount = key(1e-4, APPLIED, "AdamW's peak learning rate.")
+    pipeline_schedule: Literal["1f1b", "zero_bubble"] = key(
+        "1f1b", APPLIED, "`zero_bubble` computes the weights' gradients where a stage would otherwise wait."
+    )
+    trace_steps: list[PositiveCount] = key(
+        [], APPLIED, "`[first, last]`: write what all ranks do in these steps to `trace.json` in `output_dir`."
+    )
+    optimizer: str = key("adamw", REFUSED, "`adamw`, `adamw_8bit`, `sgd`, or any optimizer as `module:Class`.")
+    optimizer_arguments: dict[str, Any] = key(
+        {}, REFUSED, "Its keyword arguments, other than `lr`, `betas` and `weight_decay`.", inside={"eps": APPLIED}
+    )
+    lr: PositiveAmount = key(1e-4, APPLIED, "The peak learning rate.")
     lr_scale: PositiveAmount = key(
         1.0, APPLIED, "Multiplies the learning rate, that of `deepspeed.optimizer` too. Not with `deepspeed.scheduler`."
     )
     betas: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], Field(min_length=2, max_length=2)] = key(
-        [0.9, 0.95], APPLIED, "AdamW's betas."
+        [0.9, 0.95], APPLIED, "The betas, for an optimizer that has them."
     )
-    weight_decay: Amount = key(0.0, APPLIED, "AdamW's weight decay. Biases and norms get none.")
+    weight_decay: Amount = key(0.0, APPLIED, "The weight decay. Biases and norms get none.")
     warmup_steps: Count = key(0, APPLIED, "The length of a linear warm-up.")
     warmup_ratio: Share | None = key(None, APPLIED, "The same, as a share of the run.")
     decay: Literal["none", "linear", "cosine"] = key("none", APPLIED, "How the rate falls after the warm-up.")
@@ -315,6 +383,22 @@ class Config:
     def regroups(self) -> bool:
         """Whether the training data or any evaluation set is regrouped, so that micro-batches differ in shape."""
         return self.data.regroup or any(spec.options.get("regroup") for spec in self.eval.sets.values())
+
+    @property
+    def checkpoint_interval(self) -> Any:
+        """DeepSpeed's own `pipeline.activation_checkpoint_interval`, or 0."""
+        section = self.deepspeed.get("pipeline")
+        return section.get("activation_checkpoint_interval", 0) if isinstance(section, dict) else 0
+
+    @property
+    def why_no_zero_bubble(self) -> str | None:
+        """The setting that rules that schedule out, as a sentence; or None."""
+        zero = self.deepspeed.get("zero_optimization")
+        if isinstance(zero, dict) and zero.get("stage") and zero.get("overlap_comm"):
+            return "deepspeed.zero_optimization.overlap_comm would average gradients before they are complete"
+        if self.model.compile:
+            return "With model.compile a layer computes all its gradients at once"
+        return None
 
     @property
     def corpora(self) -> dict[str, SourceConfig | EvaluationSet]:

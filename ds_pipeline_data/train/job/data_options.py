@@ -41,6 +41,7 @@ def training_options(config: Config, corpora: Mapping[str, CorpusSpec], pads_row
     options["sharded"] = _sharded(config)
     options["shards"] = data.shards
     options["digest"] = True
+    options["pipeline_schedule"] = config.train.pipeline_schedule
     return options
 
 

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 _CONFIG = "config.yaml"
 _METRICS = "metrics.jsonl"
+_TRACE = "trace.json"
 # A job that has just been stopped may need a moment to let go of the folder.
 _GRACE_SECONDS = 10
 # NFS may show one host's new file to another only after this long.
@@ -141,6 +142,12 @@ class RunFolder:
         """Add a step's line, after `begin`. If the storage is away, it is kept for later."""
         assert self._metrics_writer is not None
         self._metrics_writer.add(format_line(metrics).encode())
+
+    def write_trace(self, content: bytes) -> str:
+        """Write the trace in place of any earlier one, and return its location."""
+        self._confirm_writer()
+        self._store.replace(_TRACE, content)
+        return f"{self.path}/{_TRACE}"
 
     def flush_metrics(self) -> None:
         """Make all lines durable, or raise `DataError`. A resume won't write those of its checkpoint's steps again."""

@@ -60,6 +60,11 @@ class StepMetrics(TypedDict):
     expert_balance: NotRequired[float]
     # In bytes, of the rank that has held the most since the launch.
     peak_memory: NotRequired[int]
+    # As in `Measurement`: each stage's share of the passes' time that it computed, and the rest on average.
+    busy_shares: NotRequired[list[float]]
+    idle_share: NotRequired[float]
+    # The model's floating-point operations over the whole step's time, for all ranks together.
+    flops_per_second: NotRequired[float]
     # For a mixture, those that the step drew on.
     sources: NotRequired[dict[str, SourceMetrics]]
     # By the set's name. Only a launch's first step can have the first.
@@ -81,6 +86,8 @@ def monitor_figures(metrics: StepMetrics) -> dict[str, float]:
         "Train/Samples/grad_norm": metrics.get("grad_norm"),
         "Train/Samples/total_tokens": metrics.get("total_tokens"),
         "Train/Samples/peak_memory": metrics.get("peak_memory"),
+        "Train/Samples/idle_share": metrics.get("idle_share"),
+        "Train/Samples/flops_per_second": metrics.get("flops_per_second"),
         "Train/Samples/aux_loss": metrics.get("aux_loss"),
         "Train/Samples/expert_balance": metrics.get("expert_balance"),
     }
