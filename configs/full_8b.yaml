@@ -17,7 +17,7 @@ data:
     text:
       path: ???
       packing: concatenate
-      validation: 0.002
+      validation: 0.001
 
 train:
   steps: 2000

@@ -53,7 +53,8 @@ ON_REQUEST = {
     "plan": planning.memory,
     "recompute": planning.recomputation,
     "compile": planning.compiling,
-    "schedules": schedules.schedules,
+    "sleep": schedules.idle_time,
+    "schedules": schedules.llama_steps,
 }
 # The options that name the files which a section reads.
 FILES = {"regroup": ["gsm8k", "shakespeare"], "finetune": ["gsm8k"]}

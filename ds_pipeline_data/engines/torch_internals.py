@@ -15,6 +15,11 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def has_hooks(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor has a hook for its gradient, before or after that is accumulated."""
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
 def is_compiled(module: torch.nn.Module) -> bool:
     """Return whether a module is the result of `torch.compile`, or has had its `compile` called."""
     return module._compiled_call_impl is not None or "_orig_mod" in module._modules

@@ -15,7 +15,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ..errors import DataError
-from .torch_internals import is_compiled, version_of
+from .torch_internals import has_hooks, is_compiled, version_of
 
 
 def deferrable_layers(module: nn.Module) -> list[nn.Module]:
@@ -83,8 +83,13 @@ class WeightGradients:
                     f"the input of a linear layer with a weight of the shape {list(weight.shape)}, or its output's "
                     'gradient, was changed in place after its backward pass. Use pipeline_schedule="1f1b".'
                 )
-            # Through autograd, since DeepSpeed's optimizers and the user's code may have hooks on the weight.
-            torch.autograd.backward(weight, (left.T @ right).to(weight.dtype))
+            total = weight.grad
+            if total is not None and total.dtype == left.dtype and not total.is_sparse and not has_hooks(weight):
+                # This saves making a tensor of the weight's size, and a pass over both.
+                total.addmm_(left.T, right)
+            else:
+                # DeepSpeed's optimizer wrappers take their gradients in hooks, which only autograd calls.
+                torch.autograd.backward(weight, (left.T @ right).to(weight.dtype))
 
     def _keep(self, weight: nn.Parameter, left: torch.Tensor, right: torch.Tensor) -> None:
         self._waiting[-1].append(_Product(weight, left, right, (version_of(left), version_of(right))))

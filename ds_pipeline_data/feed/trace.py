@@ -30,13 +30,16 @@ def trace_events(timeline: Timeline, topology: Topology, step: int) -> list[dict
 
     Times are by the host's clock, so ranks on different hosts line up only as well as their clocks do.
     """
-    # Perfetto takes the id 0 for the kernel's idle task.
-    process = topology.rank + 1
-    work_track, transfer_track = 2 * process, 2 * process + 1
-    title = f"stage {topology.stage}, replica {topology.replica}, rank {topology.rank}"
+    # A pipeline is one process here, since Perfetto orders processes by how busy they are. It reserves the id 0.
+    process = topology.replica + 1
+    work_track = topology.replicas + 1 + 2 * topology.rank
+    transfer_track = work_track + 1
+    title = f"pipeline (replica {topology.replica})"
     events: list[dict[str, Any]] = [{"ph": "M", "pid": process, "name": "process_name", "args": {"name": title}}]
-    for track, name in ((work_track, "work"), (transfer_track, "transfers and waiting")):
+    for track, name in ((work_track, "computes"), (transfer_track, "transfers")):
+        name = f"stage {topology.stage} {name} (rank {topology.rank})"
         events.append({"ph": "M", "pid": process, "tid": track, "name": "thread_name", "args": {"name": name}})
+    place = {"step": step, "stage": topology.stage}
     origin = round(timeline.began * _MICROSECONDS)
     for instruction, number, start, end in timeline.intervals():
         # Each boundary is rounded once, since Perfetto drops a slice that overlaps its neighbour.
@@ -49,7 +52,7 @@ def trace_events(timeline: Timeline, topology: Topology, step: int) -> list[dict
                 "name": (_NAMES | _TRANSFERS).get(instruction, instruction),
                 "ts": origin + first,
                 "dur": last - first,
-                "args": {"step": step} if instruction in _ONCE_A_STEP else {"step": step, "micro_batch": number},
+                "args": place if instruction in _ONCE_A_STEP else {**place, "micro_batch": number},
             }
         )
     return events

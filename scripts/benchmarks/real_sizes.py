@@ -11,19 +11,31 @@ _QWEN = {"vocab_size": 151_936, "head_dim": 128, "num_attention_heads": 32, "max
 SIZES: dict[str, dict[str, Any]] = {
     "qlora_70b": {
         "model_type": "llama",
-        "vocab_size": 128_256, "hidden_size": 8192, "intermediate_size": 28_672, "num_hidden_layers": 80,
-        "num_attention_heads": 64, "num_key_value_heads": 8, "max_position_embeddings": 131_072,
+        "vocab_size": 128_256,
+        "hidden_size": 8192,
+        "intermediate_size": 28_672,
+        "num_hidden_layers": 80,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131_072,
     },
     "full_8b": {
         "model_type": "qwen3",
         **_QWEN,
-        "hidden_size": 4096, "intermediate_size": 12_288, "num_hidden_layers": 36, "num_key_value_heads": 8,
+        "hidden_size": 4096,
+        "intermediate_size": 12_288,
+        "num_hidden_layers": 36,
+        "num_key_value_heads": 8,
     },
     "experts_30b": {
         "model_type": "qwen3_moe",
         **_QWEN,
-        "hidden_size": 2048, "num_hidden_layers": 48, "num_key_value_heads": 4,
-        "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
+        "hidden_size": 2048,
+        "num_hidden_layers": 48,
+        "num_key_value_heads": 4,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
     },
 }
 

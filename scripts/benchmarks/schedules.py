@@ -25,10 +25,9 @@ TORCH_SCHEDULES = ("1F1B", "Interleaved1F1B", "ZBVZeroBubble")
 PASS_SECONDS = 0.05
 SLEEPING_STAGES, SLEEPING_MICRO_BATCHES, WIDTH = 4, 8, 8
 
-LLAMA = {"width": 256, "layers": 8, "length": 256}
-# With the first the head takes next to no time, and with the second as long as a decoder layer.
-VOCABULARIES = (257, 3072)
-LLAMA_MICRO_BATCHES = 4
+# Its head is so small that every schedule can divide it evenly.
+LLAMA = {"width": 512, "layers": 4, "length": 128}
+LLAMA_ROWS = 8
 
 
 def torch_pipeline(
@@ -135,14 +134,15 @@ def _next_token_loss(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor
     return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
-def _small_llama(vocabulary: int, rounds: int) -> tuple[Times, dict[str, list[float]]]:
+def _small_llama(micro_batches: int, rounds: int) -> tuple[Times, dict[str, list[float]]]:
     from transformers import AutoModelForCausalLM
 
     from ds_pipeline_data.models.weights.filling import FreshWeights
 
     # torch's steps don't clip, and their rate is constant.
-    overrides = [*llama(**LLAMA, vocabulary=vocabulary), "train.warmup_steps=0", "deepspeed.gradient_clipping=0"]
-    overrides.append("data.shuffle=false")
+    overrides = [*llama(**LLAMA), "train.warmup_steps=0", "deepspeed.gradient_clipping=0"]
+    overrides += [f"train.global_batch_size={LLAMA_ROWS}", f"train.micro_batch_size={LLAMA_ROWS // micro_batches}"]
+    overrides += ["data.shuffle=false", "model.partition=layers"]
     job = job_for(overrides)
     whole = AutoModelForCausalLM.from_config(job.model_config)
     fresh = FreshWeights(job.model.skeleton, job.config.seed, torch.float32)
@@ -153,8 +153,8 @@ def _small_llama(vocabulary: int, rounds: int) -> tuple[Times, dict[str, list[fl
         model = copy.deepcopy(whole)
         bounds = range(0, LLAMA["layers"] + 1, LLAMA["layers"] // 4)
         chunks: list[nn.Module] = [_LlamaChunk(model, *pair) for pair in itertools.pairwise(bounds)]
-        step = torch_pipeline(name, chunks, LLAMA_MICRO_BATCHES, _next_token_loss)
-        batches = iter(torch.utils.data.DataLoader(rows, LLAMA_MICRO_BATCHES))
+        step = torch_pipeline(name, chunks, micro_batches, _next_token_loss)
+        batches = iter(torch.utils.data.DataLoader(rows, LLAMA_ROWS))
         losses[name] = []
         return lambda: losses[name].append(step((batch := next(batches))["input_ids"], batch["labels"]))
 
@@ -175,8 +175,8 @@ def idle_time(quick: bool) -> None:
         report(f"sleeping layers, ideal / step time: {name}", [ideal] * len(seconds), seconds)
 
 
-def small_llama(vocabulary: int, quick: bool) -> None:
-    by_rank = local_ranks.run(2, _small_llama, vocabulary, 2 if quick else 30)
+def small_llama(micro_batches: int, quick: bool) -> None:
+    by_rank = local_ranks.run(2, _small_llama, micro_batches, 2 if quick else 20)
     times = by_rank[0][0]
     # Under torch's schedules only one rank has the loss.
     losses = {name: list(map(max, *(own[name] for _, own in by_rank))) for name in times}
@@ -184,10 +184,9 @@ def small_llama(vocabulary: int, quick: bool) -> None:
     for name in times:
         apart = max(abs(one / other - 1) for one, other in zip(losses[name], losses["1f1b"], strict=True))
         note = f"{statistics.median(times[name]):.3f} s; losses within {apart:.0e} of 1f1b's"
-        report(f"Llama of {vocabulary} tokens: {name} / {quickest}", times[name], times[quickest], note)
+        report(f"Llama, {micro_batches} micro-batches: {name} / {quickest}", times[name], times[quickest], note)
 
 
-def schedules(quick: bool) -> None:
-    idle_time(quick)
-    for vocabulary in VOCABULARIES:
-        small_llama(vocabulary, quick)
+def llama_steps(quick: bool) -> None:
+    for micro_batches in (4, 8):
+        small_llama(micro_batches, quick)

@@ -34,8 +34,12 @@ FAMILIES = {
     "Qwen3-8B": {"model_type": "qwen3", "intermediate_size": 16, "num_key_value_heads": 1, "head_dim": 8},
     "Qwen3-30B": {
         "model_type": "qwen3_moe",
-        "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16,
-        "num_key_value_heads": 1, "head_dim": 8, "tie_word_embeddings": True,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "num_key_value_heads": 1,
+        "head_dim": 8,
+        "tie_word_embeddings": True,
     },
 }
 OFFLOAD = "deepspeed.zero_optimization={stage: 1, offload_optimizer: {device: cpu}}"
