@@ -16,6 +16,7 @@ from benchmarks import (
     checkpoints,
     engine,
     exporting,
+    global_steps,
     growth,
     head,
     loaders,
@@ -39,6 +40,7 @@ SECTIONS = {
     "save": checkpoints.saving_and_loading,
     "scale": scale.traffic,
     "growth": growth.mixtures_and_streams,
+    "shares": global_steps.loads,
     "gpu": engine.on_the_device,
 }
 # These take minutes, and some download a tokenizer or a model.

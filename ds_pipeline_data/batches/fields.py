@@ -14,31 +14,38 @@ from ..sources.digest import combine, digest, field_digest, field_digests
 from ..sources.workers.seeding import borrowed_generators, seed_all
 from ..structure import Ragged, describe, leaves, private_copy, row_count
 from .micro_batch import Form, MicroBatch
+from .padding import require_paddable
 from .refusals import not_a_tensor, refuse_transposed, require_pair
 from .selectors import NOTHING, Field, Selection, Selector, select, selection_of, single_selectors
+from .stepwise import StepClock
 
 
 class FieldSelector:
     """The `BatchMaker` that sources are given. Its arguments are the options of `wrap`.
 
     `has_batch_fn` says whether the engine has a batch function just now. If so, and no inputs are named, that
-    function gets the loader's batch whole.
+    function gets the loader's batch whole. With a `clock`, `prepare` is given its step.
     """
 
     def __init__(
         self,
         inputs: Selector | None,
         labels: Selector | None,
-        prepare: Callable[[Any], Any] | None,
+        prepare: Callable[..., Any] | None,
         pad: Mapping[Field, Any],
         varying: Collection[Field],
         optional: Collection[Field] = (),
         has_batch_fn: Callable[[], bool] = lambda: False,
+        pad_dims: Mapping[Field, int] | None = None,
+        clock: StepClock | None = None,
     ) -> None:
         self._inputs = inputs
         self._labels = labels
         self._prepare = prepare
         self._fills = {str(name): fill for name, fill in pad.items()}
+        self._pad_dims = {str(name): dim for name, dim in (pad_dims or {}).items()}
+        self._clock = clock
+        self.depends_on_step = clock is not None
         self._varying = {str(name) for name in varying}
         self._optional = {str(name) for name in optional}
         self._has_batch_fn = has_batch_fn
@@ -65,7 +72,7 @@ class FieldSelector:
         with borrowed_generators():
             seed_all(prepare_seed(seed))
             if self._prepare is not None:
-                raw = self._prepare(raw)
+                raw = self._prepare(raw) if self._clock is None else self._prepare(raw, step=self._clock.step)
                 if raw is None:
                     raise DataError("prepare returned None. It must return the batch, even if it changes it in place.")
             # The user's functions may return tensors that they keep.
@@ -151,7 +158,9 @@ class FieldSelector:
                 tensors.append(Ragged(_own_tensor(name, row, owned, raw) for row in value))
             else:
                 tensors.append(_own_tensor(name, value, owned, raw))
-        return MicroBatch(tensors, form)
+        batch = MicroBatch(tensors, form)
+        require_paddable(batch)
+        return batch
 
     def _form(self, inputs: Selection, labels: Selection) -> Form:
         key = (tuple(inputs.names), inputs.as_tuple, tuple(labels.names), labels.as_tuple)
@@ -166,21 +175,31 @@ class FieldSelector:
         aliases = [(name,) if role in names else (role, name) for name, role in zip(names, roles, strict=True)]
         # A batch function gets a None as it is, so there it is no field.
         optional_names = set() if self._passes_whole_batches else self._optional
-        for option, named in (("pad", self._fills), ("varying", self._varying), ("optional", optional_names)):
+        options = {"pad": self._fills, "pad_dim": self._pad_dims, "varying": self._varying, "optional": optional_names}
+        for option, named in options.items():
             unknown = sorted(set(named).difference(*aliases))
             if unknown:
                 raise DataError(
                     f"{option}= names {unknown}, but the selected fields are {list(names)}. Use those names."
                 )
-        fills: dict[int, Any] = {}
-        for index, own_aliases in enumerate(aliases):
-            for alias in own_aliases:
-                if alias in self._fills:
-                    fills.setdefault(index, self._fills[alias])
+        fills = _by_index(self._fills, aliases)
+        pad_dims = _by_index(self._pad_dims, aliases)
+        for index in pad_dims.keys() - fills.keys():
+            raise DataError(f"pad_dim= names {names[index]!r}, which pad= doesn't. Give it a fill value there.")
         input_count = len(inputs.names)
         shaping = tuple(index for index in range(input_count) if self._varying.isdisjoint(aliases[index]))
         optional = frozenset(index for index, own in enumerate(aliases) if not optional_names.isdisjoint(own))
-        return Form(names, input_count, inputs.as_tuple, labels.as_tuple, fills, shaping, optional)
+        return Form(names, input_count, inputs.as_tuple, labels.as_tuple, fills, shaping, optional, pad_dims)
+
+
+def _by_index(by_name: Mapping[str, Any], aliases: Sequence[Sequence[str]]) -> dict[int, Any]:
+    """Return an option's values by field index. A field goes by the first of its aliases that is named."""
+    values: dict[int, Any] = {}
+    for index, own_aliases in enumerate(aliases):
+        for alias in own_aliases:
+            if alias in by_name:
+                values.setdefault(index, by_name[alias])
+    return values
 
 
 def _roles(side: str, selection: Selection) -> list[str]:

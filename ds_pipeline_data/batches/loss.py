@@ -9,12 +9,10 @@ from torch.nn import functional
 
 from ..errors import DataError
 from .chunked_loss import IGNORED, DeferredLogits
-from .micro_batch import MicroBatch
 
 
-def count_terms(batch: MicroBatch, loss_terms: Callable[[Any], Any]) -> float:
-    """Return the user's `loss_terms` for a micro-batch. Raises `DataError` unless the result is a count."""
-    labels = batch.labels()
+def count_terms(labels: Any, loss_terms: Callable[[Any], Any]) -> float:
+    """Return the user's `loss_terms` for a micro-batch's labels. Raises `DataError` unless the result is a count."""
     if labels is None:
         raise DataError("loss_terms= counts in the labels, but none are selected. Pass inputs= and labels= too.")
     terms = loss_terms(labels)

@@ -1,5 +1,6 @@
 """A micro-batch as the reader holds it: a flat list of tensors, and how to put them together."""
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import torch
 from .. import serialization
 from ..errors import DataError
 from ..structure import Ragged, kind_of
+from .batch_fn import ScaledBatch
 
 
 class TensorShape(NamedTuple):
@@ -37,6 +39,8 @@ class Form:
     shaping: tuple[int, ...]
     # For `optional=`: the indices of the tensors that stand empty where their field is absent.
     optional: frozenset[int] = frozenset()
+    # For `pad_dim=`: the dimension of a row that is padded, by the tensor's index. By default it is the last.
+    pad_dims: dict[int, int] = dataclasses.field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -63,6 +67,14 @@ class MicroBatch:
         field = self.tensors[index]
         return index in self.form.optional and not isinstance(field, Ragged) and field.shape == (0,)
 
+    def length_axis(self, index: int) -> int:
+        """Return the dimension in which a field is padded. It is negative, and so holds for a row and for all rows."""
+        dim = self.form.pad_dims.get(index, -1)
+        if dim < 0:
+            return dim
+        field = self.tensors[index]
+        return int(dim - (field[0].ndim if isinstance(field, Ragged) else field.ndim - 1))
+
     def present_tensors(self) -> list[Any]:
         """Return the tensors, without the placeholders for absent fields."""
         return [field for index, field in enumerate(self.tensors) if not self.is_absent(index)]
@@ -81,7 +93,8 @@ class MicroBatch:
     def for_engine(self, loss_scale: torch.Tensor | None = None) -> Any:
         """Return the micro-batch as `next()` gives it: `(inputs, labels)`, with any loss scale as one more label."""
         if self.skeleton is not None:
-            return serialization.load(self.skeleton, self.tensors.__getitem__)
+            whole = serialization.load(self.skeleton, self.tensors.__getitem__)
+            return whole if loss_scale is None else ScaledBatch(whole, loss_scale)
         input_count = self.form.input_count
         inputs = tuple(self.tensors[:input_count]) if self.form.inputs_as_tuple else self.tensors[0]
         if loss_scale is None:

@@ -11,7 +11,7 @@ from ..order.regrouping import Pool, cut, share_out
 from ..structure import Ragged
 from .chunked_loss import IGNORED
 from .micro_batch import MicroBatch
-from .padding import Padding, longest
+from .padding import Padding, longest, other_dimensions
 
 
 class Outline(NamedTuple):
@@ -70,7 +70,8 @@ class Regrouping:
         for index in _padded_fields(batch):
             rows = list(tensors[index])
             if lengths is not None:
-                rows = list(map(self.padding.unpadded, rows, lengths))
+                axis = batch.length_axis(index)
+                rows = [self.padding.unpadded(row, length, axis) for row, length in zip(rows, lengths, strict=True)]
             tensors[index] = Ragged(rows)
         return batch.with_tensors(tensors)
 
@@ -87,6 +88,7 @@ class Regrouping:
         tensors = batch.present_tensors()
         if len(fields) != len(tensors) or any(isinstance(tensor, Ragged) for tensor in tensors):
             return None
+        tensors = [tensor.movedim(batch.length_axis(index), -1) for index, tensor in zip(fields, tensors, strict=True)]
         width = tensors[0].shape[-1]
         if not tensors[0].numel() or any(tensor.shape[-1] != width for tensor in tensors):
             return None
@@ -107,7 +109,8 @@ class Regrouping:
         Rows of different parts of a mixture never share a micro-batch.
         """
         padded = _padded_fields(batch)
-        by_field = [[row.shape[-1] for row in batch.tensors[index]] for index in padded]
+        axes = {index: batch.length_axis(index) for index in padded}
+        by_field = [[row.shape[axis] for row in batch.tensors[index]] for index, axis in axes.items()]
         lengths = [max(1, self.padding.rounded(max(row))) for row in zip(*by_field, strict=True)]
         grows_with_length = bool(padded) and all(field == by_field[0] for field in by_field)
         shapes: list[Any] = []
@@ -115,7 +118,7 @@ class Regrouping:
             if batch.is_absent(index) or not len(field):
                 shapes.append(None)
             elif index in padded:
-                shapes.append((str(field[0].dtype), *field[0].shape[:-1]))
+                shapes.append((str(field[0].dtype), *other_dimensions(field[0], axes[index])))
             else:
                 shapes.append((str(field.dtype), *field.shape[1:]))
                 grows_with_length &= field.ndim == 1

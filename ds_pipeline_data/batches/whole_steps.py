@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from ..errors import DataError, explain
+from ..order.step_shares import even_cut
 from ..sources.protocol import Item, Source, SourceStart, Span
 from ..state.records import SourceState
 from .micro_batch import MicroBatch
@@ -40,20 +41,16 @@ class StepShape:
                 f"this step has {groups} {units}, which can't be cut evenly into {micro_batches}. Make its size a "
                 f"multiple of {parts * self.group_rows}, or build the PipelineModule with dynamic_shape=True."
             )
-        return self._even_cut(groups, parts)
+        return even_cut(groups, parts, self.group_rows)
 
     def cut_for_evaluation(self, rows: int, replicas: int, rows_vary: bool) -> list[int]:
         """Return the cut that training would make. Where it would make none, no piece exceeds a micro-batch."""
         parts = self.micro_batches * replicas
         groups = self._groups_in(rows)
         if self.dynamic_shape or (rows_vary and groups % parts == 0):
-            return self._even_cut(groups, parts)
+            return even_cut(groups, parts, self.group_rows)
         size = max(1, self.micro_batch_size // self.group_rows) * self.group_rows
         return [min(size, rows - start) for start in range(0, rows, size)]
-
-    def _even_cut(self, groups: int, parts: int) -> list[int]:
-        least, larger_parts = divmod(groups, parts)
-        return [(least + (part < larger_parts)) * self.group_rows for part in range(min(parts, groups))]
 
     def _groups_in(self, rows: int) -> int:
         if rows % self.group_rows:
@@ -106,7 +103,8 @@ class SplitSource:
             # Every reader has made the same replacements, and they must be counted once.
             replacements = replacements if self._reader == 0 else ()
         batches = [whole.rows(start, stop) for start, stop in stretches]
-        return replace(item, batches=batches, samples=None, replacements=replacements, is_even=len(set(sizes)) < 2)
+        is_even = item.is_even and len(set(sizes)) < 2
+        return replace(item, batches=batches, samples=None, replacements=replacements, is_even=is_even)
 
 
 def require_whole_step(batches: Sequence[MicroBatch], micro_batches: int) -> None:

@@ -1,4 +1,4 @@
-"""`export`: a run's model, or its adapter, as a folder that transformers or peft loads."""
+"""`export`: a run's model, or its adapter, as a folder that transformers or peft loads; or any weights by name."""
 
 import contextlib
 from collections.abc import Sequence
@@ -39,20 +39,26 @@ def export(
     Their settings are those that the checkpoint was saved under, whatever later launches have changed.
     Of a run with adapters it writes those alone, unless `merge` is set. `dtype` is a key of `DTYPES`.
     `overrides` say where the pretrained model, the adapter or the tokenizer is now.
+
+    `run` may also be a folder of checkpoints, or one checkpoint. Where a checkpoint has no record of a YAML run, its
+    weights are written by name.
     """
     for override in overrides:
         if override.partition("=")[0] not in _MOVABLE_KEYS:
             raise ConfigError(
                 f"{override!r} would change what was trained. export takes only {', '.join(_MOVABLE_KEYS)}."
             )
-    folder = RunFolder(run)
-    checkpoint = dpd.find_checkpoint(folder.checkpoints, folder.resolve_tag(tag))
+    folder, checkpoint = _find(run, tag)
     launches = folder.launches()
-    if checkpoint is None and launches:
-        raise dpd.DataError(f"{run} has no checkpoint yet. Export once it has saved one.")
-    record = None if checkpoint is None else folder.record_of(checkpoint)
-    if checkpoint is None or record is None:
-        raise dpd.DataError(folder.why_no_run())
+    export_dtype = None if dtype is None else DTYPES[dtype]
+    record = folder.record_of(checkpoint)
+    if record is None:
+        if merge or overrides:
+            raise dpd.DataError(
+                f"{checkpoint.tag} has no record of a YAML run, so its weights can only be written by name. Leave out "
+                f"{'--merge' if merge else overrides[0]}, or call ds_pipeline_data.models.export_model."
+            )
+        return export_named_weights(checkpoint, destination, export_dtype)
     divergence = folder.divergence() if tag is None else None
     if divergence is not None and (checkpoint.step or 0) >= divergence["last_sound_step"]:
         raise dpd.DataError(
@@ -65,7 +71,6 @@ def export(
     has_adapters = model.lora is not None or model.adapter is not None
     if merge and not has_adapters:
         raise dpd.DataError(f"{run} has no adapters to merge. Leave out --merge.")
-    export_dtype = None if dtype is None else DTYPES[dtype]
     if model.factory is not None:
         return export_named_weights(checkpoint, destination, export_dtype)
     if model.adapter is not None:
@@ -107,6 +112,27 @@ def export(
             f"with the config in {destination}/{BASE_CONFIG_FOLDER}, or export with --merge."
         )
     return Report(facts, [plain(message)])
+
+
+def _find(run: str, tag: str | None) -> tuple[RunFolder, dpd.Checkpoint]:
+    """Return the checkpoint that `run` and `tag` name, and the folder that tells of its run, if anything does."""
+    folder = RunFolder(run)
+    alone = dpd.Checkpoint.at(folder.path)
+    if alone.manifest:
+        if tag not in (None, alone.tag):
+            raise dpd.DataError(f"{run} is one checkpoint, and --tag {tag} names another. Leave one of the two out.")
+        problem = alone.problem()
+        if problem is not None:
+            raise dpd.DataError(f"{run} can't be exported: {problem}")
+        return folder, alone
+    if not dpd.list_checkpoints(folder.checkpoints) and dpd.list_checkpoints(folder.path):
+        folder = RunFolder(run, is_checkpoints=True)
+    checkpoint = dpd.find_checkpoint(folder.checkpoints, folder.resolve_tag(tag))
+    if checkpoint is None and folder.launches():
+        raise dpd.DataError(f"{run} has no checkpoint yet. Export once it has saved one.")
+    if checkpoint is None:
+        raise dpd.DataError(folder.why_no_run())
+    return folder, checkpoint
 
 
 def _replace_lost_adapter(model: Model, launch: Launch) -> None:

@@ -1,4 +1,4 @@
-"""`export` for a run whose model is the user's own."""
+"""`export` for a model that is the user's own: a factory's, or one that their own loop has saved."""
 
 import shutil
 import tempfile
@@ -47,10 +47,10 @@ def export_named_weights(checkpoint: dpd.Checkpoint, destination: str, dtype: to
     store.write(_FILE, write)
     facts = {"checkpoint": checkpoint.tag, "step": checkpoint.step, "folder": destination, "tensors": len(weights)}
     message = (
-        f"Exported the {len(weights):,} tensors of {checkpoint.tag} to {store.location}/{_FILE}. The model is your "
-        "own, so build it with stages=1, and give it safetensors.torch.load_file(...) by load_state_dict."
+        f"Exported the {len(weights):,} tensors of {checkpoint.tag} to {store.location}/{_FILE}. To load them, "
+        "build your PipelineModule with one stage, and give it safetensors.torch.load_file(...) by load_state_dict."
     )
     frozen = len(read_excluded(checkpoint))
     if frozen:
-        message += f" Pass strict=False: the {frozen:,} that are frozen are left as your factory makes them."
+        message += f" Pass strict=False: the {frozen:,} that are frozen are left as your code makes them."
     return Report(facts, [plain(message)])

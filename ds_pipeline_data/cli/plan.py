@@ -35,6 +35,16 @@ def plan(
 
     `row_length` is the longest row of a factory's data.
     """
+    try:
+        return _plan(path, overrides, gpus, gpu_memory, row_length)
+    except DataError as error:
+        # So that a script can tell a config that can't be planned from one that doesn't fit.
+        raise ConfigError(str(error)) from None
+
+
+def _plan(
+    path: str, overrides: Sequence[str], gpus: int | None, gpu_memory: str | None, row_length: int | None
+) -> Report:
     config = load_config(path, overrides, needs_paths=False)
     complete_python_path(config, path)
     memory = _memory(gpu_memory or config.model.gpu_memory)
@@ -49,7 +59,13 @@ def plan(
     given = planner.fitted_layout(gpus // config.model.stages, memory)
     stages = stage_facts(planner, given, config.checkpoint.background)
     peak = max(stage["peak_memory"] for stage in stages)
-    fits = peak <= usable(memory)
+    too_large = [stage for stage in range(given.stages) if planner.excess_elements(given, stage)]
+    if too_large:
+        notes.append(
+            f"The stages {too_large} don't fit {config.train.optimizer}, which steps at most {planner.most_elements:,} "
+            "elements on a rank. Use more stages or replicas, or train.optimizer=adamw."
+        )
+    fits = peak <= usable(memory) and not too_large
     time = planner.time(given)
 
     schedules = [given.schedule]
@@ -75,8 +91,8 @@ def plan(
         "notes": notes,
     }
     title = (
-        f"{given.stages} x {given.replicas} (stages x replicas), with {given.micro_batches} micro-batches of "
-        f"{given.micro_batch_size} x {planner.row_length:,} tokens in a step"
+        f"{given.stages} x {given.replicas} (stages x replicas), with micro-batches of {given.micro_batch_size} x "
+        f"{planner.row_length:,} tokens, {given.micro_batches} to a step"
     )
     display: list[RenderableType] = [
         plain(

@@ -54,7 +54,7 @@ def summarise_corpora(job: Job, read_all: bool, with_examples: bool) -> Report:
     if with_examples:
         facts["examples"] = {"sources": {}, "evaluation_sets": {}}
     for summary in summaries:
-        group = "evaluation_sets" if summary.share is None else "sources"
+        group = "evaluation_sets" if summary.use is None else "sources"
         facts[group][summary.name] = summary.facts()
         display += summary.in_words()
         if with_examples:

@@ -8,7 +8,7 @@ import ds_pipeline_data as dpd
 
 from ..state import lookup
 from ..state.codec import decode_state, encode_state
-from ..state.run import DataState
+from ..state.run import DataState, skips_due_by
 from ..train.job.job import Job
 from ..train.run.launches import Launch
 
@@ -69,9 +69,8 @@ def _nearest_state(first: dict[str, Any], checkpoints: list[dpd.Checkpoint], ste
     run = state.run
     if lookup.is_seekable(state.source) and not _has_function_states(state):
         entry = run.history[-1]
-        skips = [skip for skip in run.skipped_steps if not skip.done and skip.first <= step]
-        source = entry.source_after(step - 1 - entry.step + sum(skip.steps for skip in skips))
-        for skip in skips:
+        source = entry.source_before(step, run.skipped_steps)
+        for skip in skips_due_by(step, run.skipped_steps):
             run = run.with_skip_done(skip)
         return DataState(replace(run, step=step - 1).with_history(source, entry.size), source)
     return decode_state(_last_saved(first, checkpoints, step))

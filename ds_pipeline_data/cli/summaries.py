@@ -14,10 +14,11 @@ from ..corpus.schemas.shapes import unused_columns
 from ..errors import DataError
 from ..train.job.job import Job
 from ..train.job.record_kinds import RecordKind
+from ..train.job.shares import row_shares, total_rows
 from .output import plain
 from .passages import unpadded_length
 
-HEADINGS = ("source", "share", "packing", "tokens", "rows", "held out", "truncated", "padding")
+HEADINGS = ("source", "of rows", "of tokens", "passes", "packing", "tokens", "rows", "held out", "truncated", "padding")
 # Where the rows themselves must be read, as a stream's must, the corpus may be too large to wait for.
 _COUNTED_TOKENS = 2**20
 
@@ -29,9 +30,25 @@ class _Reading:
     report: CorpusReport
     tokens: int
     trained_tokens: int
+    rows: int
     is_whole: bool
     # The first in which anything is trained on.
     example: TokenRow | None
+
+
+@dataclass(frozen=True)
+class _Use:
+    """What the whole run draws from a source. Each is None if a length that it depends on is unknown."""
+
+    # Of the run's rows, and of the tokens that it trains on.
+    share: float | None = None
+    token_share: float | None = None
+    # How often the run goes through the source.
+    passes: float | None = None
+
+    def cells(self) -> list[str]:
+        shares = ["?" if share is None else f"{share:.1%}" for share in (self.share, self.token_share)]
+        return [*shares, "?" if self.passes is None else f"{self.passes:,.2f}"]
 
 
 @dataclass(frozen=True)
@@ -43,8 +60,8 @@ class CorpusSummary:
     kind: RecordKind
     # None if it is streamed.
     corpus: Corpus | None
-    # Of the micro-batches. None for an evaluation set.
-    share: float | None
+    # None for an evaluation set.
+    use: _Use | None
     reading: _Reading
 
     @property
@@ -55,7 +72,7 @@ class CorpusSummary:
 
     def facts(self) -> dict[str, Any]:
         """Return the corpus's entry in the JSON output."""
-        facts: dict[str, Any] = {"share": self.share, "packing": self.spec.how_packed}
+        facts: dict[str, Any] = {**dataclasses.asdict(self.use or _Use()), "packing": self.spec.how_packed}
         if self.corpus is not None:
             facts.update(self.corpus.counts)
             facts["padding"] = 1 - self.corpus.fill
@@ -72,16 +89,16 @@ class CorpusSummary:
     def cells(self) -> list[object]:
         """Return a cell for each of `HEADINGS`."""
         facts = self.facts()
-        share = "eval" if self.share is None else f"{self.share:.1%}"
+        use = ["eval", "", ""] if self.use is None else self.use.cells()
         counts = [facts.get(name) for name in ("tokens", "rows", "validation_rows", "truncated")]
         padding = "streamed" if self.corpus is None else f"{facts['padding']:.1%}"
-        return [self.name, share, self.spec.how_packed, *counts, padding]
+        return [self.name, *use, self.spec.how_packed, *counts, padding]
 
     def in_words(self) -> list[RenderableType]:
         """Return a heading, and what is trained on, cut and dropped, with the places."""
         reading = self.reading
         report = reading.report
-        lines = [_amount_in_words(reading, "Evaluated" if self.share is None else "Trained")]
+        lines = [_amount_in_words(reading, "Evaluated" if self.use is None else "Trained")]
         if report.cut.count:
             lost = f", by {report.cut_tokens:,} tokens" if report.cut_tokens else ""
             lines.append(f"{report.cut.are('example')} cut{lost}{report.cut.where}")
@@ -90,6 +107,8 @@ class CorpusSummary:
             lines.append(f"{report.blank.are('blank record')} left out{report.blank.where}")
         if len(lines) == 1:
             lines.append("Nothing is cut or dropped." if reading.is_whole else "Nothing of that is cut or dropped.")
+        if self.use is not None and self.use.passes is not None and round(self.use.passes, 2) > 1:
+            lines.append(f"The run goes through it {self.use.passes:,.2f} times.")
         if report.unused_columns:
             lines.append(f"Columns that aren't used: {', '.join(map(str, report.unused_columns))}.")
         heading = f"{self.name}: {self.kind.in_words}"
@@ -106,21 +125,36 @@ def summarise(job: Job, read_all: bool) -> list[CorpusSummary]:
     Raises:
         DataError: If one of them has no token that is trained on.
     """
-    sources = job.config.data.sources
-    total_weight = sum(spec.weight for spec in sources.values())
 
-    def summary(name: str, spec: CorpusSpec, corpus: Corpus | None, share: float | None) -> CorpusSummary:
+    def summary(name: str, spec: CorpusSpec, corpus: Corpus | None) -> CorpusSummary:
         reading = _read_stream(job, spec, read_all) if corpus is None else _read_prepared(corpus, read_all)
         if reading.example is None:
             raise _nothing_trained_error(name, spec, reading.report, job.config.data.sequence_length)
-        return CorpusSummary(name, spec, job.record_kind(spec), corpus, share, reading)
+        return CorpusSummary(name, spec, job.record_kind(spec), corpus, None, reading)
 
-    summaries = []
-    for name, spec in job.source_specs.items():
-        summaries.append(summary(name, spec, job.corpora.get(name), sources[name].weight / total_weight))
-    for name, spec in job.evaluation_specs.items():
-        summaries.append(summary(name, spec, job.evaluation_corpora.get(name), None))
-    return summaries
+    sources = [summary(name, spec, job.corpora.get(name)) for name, spec in job.source_specs.items()]
+    sets = [summary(name, spec, job.evaluation_corpora.get(name)) for name, spec in job.evaluation_specs.items()]
+    uses = _uses(job, sources)
+    return [*(dataclasses.replace(source, use=uses[source.name]) for source in sources), *sets]
+
+
+def _uses(job: Job, sources: list[CorpusSummary]) -> dict[str, _Use]:
+    shares = row_shares(job)
+    if shares is None:
+        return {source.name: _Use() for source in sources}
+    tokens = {one.name: shares[one.name] * one.reading.trained_tokens / one.reading.rows for one in sources}
+    # A factory's tokens aren't counted.
+    all_tokens = sum(tokens.values()) if all(name in tokens for name, share in shares.items() if share) else None
+    run_rows = total_rows(job)
+    uses = {}
+    for source in sources:
+        name = source.name
+        rows = source.reading.rows if source.reading.is_whole else None
+        if source.corpus is not None:
+            rows = source.corpus.counts["rows"]
+        passes = None if run_rows is None or rows is None else shares[name] * run_rows / rows
+        uses[name] = _Use(shares[name], None if all_tokens is None else tokens[name] / all_tokens, passes)
+    return uses
 
 
 def _read_prepared(corpus: Corpus, read_all: bool) -> _Reading:
@@ -129,7 +163,9 @@ def _read_prepared(corpus: Corpus, read_all: bool) -> _Reading:
     if report.trained_tokens is None:
         return _read_rows(rows, report, read_all)
     example = next(filter(_trained_tokens, rows), None) if report.trained_tokens else None
-    return _Reading(report, corpus.counts["tokens"], report.trained_tokens, is_whole=True, example=example)
+    return _Reading(
+        report, corpus.counts["tokens"], report.trained_tokens, corpus.counts["rows"], is_whole=True, example=example
+    )
 
 
 def _read_stream(job: Job, spec: CorpusSpec, read_all: bool) -> _Reading:
@@ -141,15 +177,17 @@ def _read_stream(job: Job, spec: CorpusSpec, read_all: bool) -> _Reading:
 def _read_rows(rows: Iterable[TokenRow], report: CorpusReport, read_all: bool) -> _Reading:
     tokens = 0
     trained_tokens = 0
+    rows_read = 0
     example = None
     for row in rows:
         if tokens >= _COUNTED_TOKENS and example is not None and not read_all:
-            return _Reading(report, tokens, trained_tokens, is_whole=False, example=example)
+            return _Reading(report, tokens, trained_tokens, rows_read, is_whole=False, example=example)
+        rows_read += 1
         tokens += unpadded_length(row)
         trained_tokens += _trained_tokens(row)
         if example is None and trained_tokens:
             example = row
-    return _Reading(report, tokens, trained_tokens, is_whole=True, example=example)
+    return _Reading(report, tokens, trained_tokens, rows_read, is_whole=True, example=example)
 
 
 def _trained_tokens(row: TokenRow) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..batches.batch_fn import BatchFn, ScalingBatchFn
 from ..distributed.collectives import Communicator
 from ..distributed.topology import Topology
 from ..errors import DataError
@@ -127,14 +128,13 @@ class DeepSpeedAdapter:
     def has_loss_fn(self) -> bool:
         return self._engine.module.loss_fn is not None
 
-    def batch_fn_probe(self) -> Callable[[], bool]:
+    def batch_fn_probe(self) -> Callable[[], BatchFn | None]:
         reference = weakref.ref(self._engine)
+        return lambda: getattr(reference(), "batch_fn", None)
 
-        def has_batch_fn() -> bool:
-            engine = reference()
-            return engine is not None and engine.batch_fn is not None
-
-        return has_batch_fn
+    def accept_scaled_batches(self) -> None:
+        if self.has_batch_fn and not isinstance(self._engine.batch_fn, ScalingBatchFn):
+            self._engine.set_batch_fn(ScalingBatchFn(self._engine.batch_fn))
 
     @property
     def forward_passes(self) -> int:

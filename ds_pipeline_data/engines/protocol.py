@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import torch
 
+from ..batches.batch_fn import BatchFn
 from ..distributed.collectives import Communicator
 from ..distributed.topology import Topology
 from .gauges import Gauges
@@ -195,8 +196,11 @@ class Engine(Protocol):
     def has_loss_fn(self) -> bool:
         """Whether this rank's module has a loss function. Without one, the last layer's output is the loss."""
 
-    def batch_fn_probe(self) -> Callable[[], bool]:
-        """A function that tells `has_batch_fn` without keeping the engine, and so the model, alive."""
+    def batch_fn_probe(self) -> Callable[[], BatchFn | None]:
+        """A function that gives the batch function, if any, without keeping the engine, and so the model, alive."""
+
+    def accept_scaled_batches(self) -> None:
+        """Have the present batch function, if any, take a `ScaledBatch` too."""
 
     @property
     def forward_passes(self) -> int:

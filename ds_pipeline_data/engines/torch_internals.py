@@ -1,6 +1,7 @@
 """The private names of torch's tensors and modules that buffers, recomputation and weight passes need.
 
-When one of them moves, tests/engines/test_recomputation.py or tests/checkpoint/test_engine_buffers.py fails.
+When one of them moves, tests/engines/test_recomputation.py, tests/engines/test_zero_bubble.py or
+tests/checkpoint/test_engine_buffers.py fails.
 """
 
 from collections import OrderedDict
@@ -18,6 +19,11 @@ def version_of(tensor: torch.Tensor) -> int:
 def has_hooks(tensor: torch.Tensor) -> bool:
     """Return whether a tensor has a hook for its gradient, before or after that is accumulated."""
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def backward_fills_weights() -> bool:
+    """Return whether the backward pass under way is for all weights, and not one of `torch.autograd.grad`."""
+    return bool(torch.autograd._is_checkpoint_valid())
 
 
 def is_compiled(module: torch.nn.Module) -> bool:

@@ -15,7 +15,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ..errors import DataError
-from .torch_internals import has_hooks, is_compiled, version_of
+from .torch_internals import backward_fills_weights, has_hooks, is_compiled, version_of
 
 
 def deferrable_layers(module: nn.Module) -> list[nn.Module]:
@@ -47,6 +47,8 @@ class WeightGradients:
 
     def __init__(self) -> None:
         self._waiting: deque[list[_Product]] = deque()
+        # From a backward pass that a layer has run itself, while none of the engine's was waiting.
+        self._early: list[_Product] = []
 
     @contextmanager
     def deferring(self, module: nn.Module) -> Iterator[None]:
@@ -63,6 +65,7 @@ class WeightGradients:
 
         with ExitStack() as stack:
             stack.callback(self._waiting.clear)
+            stack.callback(self._early.clear)
             for layer in deferrable_layers(module):
                 # First, so that `leave` has a mode to leave even if another hook raises.
                 stack.enter_context(layer.register_forward_pre_hook(enter, prepend=True))
@@ -71,7 +74,8 @@ class WeightGradients:
 
     def begin_backward(self) -> None:
         """Note that what is put off from now on belongs to another backward pass."""
-        self._waiting.append([])
+        self._waiting.append(self._early.copy())
+        self._early.clear()
 
     def compute_oldest(self) -> None:
         """Compute what the oldest backward pass has put off, and free its factors one by one."""
@@ -92,7 +96,8 @@ class WeightGradients:
                 torch.autograd.backward(weight, (left.T @ right).to(weight.dtype))
 
     def _keep(self, weight: nn.Parameter, left: torch.Tensor, right: torch.Tensor) -> None:
-        self._waiting[-1].append(_Product(weight, left, right, (version_of(left), version_of(right))))
+        products = self._waiting[-1] if self._waiting else self._early
+        products.append(_Product(weight, left, right, (version_of(left), version_of(right))))
 
 
 _Keep = Callable[[nn.Parameter, torch.Tensor, torch.Tensor], None]
@@ -124,9 +129,12 @@ class _Deferral(TorchFunctionMode):
         def keep(of_outputs: torch.Tensor, used_inputs: torch.Tensor) -> None:
             self._keep(weight, *((used_inputs, of_outputs) if is_transposed else (of_outputs, used_inputs)))
 
+        def attached() -> torch.Tensor:
+            return weight.T if is_transposed else weight
+
         # Detached, so that no hook on the weight takes this backward pass for the one that brings its gradient.
         matrix = weight.detach().T if is_transposed else weight.detach()
-        return _LinearWithoutWeightGradient.apply(inputs, matrix, bias, keep)
+        return _LinearWithoutWeightGradient.apply(inputs, matrix, bias, keep, attached)
 
 
 def _can_defer(inputs: torch.Tensor, weight: Any) -> bool:
@@ -135,20 +143,30 @@ def _can_defer(inputs: torch.Tensor, weight: Any) -> bool:
 
 
 class _LinearWithoutWeightGradient(torch.autograd.Function):
-    """`linear` for a matrix of inputs. Its backward pass hands the factors of the weight's gradient to `keep`."""
+    """`linear` for a matrix of inputs. Its backward pass hands the factors of the weight's gradient to `keep`.
+
+    `attached` returns the matrix as autograd knows it.
+    """
 
     @staticmethod
-    def forward(ctx: Any, inputs: torch.Tensor, matrix: torch.Tensor, bias: Any, keep: Any) -> torch.Tensor:
+    def forward(
+        ctx: Any, inputs: torch.Tensor, matrix: torch.Tensor, bias: Any, keep: Any, attached: Any
+    ) -> torch.Tensor:
         outputs = nn.functional.linear(inputs, matrix, bias)
         # Under autocast the product has another dtype than its factors.
         ctx.save_for_backward(inputs.to(outputs.dtype), matrix)
         ctx.keep = keep
+        ctx.attached = attached
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *of_results: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (of_outputs,) = of_results
         inputs, matrix = ctx.saved_tensors
-        ctx.keep(of_outputs.detach(), inputs.detach())
+        if backward_fills_weights():
+            ctx.keep(of_outputs.detach(), inputs.detach())
+        if torch.is_grad_enabled():
+            # With `create_graph`, as in a gradient penalty, the weight gets a gradient through the input's too.
+            matrix = ctx.attached()
         of_bias = of_outputs.sum(0) if ctx.needs_input_grad[2] else None
-        return of_outputs @ matrix.to(of_outputs.dtype), None, of_bias, None
+        return of_outputs @ matrix.to(of_outputs.dtype), None, of_bias, None, None

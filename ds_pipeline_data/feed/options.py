@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from ..batches.selectors import Field, Selector, check_selector
+from ..batches.stepwise import takes_step
 from ..errors import DataError
 
 # The values of `item` for a source whose items are whole steps.
@@ -20,11 +21,12 @@ class Options:
     labels: Selector | None = None
     seed: int | None = None
     shuffle: bool | None = None
-    prepare: Callable[[Any], Any] | None = None
+    prepare: Callable[..., Any] | None = None
     item: str | None = None
     sharded: bool | Mapping[str, bool] | None = None
     shards: int | None = None
     pad: Mapping[Field, Any] | None = None
+    pad_dim: Mapping[Field, int] | None = None
     pad_side: str = "right"
     pad_multiple: int = 1
     varying: Collection[Field] = ()
@@ -71,6 +73,7 @@ class Options:
         for name, function in (("prepare", self.prepare), ("loss_terms", self.loss_terms)):
             if function is not None and not callable(function):
                 raise DataError(f"{name}={function!r} isn't a function. Pass one, or leave it out.")
+        takes_step(self.prepare)
         if isinstance(self.varying, str | int):
             self.varying = [self.varying]
         if isinstance(self.optional, str | int):
@@ -110,6 +113,11 @@ class Options:
             raise DataError(f'pad={pad!r} must map fields to numbers, as in pad={{"input_ids": 0, "labels": -100}}.')
         if not pad and (self.pad_side != "right" or self.pad_multiple != 1):
             raise DataError("pad_side= and pad_multiple= do nothing without pad=. Name the fields to pad there.")
+        dims = {} if self.pad_dim is None else self.pad_dim
+        if not isinstance(dims, Mapping) or any(type(dim) is not int for dim in dims.values()):
+            raise DataError(f'pad_dim={dims!r} must map fields to one dimension of a row, as in {{"frames": 0}}.')
+        if dims and not pad:
+            raise DataError("pad_dim= does nothing without pad=. Give the same fields their fill values there.")
         if not pad and self.regroup:
             raise DataError(
                 "regroup=True goes by the lengths of the fields that pad= names, and there are none. Name them, as in "

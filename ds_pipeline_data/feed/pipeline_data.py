@@ -189,6 +189,8 @@ class PipelineData:
             self._pairs = receiver
         if self._side_stream is not None and not takes_whole_batches:
             self._pairs = PairsOnDevice(self._pairs, self._side_stream)
+        if header.step is not None and header.step.loss_terms is not None:
+            self._engine.accept_scaled_batches()
         if header.new_shapes:
             self._engine.reset_activation_shapes()
         if header.step is not None:
@@ -338,12 +340,12 @@ class PipelineData:
 
     @property
     def steps_per_epoch(self) -> int | None:
-        """The steps in an epoch at the engine's current batch size. None for a mixture or a source with no length."""
+        """The steps in an epoch at the engine's current batch size. None without a length, or for weights."""
         return self._description.steps_per_epoch(self._engine.micro_batches, self._topology.replicas)
 
     @property
     def epoch_steps(self) -> Fraction | None:
-        """`steps_per_epoch` before it is rounded up. Several epochs take this many times as many, rounded up."""
+        """`steps_per_epoch` before rounding up. Several epochs take at most this many times as many, rounded up."""
         return self._description.epoch_steps(self._engine.micro_batches, self._topology.replicas)
 
     # Position

@@ -5,10 +5,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..batches.batch_fn import BatchFn
 from ..batches.fields import FieldSelector
+from ..batches.stepwise import StepClock, takes_step
 from ..batches.whole_steps import Cut, SplitSource, StepShape
 from ..distributed.topology import Topology
 from ..errors import DataError
+from ..order.step_shares import StepShare
 from ..sources import assembly
 from ..sources.assembly import Assembled, Leaf
 from ..sources.context import ReadContext
@@ -52,7 +55,7 @@ class Reader:
         options: Options,
         topology: Topology,
         sizes: BatchSizes,
-        has_batch_fn: Callable[[], bool] = lambda: False,
+        batch_fn: Callable[[], BatchFn | None] = lambda: None,
         probes: bool = False,
     ) -> None:
         skip_bad_samples = options.on_error == "skip"
@@ -61,11 +64,14 @@ class Reader:
             SourceOptions(options.shuffle, options.sharded, options.shards, skip_bad_samples, options.item),
             JobShape(topology.replica, topology.replicas, topology.world_size),
         )
+        self.batch_fn = batch_fn
+        # Set if `prepare` is told its step.
+        self.clock = StepClock() if takes_step(options.prepare) else None
         self.micro_batch_size = sizes.micro_batch_size
         # The seed of the user's choice: the option, or else their sampler's or generator's.
         self.stated_seed = detected.stated_seed if options.seed is None else options.seed
         self.pin_memory = detected.pin_memory if options.pin_memory is None else options.pin_memory
-        self.item_size = _item_size(options, sizes, topology.replicas)
+        self.item_size = _item_size(options, sizes, topology)
         self._step_shape = StepShape(
             sizes.micro_batch_size, sizes.micro_batches, options.group_rows, sizes.dynamic_shape
         )
@@ -78,7 +84,9 @@ class Reader:
                 options.pad or {},
                 options.varying,
                 options.optional,
-                has_batch_fn,
+                lambda: batch_fn() is not None,
+                options.pad_dim,
+                self.clock,
             ),
             StallWatchdog(options.stall_warning, options.stall_timeout, topology.who, options.heartbeat),
             topology.replica,
@@ -97,7 +105,7 @@ class Reader:
     def open_for_training(self) -> list[OpenSource]:
         """Open the data as one endless source."""
         assembled = assembly.for_training(self._spec, self._context, self.item_size)
-        return [self._open(assembled, self._step_shape.cut_for_training)]
+        return [self._open(assembled, self._step_shape.cut_for_training, self.clock)]
 
     def open_for_evaluation(self) -> list[OpenSource]:
         """Open the data as finite sources that together give each row once."""
@@ -116,17 +124,19 @@ class Reader:
         finally:
             self._context.watchdog.close()
 
-    def _open(self, assembled: Assembled, cut: Cut) -> OpenSource:
+    def _open(self, assembled: Assembled, cut: Cut, clock: StepClock | None = None) -> OpenSource:
         context = self._context
         source = assembled.source
         if self.item_size.rows_for_all is not None:
             source = SplitSource(source, cut, context.reader, context.readers)
-        opened = OpenSource(assembled.name, PrefetchBuffer(source, context.reader, context.readers), assembled.leaves)
+        opened = OpenSource(
+            assembled.name, PrefetchBuffer(source, context.reader, context.readers, clock), assembled.leaves
+        )
         self._opened.append(opened)
         return opened
 
 
-def _item_size(options: Options, sizes: BatchSizes, replicas: int) -> ItemSize:
+def _item_size(options: Options, sizes: BatchSizes, topology: Topology) -> ItemSize:
     """Return the size of the source's items. Raises `DataError` if the options conflict with the engine's sizes."""
     may_change = options.prepare is not None or callable(options.inputs)
     if not options.whole_steps:
@@ -139,8 +149,11 @@ def _item_size(options: Options, sizes: BatchSizes, replicas: int) -> ItemSize:
     rows = sizes.micro_batch_size * sizes.micro_batches
     return ItemSize(
         rows,
-        rows_for_all=rows * replicas,
+        rows_for_all=rows * topology.replicas,
         dynamic_shape=sizes.dynamic_shape,
         is_for_all=None if options.item == "step" else options.item == "global_step",
         may_change=may_change,
+        own_rows=StepShare(
+            topology.replica, topology.replicas, sizes.micro_batches, options.group_rows, sizes.dynamic_shape
+        ),
     )

@@ -17,12 +17,13 @@ def wrap(
     labels: Selector | None = None,
     seed: int | None = None,
     shuffle: bool | None = None,
-    prepare: Callable[[Any], Any] | None = None,
+    prepare: Callable[..., Any] | None = None,
     item: Literal["sample", "micro_batch", "step", "replica_step", "global_step"] | None = None,
     group_rows: int = 1,
     sharded: bool | Mapping[str, bool] | None = None,
     shards: int | None = None,
     pad: Mapping[Field, Any] | None = None,
+    pad_dim: Mapping[Field, int] | None = None,
     pad_side: Literal["right", "left"] = "right",
     pad_multiple: int = 1,
     varying: Collection[Field] = (),
@@ -52,7 +53,8 @@ def wrap(
         seed: The seed of the order and of augmentation. By default the sampler's or the generator's, else replica 0's
             `torch.initial_seed()`. A resume uses the saved one.
         shuffle: Whether to shuffle a bare Dataset; true by default.
-        prepare: `fn(batch) -> batch`, run seeded on the reader before fields are selected.
+        prepare: `fn(batch) -> batch`, run seeded on the reader before fields are selected. If it has a parameter
+            `step`, that is the number of the step that will train on the batch.
         item: What the source's items are. By default they are micro-batches, or for a bare dataset samples. A stream
             that could be either needs "sample" or "micro_batch". A whole step at a time, which is then split, is
             "replica_step" for one replica's or "global_step" for all replicas'; "step" goes by the loader's
@@ -62,6 +64,7 @@ def wrap(
             dict by part.
         shards: With a `fn(shard)`: a fixed number of shards, so that the number of replicas may change.
         pad: `{field: fill}`: pad the last dimension of these fields to the longest in the step.
+        pad_dim: `{field: dim}`: pad this dimension of the field's rows, counted within one row, in place of the last.
         pad_side: Where the padding goes.
         pad_multiple: Round the padded length up to a multiple of this.
         varying: Inputs whose shape may change because the activations' doesn't.
@@ -103,6 +106,7 @@ def wrap(
         sharded=sharded,
         shards=shards,
         pad=pad,
+        pad_dim=pad_dim,
         pad_side=pad_side,
         pad_multiple=pad_multiple,
         varying=varying,

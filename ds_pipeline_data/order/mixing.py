@@ -1,14 +1,8 @@
-"""Which part of a mixture each micro-batch comes from.
-
-A *slot* is one micro-batch of the job, whichever replica gets it. A *pick* is one choice of a part, and fills a
-fixed number of slots in a row.
-"""
+"""An endless sequence of a mixture's parts in fixed proportions. A *pick* is one choice of a part."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
 from typing import NamedTuple
 
 from .keys import draw, key
@@ -114,59 +108,3 @@ class Interleave:
             position -= counts[level.name]
         counts[self._commonest] = position
         return counts
-
-
-@dataclass(frozen=True)
-class MixPlan:
-    """The mixture part that fills each slot, counting slots from where the plan starts."""
-
-    interleave: Interleave
-    # The slots that one pick fills.
-    width: int
-    # The picks made before the plan starts.
-    picks: int = 0
-    # A run that stopped inside a pick finishes it first: its part, and the slots that are left.
-    open_part: str | None = None
-    open_slots: int = 0
-
-    @cached_property
-    def earlier_picks(self) -> dict[str, int]:
-        """The number of picks of each part that were made before the plan starts."""
-        return self.interleave.counts(self.picks)
-
-    def part_at(self, slot: int) -> str:
-        """Return the part that fills a slot."""
-        if self.open_part is not None and slot < self.open_slots:
-            return self.open_part
-        return self.interleave.at(self.picks + (slot - self.open_slots) // self.width)
-
-    def counts(self, slots: int) -> dict[str, int]:
-        """Return how many of the first `slots` slots each part fills. A part that can fill none is left out."""
-        in_open_pick = min(slots, self.open_slots)
-        whole_picks, in_last_pick = divmod(slots - in_open_pick, self.width)
-        before = self.earlier_picks
-        after = self.interleave.counts(self.picks + whole_picks)
-        counts = {name: (after[name] - before[name]) * self.width for name in after}
-        if in_last_pick:
-            counts[self.interleave.at(self.picks + whole_picks)] += in_last_pick
-        if self.open_part is not None:
-            counts[self.open_part] = counts.get(self.open_part, 0) + in_open_pick
-        return counts
-
-    def count(self, part: str, slots: int) -> int:
-        """Return how many of the first `slots` slots `part` fills."""
-        return self.counts(slots).get(part, 0)
-
-    def after(self, slots: int) -> "MixPlan":
-        """Return the plan that continues after the first `slots` slots of this one."""
-        if slots <= self.open_slots:
-            picks_begun = 0
-        else:
-            picks_begun = _divided_up(slots - self.open_slots, self.width)
-        open_slots = self.open_slots + picks_begun * self.width - slots
-        open_part = self.part_at(slots) if open_slots else None
-        return MixPlan(self.interleave, self.width, self.picks + picks_begun, open_part, open_slots)
-
-
-def _divided_up(number: int, divisor: int) -> int:
-    return (number + divisor - 1) // divisor

@@ -18,6 +18,11 @@ def part_seed(seed: int, name: str) -> int:
     return key(seed, "part", name)
 
 
+def share_seed(batch_seed: int, reader: int) -> int:
+    """Return the seed for collating one reader's share of a batch, so that the readers' noise differs."""
+    return key(batch_seed, "share", reader)
+
+
 def shard_seed(seed: int, shard: int | None) -> int:
     """Return the seed of one shard; for a source that isn't sharded, the seed itself."""
     if shard is None:

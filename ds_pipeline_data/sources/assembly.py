@@ -75,16 +75,17 @@ def for_training(spec: Spec, context: ReadContext, size: ItemSize) -> Assembled:
     parts = [_assemble(part, context, build) for part in spec.parts]
     mixture = MixtureSource(
         {part.name: part.source for part in parts},
-        spec.weights,
+        spec.proportions,
         per_step=spec.per_step or size.rows_for_all is not None,
         reader=context.reader,
         readers=context.readers,
     )
-    return Assembled("", mixture, [leaf for part in parts if spec.weights[part.name] for leaf in part.leaves])
+    drawn = spec.proportions.drawn
+    return Assembled("", mixture, [leaf for part in parts if part.name in drawn for leaf in part.leaves])
 
 
 def for_evaluation(spec: Spec, context: ReadContext, size: ItemSize) -> list[Assembled]:
-    """Return sources that together give each row once, in its own order: one for each mixture part with weight."""
+    """Return sources that together give each row once, in its own order: one for each mixture part that is drawn."""
 
     def build(data: DataSpec, own_context: ReadContext) -> Built:
         leaf = with_function_states(data, own_context, functools.partial(_single_pass, size=size))
@@ -92,7 +93,8 @@ def for_evaluation(spec: Spec, context: ReadContext, size: ItemSize) -> list[Ass
 
     if not isinstance(spec, MixtureSpec):
         return [_assemble(spec, context, build)]
-    return [_assemble(part, context, build) for part in spec.parts if spec.weights[part.name]]
+    drawn = spec.proportions.drawn
+    return [_assemble(part, context, build) for part in spec.parts if part.name in drawn]
 
 
 def evaluation_cut(spec: Spec, name: str, context: ReadContext, size: ItemSize) -> EvaluationCut:

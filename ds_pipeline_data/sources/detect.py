@@ -107,7 +107,7 @@ class _Detector:
                     f"part {name!r} is a mixture itself. Put its parts in the outer one, and multiply the weights."
                 )
             parts.append(self._part(source, name))
-        return MixtureSpec(parts, recipe.weights, per_step=recipe.per == "step")
+        return MixtureSpec(parts, recipe.proportions, per_step=recipe.per == "step")
 
     # How a source is shared
 

@@ -32,16 +32,20 @@ from .walk import wrapper_chain
 from .workers.seeding import borrowed_generators
 
 
-def steps_per_epoch(source: Any, global_batch_size: int, *, item: str = "micro_batch") -> int:
+def steps_per_epoch(
+    source: Any, global_batch_size: int, *, item: str = "micro_batch", micro_batch_size: int = 1
+) -> int:
     """Return the number of steps in one epoch, counting the step that straddles its end. No engine is needed.
 
     Args:
         source: The data, in any form that `wrap` takes.
         global_batch_size: The rows in a step, all replicas' together.
         item: "global_step" if each of the loader's items is a step of all replicas, whatever its size.
+        micro_batch_size: For a mixture by epochs of bare datasets, since each part fills whole micro-batches. Without
+            it the result may be short by one micro-batch for each part.
 
     Raises:
-        DataError: The source is a mixture, or its length can't be known without reading it.
+        DataError: The source is a mixture by weights, or its length can't be known without reading it.
 
     Example:
         >>> scheduler = CosineAnnealingLR(optimizer, T_max=3 * steps_per_epoch(loader, 256))
@@ -50,15 +54,36 @@ def steps_per_epoch(source: Any, global_batch_size: int, *, item: str = "micro_b
         raise DataError(f"global_batch_size is {global_batch_size!r}. Pass the rows in a step, a whole number above 0.")
     if item not in ("micro_batch", "global_step"):
         raise DataError(f'item={item!r} can\'t be counted without an engine. Pass "global_step", or leave it out.')
+    if isinstance(micro_batch_size, bool) or not isinstance(micro_batch_size, int) or micro_batch_size < 1:
+        raise DataError(f"micro_batch_size is {micro_batch_size!r}. Pass a whole number above 0.")
+    source = _made(source)
+    if not isinstance(source, Mix):
+        return math.ceil(_steps_in_pass(source, global_batch_size, item))
+    if source.proportions.passes is None:
+        raise DataError("a mixture has no epochs if it is by weights. Choose a number of steps, or mix by epochs=.")
+    steps = Fraction(0)
+    for name, passes in source.proportions.passes.items():
+        part = _made(source.sources[name])
+        try:
+            own_steps = passes * _steps_in_pass(part, global_batch_size, item)
+        except DataError as error:
+            raise DataError(f"the part {name!r}: {error}") from None
+        pick_steps = Fraction(1)
+        if source.per == "micro_batch" and item == "micro_batch":
+            pick_steps = Fraction(batch_size_of(part) or micro_batch_size, global_batch_size)
+        steps += math.ceil(own_steps / pick_steps) * pick_steps
+    return math.ceil(steps)
+
+
+def _made(source: Any) -> Any:
     source = without_repeating(source)
-    if is_function(source) and not takes_shard(source):
-        source = made_by(source)
-    if isinstance(source, Mix):
-        raise DataError("a mixture has no epochs. Choose a number of steps instead.")
+    return made_by(source) if is_function(source) and not takes_shard(source) else source
+
+
+def _steps_in_pass(source: Any, global_batch_size: int, item: str) -> Fraction:
     if item == "global_step" and not _is_batched_by_library(source):
-        return _items_per_epoch(source)
-    rows = _rows_per_epoch(source)
-    return (rows + global_batch_size - 1) // global_batch_size
+        return Fraction(_items_per_epoch(source))
+    return Fraction(_rows_per_epoch(source), global_batch_size)
 
 
 def checked_length(dataset: object, name: str, may_be_empty: bool = False) -> int:
@@ -84,17 +109,17 @@ def _is_batched_by_library(source: Any) -> bool:
     return is_map_style(source) or isinstance(source, IterableDataset)
 
 
-def _items_per_epoch(source: Any) -> int:
+def _items_per_epoch(source: Any) -> Fraction | int:
     batch_size = batch_size_of(source)
     if is_map_style_loader(source) and only_shuffles(source) is not None and batch_size:
-        return math.ceil(checked_length(source.dataset, "") / batch_size)
+        return Fraction(checked_length(source.dataset, ""), batch_size)
     items = items_in_pass(source, full_sizes=(), is_shard=False)
     if items is None:
         raise DataError(
             f"this {type(source).__name__} has no length, so its steps can't be counted without reading it. "
             "Give it a __len__, or choose a number of steps instead."
         )
-    return math.ceil(items)
+    return items
 
 
 def _rows_per_epoch(source: Any) -> int:

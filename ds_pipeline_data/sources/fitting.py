@@ -6,6 +6,7 @@ from fractions import Fraction
 from torch.utils.data import default_collate
 
 from ..errors import DataError
+from ..order.step_shares import StepShare
 from ..state.records import SourceState
 from .combine.whole_steps import Sharing, WholeStepsSource
 from .context import ReadContext
@@ -27,6 +28,8 @@ class ItemSize:
     is_for_all: bool | None = None
     # Whether something after collation may change a batch's number of rows.
     may_change: bool = False
+    # Where an item is a whole step: what this reader gets of one that is for all.
+    own_rows: StepShare | None = None
 
     @property
     def full_sizes(self) -> tuple[int, ...]:
@@ -45,7 +48,12 @@ def fitted(leaf: Source, spec: DataSpec, context: ReadContext, size: ItemSize) -
     declared = sharing(spec, context, size)
     if declared is None:
         return leaf
-    return WholeStepsSource(leaf, context, declared, replica_rows=size.rows, dynamic_shape=size.dynamic_shape)
+    # Unless the user has said whose step an item is, only its rows after collation can tell.
+    samples_are_rows = declared.is_explicit or not _rows_may_change(spec, size)
+    own_rows = size.own_rows if samples_are_rows and context.readers > 1 else None
+    return WholeStepsSource(
+        leaf, context, declared, replica_rows=size.rows, dynamic_shape=size.dynamic_shape, own_rows=own_rows
+    )
 
 
 def sharing(spec: DataSpec, context: ReadContext, size: ItemSize) -> Sharing | None:

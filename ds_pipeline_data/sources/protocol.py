@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, NamedTuple, Protocol
 
+from ..order.step_shares import StepShare
 from ..state.records import SourceState
 
 _ROWS_SHOWN = 32
@@ -42,8 +43,13 @@ class Description:
     has_epochs: bool = True
     # The number of shards that take turns in the source; 1 if it isn't sharded.
     shards: int = 1
+    is_sharded: bool = False
+    # For a mixture by epochs whose picks are whole steps, in place of `epoch_items`: each part's items in an epoch.
+    epoch_items_by_part: tuple[Fraction, ...] = ()
     # Whether the source's order depends on the size of a step, so that it must be reset when that changes.
     depends_on_step_size: bool = False
+    # Whether its items depend on the number of their step too, so that it must also be reset after a skip.
+    depends_on_step_number: bool = False
     # Whether the source has an iterator inside, which loses for good whatever is read from it.
     is_one_shot: bool = False
     # Whether an item holds all of a replica's micro-batches of a step, and not just one.
@@ -62,9 +68,10 @@ class Description:
 
     def epoch_steps(self, micro_batches: int, replicas: int) -> Fraction | None:
         """Return the steps in an epoch as an exact fraction, or None if its length is unknown."""
-        if self.epoch_items is None:
-            return None
-        return Fraction(self.epoch_items) / (self.items_per_step(micro_batches) * replicas)
+        step_items = self.items_per_step(micro_batches) * replicas
+        if self.epoch_items_by_part:
+            return Fraction(sum(math.ceil(items / step_items) for items in self.epoch_items_by_part))
+        return None if self.epoch_items is None else Fraction(self.epoch_items) / step_items
 
 
 class Tolerance(enum.Enum):
@@ -97,6 +104,10 @@ class SourceStart:
     # The items in a step, all readers' together.
     step_items: int
     tolerance: Tolerance = Tolerance.SAME_ORDER
+    # The number of the run's steps that come before the first item.
+    steps_done: int = 0
+    # If every item is a step of all readers, the part of it that this one needs. A source may load only that.
+    own_rows: StepShare | None = None
     # For a mixture's part, its share of the job's items. Each of its turns takes longer to find, the smaller that is.
     share: float = 1.0
     # A source that goes on with corrected rows adds its name, so that the whole job can warn once.
@@ -129,6 +140,8 @@ class Item:
     replacements: Sequence[Replacement] = ()
     # Whether the item is a whole step for all replicas, so that every reader gets the same item.
     shared: bool = False
+    # If only this reader's rows of such a step were loaded: the samples in all of it.
+    step_samples: int | None = None
     # For a whole step that has been split: whether all its micro-batches have as many rows, other readers' too.
     is_even: bool = True
     # For an item of a shard: the name of the part that the shard belongs to.
@@ -202,6 +215,10 @@ class BatchMaker(Protocol):
     @property
     def functions(self) -> Mapping[str, Any]:
         """The user's functions that the batch maker calls, by names that messages and saved states use."""
+
+    @property
+    def depends_on_step(self) -> bool:
+        """Whether a batch must be made only as it is taken, and not when a source reads ahead."""
 
     def make(self, raw: Any, seed: int, owned: bool) -> Any:
         """Return the engine's batch for `raw`. They share no memory, unless `owned` says nobody else holds `raw`."""

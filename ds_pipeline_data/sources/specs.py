@@ -1,11 +1,11 @@
 """Descriptions of the user's source, which `detect` makes and from which `assembly` builds cursors."""
 
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import Any
 
 from torch.utils.data import DataLoader
 
+from .combine.mix import Proportions
 from .protocol import Shard
 from .sharding import StatedLength
 from .workers.samples import LoaderSettings
@@ -64,10 +64,10 @@ class ShardedSpec:
 
 @dataclass(frozen=True)
 class MixtureSpec:
-    """The parts of a mixture, and their weights by name."""
+    """The parts of a mixture, and how much is drawn from each."""
 
     parts: list[DataSpec | ShardedSpec]
-    weights: dict[str, Fraction]
+    proportions: Proportions
     per_step: bool
 
 

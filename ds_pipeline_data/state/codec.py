@@ -9,6 +9,9 @@ from typing import Any
 
 from ..errors import ResumeError
 from ..migration.data_state import Caveat, migrate_source, migrate_state
+from ..order.mix_phases import EpochPlan
+from ..order.mix_plan import WeightChange
+from ..order.step_shares import StepShare
 from .lookup import Row, StepSize
 from .merging import merged
 from .records import (
@@ -33,6 +36,7 @@ from .run import DataState, HistoryEntry, RunState, SkippedSample, SkippedSteps
 
 FORMAT = 2
 _RUN_KEYS = ("seed", "step", "engine_lag", "skip_steps", "skipped_samples", "history", "source")
+_EPOCH_PLAN_KEYS = ("passes", "pass_picks", "owed")
 # What reading raises where a key is missing or holds the wrong thing.
 _DAMAGE = (LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError, struct.error)
 
@@ -127,7 +131,12 @@ def _encode_caveats(state: IndexedState | ReplayState) -> Json:
 def _encode_batch_check(check: BatchCheck | SampledBatchCheck | None) -> Json:
     if check is None:
         return {}
-    stored: Json = {"next_batch": {name: value for name, value in check._asdict().items() if name != "fields"}}
+    values = check._asdict()
+    del values["fields"]
+    own_rows = values.pop("own_rows", None)
+    stored: Json = {"next_batch": values}
+    if own_rows is not None:
+        stored["next_batch_share"] = own_rows._asdict()
     if check.fields:
         stored["next_fields"] = [
             [distance, struct.pack(f">{len(digests)}H", *digests).hex()] for distance, digests in check.fields
@@ -178,7 +187,7 @@ def _encode_mixture(state: MixtureState) -> Json:
     stored = {
         "kind": "mix",
         "per_step": state.per_step,
-        "weights": {name: str(weight) for name, weight in state.weights.items()},
+        "weights": _encode_fractions(state.weights),
         "picks": state.picks,
         "open_part": state.open_part,
         "open_slots": state.open_slots,
@@ -186,7 +195,16 @@ def _encode_mixture(state: MixtureState) -> Json:
     }
     if state.original_part is not None:
         stored["original_part"] = state.original_part
+    if state.changes:
+        stored["changes"] = [[step, _encode_fractions(weights)] for step, weights in state.changes]
+    if state.epochs is not None:
+        by_part = {name: _encode_fractions(getattr(state.epochs, name)) for name in _EPOCH_PLAN_KEYS}
+        stored["epochs"] = {"first_epoch": state.epochs.first_epoch, **by_part}
     return stored
+
+
+def _encode_fractions(fractions: Mapping[str, Fraction]) -> dict[str, str]:
+    return {name: str(fraction) for name, fraction in fractions.items()}
 
 
 # Reading
@@ -279,7 +297,8 @@ def _decode_leaf(stored: Json) -> SourceState:
         return _decode_indexed(stored)
     if kind == "sampled":
         check = stored.get("next_batch")
-        check = check and SampledBatchCheck(**check, fields=_decode_field_checks(stored))
+        own_rows = StepShare(**stored["next_batch_share"]) if "next_batch_share" in stored else None
+        check = check and SampledBatchCheck(**check, fields=_decode_field_checks(stored), own_rows=own_rows)
         return SamplerState(_decode_replay(stored, [None] * len(stored["next"])), stored["length"], check)
     if kind == "stream":
         return _decode_replay(stored, stored["next_batches"])
@@ -346,10 +365,21 @@ def _decode_snapshot(stored: Json | None) -> StreamSnapshot | None:
 def _decode_mixture(stored: Json) -> MixtureState:
     return MixtureState(
         per_step=stored["per_step"],
-        weights={name: Fraction(weight) for name, weight in stored["weights"].items()},
+        weights=_decode_fractions(stored["weights"]),
         picks=_count(stored["picks"]),
         open_part=stored["open_part"],
         open_slots=_count(stored["open_slots"]),
         parts={name: _decode_source(part) for name, part in stored["parts"].items()},
         original_part=stored.get("original_part"),
+        changes=tuple(WeightChange(_count(step), _decode_fractions(new)) for step, new in stored.get("changes", ())),
+        epochs=_decode_epoch_plan(stored["epochs"]) if "epochs" in stored else None,
     )
+
+
+def _decode_epoch_plan(stored: Json) -> EpochPlan:
+    by_part = {name: _decode_fractions(stored[name]) for name in _EPOCH_PLAN_KEYS}
+    return EpochPlan(first_epoch=_count(stored["first_epoch"]), **by_part)
+
+
+def _decode_fractions(stored: Mapping[str, str]) -> dict[str, Fraction]:
+    return {name: Fraction(fraction) for name, fraction in stored.items()}

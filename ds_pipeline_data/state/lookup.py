@@ -1,11 +1,12 @@
 """What can be told from a source's state alone, without its data."""
 
 from dataclasses import replace
+from fractions import Fraction
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from ..order.mixing import Interleave, MixPlan
+from ..order.mix_plan import MixPlan
 from ..order.seeds import part_seed
 from ..order.shuffle import Order
 from .records import (
@@ -187,6 +188,17 @@ def sample_position(state: SourceState) -> int | None:
     return state.position if isinstance(state, IndexedState) else None
 
 
+def passes_done(state: SourceState, pass_batches: Fraction) -> Fraction:
+    """Return the passes that have been made over a dataset or stream, one pass of which has this many batches."""
+    own = leaf(state)
+    if isinstance(own, IndexedState):
+        return Fraction(own.position, own.length)
+    if isinstance(own, ShardedState):
+        return own.position / pass_batches
+    position = _current_position(own)
+    return position.epoch + min(Fraction(1), position.offset / pass_batches)
+
+
 def dataset_lengths(state: SourceState) -> dict[str, int]:
     """Return the length of each dataset ordered by the library, by its part of the mixture, or under "" without one."""
     parts = state.parts if isinstance(state, MixtureState) else {"": state}
@@ -215,20 +227,27 @@ def same_rows_follow(state: SourceState, one: StepSize, other: StepSize) -> bool
     return one == other
 
 
-def advanced(state: SourceState, seed: int, size: StepSize, steps: int) -> SourceState:
-    """Return a seekable state after some more steps, without its digests."""
-    return _after_items(state, seed, size, steps * size.items)
+def advanced(state: SourceState, seed: int, size: StepSize, steps_done: int, steps: int) -> SourceState:
+    """Return a seekable state, which follows `steps_done` steps, after `steps` more and without its digests."""
+    items = steps * size.items
+    if not isinstance(state, MixtureState):
+        return _after_items(state, size, items)
+    plan = _plan(state, seed, size, steps_done)
+    counts = plan.counts(items)
+    parts = {name: _after_items(part, size, counts.get(name, 0)) for name, part in state.parts.items()}
+    later = plan.after(items)
+    return replace(state, picks=later.picks, open_part=later.open_part, open_slots=later.open_slots, parts=parts)
 
 
-def next_rows(state: SourceState, seed: int, size: StepSize) -> list[Row]:
-    """Return the rows of the step that follows a seekable state, in the order of its micro-batches."""
+def next_rows(state: SourceState, seed: int, size: StepSize, steps_done: int) -> list[Row]:
+    """Return the rows of the step after a seekable state and `steps_done` steps, in the order of its micro-batches."""
     if not isinstance(state, MixtureState):
         return _dataset_rows(state, seed, _rows_in(state, size, size.items), "")
-    plan = _plan(state, seed, size)
+    plan = _plan(state, seed, size, steps_done)
     rows = []
     for slot in range(size.items):
         name = plan.part_at(slot)
-        part = _after_items(state.parts[name], seed, size, plan.count(name, slot))
+        part = _after_items(state.parts[name], size, plan.count(name, slot))
         own_seed = seed_of_part(seed, name, state.original_part)
         if steps_are_shared(part):
             return _dataset_rows(part, own_seed, _rows_in(part, size, size.items), name)
@@ -240,21 +259,14 @@ def _current_position(state: SourceState) -> Position:
     return (state.indices if isinstance(state, SamplerState) else expect_kind(state, ReplayState, "")).position
 
 
-def _after_items(state: SourceState, seed: int, size: StepSize, items: int) -> SourceState:
-    if not isinstance(state, MixtureState):
-        own = _indexed(state)
-        position = own.position + _rows_in(state, size, items)
-        return with_leaf(state, replace(own, position=position, batch_check=None, sample_check=None, digest_caveats=()))
-    plan = _plan(state, seed, size)
-    counts = plan.counts(items)
-    parts = {name: _after_items(part, seed, size, counts.get(name, 0)) for name, part in state.parts.items()}
-    later = plan.after(items)
-    return replace(state, picks=later.picks, open_part=later.open_part, open_slots=later.open_slots, parts=parts)
+def _after_items(state: SourceState, size: StepSize, items: int) -> SourceState:
+    own = _indexed(state)
+    position = own.position + _rows_in(state, size, items)
+    return with_leaf(state, replace(own, position=position, batch_check=None, sample_check=None, digest_caveats=()))
 
 
-def _plan(state: MixtureState, seed: int, size: StepSize) -> MixPlan:
-    width = size.items if state.per_step else 1
-    return MixPlan(Interleave(state.weights, seed), width, state.picks, state.open_part, state.open_slots)
+def _plan(state: MixtureState, seed: int, size: StepSize, steps_done: int) -> MixPlan:
+    return state.plan(seed, size.items if state.per_step else 1, steps_done, size.items)
 
 
 def _indexed(state: SourceState) -> IndexedState:

@@ -9,6 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..errors import MismatchError
 from ..migration.data_state import Caveat
+from ..order.mix_phases import EpochOrder, EpochPlan, PickOrder
+from ..order.mix_plan import MixPlan, WeightChange, divided_up, weighted_order
+from ..order.step_shares import StepShare
 
 
 class FieldCheck(NamedTuple):
@@ -112,6 +115,8 @@ class SampledBatchCheck(NamedTuple):
     digest: int
     # The field digests, as in `BatchCheck`.
     fields: tuple[FieldCheck, ...] = ()
+    # Set if the digests are of only one reader's rows of each batch.
+    own_rows: StepShare | None = None
 
 
 @dataclass(frozen=True)
@@ -136,9 +141,10 @@ class ShardedState:
 
 @dataclass(frozen=True)
 class MixtureState:
-    """The state of a mixture. `picks`, `open_part` and `open_slots` are as in `order.mixing.MixPlan`."""
+    """The state of a mixture. `picks`, `open_part` and `open_slots` are as in `order.mix_plan.MixPlan`."""
 
     per_step: bool
+    # At step 1. In a mixture by epochs they only say what share each part has.
     weights: dict[str, Fraction]
     picks: int
     open_part: str | None
@@ -146,6 +152,23 @@ class MixtureState:
     parts: dict[str, "SourceState"]
     # The part that was the run's only source before it became a mixture. It keeps the run's seed, and so its order.
     original_part: str | None = None
+    # All changes of the weights, past ones too.
+    changes: tuple[WeightChange, ...] = ()
+    # For a mixture by epochs. `picks` then count from the start of this plan.
+    epochs: EpochPlan | None = None
+
+    def plan(self, seed: int, width: int, steps_done: int, step_items: int) -> MixPlan:
+        """Return the plan after `steps_done` steps. A pick has the weights of the step in which it begins."""
+
+        def first_pick(step: int) -> int:
+            return self.picks + divided_up(max(0, (step - 1 - steps_done) * step_items - self.open_slots), width)
+
+        order: PickOrder
+        if self.epochs is None:
+            order = weighted_order(self.weights, self.changes, seed, first_pick)
+        else:
+            order = EpochOrder(self.epochs, seed)
+        return MixPlan(order, width, self.picks, self.open_part, self.open_slots)
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,11 @@ class SkippedSteps(NamedTuple):
         return self.last - self.first + 1
 
 
+def skips_due_by(step: int, skips: Iterable[SkippedSteps]) -> list[SkippedSteps]:
+    """Return those that are yet to be carried out before a step, in the order in which they will be."""
+    return sorted((skip for skip in skips if not skip.done and skip.first <= step), key=lambda skip: skip.first)
+
+
 class SkippedSample(NamedTuple):
     """A bad sample, and the row that took its place."""
 
@@ -43,15 +48,20 @@ class HistoryEntry:
     size: StepSize
     source: SourceState
 
-    def source_after(self, steps: int) -> SourceState:
-        """Return the position after some more steps."""
-        return lookup.advanced(self.source, self.seed, self.size, steps)
+    def source_before(self, step: int, skips: Iterable[SkippedSteps] = ()) -> SourceState:
+        """Return the position at which a later step begins, past those of `skips` that are due by then."""
+        source, steps_done = self.source, self.step
+        for skip in skips_due_by(step, skips):
+            # In one go, since the skipped steps keep their own numbers, and so their weights in a mixture.
+            source = lookup.advanced(source, self.seed, self.size, steps_done, skip.last - steps_done)
+            steps_done = skip.first - 1
+        return lookup.advanced(source, self.seed, self.size, steps_done, step - 1 - steps_done)
 
     def implies(self, later: "HistoryEntry") -> bool:
         """Return True if the rows that follow a later entry can be computed from this one."""
         return (
             later.seed == self.seed
-            and later.source == self.source_after(later.step - self.step)
+            and later.source == self.source_before(later.step + 1)
             and lookup.same_rows_follow(later.source, self.size, later.size)
         )
 
@@ -81,7 +91,7 @@ class RunState:
             return self
         history = tuple(entry for entry in self.history if entry.step < self.step)
         source = lookup.position_only(source)
-        entry = HistoryEntry(self.step, self.seed, size, lookup.advanced(source, self.seed, size, 0))
+        entry = HistoryEntry(self.step, self.seed, size, lookup.advanced(source, self.seed, size, self.step, 0))
         if not history or not history[-1].implies(entry):
             history += (entry,)
         return replace(self, history=history)
@@ -134,8 +144,7 @@ class DataState:
             raise DataError(f"there is no step {step} in this data: its first is {run.history[0].step + 1}.")
         entry = earlier[-1]
         # Skips that are done have left entries in the history.
-        to_skip = sum(skip.steps for skip in run.skipped_steps if not skip.done and skip.first <= step)
-        source = entry.source_after(step - 1 - entry.step + to_skip)
+        source = entry.source_before(step, run.skipped_steps)
         replacements = {
             (sample.source, sample.position): sample.replacement
             for sample in run.skipped_samples
@@ -144,7 +153,7 @@ class DataState:
         # Rows from before the source became a part of a mixture go by that part's name too.
         unnamed = lookup.original_part(self.source) or ""
         rows = []
-        for found in lookup.next_rows(source, entry.seed, entry.size):
+        for found in lookup.next_rows(source, entry.seed, entry.size, step - 1):
             row = replacements.get((found.source, found.position), found.row)
             rows.append(Row(found.source or unnamed, row, found.position))
         return rows

@@ -49,11 +49,10 @@ def build_optimizer(groups: list[Any], config: Config, **defaults: Any) -> torch
     """
     train = config.train
     kind = _optimizer_class(config)
-    accepted = inspect.signature(kind).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
+    accepted, takes_any = _parameters_of(kind)
     arguments: dict[str, Any] = {"lr": train.lr}
     for name, value in (("betas", tuple(train.betas)), ("weight_decay", train.weight_decay)):
-        if name in accepted or (takes_any and getattr(train, name) != getattr(Train(), name)):
+        if name in accepted or takes_any:
             arguments[name] = value
         elif getattr(train, name) != getattr(Train(), name):
             raise DataError(
@@ -71,11 +70,33 @@ def build_optimizer(groups: list[Any], config: Config, **defaults: Any) -> torch
     except (TypeError, ValueError, RuntimeError) as error:
         raise DataError(
             f"train.optimizer is {train.optimizer!r}, which can't be built with {arguments | given} ({error}). Change "
-            "train.optimizer_arguments."
+            "train.optimizer_arguments, or use another. Under ZeRO and in bf16 it must take flat vectors."
         ) from None
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise DataError(f"train.optimizer is {train.optimizer!r}, which isn't a torch.optim.Optimizer. Name one.")
     return optimizer
+
+
+def _parameters_of(kind: Any) -> tuple[set[str], bool]:
+    """Return the arguments that a class or function names, and whether it takes any others.
+
+    A class is taken to hand its `**kwargs` to its base class.
+    """
+    names: set[str] = set()
+    for maker in kind.__mro__ if isinstance(kind, type) else [kind]:
+        if maker in (torch.optim.Optimizer, object):
+            break
+        parameters = inspect.signature(maker).parameters
+        names |= parameters.keys()
+        if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters.values()):
+            return names, False
+    return names, True
+
+
+def most_elements(config: Config) -> int | None:
+    """Return the most elements that the run's optimizer can step as one tensor, if it has a limit."""
+    name = NAMED_OPTIMIZERS.get(config.train.optimizer, config.train.optimizer)
+    return _MOST_FOR_BITSANDBYTES - 1 if name.startswith("bitsandbytes") else None
 
 
 def _optimizer_class(config: Config) -> Any:

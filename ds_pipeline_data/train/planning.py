@@ -23,7 +23,7 @@ from .config.schema import Config, size_in_bytes
 from .job.job import Job
 from .job.tuning import tuning_options
 from .job.workload import workload_of
-from .optimizers import optimizer_memory
+from .optimizers import most_elements, optimizer_memory
 
 # The share of a device that is kept for what fake tensors don't show: the CUDA context, NCCL's buffers, the kernels'
 # workspaces and the allocator's fragmentation.
@@ -83,6 +83,7 @@ class RunPlanner(Planner):
             config.model.attention or model.attention,
             engine_setup(settings),
             partial(optimizer_memory, config),
+            most_elements(config),
         )
         recomputes = mean_share(_fixed_recomputation(config), config.model.stages)
         work = layer_work(model, tuning, workload, is_chunked=head_can_be_chunked(model, tuning), recomputes=recomputes)
@@ -152,7 +153,7 @@ def _own_recomputation(job: Job, settings: dict[str, Any], replicas: int) -> tup
         count = layout.layers[stage]
         if dist.get_rank() % replicas == 0:
             log.warning(
-                "Stage %d may not fit: with all its layers recomputed it needs %.2f GB, of %.2f GB less a margin of "
+                "Stage %d may not fit: with all its layers recomputed it needs %.3g GB, of %.3g GB less a margin of "
                 "%.0f%%. `ds-pipeline-data plan` lists the layouts that fit.",
                 *(stage, planner.memory(layout.recomputing(stage, count), stage).peak_memory / 1e9),
                 *(memory / 1e9, 100 * MARGIN),

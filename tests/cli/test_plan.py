@@ -58,6 +58,15 @@ def test_a_config_that_does_not_fit_gets_overrides_that_do(tmp_path, capsys):
     assert pasted["idle_share"] == pytest.approx(best["idle_share"])
 
 
+@pytest.mark.slow
+def test_no_layout_is_approved_that_bitsandbytes_cannot_step(tmp_path, capsys):
+    arguments = ["plan", *recipe("full_8b", tmp_path), "--gpu-memory", "140GB", "train.optimizer=adamw_8bit"]
+    found = ask(capsys, *arguments, "--gpus", 2, code=1)
+    assert max(stage["peak_memory"] for stage in found["stages"]) < 0.9 * found["gpu_memory"]
+    assert "don't fit adamw_8bit" in found["notes"][-1]
+    assert found["layouts"] == []
+
+
 def test_the_idle_share_of_even_stages_is_the_textbooks(capsys):
     # Beside layers this wide, the head hardly counts.
     even = ["model.config.hidden_size=1024", "model.config.intermediate_size=8192", "model.stages=4"]
@@ -110,4 +119,4 @@ def test_wrong_settings_are_refused_with_a_remedy(arguments, message, capsys):
     ],
 )
 def test_what_only_the_model_or_the_optimizer_can_tell_is_refused_before_a_launch(overrides, message, capsys):
-    assert message in ask(capsys, "plan", QUICKSTART, "--gpu-memory", "1GB", *overrides, code=1)["error"]
+    assert message in ask(capsys, "plan", QUICKSTART, "--gpu-memory", "1GB", *overrides, code=2)["error"]

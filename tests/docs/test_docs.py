@@ -41,10 +41,10 @@ def test_only_these_pages_have_examples():
         "api.md": 1,
         "architecture.md": 1,
         "checkpoints.md": 1,  # checkpoint/test_adopting.py
-        "evaluation.md": 2,  # feed/test_metrics.py
+        "evaluation.md": 3,  # feed/test_metrics.py
         "models.md": 2,  # models/test_stored_weights.py and train/test_added_tokens.py
         "randomness.md": 2,  # sources/test_held_generators.py
-        "sources.md": 18,  # for three of them, sources/test_libraries.py
+        "sources.md": 21,  # for three of them, sources/test_libraries.py
         "speed.md": 1,
         "text.md": 1,
         "tutorial.md": 3,  # docs/test_tutorial.py
@@ -93,7 +93,7 @@ def test_every_recipe_trains_and_resumes(tmp_path):
         writer.add(np.arange(180) % 7)
     whole, resumed = (launch(4, recipes, tmp_path, resuming).results for resuming in (False, True))
     assert resumed == whole
-    assert len(whole[0]) == 14
+    assert len(whole[0]) == 17
 
 
 def loops(folder):

@@ -57,6 +57,29 @@ class RecomputedInPlace(Recomputed):
     is_reentrant = False
 
 
+class Probing(nn.Sequential):
+    """It takes a gradient of its own in the forward pass: to look at it, or to be penalised by it."""
+
+    penalises = False
+
+    def forward(self, values):
+        outputs = super().forward(values)
+        (gradient,) = torch.autograd.grad(outputs.sum(), values, retain_graph=True, create_graph=self.penalises)
+        return outputs + gradient.square()
+
+
+class Penalised(Probing):
+    penalises = True
+
+
+class Learning(nn.Sequential):
+    """It runs a backward pass of its own in the forward pass."""
+
+    def forward(self, values):
+        super().forward(values.detach().requires_grad_()).float().sum().backward()
+        return super().forward(values)
+
+
 def twice():
     layer = nn.Linear(6, 6)
     return nn.Sequential(layer, nn.Tanh(), layer)
@@ -67,6 +90,9 @@ MODELS = {
     "a subclass that uses its weight again": lambda: Scaled(6, 6),
     "GPT-2's layer": lambda: nn.Sequential(Conv1D(9, 6), Conv1D(6, 9)),
     "one layer twice": twice,
+    "a probe of a gradient": lambda: Probing(nn.Linear(6, 9), nn.Tanh(), Conv1D(6, 9)),
+    "a gradient penalty": lambda: Penalised(nn.Linear(6, 9), nn.Tanh(), Conv1D(6, 9)),
+    "a backward pass of its own": lambda: Learning(nn.Linear(6, 6)),
     "reentrant checkpointing": lambda: Recomputed(nn.Linear(6, 6), nn.Dropout(0.5), nn.Linear(6, 6)),
     "other checkpointing": lambda: RecomputedInPlace(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 6)),
 }
@@ -101,6 +127,15 @@ def test_deferred_gradients_are_autograds(name, autocast):
     for own, right in zip(model.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(own.grad, right.grad, **tolerance)
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+
+
+def test_a_backward_pass_before_the_engines_first_is_kept():
+    layer, gradients = Learning(nn.Linear(6, 6)), WeightGradients()
+    with gradients.deferring(layer):
+        layer(torch.ones(3, 6))
+        gradients.begin_backward()
+        gradients.compute_oldest()
+    assert torch.equal(layer[0].weight.grad, torch.full((6, 6), 3.0))
 
 
 @pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])

@@ -37,7 +37,11 @@ class Data:
     per: str
     shards: int
     prepares: bool
+    # Whether `prepare` takes the step, and writes it into each sample.
+    stamps: bool
     seed: int
+    # For a mixture by epochs, each part's. Its jobs' weights are then unused.
+    epochs: tuple | None = None
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,11 @@ class Job:
     micro_batches: int
     weights: tuple
     is_mixture: bool
+    # Later weights, as (step, weights).
+    changes: tuple = ()
+
+    def weights_at(self, step):
+        return [self.weights, *(weights for first, weights in self.changes if first <= step)][-1]
 
 
 @dataclass(frozen=True)
@@ -94,14 +103,24 @@ def histories(draw):
         per=draw(st.sampled_from(["micro_batch", "step"])),
         shards=draw(st.sampled_from([2, 4, 6])),
         prepares=draw(st.booleans()),
+        stamps=draw(st.booleans()),
         seed=draw(st.sampled_from([0, 7, -1, 2**70])),
     )
+    if draw(st.integers(0, 3)) == 0:
+        # Each part needs a length.
+        kinds = st.sampled_from([*generated_sources.IN_OUR_ORDER, *generated_sources.SAMPLED])
+        recipes = tuple(replace(recipe, kind=draw(kinds), is_sharded=False, wrappers=()) for recipe in recipes)
+        recipes = tuple(replace(one, collator_has_state=False) if one.kind == "dataset" else one for one in recipes)
+        epochs = draw(st.tuples(*[st.sampled_from([1, 3, 0.3, 0])] * len(recipes)).filter(any))
+        data = replace(data, recipes=recipes, begins_alone=False, per="micro_batch", epochs=epochs)
     sizes = st.integers(1, 3)
     # Only data in our order keeps it at another micro-batch size, and `prepare` is seeded for each micro-batch.
-    if data.prepares or any(recipe.kind not in generated_sources.IN_OUR_ORDER for recipe in recipes):
+    # At another size an epoch is cut into other picks.
+    if data.prepares or data.epochs or any(recipe.kind not in generated_sources.IN_OUR_ORDER for recipe in recipes):
         sizes = st.just(draw(sizes))
     is_sharded = any(recipe.is_sharded for recipe in recipes)
     replicas = [count for count in (1, 2, 3, 4) if not is_sharded or data.shards % count == 0]
+    weights = st.tuples(*[st.sampled_from([1, 0, 2, 9])] * len(recipes)).filter(any)
     # With `prepare`, replicas that read the same stream compare its batches whole, and refuse timestamps.
     if data.prepares and any(
         recipe.has_timestamps and recipe.is_iterated and not recipe.is_sharded for recipe in recipes
@@ -115,7 +134,10 @@ def histories(draw):
         replicas=st.sampled_from(replicas),
         micro_batch_size=sizes,
         micro_batches=st.integers(1, 3),
-        weights=st.tuples(*[st.sampled_from([1, 0, 2, 9])] * len(recipes)).filter(any),
+        weights=weights,
+        changes=st.dictionaries(st.integers(2, 25), weights, max_size=3).map(
+            lambda found: tuple(sorted(found.items()))
+        ),
         is_mixture=st.booleans() if len(recipes) > 1 else st.just(False),
     )
     loads = st.builds(Load, st.none() | st.integers(0, 2), st.none() | jobs | jobs)
@@ -137,6 +159,11 @@ def with_noise(batch):
     return {**batch, "noise": torch.cat([batch["noise"], torch.rand(len(batch["row"]), 1)], 1)}
 
 
+def with_noise_and_step(batch, *, step):
+    batch = with_noise(batch)
+    return {**batch, "noise": torch.cat([batch["noise"], torch.full((len(batch["row"]), 1), step)], 1)}
+
+
 def start(data, job, names, *, is_mixture):
     """The readers of a job over some of the parts."""
     recipes = {name: data.recipes[NAMES.index(name)] for name in names}
@@ -146,9 +173,15 @@ def start(data, job, names, *, is_mixture):
             name: generated_sources.build(recipe, NAMES.index(name) * PART_ROWS, job.micro_batch_size)
             for name, recipe in recipes.items()
         }
-        return dpd.mix(parts, dict(zip(names, job.weights, strict=True)), per=data.per) if is_mixture else parts["a"]
+        if data.epochs and len(names) == len(data.epochs):
+            return dpd.mix(parts, epochs=dict(zip(names, data.epochs, strict=True)))
+        phases = [(1, job.weights), *job.changes]
+        weights = {name: {step: found[index] for step, found in phases} for index, name in enumerate(names)}
+        return dpd.mix(parts, weights, per=data.per) if is_mixture else parts["a"]
 
-    options = {"seed": data.seed, "prepare": with_noise if data.prepares else None}
+    options = {"seed": data.seed}
+    if data.prepares:
+        options["prepare"] = with_noise_and_step if data.stamps else with_noise
     is_sharded = any(recipe.is_sharded for recipe in recipes.values())
     if is_sharded:
         options["shards"] = data.shards
@@ -202,7 +235,10 @@ class Oracle:
         recipes = [recipe if recipe.is_iterated else replace(recipe, workers=0) for recipe in data.recipes]
         # Nor has it collators with state: it works out itself what they add.
         self.collator_has_state = dict(zip(NAMES, (recipe.collator_has_state for recipe in recipes), strict=False))
-        self.data = replace(data, recipes=tuple(replace(recipe, collator_has_state=False) for recipe in recipes))
+        self.stamps = data.prepares and data.stamps
+        self.data = replace(
+            data, stamps=False, recipes=tuple(replace(recipe, collator_has_state=False) for recipe in recipes)
+        )
         self.micro_batch_size, self.stack = micro_batch_size, stack
         self.runs, self.pick_orders = {}, {}
         self.width = data.shards if any(recipe.is_sharded for recipe in data.recipes) else 1
@@ -210,7 +246,9 @@ class Oracle:
     def run_of(self, name, is_alone):
         if (name, is_alone) not in self.runs:
             job = Job(1, self.micro_batch_size, 1, (1,), not is_alone)
-            readers = self.stack.enter_context(start(self.data, job, [name], is_mixture=not is_alone))
+            readers = self.stack.enter_context(
+                start(replace(self.data, epochs=None), job, [name], is_mixture=not is_alone)
+            )
             recipe = self.data.recipes[NAMES.index(name)]
             self.runs[name, is_alone] = Uninterrupted(readers, recipe, self.data.shards, is_alone)
         return self.runs[name, is_alone]
@@ -226,23 +264,35 @@ class Oracle:
         order += readers.rows(number + 1 - len(order))
         return NAMES[order[number]]
 
+    def pick_by_epochs(self, number):
+        """The part that an uninterrupted mixture of these very parts picks, and the epoch of that pick."""
+        if None not in self.pick_orders:
+            job = Job(1, self.micro_batch_size, 1, (), is_mixture=True)
+            readers = start(self.data, job, NAMES[: len(self.data.epochs)], is_mixture=True)
+            self.pick_orders[None] = self.stack.enter_context(readers), []
+        readers, order = self.pick_orders[None]
+        while len(order) <= number:
+            order.append((NAMES[readers.rows(1)[0] // PART_ROWS], readers.last_step.epoch))
+        return order[number]
+
     def next_step(self, position, job):
         """The samples of the next step, which the position then moves past."""
         position.step += 1
         for first, last in position.skips:
-            for _ in range(first, last + 1) if first == position.step else ():
-                self._take_step(position, job, is_read=not self._can_seek(position))
-        return self._take_step(position, job, is_read=True)
+            for step in range(first, last + 1) if first == position.step else ():
+                self._take_step(position, job, step, is_read=not self._can_seek(position))
+        samples = self._take_step(position, job, position.step, is_read=True)
+        return [(*sample, position.step) for sample in samples] if self.stamps else samples
 
     def _can_seek(self, position):
         recipes = self.data.recipes if position.is_mixture else self.data.recipes[:1]
         return all(recipe.kind in generated_sources.IN_OUR_ORDER and not recipe.is_sharded for recipe in recipes)
 
-    def _take_step(self, position, job, is_read):
+    def _take_step(self, position, job, step, is_read):
         slots = job.replicas * job.micro_batches
         samples = []
         for slot in range(slots):
-            name = self._next_part(position, job, slots)
+            name = self._next_part(position, job.weights_at(step), slots)
             run = self.run_of(name, is_alone=name == position.original)
             shard = position.micro_batches[name] % len(run.by_shard)
             batch = run.samples(shard, position.samples[name, shard], job.micro_batch_size)
@@ -256,12 +306,15 @@ class Oracle:
             position.samples[name, shard] += job.micro_batch_size
         return sorted(samples)
 
-    def _next_part(self, position, job, slots):
+    def _next_part(self, position, weights, slots):
         if not position.is_mixture:
             return "a"
+        if self.data.epochs:
+            position.picks += 1
+            return self.pick_by_epochs(position.picks - 1)[0]
         if not position.open_pick:
             width = slots if self.data.per == "step" else self.width
-            position.open_pick = [self.pick(job.weights, position.picks)] * width
+            position.open_pick = [self.pick(weights, position.picks)] * width
             position.picks += 1
         return position.open_pick.pop()
 
@@ -300,6 +353,9 @@ class Run:
                     (found,) = self.readers.steps(1)
                     assert found == self.oracle.next_step(self.position, self.job), f"step {self.position.step}"
                     assert self.readers.last_step.number == self.position.step
+                    if self.data.epochs:
+                        first_pick = self.position.picks - self.job.replicas * self.job.micro_batches
+                        assert self.readers.last_step.epoch == self.oracle.pick_by_epochs(first_pick)[1]
             case Save():
                 self.saves.append((self.readers.state(), copy.deepcopy(self.position)))
             case Load(age, job):
@@ -353,6 +409,8 @@ def test_every_sample_is_that_of_an_uninterrupted_run(pytestconfig):
                 event("with a held generator")
             if recipe.collator_has_state:
                 event("with a collator that has state")
+        if history[0].epochs:
+            event("by epochs")
         check_history(*history)
 
     check()

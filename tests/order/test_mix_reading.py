@@ -10,8 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ds_pipeline_data.order.keys import draw, key
+from ds_pipeline_data.order.mix_phases import WeightedOrder
+from ds_pipeline_data.order.mix_plan import MixPlan
 from ds_pipeline_data.order.mix_reading import SlotCursor, Turns
-from ds_pipeline_data.order.mixing import Interleave, MixPlan
+from ds_pipeline_data.order.mixing import Interleave
 
 sizes = st.sampled_from([0, 1, 1, 2, 7, 300, Fraction(1, 3), Fraction(10**20 + 1, 10**19)])
 weights = st.lists(sizes, min_size=1, max_size=12).filter(any)
@@ -51,7 +53,7 @@ def test_a_block_has_the_stored_order_and_each_pick_is_found_again(drawn, seed, 
 def test_turns_and_counts_are_those_of_going_through_every_slot(drawn, width, replicas, stop):
     at = stored_order(drawn, 0)
     names = [at(slot // width)[0] for slot in range(stop, stop + 600)]
-    plan = MixPlan(Interleave(drawn, 0), width).after(stop)
+    plan = MixPlan(WeightedOrder({0: drawn}, 0), width).after(stop)
 
     cursor = SlotCursor(plan)
     for start in range(0, 100, replicas):
@@ -67,7 +69,7 @@ def test_turns_and_counts_are_those_of_going_through_every_slot(drawn, width, re
 
 def test_nothing_piles_up_for_a_part_that_has_dropped_its_turns():
     drawn = {"sharded": Fraction(9), "whole": Fraction(1)}
-    turns = Turns(MixPlan(Interleave(drawn, 0), width=1), drawn, replica=0, replicas=1)
+    turns = Turns(MixPlan(WeightedOrder({0: drawn}, 0), width=1), drawn, replica=0, replicas=1)
     turns.of("sharded")
     whole = turns.of("whole")
     tracemalloc.start()

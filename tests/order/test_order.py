@@ -11,8 +11,10 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from ds_pipeline_data.order.keys import draw, draws, key
+from ds_pipeline_data.order.mix_phases import WeightedOrder
+from ds_pipeline_data.order.mix_plan import MixPlan
 from ds_pipeline_data.order.mix_reading import Turns
-from ds_pipeline_data.order.mixing import Interleave, MixPlan
+from ds_pipeline_data.order.mixing import Interleave
 from ds_pipeline_data.order.shuffle import Order, permute
 
 seeds = st.integers(-(2**64), 2**64)
@@ -104,7 +106,7 @@ def test_every_replica_sees_every_part(replicas, ratio):
 
 @given(weights, st.integers(1, 4), st.integers(1, 5), st.integers(0, 30))
 def test_a_plan_continues_from_any_slot_and_deals_each_item_once(drawn, width, replicas, stop):
-    plan = MixPlan(Interleave(drawn, 0), width)
+    plan = MixPlan(WeightedOrder({0: drawn}, 0), width)
     later = plan.after(stop)
     assert [later.part_at(slot) for slot in range(30)] == [plan.part_at(stop + slot) for slot in range(30)]
     for name in drawn:
@@ -114,5 +116,5 @@ def test_a_plan_continues_from_any_slot_and_deals_each_item_once(drawn, width, r
 
 
 def test_a_very_rare_part_is_found_at_once():
-    plan = MixPlan(Interleave({"rare": Fraction(1), "common": Fraction(10**12)}, 0), 1)
+    plan = MixPlan(WeightedOrder({0: {"rare": Fraction(1), "common": Fraction(10**12)}}, 0), 1)
     assert len(list(itertools.islice(Turns(plan, ["rare"], 1, 4).of("rare"), 3))) == 3

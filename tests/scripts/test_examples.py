@@ -11,6 +11,7 @@ EXAMPLES = [
     "examples.preference_pairs",
     "examples.resolution_buckets",
     "examples.vision_language",
+    "examples.audio_classifier",
 ]
 STEPS = 12
 
@@ -59,6 +60,14 @@ def test_fixed_timesteps_give_the_same_losses_on_another_layout(runs):
         assert resumed[timestep].loss == pytest.approx(result.loss, abs=1e-4)
         assert stopped[timestep].loss == pytest.approx(short[timestep].loss, abs=1e-4)
         assert [run[timestep].samples for run in (whole, stopped, resumed)] == [14 + 8 + 5] * 3
+
+
+def test_the_moving_average_moves_between_layouts(runs):
+    whole, stopped, resumed, short = (run["examples.audio_classifier"][1] for run in runs)
+    assert len(whole["scores"]) == 37
+    assert resumed["scores"] == pytest.approx(whole["scores"], abs=1e-3)
+    assert stopped["scores"] == pytest.approx(short["scores"], abs=1e-3)
+    assert resumed["auc"] == whole["auc"] > 0.8
 
 
 def test_every_example_is_listed_and_tested():

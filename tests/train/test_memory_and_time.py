@@ -14,6 +14,8 @@ from yaml_runs import SMALL, run_here
 
 from ds_pipeline_data.cli.main import main
 from ds_pipeline_data.models.split.layers import DecoderLayer
+from ds_pipeline_data.train.config.loading import load_config
+from ds_pipeline_data.train.optimizers import build_optimizer
 
 FOUR_LAYERS = ["model.config.num_hidden_layers=4", "train.global_batch_size=12", "data.sequence_length=64"]
 FOUR_LAYERS += ["model.config.intermediate_size=128"]
@@ -155,3 +157,20 @@ def test_compiled_layers_share_unbroken_graphs_and_train_as_plain_ones(tmp_path,
                 assert [step[key] for step in compiled.metrics] == pytest.approx(
                     [step[key] for step in plain.metrics], rel=1e-4
                 )
+
+
+class Forwarding(torch.optim.AdamW):
+    def __init__(self, params, **options):
+        super().__init__(params, **options)
+
+
+class ForwardingSGD(torch.optim.SGD):
+    def __init__(self, params, **options):
+        super().__init__(params, **options)
+
+
+@pytest.mark.parametrize(("kind", "betas"), [(Forwarding, (0.9, 0.95)), (ForwardingSGD, None)])
+def test_an_optimizer_that_forwards_its_arguments_gets_the_runs_defaults(kind, betas):
+    config = load_config(str(QUICKSTART), [f"train.optimizer={__name__}:{kind.__name__}", "train.weight_decay=0"])
+    defaults = build_optimizer([torch.nn.Parameter(torch.ones(2))], config).defaults
+    assert (defaults.get("betas"), defaults["weight_decay"]) == (betas, 0)

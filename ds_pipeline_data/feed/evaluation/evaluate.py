@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,6 +22,7 @@ from ..options import Options, optional_whole_number
 from ..reader import Reader
 from ..step.device import SideStream
 from .metrics import MetricsFunction, Ratio, add_ratios, ratios_of
+from .outputs import Entries, OutputsFunction, entries_of, joined, require_same_form
 from .planner import EvaluationPlanner, EvaluationStep
 
 
@@ -34,12 +35,14 @@ class Evaluation:
         samples: The number of rows that were evaluated.
         loss_terms: The number of loss terms in those rows, with `loss_terms=`.
         metrics: With `metrics=`: for each name, the total of its sums over the total of its counts; NaN if that is 0.
+        outputs: With `outputs=`: for each name, the entries of all rows in the source's order, on the CPU.
     """
 
     loss: float
     samples: int
     loss_terms: float | None = None
     metrics: dict[str, float] = field(default_factory=dict, hash=False)
+    outputs: dict[str, torch.Tensor] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class _Totals:
     rows: int = 0
     loss_terms: float = 0.0
     ratios: Mapping[str, Ratio] = field(default_factory=dict)
+    entries: tuple[Entries, ...] = ()
 
     def plus(self, other: "_Totals") -> "_Totals":
         return _Totals(
@@ -59,7 +63,15 @@ class _Totals:
             self.rows + other.rows,
             self.loss_terms + other.loss_terms,
             add_ratios(self.ratios, other.ratios),
+            self.entries + other.entries,
         )
+
+
+class _Functions(NamedTuple):
+    """The user's functions of each micro-batch's outputs and labels."""
+
+    metrics: MetricsFunction | None
+    outputs: OutputsFunction | None
 
 
 def evaluate(
@@ -69,6 +81,7 @@ def evaluate(
     inputs: Selector | None = None,
     labels: Selector | None = None,
     metrics: MetricsFunction | None = None,
+    outputs: OutputsFunction | None = None,
     max_samples: int | None = None,
     progress: bool = True,
     **options: Any,
@@ -86,13 +99,14 @@ def evaluate(
         labels: The batch's fields for the loss function, as for `wrap`.
         metrics: `fn(outputs, labels) -> {name: (sum, count)}`. The last stage calls it for each micro-batch, with the
             last layer's outputs and the labels as they were selected. It must change neither.
+        outputs: `fn(outputs, labels) -> {name: tensor with one entry for each row}`, which is called as `metrics` is.
         max_samples: Stop after exactly this many rows.
         progress: Whether one rank shows a progress bar.
         **options: The other options of `wrap`, except `on_error`. By default the seed is 0, and `heartbeat` is as
-            in the engine's last `wrap` or `evaluate`.
+            in the engine's last `wrap` or `evaluate`. A `prepare` that takes `step` gets the engine's last, or 1.
 
     Raises:
-        DataError: On every rank, if the source can't be read or is empty, or if `metrics` fails.
+        DataError: On every rank, if the source can't be read or is empty, or if `metrics` or `outputs` fails.
 
     Example:
         >>> evaluate(engine, held_out_loader, inputs="x", labels="y").loss
@@ -104,6 +118,8 @@ def evaluate(
         )
     if metrics is not None and not callable(metrics):
         raise DataError(f"metrics={metrics!r} isn't a function. Pass fn(outputs, labels) -> {{name: (sum, count)}}.")
+    if outputs is not None and not callable(outputs):
+        raise DataError(f"outputs={outputs!r} isn't a function. Pass fn(outputs, labels) -> {{name: tensor}}.")
     limit = optional_whole_number("max_samples", max_samples, 1)
     if limit is not None and limit % chosen.group_rows:
         raise DataError(
@@ -118,7 +134,14 @@ def evaluate(
             try:
                 # So that all replicas score one model, the one that a checkpoint exports.
                 with adapted.first_replicas_buffers():
-                    own_totals = _run(adapted, opening, chosen, limit, metrics, progress and comm.topology.is_main_rank)
+                    own_totals = _run(
+                        adapted,
+                        opening,
+                        chosen,
+                        limit,
+                        _Functions(metrics, outputs),
+                        progress and comm.topology.is_main_rank,
+                    )
             finally:
                 if opening.reader is not None:
                     opening.reader.close()
@@ -128,13 +151,14 @@ def evaluate(
     if not totals.rows:
         raise DataError(f"the evaluation set ({opening.facts.text}) is empty. Check its path and its filters.")
     values = {name: ratio.value for name, ratio in totals.ratios.items()}
+    entries = joined(totals.entries).tensors if totals.entries else {}
     if chosen.loss_terms is None:
-        return Evaluation(totals.weighted_loss / totals.rows, totals.rows, metrics=values)
+        return Evaluation(totals.weighted_loss / totals.rows, totals.rows, metrics=values, outputs=entries)
     if not totals.loss_terms:
         raise NoLossTermsError(
             f"the {totals.rows} rows of the evaluation set have no loss terms. Check their labels, and loss_terms=."
         )
-    return Evaluation(totals.weighted_loss / totals.loss_terms, totals.rows, totals.loss_terms, values)
+    return Evaluation(totals.weighted_loss / totals.loss_terms, totals.rows, totals.loss_terms, values, entries)
 
 
 def _run(
@@ -142,19 +166,27 @@ def _run(
     opening: Opening,
     options: Options,
     limit: int | None,
-    metrics: MetricsFunction | None,
+    functions: _Functions,
     show_progress: bool,
 ) -> _Totals:
     """Run this rank's part of the whole evaluation, and return its totals."""
     adds_scale = options.loss_terms is not None and not last_layer_computes_loss(engine)
     planner = None
     if opening.reader is not None:
-        planner = EvaluationPlanner(opening.sources, options, engine, opening.facts.seed, limit, adds_scale)
+        if opening.reader.clock is not None:
+            opening.reader.clock.step = max(1, engine.global_steps)
+        keeps_order = functions.outputs is not None
+        planner = EvaluationPlanner(
+            opening.sources, options, engine, opening.facts.seed, limit, adds_scale, keeps_order
+        )
+    if adds_scale:
+        engine.accept_scaled_batches()
     side_stream = None
     accelerator = accelerator_with_streams() if opening.facts.pin_memory else None
     if accelerator is not None and not engine.has_batch_fn:
         side_stream = SideStream(accelerator, engine.device, engine.topology)
     totals = _Totals()
+    entries: list[Entries] = []
     expected_rows = _expected_rows(opening, limit)
     layout = "evaluating: {n}/{total} rows |{bar:16}| {remaining} left" if expected_rows else "evaluating: {n} rows"
     with ProgressBar(layout, total=expected_rows, visible=show_progress) as bar:
@@ -164,8 +196,12 @@ def _run(
                 break
             if side_stream is not None:
                 pairs = side_stream.copy_all(pairs)
-            totals = totals.plus(_run_step(engine, step, pairs, _MetricsMeter(metrics, engine, step, adds_scale)))
+            totals = totals.plus(
+                _run_step(engine, step, pairs, _Observer(functions, engine, step, adds_scale, entries))
+            )
             bar.update(step.all_rows)
+    if entries and engine.topology.tensor_rank == 0:
+        totals = totals.plus(_Totals(entries=(joined(entries),)))
     if planner is not None:
         totals = totals.plus(_Totals(rows=planner.rows, loss_terms=planner.loss_terms))
     return totals
@@ -199,31 +235,48 @@ def _distributed_steps(engine: Engine, planner: EvaluationPlanner | None) -> Ite
             return
 
 
-class _MetricsMeter:
-    """Runs the user's metrics function on one step's micro-batches, in order, and adds up what it returns.
+class _Observer:
+    """Runs the user's functions on one step's micro-batches, in order. It adds up the metrics, and extends `entries`.
 
     An error becomes `fault`: raised inside the engine, it would leave the other stages waiting.
     """
 
-    def __init__(self, metrics: MetricsFunction | None, engine: Engine, step: EvaluationStep, has_scale: bool) -> None:
+    def __init__(
+        self, functions: _Functions, engine: Engine, step: EvaluationStep, has_scale: bool, entries: list[Entries]
+    ) -> None:
         self.ratios: dict[str, Ratio] = {}
         self.fault: Fault | None = None
-        self._metrics = metrics
+        self._functions = functions
+        self._entries = entries
         self._topology = engine.topology
         self._lone_labels = iter(step.lone_labels)
+        self._row_keys = iter(step.row_keys)
         self._has_scale = has_scale
 
     def observe(self, outputs: Any, labels: Any) -> None:
-        if self._metrics is None:
+        if self._functions == (None, None):
             return
-        try:
-            if isinstance(outputs, DeferredLogits):
-                outputs = outputs.logits()
-            returned = self._metrics(outputs, self._without_scale(labels))
-            self.ratios = add_ratios(self.ratios, ratios_of(returned))
-        except Exception as error:
-            name = getattr(self._metrics, "__name__", type(self._metrics).__name__)
-            self.fault = self.fault or Fault.of(error, self._topology.rank, f"{self._topology.who}, in metrics={name}")
+        labels = self._without_scale(labels)
+        for role, function in self._functions._asdict().items():
+            if function is None or self.fault is not None:
+                continue
+            try:
+                if isinstance(outputs, DeferredLogits):
+                    outputs = outputs.logits()
+                take = self._take_metrics if role == "metrics" else self._take_entries
+                take(function(outputs, labels))
+            except Exception as error:
+                name = getattr(function, "__name__", type(function).__name__)
+                self.fault = Fault.of(error, self._topology.rank, f"{self._topology.who}, in {role}={name}")
+
+    def _take_metrics(self, returned: Any) -> None:
+        self.ratios = add_ratios(self.ratios, ratios_of(returned))
+
+    def _take_entries(self, returned: Any) -> None:
+        entries = entries_of(returned, next(self._row_keys))
+        if self._entries:
+            require_same_form(self._entries[0], entries)
+        self._entries.append(entries)
 
     def _without_scale(self, labels: Any) -> Any:
         if not self._has_scale:
@@ -231,7 +284,7 @@ class _MetricsMeter:
         return labels[0] if next(self._lone_labels) else tuple(labels[:-1])
 
 
-def _run_step(engine: Engine, step: EvaluationStep, pairs: list[Any], meter: _MetricsMeter) -> _Totals:
+def _run_step(engine: Engine, step: EvaluationStep, pairs: list[Any], meter: _Observer) -> _Totals:
     remaining = iter(pairs)
     losses = []
     for call in step.calls:

@@ -18,9 +18,10 @@ from ...sources.protocol import Item, Span
 from ...structure import row_count
 from ..options import Options
 from ..reader import OpenSource
-from ..step.builder import Draft, StepBuilder
+from ..step.builder import BuiltStep, Draft, StepBuilder
 from ..step.metadata import StepMetadata
 from ..step.sharding_check import check_sharding
+from .outputs import ITEM_STRIDE, RowKeys
 
 # A pipeline is idle as it fills and drains, so each call should have several micro-batches.
 _LEAST_MICRO_BATCHES = 8
@@ -48,6 +49,8 @@ class EvaluationStep:
     all_rows: int = 0
     is_last: bool = False
     fault: Fault | None = None
+    # For each micro-batch, with `outputs=`.
+    row_keys: list[RowKeys] = field(default_factory=list)
 
 
 class _Outlook(NamedTuple):
@@ -79,6 +82,7 @@ class EvaluationPlanner:
     """Reads `sources` one after another, up to `limit` rows. `rows` and `loss_terms` count this reader's so far.
 
     With `adds_scale`, the labels end with a loss scale of 1, so that the loss function returns the sum of its terms.
+    With `keeps_order`, each step says where its rows are in the source.
     """
 
     def __init__(
@@ -89,6 +93,7 @@ class EvaluationPlanner:
         seed: int,
         limit: int | None,
         adds_scale: bool,
+        keeps_order: bool,
     ) -> None:
         self.rows = 0
         self.loss_terms = 0.0
@@ -99,8 +104,11 @@ class EvaluationPlanner:
         self._rows_left = limit
         self._counts_terms = options.loss_terms is not None
         self._adds_scale = adds_scale
+        self._keeps_order = keeps_order
+        # No item of a later step has a lower number, on any reader.
+        self._first_item = 0
         self._regroups = options.regroup
-        self._builder = StepBuilder(options, self._comm)
+        self._builder = StepBuilder(options, self._comm, engine.batch_fn_probe())
         self._micro_batches = max(engine.micro_batches, _LEAST_MICRO_BATCHES)
         # The most micro-batches in one call, if the engine has such a limit.
         self._call_size: int | None = None
@@ -141,10 +149,34 @@ class EvaluationPlanner:
             self._sources.popleft().prefetch.close()
             self._source_is_started = False
         is_last = not self._sources or self._rows_left == 0
-        lone_labels = [not batch.form.labels_as_tuple for batch in built.batches]
-        step = EvaluationStep(calls, self._weights(batch_rows, built.loss_terms), lone_labels, outlook.rows, is_last)
+        lone_labels = [
+            self._adds_scale and not isinstance(self._builder.labels_of(batch), tuple) for batch in built.batches
+        ]
+        row_keys = self._row_keys(rounds, draft, built) if self._keeps_order else []
+        self._first_item += rounds_per_step * self._comm.topology.replicas
+        weights = self._weights(batch_rows, built.loss_terms)
+        step = EvaluationStep(calls, weights, lone_labels, outlook.rows, is_last, row_keys=row_keys)
         scale = torch.tensor(1.0, device="cpu") if self._adds_scale else None
         return step, [batch.for_engine(scale) for batch in built.batches + fillers]
+
+    def _row_keys(self, rounds: list[Span], draft: Draft, built: BuiltStep) -> list[RowKeys]:
+        """Return the keys of each of a step's micro-batches. The readers have taken the source's items in turn."""
+        topology = self._comm.topology
+        own_rounds = [number for number, span in enumerate(rounds) if span.item is not None]
+        as_read = []
+        # The draft ends sooner if it has reached the limit.
+        for number, item in zip(own_rounds, draft.items, strict=False):
+            first = (self._first_item + number * topology.replicas + topology.replica) * ITEM_STRIDE
+            for batch, samples in zip(item.batches, _rows_of(item), strict=True):
+                counts = (samples, row_count(batch.present_tensors()) or samples)
+                as_read.append(RowKeys(range(first, first + max(counts)), counts))
+                first += max(counts)
+        return [
+            RowKeys(list(keys.keys), keys.counts)
+            if places is None
+            else RowKeys([as_read[place.batch].keys[place.row] for place in places], (len(places),))
+            for keys, places in zip(as_read, built.places, strict=True)
+        ]
 
     def _check_regrouping(self, draft: Draft) -> None:
         """Raise `DataError` if regrouping would lose count of the samples.

@@ -3,20 +3,24 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
+
+from ...batches.batch_fn import BatchFn, labels_in
 from ...batches.content_hash import content_hash
 from ...batches.loss import count_terms
 from ...batches.micro_batch import MicroBatch
 from ...batches.padding import Lengths, Padding, count_positions, longer, longest
-from ...batches.regrouping import Regrouping
+from ...batches.regrouping import Place, Regrouping
 from ...distributed.collectives import Communicator
 from ...distributed.faults import Fault, LostContactError
-from ...errors import Interrupted, explain
+from ...errors import DataError, Interrupted, explain
 from ...sources.assembly import Leaf
 from ...sources.digest import combine
 from ...sources.fingerprints import different_data
 from ...sources.protocol import Item, Span
+from ...sources.workers.seeding import borrowed_generators
 from ..options import Options
 from .metadata import StepMetadata, merge_metadata
 from .regrouper import PartBatch, Regrouper
@@ -58,6 +62,8 @@ class BuiltStep(NamedTuple):
     parts: list[str]
     loss_terms: list[float]
     metadata: StepMetadata
+    # For each micro-batch that was regrouped from this reader's own rows, where those were in the draft.
+    places: Sequence[Sequence[Place] | None] = ()
 
 
 class StepBuilder:
@@ -66,11 +72,19 @@ class StepBuilder:
     Args:
         options: The user's options.
         comm: The reader's communicator.
+        batch_fn: Returns the engine's batch function, if it has one.
         leaves: The leaves of the source that is trained on. An evaluation gives none.
     """
 
-    def __init__(self, options: Options, comm: Communicator, leaves: Sequence[Leaf] | None = None) -> None:
+    def __init__(
+        self,
+        options: Options,
+        comm: Communicator,
+        batch_fn: Callable[[], BatchFn | None],
+        leaves: Sequence[Leaf] | None = None,
+    ) -> None:
         self._comm = comm
+        self._batch_fn = batch_fn
         self._pads = bool(options.pad)
         self._padding = Padding(options.pad_side == "left", options.pad_multiple)
         self._count_terms = options.loss_terms
@@ -110,13 +124,15 @@ class StepBuilder:
             metadata.content_sum = sum(map(content_hash, batches))
 
         lengths: Lengths | None = None
+        places: list[Sequence[Place] | None] = [None] * len(batches)
         if self._regrouper is not None and fault is not None:
             self._regrouper.sit_out()
         elif self._regrouper is not None:
             try:
                 regrouped = self._regrouper.regroup(draft.items, list(map(PartBatch, parts, batches)))
-                parts = [part for part, _ in regrouped]
-                batches = [batch for _, batch in regrouped]
+                parts = [one.part for one in regrouped]
+                batches = [one.batch for one in regrouped]
+                places = [one.places for one in regrouped]
             except LostContactError:
                 raise
             except (Exception, Interrupted) as problem:
@@ -137,7 +153,7 @@ class StepBuilder:
                 if check is not None:
                     check(batches)
                 if self._count_terms is not None:
-                    loss_terms = [count_terms(batch, self._count_terms) for batch in batches]
+                    loss_terms = [count_terms(self.labels_of(batch), self._count_terms) for batch in batches]
             except Exception as problem:
                 fault = self._fault_in(draft, problem, occasion)
 
@@ -149,7 +165,21 @@ class StepBuilder:
         for source, digest in agreed.step_digests.items():
             if digest is None and agreed.fault is None:
                 agreed.fault = Fault(0, f"{occasion}: {different_data(source)}{_ABOUT_UNUSED_FIELDS}")
-        return BuiltStep(batches, parts, loss_terms, agreed)
+        return BuiltStep(batches, parts, loss_terms, agreed, places)
+
+    def labels_of(self, batch: MicroBatch) -> Any:
+        """Return a padded micro-batch's labels, as the loss function will get them before the scale is added."""
+        batch_fn = self._batch_fn()
+        if batch.skeleton is None or batch_fn is None:
+            return batch.labels()
+        if self._comm.topology.tensor_ranks > 1:
+            raise DataError(
+                "loss_terms= would call the engine's batch function on one tensor rank alone, where a broadcast in it "
+                "would hang. Name the fields with inputs= and labels=, and the function is given that pair."
+            )
+        # On a copy, and without using up random numbers, so that this call leaves no trace.
+        with borrowed_generators():
+            return labels_in(batch_fn(batch.map(torch.clone).for_engine()))
 
     def padded_alone(self, batch: MicroBatch) -> MicroBatch:
         """Return one micro-batch, padded to its own longest rows."""

@@ -85,7 +85,7 @@ class StepPlanner:
         self._comm = comm
         self._engine = engine
         self._logs = logs
-        self._builder = StepBuilder(options, comm, source.leaves)
+        self._builder = StepBuilder(options, comm, reader.batch_fn, source.leaves)
         # The shapes that the engine's buffers are sized for.
         self._shapes: Shapes | None = None
         # The samples that were replaced in the step that was planned last.
@@ -161,7 +161,10 @@ class StepPlanner:
                 f"{engine.micro_batch_size}. Take data.state_dict(), wrap a loader of the new size, and load it there."
             )
         if limits is not None and limits.epochs is not None and not self.description.has_epochs:
-            raise DataError(f"epochs={limits.epochs} can't be used with a mixture, which has none. Use max_steps=.")
+            raise DataError(
+                f"epochs={limits.epochs} can't be used with a mixture by weights, which has none. Use "
+                "max_steps=, or mix by epochs=."
+            )
         self.progress.resize(engine.micro_batches)
 
     def _check_source(self) -> Fault | None:

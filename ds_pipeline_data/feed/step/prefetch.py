@@ -3,9 +3,11 @@
 import itertools
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
+from ...batches.stepwise import StepClock
 from ...sources.protocol import Description, Source, SourceStart, Span, Tolerance
 from ...sources.workers.stall_watchdog import StallWatchdog
 from ...state.records import SourceState
@@ -17,10 +19,11 @@ LazyState = Callable[[], SourceState | None]
 class PrefetchBuffer:
     """Reads a source a *round* at a time: one item for each reader, of which this reader holds its own.
 
-    Its position is that of the first round which hasn't been dropped, however far it has read.
+    Its position is that of the first round which hasn't been dropped, however far it has read. Before each read it
+    sets `clock`, if there is one, to the step that the round is for.
     """
 
-    def __init__(self, source: Source, reader: int, readers: int) -> None:
+    def __init__(self, source: Source, reader: int, readers: int, clock: StepClock | None = None) -> None:
         # If set, every tensor is replaced by what this makes of it, as soon as it is read.
         self.pin: Callable[[torch.Tensor], torch.Tensor] | None = None
         # `SourceStart.corrected` of the last start.
@@ -28,6 +31,10 @@ class PrefetchBuffer:
         self._source = source
         self._reader = reader
         self._readers = readers
+        self._clock = clock
+        # The rounds of the run's steps so far, those read ahead included, if all had the present size.
+        self._rounds_read = 0
+        self._rounds_per_step = 1
         self._seed = 0
         self._origin: SourceState | None = None
         self._is_started = False
@@ -36,7 +43,10 @@ class PrefetchBuffer:
     @property
     def description(self) -> Description:
         """The source's description, whose length a resume may have changed."""
-        return self._source.description
+        description = self._source.description
+        if self._clock is None:
+            return description
+        return replace(description, depends_on_step_size=True, depends_on_step_number=True)
 
     def move_to(self, seed: int, state: SourceState | None) -> None:
         """Empty the buffer, end the workers, and set where `start` will begin."""
@@ -44,13 +54,16 @@ class PrefetchBuffer:
         self._seed = seed
         self._origin = state
 
-    def start(self, items_per_step: int, tolerance: Tolerance = Tolerance.SAME_ORDER) -> None:
+    def start(self, items_per_step: int, tolerance: Tolerance = Tolerance.SAME_ORDER, steps_done: int = 0) -> None:
         """Reset the source to where it was moved, unless that is done. From a saved state this may replay, or raise."""
         if self._is_started:
             return
         StallWatchdog.forget_dead_workers()
         turns = itertools.count(self._reader, self._readers)
-        start = SourceStart(self._seed, self._origin, turns, items_per_step * self._readers, tolerance)
+        start = SourceStart(self._seed, self._origin, turns, items_per_step * self._readers, tolerance, steps_done)
+        self._rounds_per_step = items_per_step
+        self._rounds_read = steps_done * items_per_step
+        self._set_clock()
         try:
             self._source.reset(start)
         except BaseException:
@@ -77,10 +90,16 @@ class PrefetchBuffer:
         while len(held) < rounds:
             if held and (held[-1].failure is not None or held[-1].is_last):
                 return
+            self._set_clock()
             span = self._source.next(self._readers)
+            self._rounds_read += 1
             if self.pin is not None and span.item is not None:
                 span.item.batches = [batch.map(self.pin) for batch in span.item.batches]
             held.append(span)
+
+    def _set_clock(self) -> None:
+        if self._clock is not None:
+            self._clock.step = self._rounds_read // self._rounds_per_step + 1
 
     def drop(self, rounds: int) -> None:
         """Move past this many buffered rounds."""

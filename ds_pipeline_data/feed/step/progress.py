@@ -223,20 +223,27 @@ class Progress:
 
     def start(self, tolerance: Tolerance = Tolerance.SAME_ORDER) -> None:
         """Bring the source to its position, unless it is there. This may replay, and raises if it can't be done."""
-        self._prefetch.start(self.rounds_per_step, tolerance)
+        self._prefetch.start(self.rounds_per_step, tolerance, self.run.step)
 
     def pass_over_skipped_steps(self, logs: bool) -> None:
         """Move the source past the data that is to be left out before the next step, even if it can't be read."""
         for skip in self.run.due_skips():
-            state = self._state_to_skip_from()
-            if lookup.is_seekable(state):
-                self._seek_past(skip.steps, state)
-            else:
-                self._read_past(skip.steps * self.rounds_per_step, state)
+            self._pass_over(skip.steps)
             self.run = self.run.with_skip_done(skip)
             self._size_in_history = None
             if logs:
                 log.info("Passed over the data of steps %d to %d.", skip.first, skip.last)
+
+    def _pass_over(self, steps: int) -> None:
+        state = self._state_to_skip_from()
+        if lookup.is_seekable(state):
+            size = self._step_size(self._micro_batches)
+            self._move_source_to(lookup.advanced(state, self.run.seed, size, self.run.step, steps))
+            return
+        self._read_past(steps * self.rounds_per_step, state)
+        if self._prefetch.description.depends_on_step_number:
+            # The source has counted the skipped steps, and the run doesn't.
+            self._move_source_to(self.source_state())
 
     def _state_to_skip_from(self) -> SourceState:
         self.start()
@@ -244,9 +251,6 @@ class Progress:
             # How many items a step takes may show only once some have been read.
             self._prefetch.fill(1)
         return self.source_state()
-
-    def _seek_past(self, steps: int, start: SourceState) -> None:
-        self._move_source_to(lookup.advanced(start, self.run.seed, self._step_size(self._micro_batches), steps))
 
     def _read_past(self, rounds: int, start: SourceState) -> None:
         for _ in range(rounds):
@@ -271,13 +275,14 @@ class Progress:
     def first_round(self) -> Span:
         """Return the first round of the next step. One reader may call this alone, so it doesn't move the position."""
         self.start()
-        steps_to_skip = sum(skip.steps for skip in self.run.due_skips())
-        state = self._state_to_skip_from() if steps_to_skip else None
-        if state is None or not lookup.is_seekable(state):
+        skips = self.run.due_skips()
+        state = self._state_to_skip_from() if skips else None
+        if state is None or not (lookup.is_seekable(state) or self._prefetch.description.depends_on_step_number):
             # What is to be skipped stays held, since going back would mean a replay.
-            return self._prefetch.peek(steps_to_skip * self.rounds_per_step + 1)[-1]
+            return self._prefetch.peek(sum(skip.steps for skip in skips) * self.rounds_per_step + 1)[-1]
         try:
-            self._seek_past(steps_to_skip, state)
+            for skip in skips:
+                self._pass_over(skip.steps)
             self.start()
             return self._prefetch.peek(1)[0]
         finally:

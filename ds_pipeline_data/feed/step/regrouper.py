@@ -15,6 +15,8 @@ class PartBatch(NamedTuple):
 
     part: str
     batch: MicroBatch
+    # If it was joined of this reader's own rows: where each of them was before.
+    places: Sequence[Place] | None = None
 
 
 class _Offer(NamedTuple):
@@ -49,8 +51,8 @@ class Regrouper:
         """
         offers = None
         try:
-            by_rows = [PartBatch(part, self._regrouping.as_rows(batch)) for part, batch in batches]
-            outlines = [self._regrouping.outline(batch, part) for part, batch in by_rows]
+            by_rows = [PartBatch(part, self._regrouping.as_rows(batch)) for part, batch, _ in batches]
+            outlines = [self._regrouping.outline(batch, part) for part, batch, _ in by_rows]
             offers = self._offers(items, outlines)
         finally:
             all_offers = self._pooled(offers)
@@ -59,8 +61,8 @@ class Regrouper:
         plan = self._regrouping.plan(outlines, replicas=1)
         if plan is None:
             return by_rows
-        own = [batch for _, batch in by_rows]
-        return [PartBatch(by_rows[places[0].batch].part, joined(own, places)) for places in plan[0]]
+        own = [one.batch for one in by_rows]
+        return [PartBatch(by_rows[places[0].batch].part, joined(own, places), places) for places in plan[0]]
 
     def sit_out(self) -> None:
         """Join the collective with no rows to regroup, after a fault. The other readers keep their own rows."""

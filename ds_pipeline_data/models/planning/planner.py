@@ -97,6 +97,7 @@ class Planner:
         attention: The run's attention implementation.
         setup: The engine's settings. A layout's ZeRO stage takes the place of the one here.
         measure_optimizer: Returns the optimizer's memory, given whether it steps flat vectors.
+        most_elements: The most that the optimizer can step as one tensor, if it has a limit.
     """
 
     def __init__(
@@ -108,7 +109,9 @@ class Planner:
         attention: str | None,
         setup: EngineSetup,
         measure_optimizer: Callable[[bool], OptimizerMemory],
+        most_elements: int | None = None,
     ) -> None:
+        self.most_elements = most_elements
         self.model = model
         self.setup = setup
         self.row_length = row_length
@@ -156,6 +159,15 @@ class Planner:
         setup = dataclasses.replace(self.setup, zero_stage=layout.zero_stage)
         trained = self.weights(layout, stage).trained
         return state_memory(setup, self._measure_optimizer(setup.is_flat), trained, layout.replicas)
+
+    def excess_elements(self, layout: Layout, stage: int) -> int:
+        """Return by how many elements the largest tensor that a stage's optimizer steps is above `most_elements`."""
+        if self.most_elements is None:
+            return 0
+        trained = self.weights(layout, stage).trained
+        is_flat = dataclasses.replace(self.setup, zero_stage=layout.zero_stage).is_flat
+        largest = math.ceil(sum(trained) / layout.replicas) if is_flat else max(trained, default=0)
+        return max(0, largest - self.most_elements)
 
     def host_memory(self, layout: Layout, stage: int, saves_in_background: bool) -> int:
         """Return the bytes on the host of a stage's first replica: an offloaded optimizer, and a save's copy."""

@@ -9,6 +9,7 @@ from .planner import Layout, Planner
 
 # A layout that differs in more must be quicker by this share to be preferred, since the times are only estimates.
 _LEAST_GAIN = 0.02
+_BEYOND_ANY_DEVICE = 2**62
 
 
 def best_layouts(
@@ -75,6 +76,15 @@ def _fitted(planner: Planner, layout: Layout, limit: float) -> Layout | None:
 
 
 def _least_peaks(planner: Planner, layout: Layout) -> list[int]:
-    """Return each stage's peak with all of its layers recomputed, or with none if that takes less."""
+    """Return each stage's peak with all of its layers recomputed, or with none if that takes less.
+
+    A stage that its optimizer can't step counts as fuller than any device.
+    """
     variants = [dataclasses.replace(layout, recomputed=counts) for counts in (layout.layers, (0,) * layout.stages)]
-    return [min(planner.memory(variant, stage).peak_memory for variant in variants) for stage in range(layout.stages)]
+    peaks = []
+    for stage in range(layout.stages):
+        excess = planner.excess_elements(layout, stage)
+        peaks.append(
+            _BEYOND_ANY_DEVICE + excess if excess else min(planner.memory(one, stage).peak_memory for one in variants)
+        )
+    return peaks

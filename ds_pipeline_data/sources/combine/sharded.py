@@ -24,7 +24,9 @@ class ShardedSource:
         self._name = name
         any_shard = next(iter(shards.values()))
         kind = f"{count} shard{'' if count == 1 else 's'}, each a {any_shard.description.kind}"
-        self.description = Description(kind, kind, shards=count, is_one_shot=any_shard.description.is_one_shot)
+        self.description = Description(
+            kind, kind, shards=count, is_sharded=True, is_one_shot=any_shard.description.is_one_shot
+        )
         self._position = 0
 
     def reset(self, start: SourceStart) -> None:

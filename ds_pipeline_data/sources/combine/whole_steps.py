@@ -5,6 +5,7 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import NamedTuple
 
+from ...order.step_shares import StepShare
 from ...state import lookup
 from ...state.records import SourceState, WholeStepsState
 from ..context import ReadContext
@@ -36,16 +37,25 @@ class WholeStepsSource:
         sharing: The declared sharing of the items.
         replica_rows: The rows in one replica's step, by the engine's settings.
         dynamic_shape: The `dynamic_shape` setting of the `PipelineModule`.
+        own_rows: What the source need load of a step that all readers share; None for all of it.
     """
 
     def __init__(
-        self, source: Source, context: ReadContext, sharing: Sharing, *, replica_rows: int, dynamic_shape: bool
+        self,
+        source: Source,
+        context: ReadContext,
+        sharing: Sharing,
+        *,
+        replica_rows: int,
+        dynamic_shape: bool,
+        own_rows: StepShare | None,
     ) -> None:
         self._source = source
         self._context = context
         self._sharing = sharing
         self._replica_rows = replica_rows
         self._dynamic_shape = dynamic_shape
+        self._own_rows = own_rows
         # A shard's items are all for its own reader.
         self._readers = context.readers if context.shard is None else 1
         # `reset` sets the attributes below.
@@ -69,14 +79,18 @@ class WholeStepsSource:
             is_at_beginning = start.state is None or lookup.is_at_beginning(start.state)
             self._awaits_first_item = is_at_beginning and not self._dynamic_shape
         self._describe()
-        self._source.reset(replace(start, turns=itertools.count(), step_items=1) if self._is_shared else start)
+        if self._is_shared:
+            start = replace(start, turns=itertools.count(), step_items=1, own_rows=self._own_rows)
+        self._source.reset(start)
 
     def next(self, count: int) -> Span:
         span = self._source.next(min(count, 1) if self._is_shared else count)
         item = span.item
-        rows = None if item is None or item.error else self._context.batch_maker.row_count(item.batches[0])
+        rows = None
+        if item is not None and not item.error:
+            rows = item.step_samples or self._context.batch_maker.row_count(item.batches[0])
         if item is not None:
-            item.shared = self._is_shared
+            item.shared = self._is_shared and item.step_samples is None
             span.item = item if rows is None else self._checked(item, rows)
         if self._is_shared and count:
             # Readers that cut different items would lose or repeat rows.

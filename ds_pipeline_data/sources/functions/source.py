@@ -1,4 +1,4 @@
-"""A source whose `collate_fn` or `prepare` has state, which is saved with the position.
+"""A source whose `collate_fn` or `prepare` has state, which is saved with the position, or is told its step.
 
 Such a function must see a reader's batches once each and in order, so it can't run in workers, nor whenever a source
 happens to read ahead. The inner source passes on what it has read, and the functions run here.
@@ -44,7 +44,7 @@ Build = Callable[[DataSpec, ReadContext], DataSource]
 
 
 def with_function_states(spec: DataSpec, context: ReadContext, build: Build, *, reads_all: bool = False) -> DataSource:
-    """Return `build(spec, context)`, wrapped in a `StatefulFunctionsSource` if one of its functions has state."""
+    """Return `build(spec, context)`, wrapped in a `StatefulFunctionsSource` if its functions need one."""
     if context.logs:
         _warn_of_states_out_of_reach(spec)
     functions = {"collate_fn": _collate_of(spec), **context.batch_maker.functions}
@@ -53,7 +53,7 @@ def with_function_states(spec: DataSpec, context: ReadContext, build: Build, *, 
         holder = state_holder(function)
         if holder is not None and not any(holder is other for other in holders.values()):
             holders[name] = holder
-    if not holders:
+    if not holders and not context.batch_maker.depends_on_step:
         return build(spec, context)
     states = [FunctionState(holder, name) for name, holder in holders.items()]
     return StatefulFunctionsSource(spec, context, build, states, reads_all)
@@ -101,6 +101,7 @@ class _Postponer:
     """A `BatchMaker` whose batches are `_Unmade`. `has_samples` says that they have yet to be collated."""
 
     columns = None
+    depends_on_step = False
 
     def __init__(self, has_samples: bool) -> None:
         self._has_samples = has_samples
@@ -138,7 +139,7 @@ class StatefulFunctionsSource:
         spec: The dataset or stream.
         context: The source's read context.
         build: A function that builds the inner source.
-        functions: The functions that have state.
+        functions: The functions that have state. There may be none, if `prepare` is told its step.
         reads_all: Whether every reader is to run the functions on every item, and not only on its own.
     """
 
@@ -179,7 +180,8 @@ class StatefulFunctionsSource:
         self.close()
         self._source = self._postponing
         if self._reads_all:
-            start = replace(start, turns=itertools.count())
+            # A state that serves the whole job must come from all rows.
+            start = replace(start, turns=itertools.count(), own_rows=None if self._functions else start.own_rows)
         if start.state is None:
             self._begin({})
             self._source.reset(start)
@@ -187,8 +189,8 @@ class StatefulFunctionsSource:
         state = leaf(start.state)
         saved = lookup.function_states(start.state)
         states = {}
-        if saved is not None:
-            own = self._own_states(saved, start.tolerance)
+        if saved is not None or not self._functions:
+            own = {} if saved is None else self._own_states(saved, start.tolerance)
             states = {function.name: own.get(function.name, function.initial) for function in self._functions}
         elif isinstance(state, ReplayState) and state.digests:
             self._go_on_as_before(start)
@@ -319,6 +321,8 @@ class StatefulFunctionsSource:
         )
 
     def _state_of(self, position: Callable[[], SourceState], states: dict[str, Any]) -> SourceState:
+        if not self._functions:
+            return position()
         by_reader = {self._reader: states} if states else {}
         return FunctionStates(position(), self._readers, by_reader)
 
@@ -358,6 +362,12 @@ class StatefulFunctionsSource:
 
         Such a stream can find its position only by the batches that the functions made.
         """
+        if self._context.batch_maker.depends_on_step:
+            raise MismatchError(
+                f"the state has nothing of the {self._names} of {self._context.called}, so its batches must be made as "
+                "they are read, when their step isn't known. Leave the parameter step out of prepare, or pass "
+                'on_mismatch="restart".'
+            )
         self._source = self._build_plain()
         if start.tolerance is Tolerance.SAME_DATA:
             # What a function makes without its state is bound to differ.
@@ -372,4 +382,4 @@ class StatefulFunctionsSource:
 
     @property
     def _names(self) -> str:
-        return " and ".join(function.name for function in self._functions)
+        return " and ".join(function.name for function in self._functions) or "prepare"

@@ -44,6 +44,7 @@ def item_of(answer: Answer, context: ReadContext) -> Item:
     """Return the item for a fetcher's answer. Call this before the next answer, which may reuse the batch's memory."""
     request = answer.request
     item = Item([], request.rows, context.name, answer.samples, answer.error, answer.replacements, hint=request.hint)
+    item.step_samples = request.step_samples
     if answer.error:
         return item
     if answer.suspicion is not None and context.confirms(answer.suspicion, answer.batch, request.batch_seed):

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from ...errors import MismatchError
 from ...log import log
-from ...order.seeds import sampled_batch_seeds, shard_seed, worker_seed
+from ...order.seeds import sampled_batch_seeds, shard_seed, share_seed, worker_seed
+from ...order.step_shares import StepShare
 from ...state import lookup
 from ...state.records import Position, ReplayState, SampledBatchCheck, SamplerState, expect_kind
 from ..context import ReadContext
@@ -53,7 +54,8 @@ class SamplerSource:
     """A source in which every reader draws all the indices, and loads the samples only on its own turns.
 
     The indices are a source of their own, which runs ahead of this one so that workers have something to load.
-    `full_sizes` and `epochs` are as in `EpochCursor`.
+    Of a batch that is a step of all readers, each loads only `SourceStart.own_rows`. `full_sizes` and `epochs` are as
+    in `EpochCursor`.
     """
 
     def __init__(
@@ -81,6 +83,7 @@ class SamplerSource:
         )
         # `reset` sets the attributes below.
         self._run_seed = 0
+        self._own_rows: StepShare | None = None
         self._origin: SamplerState | None = None
         # One span of indices for each item that has been drawn and not yet passed.
         self._drawn: deque[Span] = deque()
@@ -92,6 +95,7 @@ class SamplerSource:
     def reset(self, start: SourceStart) -> None:
         self.close()
         self._run_seed = start.seed
+        self._own_rows = start.own_rows if self._settings.batched else None
         self._origin = self._origin_of(start)
         self._drawn = deque()
         self._items_passed = 0
@@ -99,7 +103,8 @@ class SamplerSource:
         indices = None if self._origin is None else self._origin.indices
         self._indices.reset(replace(start, state=indices, turns=itertools.count()))
         own_turns, turns_to_load = itertools.tee(start.turns)
-        self._fetcher = open_fetcher(self._settings, self._context, self._requests(turns_to_load), self._worker_seed)
+        requests = self._requests(turns_to_load, self._own_rows)
+        self._fetcher = open_fetcher(self._settings, self._context, requests, self._worker_seed)
         self._own = OwnItems(own_turns, (item_of(answer, self._context) for answer in self._fetcher))
         if self._origin is not None and start.tolerance.compares_content:
             self._origin = replace(self._origin, batch_check=self._compare_batches(self._origin, start.tolerance))
@@ -121,6 +126,8 @@ class SamplerSource:
             digests += indices.digests.get(self._context.name, ())
             if span.item is None:
                 span.item = self._own.take_before(self._items_passed)
+        if self._own_rows is not None and span.item is not None and span.item.step_samples:
+            span.item.is_even = self._own_rows.is_even(span.item.step_samples)
         if self._context.shard is None:
             span.digests = {self._context.name: digests}
         return span
@@ -149,7 +156,7 @@ class SamplerSource:
                 self._first_batches.append(list(span.item.origin))
         return self._drawn[offset]
 
-    def _requests(self, turns: Iterator[int]) -> Iterator[Request]:
+    def _requests(self, turns: Iterator[int], share: StepShare | None) -> Iterator[Request]:
         seed = shard_seed(self._run_seed, self._context.shard_index)
         for turn in turns:
             item = self._indices_of(turn).item
@@ -166,7 +173,7 @@ class SamplerSource:
                 # Replacements don't come from the whole dataset, of which the sampler may be keeping a part out of
                 # training.
                 request.replacement_pool = [row for drawn in indices.block for row in drawn]
-            yield request
+            yield request if share is None else _share_of(request, share)
 
     @property
     def _worker_seed(self) -> int:
@@ -184,7 +191,7 @@ class SamplerSource:
         taken = take_digests(upcoming, self._context)
         check = None
         if taken is not None:
-            check = SampledBatchCheck(taken.turn - number, taken.digest, taken.fields)
+            check = SampledBatchCheck(taken.turn - number, taken.digest, taken.fields, self._own_rows)
         elif number == 0 and self._origin is not None:
             # Nothing newer is known than what the loaded state says.
             check = self._origin.batch_check
@@ -220,10 +227,11 @@ class SamplerSource:
             return None
 
         def read(distances: Iterator[int], attempt: int) -> Generator[Item, None, None]:
-            requests = self._requests(check.distance + distance for distance in distances)
+            requests = self._requests((check.distance + distance for distance in distances), check.own_rows)
             return read_apart(self._settings, self._context, requests, self._worker_seed, attempt)
 
-        return compare_batches(check, check.distance, self._own, read, self._settings, self._context, tolerance)
+        first_turn = check.distance if check.own_rows == self._own_rows else None
+        return compare_batches(check, first_turn, self._own, read, self._settings, self._context, tolerance)
 
     # Comparing readers
 
@@ -252,3 +260,19 @@ class SamplerSource:
         if probe.thorough and others:
             return DataFingerprint(context.name, None, prober.telling_digests(row, others[probe.attempt % len(others)]))
         return DataFingerprint(context.name, None, prober.sample_digests(row))
+
+
+def _share_of(request: Request, share: StepShare) -> Request:
+    """Return the request for one reader's rows. A step that can't be cut is loaded whole, and then says why not."""
+    offsets = share.offsets(len(request.rows))
+    if offsets is None:
+        return request
+    return replace(
+        request,
+        rows=[request.rows[offset] for offset in offsets],
+        seeds=[request.seeds[offset] for offset in offsets],
+        epochs=[request.epochs[offset] for offset in offsets],
+        batch_seed=share_seed(request.batch_seed, share.reader),
+        offsets=offsets,
+        step_samples=len(request.rows),
+    )

@@ -80,9 +80,15 @@ def _none_for_all(rows: Sequence[Any], **_: Any) -> None:
 def _differ_only_in_length(rows: Sequence[Any]) -> bool:
     if not all(isinstance(row, torch.Tensor) for row in rows):
         return False
-    shapes = {row.shape for row in rows}
-    other_dimensions = {(len(shape), shape[:-1]) for shape in shapes}
-    return len(shapes) > 1 and len(other_dimensions) == 1
+    return len(_differing_dimensions(rows)) == 1
+
+
+def _differing_dimensions(rows: Sequence[Any]) -> list[int]:
+    """Return the dimensions in which arrays differ; none if they don't even have the same number of them."""
+    shapes = {tuple(row.shape) for row in rows}
+    if len(set(map(len, shapes))) > 1:
+        return []
+    return [dim for dim, sizes in enumerate(zip(*shapes, strict=True)) if len(set(sizes)) > 1]
 
 
 def collate_for(users_own: Collate, leniency: Leniency) -> Collate:
@@ -143,7 +149,10 @@ def _remedy_for_shapes(rows: list[Any]) -> str:
         return "Give it one form in all rows, or leave it out of the samples. "
     if len({(row.ndim, tuple(row.shape[:-1])) for row in rows}) == 1:
         return "For tensors of uneven length, use pad=. "
+    differing = _differing_dimensions(rows)
+    if len(differing) == 1:
+        return f"For tensors of uneven length, use pad=, and give the field the dimension {differing[0]} in pad_dim=. "
     return (
-        "pad= lengthens only the last dimension. Move the one that varies there; or join the rows in a collate_fn, "
-        "with dynamic_shape=True in the PipelineModule. "
+        "pad= lengthens only one dimension of a field. Join the rows in a collate_fn, with dynamic_shape=True in the "
+        "PipelineModule. "
     )

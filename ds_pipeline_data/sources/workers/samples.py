@@ -97,6 +97,9 @@ class Request:
     collate: bool = True
     # Whether these are the run's very first samples, which are read twice to find randomness that can't be seeded.
     is_first: bool = False
+    # If the rows are one reader's share of a batch: where each is in it, and the samples in all of it.
+    offsets: Sequence[int] | None = None
+    step_samples: int | None = None
 
     @property
     def straddles(self) -> bool:
@@ -365,7 +368,8 @@ class SampleReader:
             choice = replacement_choice(request.seeds[index], attempt)
             pool = request.replacement_pool or range(len(self._dataset))
             replacement = pool[choice % len(pool)]
-            replacements.append(Replacement(self.name, request.position + index, row, replacement, cause))
+            offset = index if request.offsets is None else request.offsets[index]
+            replacements.append(Replacement(self.name, request.position + offset, row, replacement, cause))
             row = replacement
             self._seed(replacement_seed(choice))
         raise DataError(

@@ -46,7 +46,14 @@ def changes_between(saved: Settings, now: Settings) -> list[Change]:
     """Return each key that differs. A secret never counts, and neither does a reference that gives the same value."""
     saved = _with_defaults(saved)
     as_resolved = {change.key for change in _differences("", with_environment(saved), with_environment(now))}
-    return [change for change in _differences("", saved, now) if change.key in as_resolved]
+    changes = [change for change in _differences("", saved, now) if change.key in as_resolved]
+    return [change for change in changes if not _is_default_weight(change)]
+
+
+def _is_default_weight(change: Change) -> bool:
+    """Return True if a source's weight of 1 has only been written out, or left out."""
+    is_weight = change.key.startswith("data.sources.") and change.key.split(".")[3:] == ["weight"]
+    return is_weight and change.saved in (None, 1) and change.now in (None, 1)
 
 
 def _with_defaults(saved: Settings) -> Settings:

@@ -8,6 +8,7 @@ from omegaconf import OmegaConf
 
 from ...corpus.readers.file_names import format_by_name
 from ...errors import DataError
+from ...sources.combine.mix import mix, weights_by_step
 from ...storage.locations import as_url, open_store
 from ..run.best import split_figure
 from ..run.monitor_files import output_paths
@@ -120,6 +121,8 @@ def _check_pipeline_schedule(config: Config) -> None:
     steps = train.trace_steps
     if steps and (len(steps) != 2 or not 0 <= steps[1] - steps[0] < _MOST_TRACED_STEPS):
         raise invalid("train.trace_steps", steps, f"Give [first, last], for at most {_MOST_TRACED_STEPS} steps")
+    if steps and train.steps and steps[0] > train.steps:
+        raise invalid("train.trace_steps", steps, f"The run ends at step {train.steps}: give earlier steps")
     if train.pipeline_schedule != "zero_bubble":
         return
     conflict = config.why_no_zero_bubble
@@ -137,11 +140,7 @@ def _check_data(config: Config) -> None:
             spec.check(f"data.sources.{name}.")
         if spec.validation and name in config.eval.sets:
             raise invalid(f"eval.sets.{name}", "taken", "That source's validation part has this name: use another")
-    weights = {name: spec.weight for name, spec in data.sources.items()}
-    if not any(weights.values()):
-        raise invalid(
-            "data.sources", weights, "Name at least one source, with a path or a factory, and a weight above 0"
-        )
+    _check_shares(config)
     for name, set_spec in config.eval.sets.items():
         if set_spec.factory is None:
             set_spec.check(f"eval.sets.{name}.")
@@ -154,6 +153,37 @@ def _check_data(config: Config) -> None:
     for steps in data.skip_steps:
         if len(steps) != 2 or steps[0] > steps[1]:
             raise invalid("data.skip_steps", steps, "Give [[first, last], ...]")
+
+
+def _check_shares(config: Config) -> None:
+    """Check that the sources have either weights or epochs, and that something is left to train on."""
+    sources = config.data.sources
+    if not any(spec.is_drawn for spec in sources.values()):
+        amounts = {name: spec.weight if spec.epochs is None else spec.epochs for name, spec in sources.items()}
+        raise invalid(
+            "data.sources", amounts, "Name at least one source, with a path or a factory, and a weight above 0"
+        )
+    for name, spec in sources.items():
+        key = f"data.sources.{name}"
+        if config.passes is not None and spec.weight is not None:
+            if config.train.epochs and all(other.epochs is None for other in sources.values()):
+                remedy = f"A mixture by weights has none: set train.steps, or give {key} epochs in place of its weight"
+                raise invalid("train.epochs", config.train.epochs, remedy)
+            raise invalid(f"{key}.weight", spec.weight, "A mixture goes by weights or by epochs: leave one kind out")
+        if config.passes is not None and spec.streaming and spec.is_drawn:
+            raise invalid(
+                f"{key}.streaming",
+                True,
+                "A mixture by epochs needs its length: prepare it, or use train.steps and weights",
+            )
+        if isinstance(spec.weight, dict):
+            if len(sources) == 1:
+                raise invalid(
+                    f"{key}.weight", spec.weight, "One source has nothing to be weighed against: leave it out"
+                )
+            weights_by_step(spec.weight, f"{key}.weight")
+    if config.is_mixture and config.passes is None:
+        mix(sources, {name: 1 if spec.weight is None else spec.weight for name, spec in sources.items()})
 
 
 def _check_evaluation_splits(config: Config, given: Mapping[str, Any]) -> None:
@@ -177,8 +207,6 @@ def _check_training(config: Config) -> None:
     train = config.train
     if not train.steps and not train.epochs:
         raise invalid("train.steps", None, "Set it, or train.epochs")
-    if train.epochs and len(config.data.sources) > 1:
-        raise invalid("train.epochs", train.epochs, "A mixture has none: set train.steps")
     if train.epochs and train.epochs % 1 and config.data.has_streams:
         raise invalid("train.epochs", train.epochs, "A stream's length is unknown: give whole epochs, or train.steps")
     if train.global_batch_size % train.micro_batch_size:

@@ -41,8 +41,11 @@ def check_idle_keys(config: Config, given: Mapping[str, Any]) -> None:
         _refuse_changed(config, "checkpoint.best_mode", "checkpoint.best isn't set")
     if data.on_error != "skip":
         _refuse_changed(config, "data.max_skips", "data.on_error isn't skip")
-    if len(data.sources) == 1:
-        _refuse_changed(config, "data.mix_per", "one source is no mixture")
+    if not config.is_mixture:
+        for key in ("data.mix_per", "data.weights_count"):
+            _refuse_changed(config, key, "one source is no mixture")
+    if config.passes is not None:
+        _refuse_changed(config, "data.weights_count", "a mixture by epochs has no weights")
     if config.model.name is None and config.checkpoint.start_from is None:
         _refuse_changed(config, "model.new_vocabulary", "a new model has no vocabulary of its own")
     # A corpus without a packing may get none for its model's sake. The job knows, and checks again.
@@ -67,7 +70,7 @@ def check_padding_keys(config: Config, packings: list[str | None], pads_rows: bo
             "data.regroup", True, "No rows differ in length. Give a source packing: none, or name fields in data.pad"
         )
     if not any([pads_rows, data.pad, *(spec.options.get("pad") for spec in config.eval.sets.values())]):
-        for key in ("data.pad_side", "data.pad_multiple"):
+        for key in ("data.pad_dim", "data.pad_side", "data.pad_multiple"):
             _refuse_changed(config, key, "nothing is padded without data.pad, or packing: none")
 
 

@@ -66,7 +66,7 @@ def _a_size(value: object) -> object:
 
 Partition = Annotated[
     Literal["parameters", "layers", "compute"] | list[PositiveCount],
-    _one_remedy("Use one of parameters, layers, compute; or list each stage's number of decoder layers"),
+    _one_remedy("Use one of parameters, layers, compute; or list each stage's number of decoder layers, 1 or more"),
 ]
 Recomputation = Annotated[
     bool | Literal["auto"] | list[Share],
@@ -149,11 +149,25 @@ class Model:
 class SourceConfig(CorpusSpec):
     """One of `data.sources`: a corpus, or in its place whatever a function of the user's returns."""
 
-    weight: Amount = key(1.0, DATA, "Its share of a mixture's micro-batches, relative to the other sources' weights.")
+    weight: Amount | dict[Count, Amount] | None = key(
+        None,
+        DATA,
+        "Its share of a mixture, relative to the other sources' weights; by default 1. Or `{step: weight}`, with each "
+        "weight from that step on.",
+    )
+    epochs: Amount | None = key(
+        None, DATA, "In place of weights: the passes over it in each of the mixture's epochs; by default 1."
+    )
     factory: str | None = key(
         None, DATA, "A `module:function` that returns your own dataset or loader, in place of a corpus."
     )
     arguments: dict[str, Any] = key({}, DATA, "The factory's keyword arguments.")
+
+    @property
+    def is_drawn(self) -> bool:
+        """Whether it is trained on at some step."""
+        weights = self.weight.values() if isinstance(self.weight, dict) else [self.weight]
+        return self.epochs != 0 and any(weight != 0 for weight in weights)
 
 
 @dataclass
@@ -172,10 +186,15 @@ class BatchOptions:
 
     inputs: Selector = key(None, DATA, "The fields that the first stage gets. For a corpus, tokens and positions.")
     labels: Selector = key(None, DATA, "The fields that the loss gets. For a corpus, `labels`.")
-    prepare: str | None = key(None, DATA, "A `module:function` that is applied to each batch first.")
+    prepare: str | None = key(
+        None, DATA, "A `module:function` that is applied to each batch first. It may take `step`."
+    )
     item: Item | None = key(None, DATA, "What one item of a factory's loader is, where that can't be told.")
     group_rows: PositiveCount = key(1, DATA, "How many consecutive rows must stay in one micro-batch.")
     pad: dict[Any, int | float] | None = key(None, DATA, "The fill value of each field whose rows differ in length.")
+    pad_dim: dict[Any, int] | None = key(
+        None, DATA, "For a padded field, the dimension of a row to pad, if not its last."
+    )
     pad_side: Literal["right", "left"] = key("right", DATA, "Where the padding goes.")
     pad_multiple: PositiveCount = key(1, DATA, "Pad to a multiple of this length.")
     regroup: bool = key(
@@ -226,6 +245,9 @@ class _DataSources:
     )
     shuffle: bool | None = key(None, DATA, "Whether to shuffle map-style data. By default as its loader does, or yes.")
     mix_per: Literal["micro_batch", "step"] = key("micro_batch", DATA, "What a mixture draws from one source.")
+    weights_count: Literal["rows", "tokens"] = key(
+        "rows", DATA, "What the sources' weights are shares of: the rows, or the tokens that are trained on."
+    )
     skip_steps: list[list[PositiveCount]] = key(
         [], APPLIED, "`[[first, last], ...]`: steps whose data is left out. A range that has begun stays."
     )
@@ -389,6 +411,19 @@ class Config:
         """DeepSpeed's own `pipeline.activation_checkpoint_interval`, or 0."""
         section = self.deepspeed.get("pipeline")
         return section.get("activation_checkpoint_interval", 0) if isinstance(section, dict) else 0
+
+    @property
+    def passes(self) -> dict[str, float] | None:
+        """For a mixture by epochs, the passes over each source in one of them. None for any other data."""
+        sources = self.data.sources
+        if all(spec.epochs is None for spec in sources.values()) and not (self.train.epochs and len(sources) > 1):
+            return None
+        return {name: 1.0 if spec.epochs is None else spec.epochs for name, spec in sources.items()}
+
+    @property
+    def is_mixture(self) -> bool:
+        """Whether the data is several sources, or one with `epochs` of its own."""
+        return len(self.data.sources) > 1 or self.passes is not None
 
     @property
     def why_no_zero_bubble(self) -> str | None:

@@ -21,6 +21,7 @@ from ...corpus.tokenize.tokenizer import vocabulary_digest
 from ...models import SplitModel, model_config, split_model
 from ...models.split.attention import for_trial, is_flash
 from ...models.split.trial import UnpackableError
+from ...sources.combine.mix import Mix, Proportions
 from ..config.schema import Config, EvaluationSet, SourceConfig
 from . import data_options
 from .own_model import model_factory
@@ -292,7 +293,7 @@ class Job:
     def stop_tokens(self) -> list[int]:
         """Return the tokens that end a turn in the conversations that are trained on, if there are any."""
         sources = self.config.data.sources
-        trained = [spec for name, spec in self.source_specs.items() if sources[name].weight]
+        trained = [spec for name, spec in self.source_specs.items() if sources[name].is_drawn]
         if any(self.record_kind(spec).is_conversation for spec in trained):
             return stop_tokens(self.tokenizer)
         return []
@@ -312,16 +313,53 @@ class Job:
         return self._open_corpora(self.evaluation_specs)
 
     def source(self) -> Any:
-        """Return the training data, in a form that `wrap` takes: one source, or a mixture of them by weight.
+        """Return the training data, in a form that `wrap` takes: one source, or a mixture of them.
 
         A factory isn't called here, but by `wrap`, on the ranks that read.
         """
         specs = self.config.data.sources
         sources = {name: self._named_source(name) for name in specs}
-        if len(sources) == 1:
-            return next(iter(sources.values()))
-        weights = {name: spec.weight for name, spec in specs.items()}
-        return dpd.mix(sources, weights, per=self.config.data.mix_per)
+        return self._mixed(sources) if self.config.is_mixture else next(iter(sources.values()))
+
+    @cached_property
+    def proportions(self) -> Proportions:
+        """For a mixture, how much it draws from each source."""
+        return self._mixed(self.config.data.sources).proportions
+
+    def _mixed(self, sources: Mapping[str, Any]) -> Mix:
+        data = self.config.data
+        if self.config.passes is not None:
+            return dpd.mix(sources, epochs=self.config.passes, per=data.mix_per)
+        weights = {name: 1 if spec.weight is None else spec.weight for name, spec in data.sources.items()}
+        row_tokens = {name: self._row_tokens(name) for name in sources} if data.weights_count == "tokens" else None
+        return dpd.mix(sources, weights, row_tokens=row_tokens, per=data.mix_per)
+
+    def _row_tokens(self, name: str) -> float:
+        if not self.config.data.sources[name].is_drawn:
+            return 1
+        row = self.usual_row(name)
+        if row is None or not row[1]:
+            raise dpd.DataError(
+                f"data.weights_count is 'tokens', but {name} has no count of the tokens that are trained on in a row. "
+                "That needs a prepared corpus with such tokens, or packing: concatenate. Or leave weights_count out."
+            )
+        return row[1]
+
+    def usual_row(self, name: str) -> tuple[float, float] | None:
+        """Return the positions in a source's mean row, and how many are trained on; None if that isn't known."""
+        length = self.config.data.sequence_length
+        spec = self.source_specs.get(name)
+        if spec is None:
+            return None
+        corpus = self.corpora.get(name)
+        trained_tokens = None if corpus is None else corpus.report.trained_tokens
+        if corpus is None or trained_tokens is None:
+            return (length, length) if spec.how_packed == "concatenate" else None
+        counts = corpus.counts
+        if spec.how_packed == "concatenate":
+            return length, length * min(1, trained_tokens / counts["tokens"])
+        positions = counts["tokens"] if spec.packing == "none" else counts["slots"]
+        return positions / counts["rows"], trained_tokens / counts["rows"]
 
     def evaluation_sets(self) -> dict[str, Any]:
         """Return the held-out part of each source under the source's name, and then the sets of `eval.sets`."""
@@ -447,14 +485,23 @@ class Job:
     def epoch_steps(self) -> Fraction | None:
         """Return the steps in an epoch, not rounded.
 
-        None for a mixture, which has no epochs, and if the length is unknown.
+        None for a mixture by weights, which has no epochs, and if the length is unknown.
         """
         data = self.config.data
         if data.has_factories:
             return self._learnt_epoch_steps
-        if len(data.sources) > 1 or data.has_streams:
+        train = self.config.train
+        if self.config.passes is not None:
+            # Each source fills whole picks.
+            pick_rows = train.global_batch_size if data.mix_per == "step" else train.micro_batch_size
+            passes = self.proportions.passes or {}
+            picks = sum(
+                math.ceil(count * self.corpora[name].counts["rows"] / pick_rows) for name, count in passes.items()
+            )
+            return Fraction(picks * pick_rows, train.global_batch_size)
+        if self.config.is_mixture or data.has_streams:
             return None
-        return Fraction(len(self.source()), self.config.train.global_batch_size)
+        return Fraction(len(self.source()), train.global_batch_size)
 
     def steps_per_epoch(self) -> int | None:
         """Return `epoch_steps`, counting the step that straddles the epoch's end."""

@@ -76,5 +76,5 @@ def makes_incomparable(change: Change, figure: str) -> bool:
     for section in ("eval.sets.", "data.sources."):
         if change.key.startswith(section):
             name, _, key = change.key.removeprefix(section).partition(".")
-            return figure.startswith(f"{name}.") and key != "weight"
+            return figure.startswith(f"{name}.") and key.partition(".")[0] not in ("weight", "epochs")
     return False

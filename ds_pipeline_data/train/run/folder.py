@@ -52,9 +52,10 @@ class RunFolder:
     .writer            there while a job writes here
     """
 
-    def __init__(self, location: str | os.PathLike[str]) -> None:
+    def __init__(self, location: str | os.PathLike[str], *, is_checkpoints: bool = False) -> None:
+        """With `is_checkpoints`, the checkpoints are in `location` itself, and the run's other files are absent."""
         self._store = open_store(as_url(location) or Path(location).expanduser())
-        self._checkpoint_store = self._store.child("checkpoints")
+        self._checkpoint_store = self._store if is_checkpoints else self._store.child("checkpoints")
         self.path = self._store.location
         self.checkpoints = self._checkpoint_store.location
         self.stop_file = f"{self.path}/STOP"

@@ -18,6 +18,7 @@ from ...errors import Conflict
 from ...log import log
 from ...state.codec import decode_state
 from ...state.lookup import dataset_lengths, sample_position
+from ...state.records import MixtureState
 from ..config.changes import Change
 from ..config.environment import environment_digests
 from ..config.keys import OnResume
@@ -25,7 +26,7 @@ from ..config.schema import Config
 from ..config.settings import settings_of
 from ..job.job import Job
 from ..optimizers import group_settings, put_in_force
-from ..schedule import BatchSizes, RunPlan, plan_run
+from ..schedule import BatchSizes, RunPlan, as_written, plan_run
 from .adapter_settings import lora_in_force
 from .best import makes_incomparable
 from .continuity import changes_since, check_can_resume, note_restored_theta, note_unchecked_tokenizer
@@ -224,5 +225,10 @@ def _plan(job: Job, record: RunRecord, state: dict[str, Any] | None, step: int) 
         position = sample_position(source)
         if position is not None:
             epochs_done = Fraction(position, dataset_lengths(source)[""])
+        elif isinstance(source, MixtureState) and source.epochs is not None and train.epochs and epoch_rows:
+            # Counted back from the end, since a mixture's epochs differ by a few picks.
+            picks_left = source.epochs.picks_until(as_written(train.epochs)) - source.picks
+            pick_rows = train.global_batch_size if source.per_step else train.micro_batch_size
+            epochs_done = as_written(train.epochs) - picks_left * pick_rows / epoch_rows
     skips = job.config.data.skip_steps
     return plan_run(train, record.launch.batch_sizes, skips, step=step, epoch_rows=epoch_rows, epochs_done=epochs_done)
