@@ -204,15 +204,16 @@ def documented():
         },
     ]
     results = []
-    for code, given in zip(examples, givens, strict=True):
-        exec(code, scope := {"dpd": dpd, "DataLoader": DataLoader, **given})
-        results.append(scope["result"])
+    for code, given in zip(examples, [givens[0], *givens], strict=True):
+        exec(code, scope := {"dpd": dpd, "torch": torch, "DataLoader": DataLoader, **given})
+        results.append(scope["result"] if "result" in scope else scope["losses"])
     return results
 
 
 def test_the_examples_of_the_page_on_evaluation_run():
-    text, classes = launch(2, documented).results[0]
-    assert text.samples == 21
+    text, losses, classes = launch(2, documented).results[0]
+    assert text.samples == len(losses) == 21
+    assert losses.min() < text.loss < losses.max()
     assert 0 < text.metrics["top_1"] < text.metrics["top_5"] < 1
     _, hits = classify(nn.Sequential(*classifier()[:-1])((INPUTS, TARGETS.abs() % WIDTH)))
     assert classes.metrics == pytest.approx({"accuracy": hits.mean().item()})
