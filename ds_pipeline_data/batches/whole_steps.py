@@ -111,6 +111,6 @@ def require_whole_step(batches: Sequence[MicroBatch], micro_batches: int) -> Non
     """Raise `DataError` unless an item was split into as many micro-batches as the engine now takes."""
     if len(batches) != micro_batches:
         raise DataError(
-            f'with item="step" an item is cut into {len(batches)} micro-batches, but the engine now takes '
+            f"an item is a whole step, and is cut into {len(batches)} micro-batches, but the engine now takes "
             f"{micro_batches}. Take data.state_dict(), wrap the loader again, and load the state there."
         )

@@ -127,6 +127,12 @@ def _find(run: str, tag: str | None) -> tuple[RunFolder, dpd.Checkpoint]:
         return folder, alone
     if not dpd.list_checkpoints(folder.checkpoints) and dpd.list_checkpoints(folder.path):
         folder = RunFolder(run, is_checkpoints=True)
+    found = dpd.list_checkpoints(folder.checkpoints)
+    if found and not any(checkpoint.is_ours for checkpoint in found):
+        raise dpd.DataError(
+            f"the checkpoints in {folder.checkpoints} are DeepSpeed's alone, with no index of their weights. Load one "
+            "with engine.load_checkpoint, call data.restart(), and export what data.save_checkpoint then writes."
+        )
     checkpoint = dpd.find_checkpoint(folder.checkpoints, folder.resolve_tag(tag))
     if checkpoint is None and folder.launches():
         raise dpd.DataError(f"{run} has no checkpoint yet. Export once it has saved one.")

@@ -56,6 +56,9 @@ class PickOrder(Protocol):
     def phase_at(self, position: int) -> Phase:
         """Return the phase that holds a position."""
 
+    def phases_with(self, name: str, position: int) -> Iterator[Phase]:
+        """Yield the phases in which one of `names` has weight, from the one that holds a position on."""
+
     def counts_before(self, phase: Phase) -> dict[str, int]:
         """Return how often each of `names` is picked in the phases before this one."""
 
@@ -68,14 +71,6 @@ class PickOrder(Protocol):
         """Return how often each of `names` is picked from the first phase's start to before a position."""
         phase = self.phase_at(position)
         return _plus(self.counts_before(phase), phase.counts(position))
-
-    def phases(self, position: int) -> Iterator[Phase]:
-        """Yield the phase that holds a position, and all later ones."""
-        phase = self.phase_at(position)
-        yield phase
-        while phase.stop is not None:
-            phase = self.phase_at(phase.stop)
-            yield phase
 
 
 class WeightedOrder(PickOrder):
@@ -102,6 +97,10 @@ class WeightedOrder(PickOrder):
 
     def phase_at(self, position: int) -> Phase:
         return self._phases[bisect.bisect_right(self._starts, position) - 1]
+
+    def phases_with(self, name: str, position: int) -> Iterator[Phase]:
+        onwards = itertools.islice(self._phases, self.phase_at(position).number, None)
+        return (phase for phase in onwards if phase.weights[name])
 
     def counts_before(self, phase: Phase) -> dict[str, int]:
         known = self._counts_before
@@ -184,6 +183,16 @@ class EpochOrder(PickOrder):
         phase = Phase(epoch, weights, key(self._seed, "mix epoch", epoch), start, sum(after.values()), origin=start)
         self._recent = [phase, *self._recent[:3]]
         return phase
+
+    def phases_with(self, name: str, position: int) -> Iterator[Phase]:
+        plan = self._plan
+        picks = self.counts_before(self.phase_at(position))[name]
+        while True:
+            # Computed, since a small share of a pass may go many epochs without a pick.
+            later_epochs = math.floor((picks / plan.pass_picks[name] - plan.owed[name]) / plan.passes[name]) + 1
+            phase = self.phase_at(sum(self._counts_before(plan.first_epoch + max(0, later_epochs)).values()))
+            yield phase
+            picks += int(phase.weights[name])
 
     def counts_before(self, phase: Phase) -> dict[str, int]:
         return self._counts_before(phase.number)

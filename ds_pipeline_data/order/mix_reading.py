@@ -154,9 +154,7 @@ class Turns:
             yield from range((self._replica + plan.open_slots) % self._replicas, plan.open_slots, self._replicas)
         if part not in plan.order.names:
             return
-        for phase in plan.order.phases(plan.picks):
-            if not phase.weights[part]:
-                continue
+        for phase in plan.order.phases_with(part, plan.picks):
             if phase.number not in by_phase:
                 self._begin_search(phase)
             yield from by_phase.pop(phase.number)

@@ -33,7 +33,7 @@ from .workers.seeding import borrowed_generators
 
 
 def steps_per_epoch(
-    source: Any, global_batch_size: int, *, item: str = "micro_batch", micro_batch_size: int = 1
+    source: Any, global_batch_size: int, *, item: str = "micro_batch", micro_batch_size: int | None = None
 ) -> int:
     """Return the number of steps in one epoch, counting the step that straddles its end. No engine is needed.
 
@@ -41,8 +41,8 @@ def steps_per_epoch(
         source: The data, in any form that `wrap` takes.
         global_batch_size: The rows in a step, all replicas' together.
         item: "global_step" if each of the loader's items is a step of all replicas, whatever its size.
-        micro_batch_size: For a mixture by epochs of bare datasets, since each part fills whole micro-batches. Without
-            it the result may be short by one micro-batch for each part.
+        micro_batch_size: For a mixture by epochs of bare datasets, each of which fills whole micro-batches. Without it
+            their rows must do that as they are.
 
     Raises:
         DataError: The source is a mixture by weights, or its length can't be known without reading it.
@@ -54,25 +54,39 @@ def steps_per_epoch(
         raise DataError(f"global_batch_size is {global_batch_size!r}. Pass the rows in a step, a whole number above 0.")
     if item not in ("micro_batch", "global_step"):
         raise DataError(f'item={item!r} can\'t be counted without an engine. Pass "global_step", or leave it out.')
-    if isinstance(micro_batch_size, bool) or not isinstance(micro_batch_size, int) or micro_batch_size < 1:
+    if micro_batch_size is not None and (type(micro_batch_size) is not int or micro_batch_size < 1):
         raise DataError(f"micro_batch_size is {micro_batch_size!r}. Pass a whole number above 0.")
     source = _made(source)
     if not isinstance(source, Mix):
         return math.ceil(_steps_in_pass(source, global_batch_size, item))
     if source.proportions.passes is None:
         raise DataError("a mixture has no epochs if it is by weights. Choose a number of steps, or mix by epochs=.")
-    steps = Fraction(0)
+    parts = []
     for name, passes in source.proportions.passes.items():
         part = _made(source.sources[name])
         try:
-            own_steps = passes * _steps_in_pass(part, global_batch_size, item)
+            rows = passes * _steps_in_pass(part, global_batch_size, item) * global_batch_size
         except DataError as error:
             raise DataError(f"the part {name!r}: {error}") from None
-        pick_steps = Fraction(1)
-        if source.per == "micro_batch" and item == "micro_batch":
-            pick_steps = Fraction(batch_size_of(part) or micro_batch_size, global_batch_size)
-        steps += math.ceil(own_steps / pick_steps) * pick_steps
-    return math.ceil(steps)
+        picks_steps = source.per == "step" or item == "global_step"
+        parts.append((rows, global_batch_size if picks_steps else batch_size_of(part) or micro_batch_size))
+    return _steps_of_mixture(parts, global_batch_size)
+
+
+def _steps_of_mixture(parts: list[tuple[Fraction, int | None]], step_rows: int) -> int:
+    """Return the steps in an epoch, given each part's rows in it, and in one of its picks if that is known."""
+
+    def steps_with(unknown_size: int) -> int:
+        sizes = [(rows, size or unknown_size) for rows, size in parts]
+        return math.ceil(Fraction(sum(math.ceil(rows / size) * size for rows, size in sizes), step_rows))
+
+    least_size = next((size for size in range(2, step_rows + 1) if step_rows % size == 0), 1)
+    if steps_with(least_size) != steps_with(1):
+        raise DataError(
+            "the steps in an epoch of this mixture depend on how its parts' rows fill micro-batches. Pass "
+            "micro_batch_size=, or take data.steps_per_epoch after wrap."
+        )
+    return steps_with(1)
 
 
 def _made(source: Any) -> Any:

@@ -5,6 +5,7 @@ import yaml
 from commands import QUICKSTART, ask
 from harness import ROOT
 from toy_corpora import sums, write_lines
+from toy_families import save_family
 from toy_models import saved_model
 
 from ds_pipeline_data.cli.main import main as command
@@ -35,8 +36,10 @@ def test_check_passes_every_config_of_text(name, cache, tmp_path, capsys):
     if not {"prompt", "messages"} & set(yaml.safe_load(text)["data"]["sources"][source]):
         overrides.append(f"data.sources.{source}.shape=text")
     if "  name:" in text:
-        saved_model("llama", tmp_path / "base")
-        overrides.append(f"model.name={tmp_path / 'base'}")
+        save, family = (save_family, "qwen3_moe") if "experts" in name else (saved_model, "llama")
+        save(family, tmp_path / "base")
+        # The small model has too few layers for a large one's stages.
+        overrides += [f"model.name={tmp_path / 'base'}", "model.stages=2"]
     found = ask(capsys, "check", ROOT / "configs" / name, "--steps", 1, *overrides)
     assert found["resume"]["exact"]
     assert found["batch"]["inputs.0"]["field"] == "input_ids"

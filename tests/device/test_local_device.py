@@ -63,9 +63,9 @@ def devices_used_by(name):
         used["reductions"].add(accelerator.current_device_name())
         return real(*arguments, **options)
 
-    def apply(tuning, name, module, seed, device, real=Tuning.apply):
+    def apply(tuning, name, module, seed, device, is_recomputed, real=Tuning.apply):
         used["layers"].add(device)
-        return real(tuning, name, module, seed, device)
+        return real(tuning, name, module, seed, device, is_recomputed)
 
     with mock.patch.object(dist, "all_reduce", all_reduce), mock.patch.object(Tuning, "apply", apply):
         FIRST_CALLS[name]()

@@ -271,7 +271,7 @@ def forgetting_the_generators(_):
 def test_without_a_launcher_it_notices_lost_dropout_and_short_timeouts(tmp_path):
     doctor = Doctor(tmp_path, None, f"file://{tmp_path}/new/run", before=forgetting_the_generators)
     checks = doctor.finish(1)
-    assert doctor.not_passed() == {"timeouts": "fail", "resume": "fail"}
+    assert doctor.not_passed() == {"timeouts": "fail", "resume": "fail", "zero_bubble": "not_applicable"}
     assert "times out after 600 s" in checks["timeouts"]["detail"]
     assert "Without the interruption" in checks["resume"]["detail"]
     assert "anything between ranks, since there is only one" in doctor.report["not_checked"]

@@ -131,3 +131,15 @@ def test_a_batch_function_and_a_length_curriculum_train_as_one_big_batch(ranks, 
         assert steps == expected
         assert before.loss == pytest.approx(held_out_loss, abs=1e-5)
         torch.testing.assert_close(before.outputs, plain_outputs())
+
+
+def with_random_labels():
+    engine = make_engine(2, loss_fn=dpd.causal_lm_loss)
+    engine.set_batch_fn(lambda batch: (batch["x"], batch["y"].masked_fill(torch.rand(batch["y"].shape) < 0.5, -100)))
+    with dpd.wrap(DataLoader(rows(), 2), engine, loss_terms=dpd.causal_lm_terms, **PAD) as data:
+        return error_of(next, data.steps())
+
+
+def test_labels_that_a_batch_function_draws_at_random_cannot_be_counted():
+    for error in launch(2, with_random_labels).results:
+        assert "Draw the random numbers in prepare=" in error

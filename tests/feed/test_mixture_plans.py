@@ -108,6 +108,18 @@ def test_a_single_source_keeps_its_epoch_when_it_becomes_a_part(sampled):
     assert by_part(row for step in rows for row in step) == {"a": 16, "b": 4}
 
 
+def test_a_tiny_share_of_a_pass_costs_no_search():
+    with rehearse(dpd.mix(parts(10, 7), epochs={"a": 1, "b": 1e-12})) as run:
+        assert by_part(row for step in rows_of(run, max_steps=20) for row in step) == {"a": 78, "b": 2}
+
+
+def test_the_steps_of_bare_datasets_may_need_the_micro_batch_size():
+    mixture = dpd.mix(parts(101, 101, 101), epochs={"a": 1, "b": 1, "c": 1})
+    with pytest.raises(dpd.DataError, match="Pass micro_batch_size="):
+        dpd.steps_per_epoch(mixture, 8)
+    assert dpd.steps_per_epoch(mixture, 8, micro_batch_size=2) == 39
+
+
 class Endless(IterableDataset):
     def __iter__(self):
         return iter(Rows(10**6))

@@ -75,6 +75,18 @@ def test_changed_rows_are_still_refused():
         Readers(lambda _: Rows(50, first=7), prepare=stamp, state=state)
 
 
+def test_a_generator_cannot_be_read_again_and_loses_nothing_by_the_refusal():
+    with Readers(lambda _: iter(Stream()), prepare=stamp, item="sample", sharded=False) as readers:
+        readers.rows(1)
+        with pytest.raises(dpd.DataError, match=r"after skip_steps.*can be read only once"):
+            readers.skip_steps(2, 2)
+        readers.resize(3)
+        with pytest.raises(dpd.DataError, match=r"after another batch size.*can be read only once"):
+            readers.rows(1)
+        readers.resize(2)
+        assert readers.steps(1) == [[(row, 2) for row in range(4, 8)]]
+
+
 class Stamp(torch.nn.Module):
     def forward(self, batch, step=None):
         return stamp(batch, step=step)

@@ -9,6 +9,7 @@ from yaml_runs import run_config
 
 import ds_pipeline_data as dpd
 from ds_pipeline_data.cli.main import main
+from ds_pipeline_data.train.config.loading import load_config
 
 # With the bytes tokenizer, a row of `short` trains on 2 tokens and one of `long` on 14, the end token included.
 ANSWERS = {"short": (10, 1), "long": (27, 13)}
@@ -128,3 +129,20 @@ def test_check_gives_the_shares_of_rows_and_tokens_and_the_passes(config, capsys
 def test_unclear_plans_are_refused(config, capsys, overrides, message):
     assert main(["check", str(config), *overrides]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("override", "weight"),
+    [
+        ("={1: 1, 9: 0}", {1: 1, 9: 0}),
+        ("=2", 2),
+        ("=null", None),
+        (".6=null", {1: 1}),
+        (".6=3", {1: 1, 6: 3}),
+        (".8=5", {1: 1, 6: 0, 8: 5}),
+    ],
+)
+def test_an_override_replaces_the_weights_or_one_step_of_them(config, override, weight):
+    key = "data.sources.short.weight"
+    loaded = load_config(config, ["train.steps=9", key + "={1: 1, 6: 0}", key + override])
+    assert loaded.data.sources["short"].weight == weight

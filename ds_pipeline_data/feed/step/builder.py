@@ -17,8 +17,9 @@ from ...distributed.collectives import Communicator
 from ...distributed.faults import Fault, LostContactError
 from ...errors import DataError, Interrupted, explain
 from ...sources.assembly import Leaf
-from ...sources.digest import combine
+from ...sources.digest import combine, digest
 from ...sources.fingerprints import different_data
+from ...sources.functions.guard import is_time_to_check
 from ...sources.protocol import Item, Span
 from ...sources.workers.seeding import borrowed_generators
 from ..options import Options
@@ -85,6 +86,7 @@ class StepBuilder:
     ) -> None:
         self._comm = comm
         self._batch_fn = batch_fn
+        self._batch_fn_calls = 0
         self._pads = bool(options.pad)
         self._padding = Padding(options.pad_side == "left", options.pad_multiple)
         self._count_terms = options.loss_terms
@@ -162,8 +164,8 @@ class StepBuilder:
         metadata.step_digests = {source: combine(digests) for source, digests in draft.digests.items()}
         metadata.replacements = tuple(replacement for item in draft.items for replacement in item.replacements)
         agreed = self._comm.among_readers(metadata, merge_metadata)
-        for source, digest in agreed.step_digests.items():
-            if digest is None and agreed.fault is None:
+        for source, agreed_digest in agreed.step_digests.items():
+            if agreed_digest is None and agreed.fault is None:
                 agreed.fault = Fault(0, f"{occasion}: {different_data(source)}{_ABOUT_UNUSED_FIELDS}")
         return BuiltStep(batches, parts, loss_terms, agreed, places)
 
@@ -179,7 +181,15 @@ class StepBuilder:
             )
         # On a copy, and without using up random numbers, so that this call leaves no trace.
         with borrowed_generators():
-            return labels_in(batch_fn(batch.map(torch.clone).for_engine()))
+            self._batch_fn_calls += 1
+            calls = 2 if is_time_to_check(self._batch_fn_calls) else 1
+            labels, *again = (labels_in(batch_fn(batch.map(torch.clone).for_engine())) for _ in range(calls))
+        if again and digest(labels, thin=False) != digest(again[0], thin=False):
+            raise DataError(
+                "the engine's batch function gave other labels for the same batch, so loss_terms= can't count those "
+                "that the loss will get. Draw the random numbers in prepare=, which runs once and is seeded."
+            )
+        return labels
 
     def padded_alone(self, batch: MicroBatch) -> MicroBatch:
         """Return one micro-batch, padded to its own longest rows."""

@@ -48,6 +48,11 @@ class PrefetchBuffer:
             return description
         return replace(description, depends_on_step_size=True, depends_on_step_number=True)
 
+    @property
+    def has_read_ahead(self) -> bool:
+        """Whether any round is buffered."""
+        return bool(self._rounds)
+
     def move_to(self, seed: int, state: SourceState | None) -> None:
         """Empty the buffer, end the workers, and set where `start` will begin."""
         self.close()

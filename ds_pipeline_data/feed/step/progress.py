@@ -170,6 +170,7 @@ class Progress:
     def plan_skip(self, first: int, last: int, engine_steps: int) -> None:
         """Leave out the data of these steps when they come. Raises `DataError` if they have come already."""
         self.settle(engine_steps)
+        self._require_rereadable("skip_steps")
         # Whoever goes back and names the same step again is correcting the range, not adding to it.
         corrected = {skip for skip in self._carried_skips if skip.first == first and skip in self.run.skipped_steps}
         kept = tuple(skip for skip in self.run.skipped_steps if skip not in corrected)
@@ -217,9 +218,19 @@ class Progress:
     def resize(self, micro_batches: int) -> None:
         """Follow the engine's number of micro-batches in a step."""
         rounds_before = self.rounds_per_step
+        if self._prefetch.has_read_ahead and self._prefetch.description.items_per_step(micro_batches) != rounds_before:
+            self._require_rereadable("another batch size")
         self._micro_batches = micro_batches
         if self.rounds_per_step != rounds_before and self._prefetch.description.depends_on_step_size:
             self.rewind()
+
+    def _require_rereadable(self, occasion: str) -> None:
+        description = self._prefetch.description
+        if description.is_one_shot and description.depends_on_step_number:
+            raise DataError(
+                f"after {occasion}, data that depends on its step's number must be read again, and an iterator or a "
+                "generator can be read only once. Pass the function that makes it in its place."
+            )
 
     def start(self, tolerance: Tolerance = Tolerance.SAME_ORDER) -> None:
         """Bring the source to its position, unless it is there. This may replay, and raises if it can't be done."""

@@ -72,7 +72,8 @@ def mix(
     if per not in ("micro_batch", "step"):
         raise DataError(f'per={per!r} is not known. Use "micro_batch" or "step".')
     if epochs is None and weights is not None:
-        return Mix(dict(_by_name(sources, sources, "sources")), _by_weights(sources, weights, row_tokens), per)
+        proportions = _by_weights(sources, weights, row_tokens)
+        return Mix(dict(sources), proportions, per)
     if epochs is None or weights is not None:
         raise DataError(
             'mix takes either weights or epochs=. Pass one of them: mix(sources, {"a": 2, "b": 1}) for shares of the '
@@ -90,7 +91,10 @@ def _by_name(sources: Any, given: Any, what: str) -> dict[str, Any]:
     """Return `given` in the order of `sources`, if both are dicts with the same names."""
     are_dicts = isinstance(sources, Mapping) and isinstance(given, Mapping)
     if not are_dicts or not all(isinstance(name, str) for name in sources):
-        raise DataError('mix takes two dicts with strings as keys, as in mix({"a": a, "b": b}, {"a": 2, "b": 1}).')
+        raise DataError(
+            f"mix takes two dicts with strings as keys, the sources and their {what}, as in "
+            f'mix({{"a": a, "b": b}}, {what}={{"a": 2, "b": 1}}). It has {what}={given!r:.100}.'
+        )
     if set(sources) != set(given):
         raise DataError(f"mix has the sources {list(sources)} but {what} for {list(given)}. Give each one number.")
     return {name: given[name] for name in sources}

@@ -68,6 +68,7 @@ class MixtureSource:
             has_epochs=self._epochs is not None,
             depends_on_step_size=self._per_step or bool(changes),
             depends_on_step_number=bool(changes),
+            is_one_shot=any(part.description.is_one_shot for part in self._parts.values()),
         )
         if self._epochs is None:
             return description

@@ -65,7 +65,7 @@ def _items_in_pass(name: str, part: Description) -> Fraction:
         )
     if part.epoch_items is None:
         raise DataError(
-            f"epochs= needs the length of the part {name!r}, a {part.kind}, which has none. Give it a __len__ that "
-            "counts one pass, in a DataLoader with at most one worker; or mix by weights."
+            f"epochs= needs the length of the part {name!r}, a {part.kind}, which has none that is sure to "
+            "count its rows. Pass a DataLoader with at most one worker, over a dataset with __len__; or mix by weights."
         )
     return part.epoch_items

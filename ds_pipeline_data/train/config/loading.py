@@ -29,6 +29,7 @@ _MAX_BYTES = 2**20
 _BARE_LORA = re.compile(rb"^ +lora:[ \t]*(#.*)?\r?$", re.MULTILINE)
 NOT_GIVEN = "not-given"
 _PATH_KEY = re.compile(r"output_dir|(data\.sources|eval\.sets)\.[^.]+\.path")
+_WEIGHT_KEY = re.compile(r"(data\.sources\.[^.]+\.weight)(?:\.(\d+))?")
 _QUOTED = re.compile(r"""(?s)"(?:[^"\\]|\\.)*"|'(?:[^']|'')*'""")
 
 
@@ -68,7 +69,8 @@ def _merged(settings: dict[Any, Any], overrides: Sequence[str], needs_paths: boo
     merged = OmegaConf.create(settings)
     for override in overrides:
         try:
-            merged.merge_with(parse_override(override))
+            if not _override_weight(merged, override):
+                merged.merge_with(parse_override(override))
         except TypeError:
             raise DataError(
                 f"the override of {override.partition('=')[0]} puts a list where the file has keys, or keys where it "
@@ -82,6 +84,26 @@ def _merged(settings: dict[Any, Any], overrides: Sequence[str], needs_paths: boo
     if missing:
         raise DataError(f"{missing[0]} is ???, which stands for a value of yours. Edit it, or pass {missing[0]}=...")
     return result
+
+
+def _override_weight(merged: DictConfig, override: str) -> bool:
+    """Apply an override of a source's weight, or of its weight at one step. Return False for any other override.
+
+    Weights by step are one value. Merged like other keys, the file's later steps would outlive the override.
+    """
+    path, equals, text = override.partition("=")
+    found = _WEIGHT_KEY.fullmatch(path)
+    if found is None or not equals:
+        return False
+    key, step = found.groups()
+    weight = _parse_value(path, text)
+    if step is not None:
+        before = OmegaConf.select(merged, key)
+        by_step = dict(before) if isinstance(before, DictConfig) else {1: 1 if before is None else before}
+        others = {other: value for other, value in by_step.items() if str(other) != str(int(step))}
+        weight = others if weight is None else {**others, int(step): weight}
+    OmegaConf.update(merged, key, weight, merge=False)
+    return True
 
 
 def _missing_keys(value: Any, path: str = "") -> list[str]:

@@ -25,7 +25,7 @@ _EQUIVALENTS = (
     ("train.final_lr_ratio", "a share of train.lr", "min_lr min_lr_rate cosine_min_lr_ratio lr_scheduler_kwargs"),
     ("train.optimizer", "adamw, adamw_8bit, sgd or module:Class", "optim optimizer"),
     ("train.optimizer_arguments", "", "optim_args optimizer_kwargs"),
-    ("train.optimizer_arguments.eps", "", "adam_epsilon eps"),
+    ("train.optimizer_arguments", "as {eps: ...}", "adam_epsilon eps"),
     ("model.compile", "", "compile torch_compile"),
     ("deepspeed.gradient_clipping", "", "max_grad_norm gradient_clipping gradient_clip_val clip_grad"),
     ("deepspeed.bf16.enabled", "", "bf16 bfloat16 pure_bf16 mixed_precision precision torch_dtype dtype"),

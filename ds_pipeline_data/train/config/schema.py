@@ -72,6 +72,12 @@ Recomputation = Annotated[
     bool | Literal["auto"] | list[Share],
     _one_remedy("Give true, false, auto, or a list with a share from 0 to 1 for each stage"),
 ]
+Weight = Annotated[
+    Amount | dict[Count, Amount],
+    _one_remedy(
+        "Give a number of 0 or more; or one for each step, as in {1: 3, 9000: 0}, with a space after each colon"
+    ),
+]
 Item = Literal["sample", "micro_batch", "step", "replica_step", "global_step"]
 Signal = Literal["SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"]
 NAMED_OPTIMIZERS = {
@@ -149,7 +155,7 @@ class Model:
 class SourceConfig(CorpusSpec):
     """One of `data.sources`: a corpus, or in its place whatever a function of the user's returns."""
 
-    weight: Amount | dict[Count, Amount] | None = key(
+    weight: Weight | None = key(
         None,
         DATA,
         "Its share of a mixture, relative to the other sources' weights; by default 1. Or `{step: weight}`, with each "
