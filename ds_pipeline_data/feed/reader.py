@@ -92,7 +92,7 @@ class Reader:
             topology.replica,
             topology.replicas,
             skip_bad_samples=skip_bad_samples,
-            leniency=Leniency(bool(options.pad), frozenset(map(str, options.optional))),
+            leniency=Leniency(bool(options.pad), bool(options.pad_dim), frozenset(map(str, options.optional))),
             probes=probes,
         )
         self._opened: list[OpenSource] = []

@@ -49,7 +49,11 @@ def test_regrouping_goes_by_that_dimension(collate):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, r"differ in their dimension 0, but 1 is the one that is padded. Pass pad_dim=\{'frames': 0\}"),
+        ({}, "give the field the dimension 0 in pad_dim="),
+        (
+            {"pad_dim": {"frames": 1}},
+            r"differ in their dimension 0, but 1 is the one that is padded. Pass pad_dim=\{'frames': 0\}",
+        ),
         ({"pad_dim": {"frames": 2}}, "the dimension 2, but its rows have 2"),
         ({"pad_dim": {"frame": 0}}, r"pad_dim= names \['frame'\]"),
         ({"pad_dim": {"frames": 0}, "pad": {"labels": -100}}, "pad_dim= names 'frames', which pad= doesn't"),

@@ -162,7 +162,7 @@ class StepPlanner:
             )
         if limits is not None and limits.epochs is not None and not self.description.has_epochs:
             raise DataError(
-                f"epochs={limits.epochs} can't be used with a mixture by weights, which has none. Use "
+                f"epochs={limits.epochs} can't be used with a mixture, which has none if it is by weights. Use "
                 "max_steps=, or mix by epochs=."
             )
         self.progress.resize(engine.micro_batches)

@@ -96,7 +96,9 @@ def _by_name(sources: Any, given: Any, what: str) -> dict[str, Any]:
             f'mix({{"a": a, "b": b}}, {what}={{"a": 2, "b": 1}}). It has {what}={given!r:.100}.'
         )
     if set(sources) != set(given):
-        raise DataError(f"mix has the sources {list(sources)} but {what} for {list(given)}. Give each one number.")
+        raise DataError(
+            f"mix has the sources {list(sources)} but {what} for {list(given)}. Give each one {'weight' if what == 'weights' else 'number'}."
+        )
     return {name: given[name] for name in sources}
 
 

@@ -22,6 +22,8 @@ class Leniency:
 
     # Whether rows of uneven length are accepted, and left unstacked for `pad=`.
     ragged: bool = False
+    # Whether that length may be any one dimension, for `pad_dim=`, and not only the last.
+    any_dimension: bool = False
     # The names in `optional=`. With any, a field may be None in all of a batch's rows.
     optional: frozenset[str] = frozenset()
 
@@ -64,7 +66,7 @@ class DefaultCollate:
                 )
 
     def _stack(self, rows: Sequence[torch.Tensor], **_: Any) -> Any:
-        if self.leniency.ragged and _differ_only_in_length(rows):
+        if _may_stay_ragged(rows, self.leniency):
             return Ragged(row.clone() for row in rows)
         first = rows[0]
         if first.layout is not torch.strided or first.nbytes * len(rows) >= LARGE_BYTES:
@@ -77,10 +79,11 @@ def _none_for_all(rows: Sequence[Any], **_: Any) -> None:
         raise DataError("A field may be None only in all of a batch's rows. Give the others a neutral value.")
 
 
-def _differ_only_in_length(rows: Sequence[Any]) -> bool:
-    if not all(isinstance(row, torch.Tensor) for row in rows):
+def _may_stay_ragged(rows: Sequence[Any], leniency: Leniency) -> bool:
+    if not leniency.ragged or not all(isinstance(row, torch.Tensor) for row in rows):
         return False
-    return len(_differing_dimensions(rows)) == 1
+    differing = _differing_dimensions(rows)
+    return len(differing) == 1 and (leniency.any_dimension or differing[0] == rows[0].ndim - 1)
 
 
 def _differing_dimensions(rows: Sequence[Any]) -> list[int]:
@@ -106,8 +109,8 @@ def collated(collate: Collate, samples: Any, rows: Sequence[Any] | None = None, 
     except Exception as error:
         culprit = ""
         if isinstance(samples, list):
-            pads = isinstance(collate, DefaultCollate) and collate.leniency.ragged
-            culprit = _odd_one_out(samples, rows or range(len(samples)), pads)
+            leniency = collate.leniency if isinstance(collate, DefaultCollate) else Leniency()
+            culprit = _odd_one_out(samples, rows or range(len(samples)), leniency)
         if may_be_steps:
             culprit = (
                 "If each row of the dataset is a whole step, pass DataLoader(dataset, batch_size=None), or its rows "
@@ -116,8 +119,8 @@ def collated(collate: Collate, samples: Any, rows: Sequence[Any] | None = None, 
         raise DataError(f"collation failed. {culprit}{explain(error)}") from error
 
 
-def _odd_one_out(samples: list[Any], rows: Sequence[Any], pads: bool) -> str:
-    """Return a sentence on the first field whose samples can't be stacked, or "". With `pads`, lengths may differ."""
+def _odd_one_out(samples: list[Any], rows: Sequence[Any], leniency: Leniency) -> str:
+    """Return a sentence on the first field whose samples can't be stacked, or "". `leniency` lets some stay apart."""
     if len(samples) != len(rows):
         return ""
     for row, sample in zip(rows, samples, strict=True):
@@ -127,7 +130,7 @@ def _odd_one_out(samples: list[Any], rows: Sequence[Any], pads: bool) -> str:
     fields = [{path: kind_of(leaf) for path, leaf in sample.items()} for sample in values]
     all_paths = dict.fromkeys(path for sample in fields for path in sample)
     for path in all_paths:
-        if pads and _differ_only_in_length([_as_tensor(sample.get(path)) for sample in values]):
+        if _may_stay_ragged([_as_tensor(sample.get(path)) for sample in values], leniency):
             continue
         kinds = [sample.get(path, "missing") for sample in fields]
         if "None" in kinds:
@@ -151,7 +154,10 @@ def _remedy_for_shapes(rows: list[Any]) -> str:
         return "For tensors of uneven length, use pad=. "
     differing = _differing_dimensions(rows)
     if len(differing) == 1:
-        return f"For tensors of uneven length, use pad=, and give the field the dimension {differing[0]} in pad_dim=. "
+        return (
+            "By itself, pad= lengthens only the last dimension. Move the one that varies there, or also give the field "
+            f"the dimension {differing[0]} in pad_dim=. "
+        )
     return (
         "pad= lengthens only one dimension of a field. Join the rows in a collate_fn, with dynamic_shape=True in the "
         "PipelineModule. "
