@@ -96,9 +96,8 @@ def _by_name(sources: Any, given: Any, what: str) -> dict[str, Any]:
             f'mix({{"a": a, "b": b}}, {what}={{"a": 2, "b": 1}}). It has {what}={given!r:.100}.'
         )
     if set(sources) != set(given):
-        raise DataError(
-            f"mix has the sources {list(sources)} but {what} for {list(given)}. Give each one {'weight' if what == 'weights' else 'number'}."
-        )
+        unit = "weight" if what == "weights" else "number"
+        raise DataError(f"mix has the sources {list(sources)} but {what} for {list(given)}. Give each one {unit}.")
     return {name: given[name] for name in sources}
 
 
