@@ -6,7 +6,8 @@ from harness import launch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Subset
-from toys import WIDTH, Block, error_of, make_engine
+from toy_engines import ThinEngine, subclassed_engine
+from toys import FIELDS, WIDTH, Block, Rows, error_of, make_engine, squared_error
 
 import ds_pipeline_data as dpd
 
@@ -143,3 +144,19 @@ def with_random_labels():
 def test_labels_that_a_batch_function_draws_at_random_cannot_be_counted():
     for error in launch(2, with_random_labels).results:
         assert "Draw the random numbers in prepare=" in error
+
+
+def rows_in_order(kind):
+    if kind == "subclass":
+        engine = subclassed_engine(ThinEngine, 2, list(map(Block, range(4))), loss_fn=squared_error)
+    else:
+        engine = make_engine(2, per_step=4, dual=True)
+    found = dpd.evaluate(engine, Rows(COUNT), outputs=lambda _, labels: {"row": labels[1]}, progress=False, **FIELDS)
+    return found.outputs["row"].tolist()
+
+
+@pytest.mark.parametrize("kind", ["subclass", "DualPipeV"])
+def test_the_copies_that_fill_another_engines_calls_are_left_out(kind):
+    if kind == "DualPipeV":
+        pytest.importorskip("deepspeed.runtime.pipe.dualpipev")
+    assert launch(4, rows_in_order, kind).results == [list(range(COUNT))] * 4

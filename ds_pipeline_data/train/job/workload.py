@@ -16,9 +16,17 @@ def workload_of(job: Job) -> Workload:
     for name, share in shares.items():
         if not share:
             continue
-        row = job.usual_row(name)
+        row = _usual_row(job, name)
         if row is None:
             return Workload(data.sequence_length)
         positions += share * row[0]
         trained += share * row[1]
     return Workload(max(1, round(positions)), min(1.0, trained / positions))
+
+
+def _usual_row(job: Job, name: str) -> tuple[float, float] | None:
+    spec = job.source_specs.get(name)
+    if spec is not None and spec.how_packed == "concatenate":
+        # Near enough for dividing the work, and `plan` then needn't prepare the corpus.
+        return job.config.data.sequence_length, job.config.data.sequence_length
+    return job.usual_row(name)
