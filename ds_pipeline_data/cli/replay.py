@@ -6,7 +6,6 @@ from typing import Any
 
 import ds_pipeline_data as dpd
 
-from ..batches.stepwise import takes_step
 from ..state import lookup
 from ..state.codec import decode_state, encode_state
 from ..state.run import DataState, skips_due_by
@@ -105,12 +104,6 @@ def _has_function_states(state: DataState) -> bool:
 def _replay(job: Job, state: DataState, step: int, turns: int) -> ReplayedStep:
     """Read on from `state` to a step. Each of the run's steps is `turns` steps of the rehearsal."""
     train = job.config.train
-    changes_weights = job.config.is_mixture and job.proportions.changes
-    if turns > 1 and (changes_weights or takes_step(job.training_options()["prepare"])):
-        raise dpd.DataError(
-            f"step {step} can't be shown: each replica had steps of its own, which one process can read only under "
-            "other step numbers, and this data depends on those. Use dpd.rows_of_step on a checkpoint's data state."
-        )
     run = state.run
     last = run.step + (step - run.step) * turns
     # A step that is skipped stands for as many.
@@ -125,6 +118,11 @@ def _replay(job: Job, state: DataState, step: int, turns: int) -> ReplayedStep:
     micro_batches = []
     digest = 0
     with closing(dpd.Rehearsal(job.source(), train.micro_batch_size, count, **_options(job))) as rehearsal:
+        if turns > 1 and rehearsal.depends_on_step:
+            raise dpd.DataError(
+                f"step {step} can't be shown: each replica had steps of its own, which one process can read only under "
+                "other step numbers, and this data depends on those. Use dpd.rows_of_step on a checkpoint's data state."
+            )
         rehearsal.load_state_dict(encode_state(state))
         for made, pairs in rehearsal.steps(max_steps=last):
             if made.number > last - turns:

@@ -37,6 +37,7 @@ class Rehearsal:
     Attributes:
         description: What the source was found to be, in words.
         epoch_steps: The steps in an epoch before rounding up, as in `PipelineData`.
+        depends_on_step: Whether the data depends on the steps' numbers, through `prepare` or a mixture's weights.
 
     Raises:
         DataError: If an option is wrong or the source can't be opened.
@@ -70,6 +71,7 @@ class Rehearsal:
         seed = self._reader.stated_seed or 0
         self._planner = StepPlanner(self._reader, opened, chosen, self._comm, self._counters, seed, logs=False)
         self.description = opened.prefetch.description.text
+        self.depends_on_step = opened.prefetch.description.depends_on_step_number
         self.epoch_steps = opened.prefetch.description.epoch_steps(sizes.micro_batches, self._comm.topology.replicas)
 
     def steps(self, *, max_steps: int | None = None, epochs: int | None = None) -> Iterator[tuple[Step, list[Any]]]:

@@ -6,9 +6,10 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+import ds_pipeline_data as dpd
+
 from ...corpus.readers.file_names import format_by_name
 from ...errors import DataError
-from ...sources.combine.mix import mix, weights_by_step
 from ...storage.locations import as_url, open_store
 from ..run.best import split_figure
 from ..run.monitor_files import output_paths
@@ -181,9 +182,12 @@ def _check_shares(config: Config) -> None:
                 raise invalid(
                     f"{key}.weight", spec.weight, "One source has nothing to be weighed against: leave it out"
                 )
-            weights_by_step(spec.weight, f"{key}.weight")
+            if min(spec.weight, default=2) > 1:
+                raise DataError(
+                    f"{key}.weight is {spec.weight}, which doesn't say what it is at first. Add its weight at step 1."
+                )
     if config.is_mixture and config.passes is None:
-        mix(sources, {name: 1 if spec.weight is None else spec.weight for name, spec in sources.items()})
+        dpd.mix(sources, {name: 1 if spec.weight is None else spec.weight for name, spec in sources.items()})
 
 
 def _check_evaluation_splits(config: Config, given: Mapping[str, Any]) -> None:

@@ -21,7 +21,6 @@ from ...corpus.tokenize.tokenizer import vocabulary_digest
 from ...models import SplitModel, model_config, split_model
 from ...models.split.attention import for_trial, is_flash
 from ...models.split.trial import UnpackableError
-from ...sources.combine.mix import Mix, Proportions
 from ..config.schema import Config, EvaluationSet, SourceConfig
 from . import data_options
 from .own_model import model_factory
@@ -322,11 +321,11 @@ class Job:
         return self._mixed(sources) if self.config.is_mixture else next(iter(sources.values()))
 
     @cached_property
-    def proportions(self) -> Proportions:
-        """For a mixture, how much it draws from each source."""
+    def proportions(self) -> Any:
+        """For a mixture, how much it draws from each source, as `mix` has worked that out."""
         return self._mixed(self.config.data.sources).proportions
 
-    def _mixed(self, sources: Mapping[str, Any]) -> Mix:
+    def _mixed(self, sources: Mapping[str, Any]) -> Any:
         data = self.config.data
         if self.config.passes is not None:
             return dpd.mix(sources, epochs=self.config.passes, per=data.mix_per)
