@@ -258,5 +258,10 @@ def test_checkpoints_that_were_copied_out_of_their_run_are_exported(root, outcom
     ],
 )
 def test_a_folder_that_is_no_run_is_named_for_what_it_is(root, outcomes, tmp_path, capsys, folder, words):
-    assert words in ask(capsys, "export", root / folder, tmp_path / "out", code=1)["error"]
     assert words in ask(capsys, "show", root / folder, "--step", 1, code=1)["error"]
+    if "checkpoints" in folder:
+        # Each checkpoint has its run's record, which is all that an export needs.
+        assert ask(capsys, "export", root / folder, tmp_path / "out")["step"] == 2
+        assert (tmp_path / "out/config.json").exists()
+    else:
+        assert words in ask(capsys, "export", root / folder, tmp_path / "out", code=1)["error"]
