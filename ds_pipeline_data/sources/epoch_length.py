@@ -41,8 +41,8 @@ def steps_per_epoch(
         source: The data, in any form that `wrap` takes.
         global_batch_size: The rows in a step, all replicas' together.
         item: "global_step" if each of the loader's items is a step of all replicas, whatever its size.
-        micro_batch_size: For a mixture by epochs of bare datasets, each of which fills whole micro-batches. Without it
-            their rows must do that as they are.
+        micro_batch_size: For a mixture by epochs of bare datasets, each of which fills whole micro-batches. It is asked
+            for if the result depends on it.
 
     Raises:
         DataError: The source is a mixture by weights, or its length can't be known without reading it.
@@ -80,13 +80,13 @@ def _steps_of_mixture(parts: list[tuple[Fraction, int | None]], step_rows: int) 
         sizes = [(rows, size or unknown_size) for rows, size in parts]
         return math.ceil(Fraction(sum(math.ceil(rows / size) * size for rows, size in sizes), step_rows))
 
-    least_size = next((size for size in range(2, step_rows + 1) if step_rows % size == 0), 1)
-    if steps_with(least_size) != steps_with(1):
+    answers = {steps_with(size) for size in range(1, step_rows + 1) if step_rows % size == 0}
+    if len(answers) > 1:
         raise DataError(
             "the steps in an epoch of this mixture depend on how its parts' rows fill micro-batches. Pass "
             "micro_batch_size=, or take data.steps_per_epoch after wrap."
         )
-    return steps_with(1)
+    return answers.pop()
 
 
 def _made(source: Any) -> Any:

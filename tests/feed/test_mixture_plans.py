@@ -118,6 +118,9 @@ def test_the_steps_of_bare_datasets_may_need_the_micro_batch_size():
     with pytest.raises(dpd.DataError, match="Pass micro_batch_size="):
         dpd.steps_per_epoch(mixture, 8)
     assert dpd.steps_per_epoch(mixture, 8, micro_batch_size=2) == 39
+    # Micro-batches of 1 or 2 rows would give 1 step, and larger ones 2.
+    with pytest.raises(dpd.DataError, match="Pass micro_batch_size="):
+        dpd.steps_per_epoch(dpd.mix(parts(2, 6), epochs={"a": 1, "b": 1}), 8)
 
 
 class Endless(IterableDataset):
