@@ -4,7 +4,7 @@ Each chunk's gradients are taken as soon as its loss is, while its logits are at
 multiplies them by the gradient of the loss, so nothing is computed twice.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ import torch
 from torch.nn import functional
 
 from ..errors import DataError
+from .token_function import TokenFunction
 
 # The label that cross-entropy ignores.
 IGNORED = -100
@@ -67,6 +68,7 @@ class _Head:
         self._targets: torch.Tensor | None = None
         self._chunks: list[torch.Tensor] = []
         self._gradients: _HeadTensors | None = None
+        self._functions: list[TokenFunction] = []
 
     def logits(self) -> torch.Tensor:
         hidden, weight, bias = self._tensors
@@ -82,17 +84,36 @@ class _Head:
                 "causal_lm_loss was given the same deferred logits twice, and they have one gradient to give. Call it "
                 "once for a micro-batch, or build the model without chunked_loss=True."
             )
-        if targets.shape != self._tensors.hidden.shape[:-1]:
-            raise DataError(
-                f"the labels have the shape {list(targets.shape)}, and the tokens "
-                f"{list(self._tensors.hidden.shape[:-1])}. Give one label for each token, with -100 for none."
-            )
+        self._check_shape(targets)
         self._targets = targets.flatten().long()
         self._chunks = list(self._find_chunks(self._targets))
         # In float16 small gradients vanish unless the loss scale is in them, which only the backward pass knows.
         if any(self._needs_gradient) and self._tensors.weight.dtype != torch.float16:
             self._gradients = self._zero_gradients()
         return self._run(self._gradients, factor=None)
+
+    def token_function(
+        self, function: Callable[..., torch.Tensor], targets: torch.Tensor, fields: Sequence[torch.Tensor]
+    ) -> TokenFunction:
+        """Return a `TokenFunction` of the positions that have a target, whose gradients `gradients` will include."""
+        self._check_shape(targets)
+        hidden, weight, bias = self._tensors
+        # Even without a target it runs once, which shows the shape of its results.
+        chunks = list(self._find_chunks(targets.flatten())) or [targets.new_zeros(0, dtype=torch.long)]
+        flat_fields = [field.flatten(0, targets.ndim - 1) for field in fields]
+        keeps_slopes = self._needs_gradient == [True, False, False] and weight.dtype != torch.float16
+        head = (hidden.flatten(0, -2), weight, bias)
+        self._functions.append(
+            TokenFunction(function, flat_fields, chunks, head, self._chunking.after_head, keeps_slopes)
+        )
+        return self._functions[-1]
+
+    def _check_shape(self, targets: torch.Tensor) -> None:
+        if targets.shape != self._tensors.hidden.shape[:-1]:
+            raise DataError(
+                f"the labels have the shape {list(targets.shape)}, and the tokens "
+                f"{list(self._tensors.hidden.shape[:-1])}. Give one label for each token, with -100 for none."
+            )
 
     def gradients(self, of_loss: torch.Tensor) -> _HeadTensors:
         """Return the gradients of the head's tensors, given the gradient of the loss."""
@@ -101,18 +122,30 @@ class _Head:
         self._gradients = None
         if gradients is None:
             gradients = self._zero_gradients()
-            self._run(gradients, factor=of_loss)
+            if self._targets is not None:
+                self._run(gradients, factor=of_loss)
         else:
             for gradient in gradients:
                 if gradient is not None:
                     gradient.mul_(of_loss)
+        while self._functions:
+            self._add_gradients_of(self._functions.pop(), gradients)
         pairs = zip(gradients, self._tensors, strict=True)
         return _HeadTensors(*(None if gradient is None else gradient.to(tensor.dtype) for gradient, tensor in pairs))
+
+    def _add_gradients_of(self, function: TokenFunction, gradients: _HeadTensors) -> None:
+        of_hidden = function.hidden_gradient()
+        if of_hidden is not None:
+            gradients.hidden.flatten(0, -2).add_(of_hidden)
+        for places, of_logits in function.output_gradients():
+            self._add_gradients(gradients, of_logits, self._tensors.hidden.flatten(0, -2)[places], places)
+            del of_logits
 
     def _zero_gradients(self) -> _HeadTensors:
         hidden, weight, _ = self._tensors
         # The parameters' gradients are sums over the chunks. In half precision, a large sum would lose each small term.
-        summed = torch.promote_types(weight.dtype, torch.float32) if len(self._chunks) > 1 else weight.dtype
+        is_sum = len(self._chunks) > 1 or bool(self._functions)
+        summed = torch.promote_types(weight.dtype, torch.float32) if is_sum else weight.dtype
         entries = zip(self._tensors, (hidden.dtype, summed, summed), self._needs_gradient, strict=True)
         return _HeadTensors(
             *(
@@ -178,7 +211,7 @@ class _Head:
         self, gradients: _HeadTensors, of_logits: torch.Tensor, inputs: torch.Tensor, places: torch.Tensor
     ) -> None:
         if gradients.hidden is not None:
-            gradients.hidden.flatten(0, -2)[places] = of_logits @ self._tensors.weight
+            gradients.hidden.flatten(0, -2)[places] += of_logits @ self._tensors.weight
         if gradients.weight is not None:
             _add_product(gradients.weight, of_logits.T, inputs)
         if gradients.bias is not None:
@@ -226,6 +259,17 @@ class DeferredLogits(NamedTuple):
     def cross_entropy(self, targets: torch.Tensor) -> torch.Tensor:
         """Return the cross-entropy, summed over all positions whose target isn't -100."""
         return self.link + self.head.loss(targets)
+
+    def per_token(
+        self, function: Callable[..., torch.Tensor], targets: torch.Tensor, *fields: torch.Tensor
+    ) -> torch.Tensor:
+        """Return `function(logits, *fields)` at each position whose target isn't -100, and 0 at the others.
+
+        The function gets some of the positions at a time, along one dimension, and must treat each by itself.
+        """
+        results = self.head.token_function(function, targets, fields).results(self.link)
+        has_target = (targets != IGNORED).reshape(-1, *[1] * (results.ndim - 1))
+        return results.where(has_target, 0).unflatten(0, targets.shape)
 
 
 def deferred_logits(

@@ -14,6 +14,7 @@ from rich.console import RenderableType
 
 import ds_pipeline_data as dpd
 
+from ..models import SplitModel
 from ..models.split.attention import AttentionNeedsDeviceError
 from ..models.weights.filling import check_weights
 from ..storage.locations import as_url
@@ -24,11 +25,13 @@ from ..train.config.host_checks import check_host
 from ..train.config.loading import load_config
 from ..train.config.references import complete_python_path
 from ..train.engine import engine_settings
+from ..train.generation import tokenized_prompts
 from ..train.job.job import Job
 from ..train.job.tuning import check_tuning
 from ..train.run.starting_point import find_starting_point
 from .micro_batches import describe_micro_batch
 from .model_trial import try_step, whole_module
+from .objective_trial import try_objective
 from .output import Report, plain, table
 from .prepare import job_to_launch, summarise_corpora
 from .stages import describe_stages
@@ -58,7 +61,7 @@ def _check_config(job: Job, steps: int, read_all: bool) -> Report:
     job.import_code()
     module = None
     if config.model.factory is None:
-        model = _check_language_model(job)
+        split, model = _check_language_model(job)
     else:
         module = whole_module(job)
         model = _describe_own_model(job, module)
@@ -69,10 +72,14 @@ def _check_config(job: Job, steps: int, read_all: bool) -> Report:
         "dynamic_shape": config.regroups if module is None else module.dynamic_shape,
         **job.training_options(),
     }
-    options["micro_batches"] = _try_first_step(job, options)
+    options["micro_batches"], first_micro_batch = _try_first_step(job, options)
     rehearsal = _rehearse(job.source, options, steps, job.steps_per_epoch())
     if module is None:
         _try_own_evaluation_sets(job)
+        if not config.has_default_objective:
+            objective = try_objective(job, split, first_micro_batch)
+            model.facts.update(objective.facts)
+            model.display.extend(objective.display)
     else:
         loss = try_step(job, module, options["micro_batches"])
         model.facts["model"]["trial_loss"] = loss
@@ -83,7 +90,7 @@ def _check_config(job: Job, steps: int, read_all: bool) -> Report:
     return Report(facts, [*model.display, *notes, *corpora.display, *rehearsal.display])
 
 
-def _check_language_model(job: Job) -> Report:
+def _check_language_model(job: Job) -> tuple[SplitModel, Report]:
     """Check that the model splits into the config's stages, and describe them."""
     config = job.config
     notes = []
@@ -101,6 +108,7 @@ def _check_language_model(job: Job) -> Report:
     if what_is_trained is not None:
         notes.append(plain(f"{what_is_trained}.\n"))
 
+    tokenized_prompts(job, model)
     division = describe_stages(job, model)
 
     family = job.model_config.model_type
@@ -118,7 +126,7 @@ def _check_language_model(job: Job) -> Report:
     }
     how = "on one stage" if stages == 1 else f"splits into {stages} stages"
     verdict = plain(f"The config is valid: {family}, {parameters:,} parameters, {how}.\n")
-    return Report(facts, [verdict, *notes, *division.display])
+    return model, Report(facts, [verdict, *notes, *division.display])
 
 
 def _describe_own_model(job: Job, module: torch.nn.Module) -> Report:
@@ -132,8 +140,8 @@ def _describe_own_model(job: Job, module: torch.nn.Module) -> Report:
     return Report({"model": facts}, [verdict])
 
 
-def _try_first_step(job: Job, options: dict[str, Any]) -> int:
-    """Read it, and tell the job the source's length. Returns the micro-batches that one replica takes in a step.
+def _try_first_step(job: Job, options: dict[str, Any]) -> tuple[int, Any]:
+    """Read it, and tell the job the source's length. Returns how many micro-batches one replica takes, and the first.
 
     A loader of whole steps decides that number, since its items may each be the step of one replica among several.
     """
@@ -153,7 +161,7 @@ def _try_first_step(job: Job, options: dict[str, Any]) -> int:
         epoch_steps = rehearsal.epoch_steps
         job.learn_length(None if epoch_steps is None else epoch_steps * count / of_all)
         _require_tokens(job, pairs, "the training data")
-        return count
+        return count, pairs[0]
     raise errors[0]
 
 
@@ -181,12 +189,14 @@ def _require_tokens(job: Job, micro_batches: list[Any], what: str) -> None:
     if job.config.model.factory is not None or not job.config.python_path:
         return
     vocabulary = job.model_config.get_text_config().vocab_size
+    shape = "[pairs, 2, length]" if job.objective.pairs else "[rows, length]"
     for inputs, (labels, *_) in micro_batches:
         tokens = inputs[0] if isinstance(inputs, tuple) else inputs
-        if tokens.dtype not in (torch.int32, torch.int64) or tokens.ndim != 2 or labels.shape != tokens.shape:
+        has_shape = tokens.shape[1:-1] == (2,) if job.objective.pairs else tokens.ndim == 2
+        if tokens.dtype not in (torch.int32, torch.int64) or not has_shape or labels.shape != tokens.shape:
             raise dpd.DataError(
                 f"{what} has the inputs {kind_of(tokens)} and the labels {kind_of(labels)}. The language model takes "
-                "integer tokens of the shape [rows, length], and labels of the same. Check data.inputs and data.labels."
+                f"integer tokens of the shape {shape}, and labels of the same. Check data.inputs and data.labels."
             )
         used = torch.cat([tokens.flatten(), labels[labels != -100]])
         outside = used[(used < 0) | (used >= vocabulary)]

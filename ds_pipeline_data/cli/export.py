@@ -7,8 +7,9 @@ import ds_pipeline_data as dpd
 
 from ..corpus.chat.stop_tokens import stop_tokens
 from ..log import log
-from ..models import export_model
-from ..models.export.folder import BASE_CONFIG_FOLDER, DTYPES
+from ..models import export_model, split_model
+from ..models.export.folder import BASE_CONFIG_FOLDER, DTYPES, config_as_saved
+from ..models.split.score_head import has_score_head, scoring_pad_token
 from ..models.split.weightless import model_classes
 from ..storage.locations import open_store
 from ..train.config.errors import ConfigError
@@ -86,6 +87,7 @@ def export(
     note_unchecked_tokenizer(launch, job)
     if difference is not None:
         raise dpd.DataError(f"{checkpoint.tag} can't be exported: {difference}")
+    saved_config = config_as_saved(checkpoint, model_config)
     export_model(
         checkpoint,
         model_config,
@@ -93,7 +95,7 @@ def export(
         job.tokenizer,
         stop_tokens=_stop_tokens(launch, job),
         dtype=export_dtype,
-        lora=lora_settings(job, job.split_with("eager")) if has_adapters else None,
+        lora=lora_settings(job, split_model(saved_config, attention="eager")) if has_adapters else None,
         adapter=model.adapter,
         merge=merge,
         weights=model.name,
@@ -102,8 +104,10 @@ def export(
     kind = "adapter" if has_adapters and not merge else "model"
     facts: dict[str, object] = {"checkpoint": checkpoint.tag, "step": checkpoint.step, "folder": destination}
     message = f"Exported the {kind} of {checkpoint.tag} to {destination}."
-    base_class = model_classes(model_config)[1].__name__
-    if kind == "adapter" and model_config.get_text_config() is not model_config:
+    base_class = model_classes(saved_config)[1].__name__
+    if kind == "adapter" and has_score_head(saved_config):
+        message += f" Load it on a {base_class} with num_labels=1 and pad_token_id={scoring_pad_token(job.tokenizer)}."
+    elif kind == "adapter" and model_config.get_text_config() is not model_config:
         message += f" Load it on a {base_class}, and not on the text model alone."
     if kind == "adapter" and model.config and open_store(destination).child(BASE_CONFIG_FOLDER).sizes():
         facts["base_settings"] = model.config

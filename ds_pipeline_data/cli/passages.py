@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rich.text import Text
 
-from ..corpus.packing.rows import TokenRow
+from ..corpus.packing.rows import PAIR_ID, TokenRow, halves_of
 from .output import plain
 
 if TYPE_CHECKING:
@@ -38,6 +38,28 @@ def unpadded_length(row: TokenRow) -> int:
     """Return a row's length without padding, which is told by its position of 0: its token may be a real one."""
     later_positions = row["position_ids"].nonzero()
     return int(later_positions[-1]) + 1 if len(later_positions) else 1
+
+
+class PairText:
+    """A preference pair's two texts. It has the methods of `RowText`."""
+
+    def __init__(self, row: TokenRow, tokenizer: PreTrainedTokenizerFast) -> None:
+        self._texts = {
+            name: RowText(half, tokenizer) for name, half in zip(("chosen", "rejected"), halves_of(row), strict=True)
+        }
+
+    def facts(self) -> dict[str, Any]:
+        return {name: text.facts() for name, text in self._texts.items()}
+
+    def marked(self, full: bool) -> Text:
+        return Text("\n").join(
+            Text.assemble((f"{name}: ", "bold"), text.marked(full)) for name, text in self._texts.items()
+        )
+
+
+def text_of(row: TokenRow, tokenizer: PreTrainedTokenizerFast) -> RowText | PairText:
+    """Return the text of any row of a corpus."""
+    return PairText(row, tokenizer) if PAIR_ID in row else RowText(row, tokenizer)
 
 
 class RowText:

@@ -20,7 +20,8 @@ from ..train.config.schema import Config, size_in_bytes
 from ..train.engine import engine_settings
 from ..train.job.job import Job
 from ..train.job.packing import split_for_packing
-from ..train.job.workload import workload_of
+from ..train.job.workload import workload_at, workload_of
+from ..train.objectives.protocol import unit_of
 from ..train.planning import MARGIN, RunPlanner, usable
 from .output import Report, plain
 from .stages import in_units, stage_facts, stage_table
@@ -92,7 +93,7 @@ def _plan(
     }
     title = (
         f"{given.stages} x {given.replicas} (stages x replicas), with micro-batches of {given.micro_batch_size} x "
-        f"{planner.row_length:,} tokens, {given.micro_batches} to a step"
+        f"{'2 x ' if workload.pairs else ''}{planner.row_length:,} tokens, {given.micro_batches} to a step"
     )
     display: list[RenderableType] = [
         plain(
@@ -145,7 +146,7 @@ def _model_and_rows(job: Job, row_length: int | None) -> tuple[SplitModel, Workl
     if config.model.attention is not None:
         check_known(config.model.attention, job.model_config)
     attention = for_trial(config.model.attention)
-    full_rows = Workload(row_length or config.data.sequence_length)
+    full_rows = workload_at(job, row_length or config.data.sequence_length)
     notes = [
         "Compiled layers are counted as they are without compiling, which usually takes more."
     ] * config.model.compile
@@ -157,14 +158,15 @@ def _model_and_rows(job: Job, row_length: int | None) -> tuple[SplitModel, Workl
         return job.split_with(attention), workload_of(job) if needs_counts else full_rows, notes
 
     model = None
-    if any(spec.packing in (None, "best_fit") for spec in config.corpora.values()):
-        packed = split_for_packing(job.model_config, config.data, attention)
+    may_pack = unit_of(job.objective) == "tokens"
+    if may_pack and any(spec.packing in (None, "best_fit") for spec in config.corpora.values()):
+        packed = split_for_packing(job.training_config, config.data, attention)
         model = packed if isinstance(packed, SplitModel) else None
     rows = "full, and packed with several examples" if model is not None else "full"
     notes.append(f"The data wasn't read, so its rows are taken to be {rows}: {problem}")
     if config.model.partition == "compute":
         notes.append("With the data, model.partition=compute may divide the layers otherwise. A list holds them.")
-    return model or split_model(job.model_config, documents_per_row=1, attention=attention), full_rows, notes
+    return model or split_model(job.training_config, documents_per_row=1, attention=attention), full_rows, notes
 
 
 def _why_no_data(job: Job) -> str | None:
@@ -173,7 +175,7 @@ def _why_no_data(job: Job) -> str | None:
     if missing:
         return f"{missing[0]}.path isn't given."
     # First, so that what is wrong with the model isn't taken for missing data.
-    _ = job.model_config
+    _ = job.training_config
     try:
         for spec in [*job.source_specs.values(), *job.evaluation_specs.values()]:
             job.record_kind(spec)

@@ -14,7 +14,7 @@ from ..train.config.schema import Config
 from ..train.job.job import Job
 from ..train.run.folder import RunFolder
 from .output import Report, plain, table
-from .passages import LEGEND, RowText
+from .passages import LEGEND, text_of
 from .summaries import HEADINGS, summarise
 
 
@@ -58,7 +58,7 @@ def summarise_corpora(job: Job, read_all: bool, with_examples: bool) -> Report:
         facts[group][summary.name] = summary.facts()
         display += summary.in_words()
         if with_examples:
-            text = RowText(summary.example, job.tokenizer)
+            text = text_of(summary.example, job.tokenizer)
             facts["examples"][group][summary.name] = text.facts()
             display += [plain(f"  One of its rows. {LEGEND}"), Padding.indent(text.marked(full=False), 4)]
         display.append(plain(""))

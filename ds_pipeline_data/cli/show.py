@@ -21,7 +21,7 @@ from ..train.run.launches import Launch, launch_of
 from ..train.run.stored_job import job_of
 from .micro_batches import describe_micro_batch
 from .output import Report, plain, table
-from .passages import LEGEND, RowText
+from .passages import LEGEND, text_of
 from .replay import ReplayedStep, replay_step
 
 _IF_CORRECTED = " If they are unchanged, an upgrade has corrected the rows, and only the earlier release can show them."
@@ -151,7 +151,7 @@ def _list_rows(job: Job, step: int, rows: list[Row], full: bool) -> Report:
         name = sample.source or _first_source(job)
         row = {"source": name, "row": sample.row, "position": sample.position}
         if name in job.corpora:
-            text = RowText(job.corpora[name].train[sample.row], job.tokenizer)
+            text = text_of(job.corpora[name].train[sample.row], job.tokenizer)
             row.update(text.facts())
             display += [plain(f"\n{name}, row {sample.row}", "bold"), text.marked(full)]
         elif job.config.data.has_factories:

@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import RenderableType
 
 from ..corpus import Corpus, CorpusReport, CorpusSpec
-from ..corpus.packing.rows import TokenRow
+from ..corpus.packing.rows import TokenRow, halves_of
 from ..corpus.readers.inputs import find_inputs
 from ..corpus.schemas.shapes import unused_columns
 from ..errors import DataError
@@ -183,7 +183,7 @@ def _read_rows(rows: Iterable[TokenRow], report: CorpusReport, read_all: bool) -
         if tokens >= _COUNTED_TOKENS and example is not None and not read_all:
             return _Reading(report, tokens, trained_tokens, rows_read, is_whole=False, example=example)
         rows_read += 1
-        tokens += unpadded_length(row)
+        tokens += sum(map(unpadded_length, halves_of(row)))
         trained_tokens += _trained_tokens(row)
         if example is None and trained_tokens:
             example = row

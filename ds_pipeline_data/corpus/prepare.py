@@ -23,7 +23,7 @@ from .packing.corpus_rows import corpus_rows
 from .packing.plan import PlanCounts, PlanSettings, plan_once
 from .packing.rows import PackedRows, TokenRow, TokenRows
 from .readers.inputs import Input, find_inputs
-from .report import CorpusReport, nothing_left_error, too_long_error
+from .report import CorpusReport, long_pair_cause, nothing_left_error, too_long_error
 from .schemas.first_records import check_first_records
 from .schemas.shapes import recognised
 from .spec import CorpusSpec
@@ -41,6 +41,8 @@ _DOCUMENTS_AT_ONCE = 2**16
 @dataclass(frozen=True)
 class Corpus:
     """A prepared corpus, as `open_corpus` returns it. A row is a dict of `input_ids`, `position_ids` and `labels`.
+
+    Of preference pairs, each has the shape (2, length), with the chosen answer first.
 
     Attributes:
         train: The rows to train on, as a map-style dataset.
@@ -204,6 +206,10 @@ class _Opener:
         report = train.report
         if files is not None:
             report = replace(report, bad=files.bad, blank=files.blank, unused_columns=files.unused_columns)
+        if spec.is_paired:
+            cause = long_pair_cause(self.length)
+            report.bad.include(report.too_long.count, [f"{place}: {cause}" for place in report.too_long.places])
+            report.too_long = Tally()
         if train.dataset is None and report.dropped:
             raise nothing_left_error(spec.path, report, self.length)
         if train.dataset is None or (spec.validation and validation.dataset is None):
@@ -216,6 +222,7 @@ class _Opener:
         used = []
         counts = _Counts()
         report = CorpusReport()
+        halves = 2 if spec.is_paired else 1
         for part in ranges:
             if not part.documents or not len(part.file.tokens):
                 continue
@@ -223,18 +230,17 @@ class _Opener:
                 dataset, of_range = self._concatenated(part)
                 datasets.append(dataset)
             else:
-                settings = PlanSettings(self.length, spec.how_packed, spec.long_rule != "cut")
+                settings = PlanSettings(self.length, spec.how_packed, spec.long_rule != "cut", spec.is_paired)
                 plan = plan_once(part.file, part.documents, settings, self.cache)
                 of_range = plan.counts
-                padded_length = self.length if spec.how_packed == "best_fit" else None
-                datasets.append(PackedRows(part.file, plan, padded_length, self.vocabulary))
+                datasets.append(PackedRows(part.file, plan, spec, self.length, self.vocabulary))
             used.append(UsedTokens(part.file, *part.token_span(), kept=of_range.tokens))
             counts.tokens += of_range.tokens
             counts.truncated += of_range.truncated
-            counts.documents += len(part.documents) - part.gaps - of_range.too_long - of_range.untrained
+            counts.documents += len(part.documents) // halves - part.gaps - of_range.too_long - of_range.untrained
             _add_to_report(report, part, of_range)
         counts.rows = sum(len(dataset) for dataset in datasets)
-        counts.slots = counts.rows * self.length
+        counts.slots = counts.rows * halves * self.length
         if not counts.rows:
             return _Part(None, counts, report)
         # A lone dataset stays bare, so that `wrap` finds its `gather_rows`.
@@ -264,7 +270,7 @@ class _Opener:
             too_long.include(tally.count, tally.places)
         if too_long.count:
             longest = max(part.longest() for part in split.train + split.validation)
-            raise too_long_error(f"in {spec.path}", too_long, longest, self.length)
+            raise too_long_error(f"in {spec.path}", too_long, longest, self.length, spec.is_paired)
 
 
 def _add_to_report(report: CorpusReport, part: _DocumentRange, counts: PlanCounts) -> None:

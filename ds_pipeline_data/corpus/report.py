@@ -17,7 +17,8 @@ class CorpusReport:
         too_long: The training examples that are dropped for their length, under `on_long="skip"`.
         untrained: The training examples that are dropped because they would add nothing to the loss. Either their
             record masks every token, or `on_long="cut"` has cut off every token that is trained on.
-        bad: The records of both parts that are dropped under `on_bad="skip"`. Each place gives its cause.
+        bad: The records of both parts that are dropped under `on_bad="skip"`, and the training pairs that are too
+            long. Each place gives its cause.
         blank: The records that have no text.
         unused_columns: The columns that nothing reads. For a stream or a table, only the first record is looked at.
 
@@ -62,7 +63,12 @@ def nothing_left_error(path: object, report: CorpusReport, length: int) -> DataE
     )
 
 
-def too_long_error(where: str, examples: Tally, longest: int, length: int) -> DataError:
+def long_pair_cause(length: int) -> str:
+    """Return why a preference pair that doesn't fit a row of `length` tokens is a bad record."""
+    return f"with the prompt, one of its answers is longer than a row of {length:,} tokens."
+
+
+def too_long_error(where: str, examples: Tally, longest: int, length: int, are_pairs: bool) -> DataError:
     """Return the error for examples that don't fit a row.
 
     Args:
@@ -70,9 +76,12 @@ def too_long_error(where: str, examples: Tally, longest: int, length: int) -> Da
         examples: The examples that are too long.
         longest: The number of tokens in the longest of them.
         length: The number of tokens in a row.
+        are_pairs: Whether they are preference pairs.
     """
+    remedy = "`on_long: cut` to train on such examples without their ends, or `on_long: skip` to leave them out"
+    if are_pairs:
+        remedy = "`on_bad: skip` to leave out such records and have them counted"
     return DataError(
-        f"{where}, {examples.are('example')} longer than a row of {length:,} tokens. Rows of {longest:,} tokens would "
-        "fit the longest. Raise the sequence length, or set `on_long: cut` to train on such examples without their "
-        f"ends, or `on_long: skip` to leave them out{examples.where}"
+        f"{where}, {examples.are('pair' if are_pairs else 'example')} longer than a row of {length:,} tokens. Rows of "
+        f"{longest:,} tokens would fit the longest. Raise the sequence length, or set {remedy}{examples.where}"
     )

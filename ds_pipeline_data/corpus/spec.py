@@ -1,8 +1,8 @@
 """What a corpus is, and how it is to be read."""
 
 import string
-from collections.abc import Collection
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
 from ..errors import DataError
@@ -11,6 +11,9 @@ FORMATS = ("text", "jsonl", "json", "csv", "parquet", "arrow", "tokens", "hub")
 # The columns in which TRL and transformers mark the tokens that are trained on.
 LOSS_MASKS = ("completion_mask", "assistant_masks")
 ON_LONG_IS_FOR = "`packing` best_fit and none; a concatenated document goes on in the next row"
+# Where a preference pair's prompt is looked for, if the spec doesn't name its column.
+PROMPT_COLUMNS = ("prompt", "conversations", "messages", "instruction", "question")
+_PROMPT_OF_SHAPE = {"sharegpt": "conversations", "messages": "messages", "alpaca": "instruction"}
 _QUOTINGS = ("csv", "none")
 _DOCUMENTS = ("file", "paragraph", "line")
 _PACKINGS = ("concatenate", "best_fit", "none")
@@ -59,7 +62,7 @@ class CorpusSpec:
         split: The split to read of a hub dataset, of a saved `DatasetDict`, or of a folder whose files are named for
             splits, as train.jsonl and test.jsonl are.
         text: The column that holds plain text, all of which is trained on.
-        prompt: The column that the model is given but isn't trained on. It needs `completion`.
+        prompt: The column that the model is given but isn't trained on. It needs `completion`, or pairs.
         completion: The column that follows the prompt and is trained on. It needs `prompt` or `template`.
         separator: Text to put between a prompt and a completion that are strings.
         messages: The column that holds conversations, as lists of `{role, content}`. Only the assistant's turns are
@@ -93,6 +96,10 @@ class CorpusSpec:
             A name like `messages.train_detail` stands for that key of each message in the column `messages`.
         pad_token_id: The token that pads the rows of a two-dimensional `.npy` file, or "none" if they aren't padded.
             Padding is left out. If it isn't set, a row that begins or ends with the same token twice is refused.
+        chosen: For preference pairs, the column that holds the better answer. Their prompt is in `prompt`, `messages`
+            or `template`; or else in a column of a usual name, or at the beginning of both answers. In a YAML run
+            whose objective takes pairs, it is "chosen" by default.
+        rejected: The column that holds the worse answer. In such a run it is "rejected" by default.
 
     Example:
         >>> spec = CorpusSpec("pairs/*.jsonl", prompt="question", completion="answer", validation=0.05)
@@ -131,6 +138,23 @@ class CorpusSpec:
     # A string or a list of them.
     ignore_columns: Any = None
     pad_token_id: int | str | None = None
+    chosen: str | None = None
+    rejected: str | None = None
+
+    @property
+    def is_paired(self) -> bool:
+        """Whether each record is a preference pair, and so makes two examples that share a row."""
+        return self.chosen is not None or self.rejected is not None
+
+    @property
+    def pair_prompt(self) -> str | None:
+        """For preference pairs, the column of their prompts, if the spec names it."""
+        return self.prompt or self.messages or _PROMPT_OF_SHAPE.get(self.shape or "")
+
+    @property
+    def token_values(self) -> Mapping[str, Any]:
+        """The columns of numbers that go into the rows, with their types. Only a `SpecWithValues` has any."""
+        return {}
 
     @property
     def paths(self) -> list[str]:
@@ -149,12 +173,20 @@ class CorpusSpec:
     @property
     def names_columns(self) -> bool:
         """Whether the spec says which columns to read, so that nothing has to be recognised."""
-        named = (self.prompt, self.completion, self.messages, self.template, self.input_ids)
+        named = (self.prompt, self.completion, self.messages, self.template, self.input_ids, self.chosen)
         return self.text != "text" or self.shape in ("text", "alpaca") or any(name is not None for name in named)
 
     @property
     def columns(self) -> list[str]:
         """The columns that every record must have."""
+        return [*self._content_columns, *self.token_values]
+
+    @property
+    def _content_columns(self) -> list[str]:
+        if self.is_paired:
+            in_template = [column for _, column in template_parts(self.template or "")]
+            names = [self.chosen, self.rejected, self.pair_prompt, *in_template]
+            return [name for name in dict.fromkeys(names) if name is not None]
         if self.input_ids is not None:
             return [self.input_ids] if self.labels is None else [self.input_ids, self.labels]
         if self.shape == "alpaca":
@@ -176,24 +208,29 @@ class CorpusSpec:
         if not self.has_answers:
             return []
         of_conversations = [self.tools, "system", "chat_template_kwargs"]
+        if self.is_paired:
+            return [*PROMPT_COLUMNS, "input", "history", *of_conversations]
         return ["input", "history", *of_conversations] if self.shape == "alpaca" else of_conversations
 
     @property
     def has_answers(self) -> bool:
         """Whether only part of each example is trained on."""
-        return self.shape == "alpaca" or any(name is not None for name in (self.messages, self.completion, self.labels))
+        named = (self.messages, self.completion, self.labels, self.chosen)
+        return self.shape == "alpaca" or any(name is not None for name in named)
 
     @property
     def how_packed(self) -> str:
         """`packing`, or its default for this kind of data."""
         if self.packing:
             return self.packing
-        return "best_fit" if self.has_answers else "concatenate"
+        if self.is_paired:
+            return "none"
+        return "best_fit" if self.has_answers or self.token_values else "concatenate"
 
     @property
     def long_rule(self) -> str:
-        """`on_long`, or its default."""
-        return self.on_long or "raise"
+        """`on_long`, or its default. A pair that is too long is a bad record."""
+        return self.on_long or (self.on_bad if self.is_paired else "raise")
 
     def check(self, at: str = "") -> None:
         """Refuse settings that are wrong in themselves or together, or that apply to nothing. No file is opened.
@@ -218,6 +255,11 @@ class CorpusSpec:
         if self.on_long is not None:
             _require_choice(f"{at}on_long", self.on_long, ("cut", "skip", "raise"))
         self._check_columns(at)
+        if self.token_values and self.packing == "concatenate":
+            raise DataError(
+                f"{at}packing is concatenate, which has no place for the columns {list(self.token_values)}. Use "
+                "best_fit or none."
+            )
         if self.has_answers and self.packing == "concatenate":
             raise DataError(
                 f"{at}packing is concatenate, which would cut answers from their prompts. Use best_fit or none."
@@ -237,7 +279,9 @@ class CorpusSpec:
 
     def _check_columns(self, at: str) -> None:
         has_prompt = self.prompt is not None or (self.template is not None and self.completion is not None)
-        if has_prompt != (self.completion is not None) or (self.prompt and self.messages):
+        if self.is_paired:
+            self._check_pairs(at)
+        elif has_prompt != (self.completion is not None) or (self.prompt and self.messages):
             raise DataError(f"{at}prompt and {at}completion go together, and not with messages. Name both or neither.")
         if self.labels is not None and self.input_ids is None:
             raise DataError(f"{at}labels goes with {at}input_ids. Name the column of tokens too.")
@@ -251,6 +295,22 @@ class CorpusSpec:
         if self.template is not None and not any(column for _, column in template_parts(self.template)):
             raise DataError(f"{at}template is {self.template!r:.60}, which names no column. Write one as {{question}}.")
 
+    def _check_pairs(self, at: str) -> None:
+        if None in (self.chosen, self.rejected) or self.chosen == self.rejected:
+            raise DataError(
+                f"{at}chosen is {self.chosen!r}, and {at}rejected is {self.rejected!r}. Name two different columns."
+            )
+        conflicts = {
+            "completion": (self.completion is not None, "Name the answers' columns as chosen and rejected"),
+            "input_ids": (self.input_ids is not None, "Give their text, which is tokenized here"),
+            "shape": (self.shape not in (None, *_PROMPT_OF_SHAPE), "Leave it out"),
+            "packing": (self.how_packed != "none", "Each has a row of its own: leave it out, and set data.regroup"),
+            "on_long": (self.on_long == "cut", "Without their ends the answers can't be compared: use skip"),
+        }
+        for name, (is_set, remedy) in conflicts.items():
+            if is_set:
+                raise DataError(f"{at}{name} is {getattr(self, name)!r}, but the records are pairs. {remedy}.")
+
     def _check_ignored_columns(self, at: str) -> None:
         is_list = isinstance(self.ignore_columns, str | list | tuple | None)
         if not is_list or not all(isinstance(column, str) for column in self.ignored_columns):
@@ -261,7 +321,7 @@ class CorpusSpec:
 
     def _check_idle_settings(self, at: str) -> None:
         """Refuse a setting that records with these columns have no use for."""
-        has_completion = self.completion is not None or self.shape == "alpaca"
+        has_completion = self.completion is not None or self.shape == "alpaca" or self.is_paired
         uses = {
             "text": (self.text in self.columns, "plain text, but other columns are named"),
             "separator": (has_completion, "a prompt and a completion"),
@@ -273,6 +333,21 @@ class CorpusSpec:
         for name, (is_used, purpose) in uses.items():
             if not is_used and getattr(self, name) != getattr(CorpusSpec, name):
                 raise idle_setting_error(self, name, purpose, at)
+
+
+@dataclass
+class SpecWithValues(CorpusSpec):
+    """A corpus whose rows also have numbers for each token, which an objective asks for.
+
+    Attributes:
+        values: By column, numpy's type of one token's value, such as "float32" or `("int64", 8)`.
+    """
+
+    values: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+
+    @property
+    def token_values(self) -> Mapping[str, Any]:
+        return self.values
 
 
 def idle_setting_error(spec: CorpusSpec, name: str, purpose: str, at: str = "") -> DataError:

@@ -2,7 +2,7 @@
 
 from .notices import log
 from .omissions import Omissions, Tally
-from .report import CorpusReport, nothing_left_error, too_long_error
+from .report import CorpusReport, long_pair_cause, nothing_left_error, too_long_error
 from .schemas.entries import Entry
 from .spec import CorpusSpec
 from .tokenize.examples import Example
@@ -55,14 +55,15 @@ class StreamReport:
     def _refuse_long_examples(self, window: list[Entry], examples: list[Example]) -> None:
         too_long = Tally()
         for entry, example in zip(window, examples, strict=True):
-            if len(example.tokens) > self._length:
+            if example.length > self._length:
                 too_long.add(entry.location)
         if too_long.count:
             where = (
                 f"{self._spec.path} is streamed, so its later records haven't been read and may be longer still. "
                 f"Of the {len(examples):,} just read"
             )
-            raise too_long_error(where, too_long, max(len(example.tokens) for example in examples), self._length)
+            longest = max(example.length for example in examples)
+            raise too_long_error(where, too_long, longest, self._length, self._spec.is_paired)
 
     def _log_dropped(self) -> None:
         sentences = self.totals.what_is_dropped()
@@ -76,7 +77,10 @@ class StreamReport:
             return example
         if not len(example.tokens):
             return None
-        excess = len(example.tokens) - self._length
+        excess = example.length - self._length
+        if excess > 0 and self._spec.is_paired:
+            self.totals.bad.add(f"{place}: {long_pair_cause(self._length)}")
+            return None
         if excess > 0 and self._spec.long_rule == "skip":
             self.totals.too_long.add(place)
             return None

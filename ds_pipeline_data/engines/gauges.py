@@ -12,13 +12,13 @@ from ..distributed.topology import Topology
 from . import upstream
 from .clipping import counts_in_norm
 from .schedule_runner import runner_of
-from .tally import RoutingTally, tally_of
+from .tally import StepTally, tally_of
 from .timeline import Timeline
 
 # By engine, this rank's part of the last step's squared norm. It stays on the device until it is asked for.
 _squared_norms: weakref.WeakKeyDictionary[Any, torch.Tensor | float | None] = weakref.WeakKeyDictionary()
-# By engine, what this rank's routers counted in the last step.
-_tallies: weakref.WeakKeyDictionary[Any, RoutingTally] = weakref.WeakKeyDictionary()
+# By engine, what this rank's model counted in the last step.
+_tallies: weakref.WeakKeyDictionary[Any, StepTally] = weakref.WeakKeyDictionary()
 
 
 class Gauges:
@@ -49,9 +49,9 @@ class Gauges:
         """On one rank of each replica, the sum of its module's `count_flops` over the micro-batches. Else None."""
         return None if self._topology.tensor_rank else self._runner.flops
 
-    def routing(self) -> RoutingTally:
-        """What a mixture of experts has counted on this rank. It is empty for any other model."""
-        return _tallies.get(self._engine) or RoutingTally()
+    def tally(self) -> StepTally:
+        """What a model from `pipeline_module` has counted on this rank. It is empty for any other model."""
+        return _tallies.get(self._engine) or StepTally()
 
     def micro_batch_losses(self) -> list[float]:
         """On one rank of each replica, what the loss function returned for each micro-batch. Empty on the others."""

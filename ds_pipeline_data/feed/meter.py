@@ -8,6 +8,7 @@ from typing import Any
 
 from ..engines.protocol import Engine
 from ..engines.schedules import PASSES
+from .evaluation.metrics import Ratio, add_ratios
 from .step.planner import StepPlanner
 from .trace import trace_events
 
@@ -42,6 +43,7 @@ class Measurement:
             It is empty if a subclass of the engine runs its schedule in a way of its own.
         flops: The floating-point operations that the model needs for the step over all replicas, without those of
             recomputation. None unless the module has `count_flops(inputs)`, as one from `pipeline_module` does.
+        metrics: Those of a YAML run's objective, by name, each over the whole step.
     """
 
     grad_norm: float | None
@@ -51,6 +53,7 @@ class Measurement:
     expert_balance: float | None = None
     busy_shares: tuple[float, ...] = ()
     flops: float | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
 
     @property
     def idle_share(self) -> float | None:
@@ -73,6 +76,7 @@ class _Readings:
     busy_seconds: dict[int, float]
     passes_end: float
     flops: float | None
+    ratios: dict[str, Ratio]
     # By part: the sum of its micro-batches' losses, and of their weights.
     sums: dict[str, tuple[float, float]] = field(default_factory=dict)
 
@@ -100,17 +104,18 @@ class Meter:
         comm = self._engine.communicator()
         gauges = self._gauges
         losses = gauges.micro_batch_losses() if self._is_mixture else []
-        routing = gauges.routing()
+        tally = gauges.tally()
         passes = [interval for interval in gauges.timeline.intervals() if interval.instruction in PASSES]
         readings = _Readings(
             gauges.squared_gradient_norm(),
             gauges.peak_memory(),
             losses,
-            routing.auxiliary_loss(),
-            routing.loads(),
+            tally.auxiliary_loss(),
+            tally.loads(),
             busy_seconds={comm.topology.stage: sum(interval.end - interval.start for interval in passes)},
             passes_end=passes[-1].end if passes else 0.0,
             flops=gauges.flops(),
+            ratios={name: Ratio(*sums) for name, sums in tally.metrics().items()},
         )
         with comm.call("Meter.read()"):
             readings = comm.collect(readings, _merged)
@@ -150,7 +155,8 @@ class Meter:
         auxiliary = None if readings.auxiliary_loss is None else readings.auxiliary_loss / micro_batches
         balance = _balance(readings.expert_loads)
         busy_shares = self._busy_shares(readings)
-        return Measurement(norm, parts, readings.peak_memory, auxiliary, balance, busy_shares, readings.flops)
+        metrics = {name: ratio.value for name, ratio in readings.ratios.items()}
+        return Measurement(norm, parts, readings.peak_memory, auxiliary, balance, busy_shares, readings.flops, metrics)
 
     def _busy_shares(self, readings: _Readings) -> tuple[float, ...]:
         topology = self._engine.topology
@@ -204,6 +210,7 @@ def _merged(one: _Readings, other: _Readings) -> _Readings:
         busy_seconds,
         max(one.passes_end, other.passes_end),
         _sum_of_known(one.flops, other.flops),
+        add_ratios(one.ratios, other.ratios),
         sums,
     )
 

@@ -7,6 +7,9 @@ from .peft.lora import LoraPlan
 from .split.skeleton import Skeleton
 from .split.weightless import layer_config
 
+# The setting that marks a reward model.
+SCORE_HEAD = "score_head"
+
 
 def checkpoint_settings(skeleton: Skeleton, lora: LoraPlan | None) -> dict[str, Any]:
     """Return, as JSON values, the settings without which the same tensors would make another model.
@@ -19,4 +22,6 @@ def checkpoint_settings(skeleton: Skeleton, lora: LoraPlan | None) -> dict[str, 
     heads = getattr(layer_config(skeleton.model.config), "num_attention_heads", None)
     if heads is not None:
         settings["num_attention_heads"] = heads
+    if skeleton.scores:
+        settings[SCORE_HEAD] = True
     return dict(json.loads(json.dumps(settings)))

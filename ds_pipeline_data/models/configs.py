@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 # Every transformers config accepts these, and only a classifier's head reads them.
 _CLASSIFIER_SETTINGS = ("num_labels", "id2label", "label2id", "problem_type")
+_REWARD_REMEDY = "For a reward model, set objective.type=reward."
 _OTHER_TASK_REMEDY = "For another task, build a PipelineModule of your own, and in a YAML run name it as model.factory."
 
 
@@ -89,7 +90,7 @@ def _refuse_other_task(changes: Mapping[str, Any], base: PreTrainedConfig) -> No
     if unused:
         raise DataError(
             f"model.config.{unused[0]} is {changes[unused[0]]!r}, but only a causal language model can be split, so it "
-            f"would have no effect. Leave it out to train one. {_OTHER_TASK_REMEDY}"
+            f"would have no effect. Leave it out to train one. {_REWARD_REMEDY} {_OTHER_TASK_REMEDY}"
         )
 
 
@@ -108,7 +109,7 @@ def require_language_model(config: PreTrainedConfig) -> None:
             raise DataError(
                 f"the model's config has architectures={config.architectures}, but only a causal language model can be "
                 "split, so its head would be dropped. To train a language model from the other weights, set "
-                f"model.config.architectures=null. {_OTHER_TASK_REMEDY}"
+                f"model.config.architectures=null. {_REWARD_REMEDY} {_OTHER_TASK_REMEDY}"
             )
 
 

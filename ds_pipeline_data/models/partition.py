@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -29,6 +29,9 @@ class Workload:
     Attributes:
         row_length: The tokens in a usual row.
         trained_share: The share of the positions that have a label, if that is known.
+        pairs: Whether each row is a preference pair, and so two sequences of `row_length`.
+        by_token: Whether the loss is made of a result for each token, as DPO's is, and isn't just cross-entropy.
+        reference_pass: Whether each micro-batch also runs forward without the adapters.
 
     Example:
         >>> Workload(row_length=512, trained_share=0.6).skips_ignored
@@ -37,6 +40,9 @@ class Workload:
 
     row_length: int = 1024
     trained_share: float | None = None
+    pairs: bool = False
+    by_token: bool = False
+    reference_pass: bool = False
 
     def __post_init__(self) -> None:
         if not self.row_length >= 1:
@@ -47,7 +53,7 @@ class Workload:
     @property
     def skips_ignored(self) -> bool:
         """Whether a chunked loss is to leave out the positions that have no label."""
-        return self.trained_share is None or self.trained_share < _NEARLY_ALL
+        return self.by_token or self.trained_share is None or self.trained_share < _NEARLY_ALL
 
 
 class Passes(NamedTuple):
@@ -57,11 +63,13 @@ class Passes(NamedTuple):
         forward: In its forward pass.
         backward: In its backward pass, without any recomputation.
         deferrable: The part of `backward` that `zero_bubble` leaves to a weight pass.
+        reference: In the forward pass without adapters, which runs just before its own.
     """
 
     forward: float
     backward: float
     deferrable: float = 0.0
+    reference: float = 0.0
 
 
 def layer_passes(model: SplitModel, tuning: Tuning, workload: Workload, *, is_chunked: bool) -> list[Passes]:
@@ -91,12 +99,13 @@ def layer_passes(model: SplitModel, tuning: Tuning, workload: Workload, *, is_ch
             # A token's query meets half of the row's keys, and then as many values.
             forward += width * workload.row_length
             backward += 2 * width * workload.row_length
+        reference = forward if workload.reference_pass else 0.0
         if plan.kind is Head and is_chunked:
             share = workload.trained_share if workload.skips_ignored and workload.trained_share is not None else 1
             # Each chunk's gradients are computed with its loss.
-            passes.append(Passes((forward + backward) * share, 0.0))
+            passes.append(Passes((forward + backward) * share, 0.0, reference=reference * share))
         else:
-            passes.append(Passes(forward, backward, deferrable))
+            passes.append(Passes(forward, backward, deferrable, reference))
     return passes
 
 
@@ -109,7 +118,7 @@ def layer_work(
     """
     passes = layer_passes(model, tuning, workload, is_chunked=is_chunked)
     return [
-        round(layer.forward * (1 + (recomputes if plan.kind is DecoderLayer else 0)) + layer.backward)
+        round(layer.forward * (1 + (recomputes if plan.kind is DecoderLayer else 0)) + layer.backward + layer.reference)
         for plan, layer in zip(model.plans, passes, strict=True)
     ]
 
@@ -130,7 +139,7 @@ class FlopCounter:
         """Return the counter for a model. The arguments are those of `layer_passes`."""
 
         def flops(row_length: int) -> int:
-            rows = Workload(row_length, workload.trained_share)
+            rows = replace(workload, row_length=row_length)
             return 2 * sum(layer_work(model, tuning, rows, is_chunked=is_chunked, recomputes=0))
 
         at_one, at_two = flops(1), flops(2)

@@ -55,6 +55,7 @@ def pipeline_module(
     workload: Workload | None = None,
     dynamic_shape: bool = False,
     compile: bool = False,
+    loss_fn: Callable[[Any, Any], torch.Tensor] | None = None,
 ) -> PipelineModule:
     """Build this rank's part of a split model, as the `PipelineModule` to give to `deepspeed.initialize`.
 
@@ -87,6 +88,7 @@ def pipeline_module(
         workload: What the rows are like, for "compute" and for `chunked_loss`. It must be the same on every rank.
         dynamic_shape: As in `PipelineModule`. `regroup=True` needs it.
         compile: Whether to run each decoder layer through `torch.compile`.
+        loss_fn: As in `PipelineModule`, in place of the model's own loss. A reward model has none, and needs one.
 
     Raises:
         DataError: On every rank, if there are too many stages; or if any rank's weights can't be downloaded, are
@@ -102,6 +104,9 @@ def pipeline_module(
     """
     plan_tuning = partial(Tuning, model.skeleton, lora=lora, adapter=adapter, quantize=quantize, freeze=freeze)
     routing = model.skeleton.routing
+    if loss_fn is None and model.skeleton.scores:
+        raise DataError("the model is a reward model, which gives a score for each token. Pass loss_fn= for those.")
+    own_loss = partial(routing.loss, model.skeleton.tally) if routing.coefficient else causal_lm_loss
     with connected():
         tuning = on_every_rank(plan_tuning, "planning what is trained")
         workload = workload or Workload()
@@ -119,14 +124,14 @@ def pipeline_module(
             layers=_layer_specs(model, tuning, builder.fill, chunking),
             num_stages=stages,
             dynamic_shape=dynamic_shape,
-            loss_fn=partial(routing.loss, model.skeleton.tally) if routing.coefficient else causal_lm_loss,
+            loss_fn=own_loss if loss_fn is None else loss_fn,
             activation_checkpoint_interval=int(bool(recomputed)),
             checkpointable_layers=[DecoderLayer.__name__],
         )
     for parameter in module.parameters():
         # Without this mark, DeepSpeed clips by the norm of the first stage's gradients alone.
         parameter.model_parallel = not parameter.ds_pipe_replicated
-    module.routing_tally = model.skeleton.tally
+    module.step_tally = model.skeleton.tally
     module.count_flops = FlopCounter.of(model, tuning, workload, is_chunked=chunking is not None)
     if compile:
         _compile_decoder_layers(module, dynamic_shape)
@@ -227,7 +232,7 @@ class _StageBuilder:
             modules.append(skeleton.embedding_name)
         files = WeightFiles(weights)
         self._fill = pretrained_weights(
-            skeleton, files, self._dtype, modules, resize_embeddings=self._resize_embeddings
+            skeleton, files, self._dtype, modules, resize_embeddings=self._resize_embeddings, seed=self._seed
         )
         return files.revision
 
@@ -266,14 +271,16 @@ def _layer_specs(model: SplitModel, tuning: Tuning, fill: FillWeights, chunking:
 
 
 def head_can_be_chunked(model: SplitModel, tuning: Tuning) -> bool:
-    """Return True if the head multiplies by one weight. A head with an adapter of its own doesn't."""
+    """Return True if the head gives logits by multiplying by one weight. One with an adapter of its own doesn't."""
+    if model.skeleton.scores:
+        return False
     return model.skeleton.tied or set(tuning.parameter_names(model.skeleton.head_name)) <= {"weight", "bias"}
 
 
 def _chunking(model: SplitModel, tuning: Tuning, workload: Workload) -> Chunking | None:
     skeleton = model.skeleton
     if not head_can_be_chunked(model, tuning):
-        if torch.distributed.get_rank() == 0:
+        if torch.distributed.get_rank() == 0 and not skeleton.scores:
             log.info("%s has an adapter, so the loss is computed from its full logits.", skeleton.head_name)
         return None
     return Chunking(skeleton.after_head if skeleton.changes_logits else None, workload.skips_ignored)

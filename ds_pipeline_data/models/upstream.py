@@ -109,3 +109,9 @@ def peft_refuses_target(model: PreTrainedModel, last_name: str) -> bool:
     except ValueError:
         return True
     return False
+
+
+def switch_adapters(layers: Iterable[Any], *, on: bool) -> None:
+    """Turn peft's LoRA layers on or off. Their own method for that would also change which weights are trained."""
+    for layer in layers:
+        vars(layer)["_disable_adapters"] = not on

@@ -13,7 +13,9 @@ from .run.metrics import StepMetrics
 _FIGURES = {
     "epoch": "epoch {}",
     "loss": "loss {:.4f}",
+    "accuracy": "accuracy {:.2f}",
     "tokens_per_second": "{:,.0f} tokens/s",
+    "pairs_per_second": "{:,.1f} pairs/s",
     "data_wait_share": "data wait {:.0%}",
 }
 

@@ -10,14 +10,17 @@ import torch
 
 from ..distributed.job import on_every_rank
 from ..errors import DataError
-from ..models import pipeline_module, trainable_groups
+from ..models import SplitModel, pipeline_module, trainable_groups
 from ..models.planning.state_memory import default_bucket
+from ..models.reference_pass import ReferencePass
+from ..models.split.score_head import scoring_pad_token
 from .config.engine_trial import check_engine
 from .config.host_checks import check_precision
 from .job.job import Job
 from .job.own_model import own_module
 from .job.tuning import tuning_options
 from .job.workload import workload_of
+from .objectives.stage_loss import StageLoss, take_pairs_as_sequences
 from .optimizers import build_optimizer, build_scheduler, check_sizes, optimizer_memory, parameter_groups
 from .planning import engine_setup, stages_to_build
 
@@ -95,6 +98,18 @@ def _allow_own_optimizer(settings: dict[str, Any]) -> None:
         )
 
 
+def stage_loss(job: Job, model: SplitModel) -> StageLoss:
+    """Return the `loss_fn` for the job's objective. `model` is the job's, split with any attention."""
+    pad_token = None
+    if model.skeleton.scores:
+        if job.tokenizer is None:
+            raise DataError(
+                "a score head needs the tokenizer's pad or end token, and there is none. Set data.tokenizer."
+            )
+        pad_token = scoring_pad_token(job.tokenizer)
+    return StageLoss(job.objective, model.skeleton, pad_token)
+
+
 def build_engine(job: Job, settings: dict[str, Any]) -> PipelineEngine:
     """Build this rank's layers and its engine, with `settings` from `engine_settings`. Call it on every rank."""
     import deepspeed
@@ -108,6 +123,7 @@ def build_engine(job: Job, settings: dict[str, Any]) -> PipelineEngine:
         module = own_module(config)
     else:
         partition, recomputed = stages_to_build(job, settings)
+        loss = stage_loss(job, job.model)
         module = pipeline_module(
             job.model,
             config.model.stages,
@@ -122,8 +138,13 @@ def build_engine(job: Job, settings: dict[str, Any]) -> PipelineEngine:
             workload=on_every_rank(lambda: workload_of(job)),
             dynamic_shape=config.regroups,
             compile=config.model.compile,
+            loss_fn=loss,
             **on_every_rank(lambda: tuning_options(job, job.model)),
         )
+        if job.objective.pairs:
+            take_pairs_as_sequences(module)
+        if job.has_reference_pass:
+            loss.reference_pass = ReferencePass(module)
     groups = trainable_groups(module, parameter_groups(module))
     # Given None, DeepSpeed builds the optimizer or the scheduler that its own settings name.
     optimizer = None

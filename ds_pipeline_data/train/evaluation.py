@@ -7,9 +7,12 @@ from typing import TYPE_CHECKING, Any, cast
 
 import ds_pipeline_data as dpd
 
+from ..distributed.job import from_every_rank
 from ..errors import NoLossTermsError
 from .job.job import Job
-from .run.metrics import OWN_FIGURES, EvaluationMetrics, named_metrics
+from .objectives.protocol import is_cross_entropy
+from .objectives.stage_loss import TermCounter
+from .run.metrics import EvaluationMetrics, named_metrics
 
 if TYPE_CHECKING:
     from deepspeed.runtime.pipe.engine import PipelineEngine
@@ -19,7 +22,7 @@ _MAX_LOSS_WITH_PERPLEXITY = 700
 
 
 def evaluate_set(job: Job, engine: PipelineEngine, name: str, source: Any, **changed: Any) -> EvaluationMetrics:
-    """Return a set's entry in metrics.jsonl, with the user's metrics by their names. Call it on every rank.
+    """Return a set's entry in metrics.jsonl, with the objective's and the user's metrics. Call it on every rank.
 
     Args:
         job: The run's.
@@ -29,16 +32,31 @@ def evaluate_set(job: Job, engine: PipelineEngine, name: str, source: Any, **cha
         **changed: Options of `evaluate`, in place of the config's.
     """
     options = {**job.evaluation_options(name), **changed}
-    result = dpd.evaluate(engine, source, **options)
+    try:
+        result = dpd.evaluate(engine, source, **options)
+    finally:
+        # Even after an error, or they would count for the next step.
+        own_sums = engine.module.loss_fn.take_metrics() if job.config.model.factory is None else {}
     figures: dict[str, Any] = {"loss": result.loss, "perplexity": None, "samples": result.samples}
     # Of any other loss it would mean nothing.
-    if job.config.model.factory is None or options["loss_terms"] is dpd.causal_lm_terms:
+    counts_tokens = isinstance(options["loss_terms"], TermCounter) or options["loss_terms"] is dpd.causal_lm_terms
+    if is_cross_entropy(job.objective) and (job.config.model.factory is None or counts_tokens):
         figures["perplexity"] = math.exp(result.loss) if result.loss < _MAX_LOSS_WITH_PERPLEXITY else math.inf
+    figures |= _averages(from_every_rank(lambda: own_sums))
     for metric, value in sorted(result.metrics.items()):
-        if metric in OWN_FIGURES:
+        if metric in figures:
             raise dpd.DataError(f"the metrics of {name} have one called {metric!r}, as the run's own is. Rename it.")
         figures[metric] = value
     return cast(EvaluationMetrics, figures)
+
+
+def _averages(by_rank: list[dict[str, tuple[float, float]]]) -> dict[str, float]:
+    """Return each metric's sum over its count, both over all ranks; NaN if nothing was counted."""
+    averages = {}
+    for name in dict.fromkeys(name for sums in by_rank for name in sums):
+        total, count = map(sum, zip(*(sums[name] for sums in by_rank if name in sums), strict=True))
+        averages[name] = total / count if count else math.nan
+    return averages
 
 
 def try_evaluation_sets(job: Job, engine: PipelineEngine) -> None:

@@ -21,6 +21,7 @@ from .config.references import complete_python_path
 from .config.schema import Config
 from .console import keep_output_plain, without_layer_list
 from .engine import build_engine, engine_settings
+from .generation import tokenized_prompts
 from .job.job import Job
 from .job.tuning import check_tuning
 from .job.user_code import without_traceback
@@ -100,6 +101,9 @@ def _prepare(config: Config, folder: RunFolder, rank: int) -> Job:
     # Hosts with caches of their own finish at different times, and the engine's collectives would time out.
     on_every_rank(lambda: {**job.corpora, **job.evaluation_corpora}, "preparing the data")
     on_rank_zero(lambda: _log_corpora(job))
+    if config.eval.generate.prompts:
+        # Only for its errors, which would otherwise wait until the model is built.
+        on_rank_zero(lambda: tokenized_prompts(job, job.model))
     if config.model.freeze and config.model.factory is None:
         # Only for its errors, which would otherwise wait until the model is built, or never come.
         on_rank_zero(lambda: check_tuning(job, job.model))
@@ -120,7 +124,7 @@ def _collecting_seldom() -> Iterator[None]:
 def _log_corpora(job: Job) -> None:
     """Log each corpus's shape and size. A corpus itself logs what it drops."""
     given = job.config.data.sources
-    if any(spec.packing != given[name].packing for name, spec in job.source_specs.items()):
+    if any(spec.packing != given[name].packing for name, spec in job.source_specs.items()) and job.why_unpacked:
         advice = "" if job.config.data.regroup else " With data.regroup=true, less of a step is padding."
         log.info("Each row holds one example, since with this model %s.%s", job.why_unpacked, advice)
     for name, spec in job.source_specs.items():
@@ -137,7 +141,7 @@ def _log_corpus(job: Job, name: str, spec: CorpusSpec, corpus: Corpus | None) ->
         return
     counts = corpus.counts
     report = corpus.report
-    amount = f"{counts['tokens']:,} tokens in {counts['rows']:,} rows"
+    amount = f"{counts['tokens']:,} tokens in {counts['rows']:,} {'pairs' if spec.is_paired else 'rows'}"
     if report.trained_tokens is not None:
         amount += f", with the loss on {report.trained_tokens:,}"
     if report.blank.count:

@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 import ds_pipeline_data as dpd
 
@@ -16,11 +16,14 @@ from ..progress_bar import ProgressBar
 from ..storage.locations import as_url, open_file_store
 from .console import open_progress_bar, show_step
 from .evaluation import evaluate_set, in_words, monitor_events, try_evaluation_sets
+from .generation import Generator
 from .job.job import Job
+from .objectives.protocol import unit_of
+from .reference import provide_reference
 from .run.best import Best, improvement
 from .run.divergence import DivergenceCheck, DivergenceError, advice
 from .run.folder import RunFolder
-from .run.metrics import Divergence, EvaluationMetrics, SourceMetrics, StepMetrics, monitor_figures
+from .run.metrics import Divergence, EvaluationMetrics, Generated, SourceMetrics, StepMetrics, monitor_figures
 from .run.resuming import Beginning, begin
 from .run.saving import RunSaver
 from .run.trace import TraceWriter
@@ -45,20 +48,24 @@ def train(job: Job, engine: PipelineEngine, folder: RunFolder) -> int:
     if stop_file is not None and as_url(stop_file) and not is_rank_zero:
         stop_file = None
     with dpd.wrap(job.source(), engine, **job.training_options()) as data:
+        data.stop_on(file=stop_file, after_seconds=_seconds(stop.after_minutes))
+        generator = Generator(job, engine) if job.config.eval.generate.prompts else None
+        # Meanwhile a signal ends the job at once. What has been scored is stored, and there is nothing to save.
+        start = provide_reference(job, engine, data, folder) if job.stores_reference else None
         # Before the resume, which may start the loader's workers: they must outlive a signal too.
-        data.stop_on(signals=stop.signals, file=stop_file, after_seconds=_seconds(stop.after_minutes))
+        data.stop_on(signals=stop.signals)
         job.learn_length(data.epoch_steps)
         try_evaluation_sets(job, engine)
-        beginning = begin(job, engine, data, folder)
+        beginning = begin(job, engine, data, folder, start)
         with closing(RunSaver(job.config, engine, data, folder, beginning)) as saver:
             if beginning.has_borrowed_weights:
                 # From here on the run needs nothing of the other, which may move on or be deleted.
                 saver.save_and_wait()
-            trainer = _Trainer(job, engine, data, folder, saver, beginning)
+            trainer = _Trainer(job, engine, data, folder, saver, beginning, generator)
             last_step = trainer.run()
     if stop_file is not None and last_step is not None and last_step.stop_reason is not None:
         _remove_stop_file(stop_file)
-    is_finished = last_step is None or trainer.completes_run(last_step)
+    is_finished = last_step is None or trainer.completes_run(last_step) or trainer.is_out_of_patience
     if is_rank_zero:
         ending = "Finished" if is_finished else "Stopped"
         log.info("%s at step %d. The run is in %s.", ending, engine.global_steps, folder.path)
@@ -86,7 +93,9 @@ class _Trainer:
         folder: RunFolder,
         saver: RunSaver,
         beginning: Beginning,
+        generator: Generator | None,
     ) -> None:
+        self._generator = generator
         self._job = job
         self._config = job.config
         self._engine = engine
@@ -104,9 +113,11 @@ class _Trainer:
 
     def run(self) -> dpd.Step | None:
         """Train, and return the last step; or None if none was left. After an error in the data it saves first."""
-        results_at_start = {}
-        if self._evaluates_at_start:
-            results_at_start = self._evaluate()
+        if self.is_out_of_patience:
+            self._say_why_it_ends()
+            return None
+        results_at_start = self._evaluate() if self._evaluates_at_start else {}
+        generated_at_start = self._generate() if self._evaluates_at_start else []
         step = None
         with open_progress_bar(self._engine.global_steps, self._total_steps, visible=self._is_rank_zero) as bar:
             try:
@@ -116,14 +127,34 @@ class _Trainer:
                     if results_at_start:
                         metrics["eval_at_start"] = results_at_start
                         results_at_start = {}
+                    if generated_at_start:
+                        metrics["generated_at_start"] = generated_at_start
+                        generated_at_start = []
                     self._finish_step(step, metrics, bar)
+                    if self.is_out_of_patience:
+                        break
                     timer = _StepTimer(self._data)
             except (DivergenceError, dpd.SaveError):
                 raise
             except dpd.DataError:
                 self._save_before_failing()
                 raise
+        if self.is_out_of_patience:
+            self._say_why_it_ends()
         return step
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        """Whether `stop.patience` ends the run here. The checkpoint has the count, so a resume ends too."""
+        patience = self._config.stop.patience
+        return patience is not None and self._record.evaluations_since_best >= patience
+
+    def _say_why_it_ends(self) -> None:
+        if self._is_rank_zero:
+            log.info(
+                "%s hasn't improved in %d evaluations, so the run ends. To train on, raise stop.patience.",
+                *(self._config.checkpoint.best, self._record.evaluations_since_best),
+            )
 
     def _steps(self) -> Iterator[dpd.Step]:
         """Yield the data's steps, which go on after a background save has failed."""
@@ -183,25 +214,26 @@ class _Trainer:
         if measurement.flops is not None:
             metrics["flops_per_second"] = round(measurement.flops / seconds)
         self._trace.add(step)
-        self._count_tokens(step, metrics, seconds)
+        cast(dict[str, Any], metrics).update(measurement.metrics)
+        unit = unit_of(self._job.objective)
+        self._count_terms(step, cast(dict[str, Any], metrics), unit, seconds)
         for name, part in measurement.parts.items():
             source = SourceMetrics(loss=part.loss)
             if part.loss_terms is not None:
-                source["tokens"] = int(part.loss_terms)
+                cast(dict[str, Any], source)[unit] = int(part.loss_terms)
             metrics.setdefault("sources", {})[name] = source
         return metrics
 
-    def _count_tokens(self, step: dpd.Step, metrics: StepMetrics, seconds: float) -> None:
-        """Add a step's loss terms to its metrics as tokens. Once a step has gone uncounted, so has the run."""
+    def _count_terms(self, step: dpd.Step, metrics: dict[str, Any], unit: str, seconds: float) -> None:
+        """Add a step's loss terms to its metrics, as `unit`. After a step without tokens, the run has no total."""
         record = self._record
-        if step.loss_terms is None:
+        if step.loss_terms is not None:
+            metrics[unit] = int(step.loss_terms)
+            metrics[f"{unit}_per_second"] = round(metrics[unit] / seconds, 1 if unit == "tokens" else 3)
+        if "tokens" not in metrics:
             record.total_tokens = None
-            return
-        tokens = int(step.loss_terms)
-        metrics["tokens"] = tokens
-        metrics["tokens_per_second"] = round(tokens / seconds, 1)
         if record.total_tokens is not None:
-            record.total_tokens += tokens
+            record.total_tokens += metrics["tokens"]
             metrics["total_tokens"] = record.total_tokens
 
     def _finish_step(self, step: dpd.Step, metrics: StepMetrics, bar: ProgressBar) -> None:
@@ -215,11 +247,13 @@ class _Trainer:
                 if results:
                     metrics["eval"] = results
                 new_best = self._improvement(step, results)
+                if generated := self._generate():
+                    metrics["generated"] = generated
             except dpd.DataError as error:
                 # A save follows, so this step won't come again. It is judged and recorded first.
                 evaluation_error = error
                 will_save = True
-        will_save = will_save or new_best is not None
+        will_save = will_save or new_best is not None or self.is_out_of_patience
         cause = self._divergence_check.judge(metrics, will_save)
         if cause is not None:
             metrics["diverged"] = Divergence(cause=cause, last_sound_step=self._health.last_sound_step)
@@ -231,7 +265,7 @@ class _Trainer:
             raise self._go_back(step, cause)
         if evaluation_error is not None:
             raise evaluation_error
-        if step.is_last:
+        if step.is_last or self.is_out_of_patience:
             self._saver.save_and_wait(new_best)
         elif will_save:
             self._saver.save_and_go_on(new_best)
@@ -239,6 +273,8 @@ class _Trainer:
     def _improvement(self, step: dpd.Step, results: dict[str, EvaluationMetrics]) -> Best | None:
         """Return this step's figure, if `checkpoint.best` names one and it is the best so far."""
         best = improvement(self._config.checkpoint, self._saver.best_saved(), step.number, results)
+        if self._config.checkpoint.best is not None:
+            self._record.evaluations_since_best = self._record.evaluations_since_best + 1 if best is None else 0
         if best is not None and self._is_rank_zero:
             log.info("Step %d has the best %s so far, %.4f.", best.step, best.figure, best.value)
         return best
@@ -288,6 +324,14 @@ class _Trainer:
                 if engine.monitor.enabled:
                     engine.monitor.write_events(monitor_events(name, results[name], engine.global_samples))
         return results
+
+    def _generate(self) -> list[Generated]:
+        """Return the answers to the run's prompts, which also go to the log."""
+        answers = [] if self._generator is None else self._generator.answers()
+        for answer in answers if self._is_rank_zero else []:
+            step = self._engine.global_steps
+            log.info("After step %d, the answer to %.200r is %r.", step, answer["prompt"], answer["text"])
+        return answers
 
 
 class _StepTimer:

@@ -15,6 +15,7 @@ from .block_verifier import BlockVerifier
 
 # The size of an offset, and of a document bound, in the index.
 _ENTRY_BYTES = 8
+_VALUES = ".values"
 
 
 class CachedTokenFile(TokenFile):
@@ -25,7 +26,7 @@ class CachedTokenFile(TokenFile):
         sums: The checksums of the files in their folder, by name.
 
     Attributes:
-        content_key: A digest of the tokens, the index and any mask, which is made from their checksums.
+        content_key: A digest of the tokens, the index, any mask and any values, which is made from their checksums.
     """
 
     def __init__(self, prefix: Path, sums: dict[str, BlockSums]) -> None:
@@ -75,6 +76,14 @@ class CachedTokenFile(TokenFile):
             for span in spans:
                 self._mask_verifier.verify(span.start, span.stop)
 
+    def values(self, span: slice, of_token: np.dtype[np.void]) -> NDArray[np.void]:
+        """Return the verified `TokenValues` of a span of tokens. The file must have been written with them."""
+        verifier = self._verifiers[_VALUES]
+        start, stop = span.start * of_token.itemsize, span.stop * of_token.itemsize
+        verifier.notice_writes()
+        verifier.verify(start, stop)
+        return verifier.content[start:stop].view(of_token)
+
     def verify_rows(self, rows: NDArray[np.int64], start: int, length: int) -> None:
         token_bytes = self._index.dtype.itemsize
         self._token_verifier.notice_writes()
@@ -84,9 +93,22 @@ class CachedTokenFile(TokenFile):
 class CachedTokenFileWriter(TokenFileWriter):
     """A `TokenFileWriter` of the files called `name` in a new folder of the cache, which takes their checksums."""
 
-    def __init__(self, folder: FolderWriter, name: str, vocabulary: int, *, with_targets: bool) -> None:
+    def __init__(
+        self, folder: FolderWriter, name: str, vocabulary: int, *, with_targets: bool, with_values: bool = False
+    ) -> None:
         self._folder = folder
         super().__init__(folder.path / name, vocabulary, with_targets=with_targets)
+        self._values = self._create(_VALUES) if with_values else None
+
+    def add_values(self, values: NDArray[np.void]) -> None:
+        """Under `with_values`, append the `TokenValues` of the document that was added last."""
+        assert self._values is not None
+        self._values.write(values.tobytes())
+
+    def __exit__(self, error: object, *others: object) -> None:
+        if self._values is not None:
+            self._values.close()
+        super().__exit__(error, *others)
 
     def _create(self, suffix: str) -> IO[bytes]:
         return self._folder.create(f"{self._prefix.name}{suffix}")

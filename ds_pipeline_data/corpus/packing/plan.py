@@ -20,7 +20,7 @@ from ..token_files.mapped_files import FileBytes, MappedFile
 from ..token_files.megatron import TokenFile
 from .best_fit import assign_to_rows
 
-# Examples are packed this many at a time, so that memory doesn't grow with the corpus.
+# Examples are packed this many at a time, so that memory doesn't grow with the corpus. It must be even.
 _PACKING_WINDOW = 50_000
 _ROW_ENDS = "plan.rows"
 _SPANS = "plan.spans"
@@ -60,6 +60,8 @@ class PlanSettings(NamedTuple):
     length: int
     packing: str
     skips_long: bool
+    # Whether each two documents are a preference pair, which has one row, and is kept or dropped as one.
+    is_paired: bool = False
 
 
 class PackingPlan:
@@ -107,7 +109,7 @@ def plan_once(file: TokenFile, documents: range, settings: PlanSettings, cache: 
     identity: list[Any] = [content_digest(file.index_path, cache), documents.start, documents.stop]
     identity += [settings.length, settings.packing]
     mask_digest = None if file.targets is None else content_digest(Path(f"{file.prefix}.mask"), cache)
-    identity += [settings.skips_long, _PLAN_RULES, mask_digest]
+    identity += [settings.skips_long, _PLAN_RULES, mask_digest, *(["pairs"] if settings.is_paired else [])]
     cached = build_once(cache, "rows", identity, partial(_write_plan, file, documents, settings))
     return PackingPlan(cached.path, PlanCounts(**cached.result), cached.sums)
 
@@ -120,7 +122,10 @@ def _write_plan(file: TokenFile, documents: range, settings: PlanSettings, folde
         for first in documents[::_PACKING_WINDOW]:
             window = range(first, min(first + _PACKING_WINDOW, documents.stop))
             starts, lengths = _kept_spans(file, window, settings, counts)
-            rows = assign_to_rows(lengths.tolist(), settings.length, settings.packing)
+            if settings.is_paired:
+                rows = [[chosen, chosen + 1] for chosen in range(0, len(starts), 2)]
+            else:
+                rows = assign_to_rows(lengths.tolist(), settings.length, settings.packing)
             in_row_order = np.array([example for row in rows for example in row], np.int64)
             spans = np.column_stack([starts, starts + lengths])[in_row_order]
             row_ends = spans_written + np.cumsum([len(row) for row in rows])
@@ -141,15 +146,18 @@ def _kept_spans(
     lengths = np.minimum(full_lengths, settings.length)
     is_long = full_lengths > settings.length
     is_kept = full_lengths > 0
+    if settings.is_paired:
+        is_long = is_long.reshape(-1, 2).any(axis=1).repeat(2)
     if settings.skips_long:
-        counts.note("too_long", numbers[is_long])
+        counts.note("too_long", numbers[is_long][:: 2 if settings.is_paired else 1])
         is_kept &= ~is_long
     # An example's first token is never predicted.
     trained = np.maximum(lengths - 1, 0)
     if file.targets is not None:
         trained = _targets_between(file, starts + lengths - trained, starts + lengths)
-        counts.note("untrained", numbers[is_kept & (trained == 0)])
-        is_kept &= trained > 0
+        if not settings.is_paired:
+            counts.note("untrained", numbers[is_kept & (trained == 0)])
+            is_kept &= trained > 0
     counts.note("truncated", numbers[is_kept & is_long])
     counts.tokens += int(lengths[is_kept].sum())
     counts.cut_tokens += int((full_lengths - lengths)[is_kept].sum())

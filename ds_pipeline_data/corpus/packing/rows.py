@@ -5,20 +5,27 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+import xxhash
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from ...batches.chunked_loss import IGNORED
 from ...errors import DataError
+from ..cache.cached_token_file import CachedTokenFile
 from ..content_keys import UsedTokens, token_rows_key
+from ..schemas.token_values import value_type
+from ..spec import CorpusSpec
 from ..token_files.megatron import TokenFile
 from ..tokenize.examples import Example
 from .plan import PackingPlan
 
 # `input_ids`, `position_ids` and `labels`: int64, of one length. The labels aren't shifted; the loss does that.
+# A preference pair's have the shape (2, length), with the chosen example first, and beside them is its `PAIR_ID`.
 TokenRow = dict[str, torch.Tensor]
 # Each field of a row, and the value that pads it.
 PADDING = {"input_ids": 0, "position_ids": 0, "labels": IGNORED}
+# The field with a hash of a pair's tokens and labels. A run stores its reference model's scores under it.
+PAIR_ID = "pair_id"
 
 
 def build_row(examples: Sequence[Example], length: int | None) -> TokenRow:
@@ -26,6 +33,8 @@ def build_row(examples: Sequence[Example], length: int | None) -> TokenRow:
 
     Positions start again with each example, which is how a model keeps them apart in attention.
     """
+    if examples[0].rejected is not None:
+        return _build_pair_row(examples[0])
     size = length or sum(len(example.tokens) for example in examples)
     fields = {name: np.full(size, fill, np.int64) for name, fill in PADDING.items()}
     start = 0
@@ -39,7 +48,26 @@ def build_row(examples: Sequence[Example], length: int | None) -> TokenRow:
         # Or the example before would be trained to predict this one's first token.
         fields["labels"][start] = IGNORED
         start = span.stop
+    if examples[0].values is not None:
+        joined = np.concatenate([example.values for example in examples])
+        for name in joined.dtype.names or ():
+            fields[name] = np.zeros((size, *joined[name].shape[1:]), joined[name].dtype)
+            fields[name][: len(joined)] = joined[name]
     return {name: torch.from_numpy(values) for name, values in fields.items()}
+
+
+def _build_pair_row(pair: Example) -> TokenRow:
+    chosen, rejected = (build_row([half], pair.length) for half in pair.halves)
+    row = {name: torch.stack([chosen[name], rejected[name]]) for name in chosen}
+    digest = xxhash.xxh3_64_intdigest(b"".join(row[name].numpy().tobytes() for name in PADDING))
+    return {**row, PAIR_ID: torch.tensor(digest >> 1, device="cpu")}
+
+
+def halves_of(row: TokenRow) -> list[TokenRow]:
+    """Return a pair's row as a row for each answer, and any other row alone."""
+    if PAIR_ID not in row:
+        return [row]
+    return [{name: row[name][half] for name in PADDING} for half in range(2)]
 
 
 def _is_within(tokens: NDArray[np.integer], vocabulary: int | None) -> bool:
@@ -175,13 +203,17 @@ class TokenRows(Dataset[TokenRow]):
 class PackedRows(Dataset[TokenRow]):
     """A token file's examples, grouped into rows by a plan, as a map-style dataset.
 
-    Rows are padded to `length`. Without one, each is as long as its examples.
+    Under best fit, rows are padded to `length`. Otherwise each is as long as its examples.
     """
 
-    def __init__(self, file: TokenFile, plan: PackingPlan, length: int | None, vocabulary: int | None) -> None:
+    def __init__(
+        self, file: TokenFile, plan: PackingPlan, spec: CorpusSpec, length: int, vocabulary: int | None
+    ) -> None:
         self._file = file
         self._plan = plan
-        self._length = length
+        self._length = length if spec.how_packed == "best_fit" else None
+        self._is_paired = spec.is_paired
+        self._value_type = value_type(spec)
         self._vocabulary = vocabulary
 
     def __len__(self) -> int:
@@ -190,5 +222,14 @@ class PackedRows(Dataset[TokenRow]):
     def __getitem__(self, row: int) -> TokenRow:
         spans = self._plan.spans(_from_start(row, len(self)))
         self._file.verify_spans(spans)
-        examples = [_read_example(self._file, span, self._vocabulary) for span in spans]
+        examples = [self._example(span) for span in spans]
+        if self._is_paired:
+            examples = [examples[0]._replace(rejected=examples[1])]
         return build_row(examples, self._length)
+
+    def _example(self, span: slice) -> Example:
+        example = _read_example(self._file, span, self._vocabulary)
+        if self._value_type is None:
+            return example
+        assert isinstance(self._file, CachedTokenFile)
+        return example._replace(values=self._file.values(span, self._value_type))

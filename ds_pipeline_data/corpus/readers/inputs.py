@@ -84,7 +84,9 @@ class Input:
     def records(self, spec: CorpusSpec) -> Iterator[Record]:
         """Return the records, with the columns that the spec reads and those that it mustn't overlook."""
         optional = dict.fromkeys([*spec.optional_columns, *meanings(spec)])
-        return self.records_with(Columns(tuple(spec.columns), tuple(optional), spec.ignored_columns))
+        # Any of a pair's other columns may be its prompt.
+        with_others = spec.is_paired and spec.pair_prompt is None and spec.template is None
+        return self.records_with(Columns(tuple(spec.columns), tuple(optional), spec.ignored_columns, with_others))
 
     def records_with(self, columns: Columns) -> Iterator[Record]:
         """Return the records, with at least the wanted columns where they have them, and without the ignored ones."""
@@ -119,6 +121,11 @@ def find_inputs(spec: CorpusSpec) -> list[Input]:
     formats = {part.format for part in inputs}
     if "tokens" in formats and len(formats) > 1:
         raise DataError(f"{spec.path} names both token files and text. Make each kind a source of its own.")
+    if (spec.is_paired or spec.token_values) and not all("text" in part.settings for part in inputs):
+        raise DataError(
+            f"{spec.path} has plain text or token files, which have no columns such as {spec.columns[-1]!r}. Give "
+            "records, as in JSON Lines or Parquet; or set another objective.type."
+        )
     _check_idle_settings(spec, inputs)
     return inputs
 

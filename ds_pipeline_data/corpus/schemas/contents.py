@@ -47,4 +47,13 @@ class Tokens(NamedTuple):
     targets: NDArray[np.bool_] | None
 
 
-Content = Text | Pair | Conversation | Tokens
+class Preference(NamedTuple):
+    """A better and a worse answer to one prompt. Each comes with the prompt, and both are of one kind."""
+
+    chosen: Pair | Conversation
+    rejected: Pair | Conversation
+    # The prompt as text of any layout, by which all pairs that share it are held out together.
+    prompt: str
+
+
+Content = Text | Pair | Conversation | Tokens | Preference

@@ -3,13 +3,16 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from ...errors import DataError
 from ..omissions import Omissions
 from ..readers.record import Record
-from .contents import Content, Conversation, Message, Pair, Text
+from .contents import Content, Conversation, Message, Pair, Preference, Text
 from .record_contents import ContentReader
+from .token_values import numbers_in
 
 # Charged to each entry of a window, since it costs memory however short it is.
 _ENTRY_OVERHEAD_BYTES = 64
@@ -27,6 +30,8 @@ class Entry(NamedTuple):
     location: str
     # The earlier rules that are known to have made another example of it.
     misread_under: tuple[str, ...] = ()
+    # By column, if the spec has `token_values`.
+    numbers: dict[str, NDArray[Any]] | None = None
 
 
 def entries(records: Iterable[Record], reader: ContentReader, held_out: float, omissions: Omissions) -> Iterator[Entry]:
@@ -39,6 +44,7 @@ def entries(records: Iterable[Record], reader: ContentReader, held_out: float, o
                 raise DataError(record.error)
             content = reader.content_of(record)
             as_bytes = _as_bytes(content, reader.separator)
+            numbers = None if reader.value_type is None else numbers_in(record.fields, reader.value_type)
         except DataError as error:
             omissions.found_bad(record.location, str(error))
             continue
@@ -49,11 +55,15 @@ def entries(records: Iterable[Record], reader: ContentReader, held_out: float, o
             omissions.blank.add(record.location)
             continue
         misread_under = reader.misread_under(record, content)
-        yield Entry(content, len(as_bytes), is_held_out(as_bytes, held_out), record.location, misread_under)
+        size = len(as_bytes) + sum(array.nbytes for array in (numbers or {}).values())
+        identity = content.prompt.encode() if isinstance(content, Preference) else as_bytes
+        yield Entry(content, size, is_held_out(identity, held_out), record.location, misread_under, numbers)
 
 
 def _as_bytes(content: Content, separator: str) -> bytes:
     """Return `content` as bytes, in a form that depends neither on the file's format nor on the settings."""
+    if isinstance(content, Preference):
+        return _as_bytes(content.chosen, separator) + _as_bytes(content.rejected, separator)
     if isinstance(content, Text):
         text = content.text
     elif isinstance(content, Pair):

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 from ...errors import DataError
 from ..readers.inputs import Input
 from ..spec import CorpusSpec
-from .contents import Content, Conversation, Pair, Text
+from .contents import Content, Conversation, Pair, Preference, Text
+from .preferences import content_reader
 from .record_contents import ContentReader
 from .values import is_printed_value
 
@@ -41,7 +42,7 @@ def check_first_records(spec: CorpusSpec, inputs: list[Input], tokenizer: PreTra
     """
     if inputs[0].is_tokenized:
         return
-    reader = ContentReader(spec, bool(tokenizer.chat_template), len(tokenizer))
+    reader = content_reader(spec, bool(tokenizer.chat_template), len(tokenizer))
     special_token = _any_special_token(tokenizer) if spec.parse_special_tokens is None else None
     kinds = set()
     for location, content in _first_contents(spec, inputs, reader):
@@ -72,7 +73,8 @@ def _first_contents(spec: CorpusSpec, inputs: list[Input], reader: ContentReader
             except DataError:
                 continue
             has_content = True
-            yield record.location, content
+            for single in (content.chosen, content.rejected) if isinstance(content, Preference) else [content]:
+                yield record.location, single
         if has_content:
             return
 

@@ -1,5 +1,7 @@
 """From a record's columns to its content. Whatever is wrong with a record is a `DataError` that says how to fix it."""
 
+from collections.abc import Collection
+from itertools import cycle
 from typing import Any
 
 from ...errors import DataError
@@ -9,6 +11,7 @@ from ..spec import CorpusSpec, template_parts
 from .contents import Content, Conversation, Message, Pair, Text
 from .misread_records import misread_under
 from .token_records import tokens_in
+from .token_values import value_type
 from .unread_columns import meanings, objection
 from .values import (
     from_cell,
@@ -20,7 +23,7 @@ from .values import (
     text_in,
 )
 
-_BLANK_LINE = "\n\n"
+BLANK_LINE = "\n\n"
 _SAYS_NOTHING = "so the model would learn to say nothing. Fill it in, or remove the record."
 
 
@@ -35,6 +38,7 @@ class ContentReader:
 
     def __init__(self, spec: CorpusSpec, has_chat_template: bool, vocabulary: int) -> None:
         self.separator = spec.separator
+        self.value_type = value_type(spec)
         self._spec = spec
         self._columns = spec.columns
         self._ignored = spec.ignored_columns
@@ -50,21 +54,24 @@ class ContentReader:
         for column in self._columns:
             if column not in record.fields:
                 # Such as a preference pair, for which naming other columns would be the wrong advice.
-                self._refuse_to_leave_out(record, self._unread(record, self._read_of_conversations))
-                raise DataError(
-                    f"there is no column {column!r}, only {list(record.fields)}. Name the ones to use with `text`, "
-                    "`prompt` and `completion`, `messages`, `template` or `input_ids`."
-                )
+                self._refuse_to_leave_out(record, self._unread(record.fields, self._read_of_conversations))
+                raise self._missing_column_error(column, record)
         refuse_whole_column(record.fields[self._columns[0]], self._columns[0])
         content = self._content(record)
         if len(record.fields) > len(self._columns):
             self._refuse_to_leave_out(record, self.unread_columns(record, content))
         return content
 
+    def _missing_column_error(self, column: str, record: Record) -> DataError:
+        remedy = "Name the ones to use with `text`, `prompt` and `completion`, `messages`, `template` or `input_ids`"
+        if column in self._spec.token_values:
+            remedy = "The objective reads it: add it to the records"
+        return DataError(f"there is no column {column!r}, only {list(record.fields)}. {remedy}.")
+
     def unread_columns(self, record: Record, content: Content) -> list[str]:
         """Return the columns that have a value in `record`, and no part in the content that was made of it."""
         is_conversation = isinstance(content, Conversation)
-        return self._unread(record, self._read_of_conversations if is_conversation else self._read_of_others)
+        return self._unread(record.fields, self._read_of_conversations if is_conversation else self._read_of_others)
 
     def misread_under(self, record: Record, content: Content) -> tuple[str, ...]:
         """Return the names of the earlier rules that are known to have made another example of `record`."""
@@ -74,8 +81,8 @@ class ContentReader:
         return misread_under(content, record.fields[column])
 
     @staticmethod
-    def _unread(record: Record, read: list[str]) -> list[str]:
-        return [name for name, value in record.fields.items() if name not in read and not is_missing(value)]
+    def _unread(fields: dict[str, Any], read: Collection[str | None]) -> list[str]:
+        return [name for name, value in fields.items() if name not in read and not is_missing(value)]
 
     def _refuse_to_leave_out(self, record: Record, unread: list[str]) -> None:
         """Raise if one of the `unread` columns would make another trainer treat the record differently."""
@@ -124,7 +131,7 @@ class ContentReader:
                 "the prompt and the completion are both strings that spell a list of messages, and would be trained on "
                 "as JSON text. Store them as lists, in JSON Lines or Parquet, or as one column of `messages`."
             )
-        return _pair(prompt, self._spec.separator, completion, column)
+        return text_pair(prompt, self._spec.separator, completion, column)
 
     def _as_messages(self, value: Any, column: str, role: str) -> list[Message]:
         """Return the messages in a column's value. A string is one message of `role`."""
@@ -132,7 +139,9 @@ class ContentReader:
             return [{"role": role, "content": value}]
         return parse_messages(value, column, self._ignored)
 
-    def _conversation(self, fields: dict[str, Any], context: list[Message], rest: list[Message]) -> Conversation:
+    def _conversation(
+        self, fields: dict[str, Any], context: list[Message], rest: list[Message], may_be_blank: bool = False
+    ) -> Conversation:
         """Return the conversation of `context`, which is never trained on, and `rest`."""
         system = optional_text_in(fields, "system")
         if system and system != (context + rest)[0].get("content"):
@@ -140,22 +149,24 @@ class ContentReader:
         tools, options = (_optional(fields, column) for column in (self._spec.tools, "chat_template_kwargs"))
         conversation = parse_conversation(context, rest, tools, options)
         for number, message in enumerate(conversation.messages):
-            if conversation.is_trained[number] and _says_nothing(message):
+            if conversation.is_trained[number] and _says_nothing(message) and not may_be_blank:
                 raise DataError(f"the answer in message {number + 1} is blank, {_SAYS_NOTHING}")
         return conversation
 
     def _alpaca(self, fields: dict[str, Any]) -> Pair | Conversation:
-        question = _BLANK_LINE.join(filter(None, [text_in(fields, "instruction"), optional_text_in(fields, "input")]))
+        prompt = self._alpaca_prompt(fields)
         answer = text_in(fields, "output")
-        history = _history(_optional(fields, "history"))
+        if isinstance(prompt, list):
+            return self._conversation(fields, [], [*prompt, {"role": "assistant", "content": answer}])
+        return text_pair(prompt, self._spec.separator or BLANK_LINE, answer, "output")
+
+    def _alpaca_prompt(self, fields: dict[str, Any]) -> str | list[Message]:
+        """Return all that comes before the last answer: as messages if the tokenizer has a chat template."""
+        question = BLANK_LINE.join(filter(None, [text_in(fields, "instruction"), optional_text_in(fields, "input")]))
+        turns = [*(text for exchange in _history(_optional(fields, "history")) for text in exchange), question]
         if self._has_chat_template:
-            turns = [text for exchange in [*history, [question, answer]] for text in exchange]
-            roles = ["user", "assistant"] * (len(turns) // 2)
-            messages = [{"role": role, "content": text} for role, text in zip(roles, turns, strict=True)]
-            return self._conversation(fields, [], messages)
-        earlier = [optional_text_in(fields, "system"), *(text for exchange in history for text in exchange)]
-        prompt = _BLANK_LINE.join(filter(None, [*earlier, question]))
-        return _pair(prompt, self._spec.separator or _BLANK_LINE, answer, "output")
+            return [{"role": role, "content": text} for role, text in zip(cycle(["user", "assistant"]), turns)]
+        return BLANK_LINE.join(filter(None, [optional_text_in(fields, "system"), *turns]))
 
 
 def columns_read(spec: CorpusSpec, as_conversation: bool) -> list[str]:
@@ -167,7 +178,8 @@ def columns_read(spec: CorpusSpec, as_conversation: bool) -> list[str]:
     return spec.columns
 
 
-def _pair(prompt: str, separator: str, completion: str, column: str) -> Pair:
+def text_pair(prompt: str, separator: str, completion: str, column: str) -> Pair:
+    """Return a prompt with its completion, which is from `column`. Raise `DataError` if that alone is blank."""
     # With no prompt either it is a blank row, which is passed over.
     if not completion.strip() and (prompt + completion).strip(" \t\r\n"):
         raise DataError(f"column {column!r} is blank, {_SAYS_NOTHING}")

@@ -75,8 +75,13 @@ _PREFERENCES = Meaning(
         *("chosen", "rejected", "chosen_ids", "rejected_ids", "chosen_response", "rejected_response"),
         *("rejected_messages", "preferred_output", "non_preferred_output"),
     ),
-    "which is part of a preference pair, and those aren't supported. To train on the better answers alone, name their "
-    "column as `completion` or `messages`.",
+    "which is part of a preference pair. To train on pairs, set objective.type to dpo or reward. To train on the "
+    "better answers alone, name their column as `completion` or `messages`.",
+)
+_MARGINS = Meaning(
+    ("margin",),
+    "by which TRL's reward model is to prefer the chosen answer, but only an objective of your own can read it.",
+    lambda value: str(value).strip() not in ("0", "0.0"),
 )
 _VERDICTS = Meaning(("label", "kto_tag"), "which marks an answer that the model is not to give.", is_negative)
 _STEP_VERDICTS = Meaning(("labels",), "which marks some of the answer as what the model is not to give.", is_negative)
@@ -111,8 +116,10 @@ _DOCUMENT_EDGES = Meaning(("cu_seqlens", "cu_seq_lens_q"), _PACKED, partial(_has
 def meanings(spec: CorpusSpec) -> dict[str, Meaning]:
     """Return the meaning of each column that could change what this spec's records should be trained as."""
     found = [MEDIA, _WEIGHTS, _MASKS]
+    if spec.is_paired:
+        found.append(_MARGINS)
     # Whoever names one half of a preference pair has chosen to do without the other.
-    if set(spec.columns).isdisjoint(_PREFERENCES.columns):
+    elif set(spec.columns).isdisjoint(_PREFERENCES.columns):
         found.append(_PREFERENCES)
     # Beside plain text, `label` is a document's class, and `image_url` is among the metadata of a web page.
     if spec.has_answers:

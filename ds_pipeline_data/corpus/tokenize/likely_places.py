@@ -29,7 +29,7 @@ class LikelyPlaces:
         """Keep an example's place if it may be needed. Call this for each example in turn."""
         if not len(example.tokens):
             return
-        is_likely = _joins_greatest(self._longest, len(example.tokens))
+        is_likely = _joins_greatest(self._longest, example.length)
         if example.targets is not None:
             is_likely |= _joins_greatest(self._latest_first_targets, _first_target(example))
         if is_likely and len(self.places) < _MOST_KEPT:

@@ -20,6 +20,7 @@ from ..omissions import Omissions, Tally, bad_record_error
 from ..readers.inputs import Input
 from ..schemas.entries import Entry, windows
 from ..schemas.shapes import unused_columns
+from ..schemas.token_values import value_type
 from ..spec import CorpusSpec
 from .encoder import RecordEncoder
 from .examples import Example
@@ -44,15 +45,16 @@ _SETTINGS_OUTSIDE_KEY = (
     # These act on the examples once they are made. Bad records are counted in the cache, and refused from there.
     *("packing", "on_long", "on_bad", "streaming"),
 )
+_SETTINGS_OF_PAIRS = ("chosen", "rejected")
 
 
 class TokenizedPart(NamedTuple):
     """A corpus's training or validation part, which may be empty.
 
     Attributes:
-        file: The tokens, with a document for each entry.
+        file: The tokens, with a document for each entry; or two for each preference pair, the chosen one first.
         places: The file and line of some documents, as `LikelyPlaces` chose them.
-        gaps: The number of documents that are empty, since they stand for entries that turned out to be bad.
+        gaps: The number of entries that turned out to be bad, and whose documents are empty.
         misread_under: The rules in any entry's `misread_under`.
     """
 
@@ -108,7 +110,9 @@ def _identity(inputs: list[Input], spec: CorpusSpec, tokenizer: PreTrainedTokeni
         content.append([part.format, *digests, *part.identity])
     # A subclass's own fields, such as a source's weight, are left out.
     names = sorted(field.name for field in dataclasses.fields(CorpusSpec) if field.name not in _SETTINGS_OUTSIDE_KEY)
-    settings = {name: getattr(spec, name) for name in names}
+    settings = {name: getattr(spec, name) for name in names if spec.is_paired or name not in _SETTINGS_OF_PAIRS}
+    if spec.token_values:
+        settings["token_values"] = str(value_type(spec))
     return [content, fingerprint(tokenizer), settings, _TOKENIZING_RULES]
 
 
@@ -142,9 +146,10 @@ def _write_token_files(
     places = {_TRAIN: LikelyPlaces(), _VALIDATION: LikelyPlaces()}
     gaps = {_TRAIN: 0, _VALIDATION: 0}
     misread_under: dict[str, set[str]] = {_TRAIN: set(), _VALIDATION: set()}
+    files = {"with_targets": spec.has_answers, "with_values": bool(spec.token_values)}
     with (
-        CachedTokenFileWriter(folder, _TRAIN, len(tokenizer), with_targets=spec.has_answers) as train,
-        CachedTokenFileWriter(folder, _VALIDATION, len(tokenizer), with_targets=spec.has_answers) as validation,
+        CachedTokenFileWriter(folder, _TRAIN, len(tokenizer), **files) as train,
+        CachedTokenFileWriter(folder, _VALIDATION, len(tokenizer), **files) as validation,
         ProgressBar("tokenizing: {n_fmt}B in {elapsed}{postfix}", unit_scale=True) as progress,
         ThreadPoolExecutor(1, "tokenizing") as thread,
     ):
@@ -157,7 +162,10 @@ def _write_token_files(
                 places[name].note(writers[name].documents, example, entry.location)
                 gaps[name] += not len(example.tokens)
                 misread_under[name].update(entry.misread_under)
-                writers[name].add(example.tokens, example.targets)
+                for half in example.halves:
+                    writers[name].add(half.tokens, half.targets)
+                    if half.values is not None:
+                        writers[name].add_values(half.values)
             progress.update(sum(entry.size for entry in window), note=spec.paths[0][-40:])
     log.info("Tokenized %s: %s tokens.", spec.path, f"{train.tokens + validation.tokens:,}")
     # Of a table, only the wanted columns are read while tokenizing, so its first record is looked at too.

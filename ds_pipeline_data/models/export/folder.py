@@ -18,10 +18,12 @@ from ...checkpoint.folder import Checkpoint
 from ...errors import DataError
 from ...storage.locations import open_store
 from ...storage.store import Sink, StorageError, Store
+from ..checkpoint_settings import SCORE_HEAD
 from ..configs import model_config
 from ..peft.adapter_files import CONFIG_FILE, write_adapter
 from ..peft.lora import LoraPlan
 from ..split.attention import with_attention
+from ..split.score_head import has_score_head, scoring_pad_token, with_score_head
 from ..split.splitting import split_model
 from ..split.weightless import model_classes
 from .generation import base_generation_settings, write_generation_settings
@@ -64,7 +66,8 @@ def export_model(
     An adapter's files can't hold a config. So if `config` differs from the base's, it is saved in `base_config/`.
 
     Its generation_config.json is that of the model which `config` was loaded from, if any. Generation stops where
-    that did, at the tokenizer's end token, and at `stop_tokens`.
+    that did, at the tokenizer's end token, and at `stop_tokens`. A reward model has none, and gets the `pad_token_id`
+    of its tokenizer, or else the end token.
 
     Args:
         checkpoint: As from `ds_pipeline_data.find_checkpoint`.
@@ -99,19 +102,22 @@ def export_model(
         raise DataError(f"dtype is {dtype!r}. Use one of {list(DTYPES.values())}.")
     base = weights or config.name_or_path
     with torch.device("cpu"):
-        # The attention that it was trained with may need an accelerator, and leaves no trace in the files.
-        config = with_attention(config, None)
-        # The checkpoint holds a language model, even if its base was saved from a classifier.
-        config.architectures = [model_classes(config)[1].__name__]
+        config = config_as_saved(checkpoint, config)
         model = split_model(config)
         plan = None if lora is None and adapter is None else LoraPlan(model.skeleton, lora, adapter)
         trained = TrainedModel(checkpoint, model, plan)
+        if model.skeleton.scores and tokenizer is not None:
+            # Only now, since an embedding that is built with this setting has other fresh weights.
+            tokenizer = copy.deepcopy(tokenizer)
+            tokenizer.pad_token_id = scoring_pad_token(tokenizer)
+            for text_config in (config.get_text_config(), model.skeleton.text_config):
+                text_config.pad_token_id = tokenizer.pad_token_id
         write: Callable[[Path], None]
         if plan is None or merge:
             write = WholeModelWriter(trained, base, seed, dtype).write
         else:
             write = _adapter_writer(trained, plan, config, base, dtype)
-    base_settings = base_generation_settings(base)
+    base_settings = None if model.skeleton.scores else base_generation_settings(base)
     if tokenizer is not None and tokenizer.eos_token_id is not None:
         stop_tokens = [tokenizer.eos_token_id, *stop_tokens]
     try:
@@ -119,7 +125,8 @@ def export_model(
             # Only its owner may read `scratch` itself. A folder inside it gets the usual permissions.
             staging = Path(scratch, "model")
             write(staging)
-            write_generation_settings(staging, base_settings, stop_tokens)
+            if not model.skeleton.scores:
+                write_generation_settings(staging, base_settings, stop_tokens)
             if tokenizer is not None:
                 tokenizer.save_pretrained(staging)
             if base and model.skeleton.towers:
@@ -130,6 +137,18 @@ def export_model(
         raise DataError(f"{target} could not be written ({error}). Free some space, or use another folder.") from None
 
 
+def config_as_saved(checkpoint: Checkpoint, config: PreTrainedConfig) -> PreTrainedConfig:
+    """Return a copy of a config with the head that the checkpoint has, whichever its base was saved with."""
+    # The attention that it was trained with may need an accelerator, and leaves no trace in the files.
+    config = with_attention(config, None)
+    if checkpoint.model_settings.get(SCORE_HEAD):
+        return with_score_head(config)
+    if has_score_head(config):
+        config.architectures = None
+    config.architectures = [model_classes(config)[1].__name__]
+    return config
+
+
 def _adapter_writer(
     trained: TrainedModel, plan: LoraPlan, config: PreTrainedConfig, base: str, dtype: torch.dtype | None
 ) -> Callable[[Path], None]:
@@ -138,7 +157,7 @@ def _adapter_writer(
     plan.config.base_model_name_or_path = base
     plan.config.inference_mode = True
     auto_class, own_class = model_classes(config)
-    if auto_class.__name__ != "AutoModelForCausalLM":
+    if auto_class.__name__ != "AutoModelForCausalLM" and not has_score_head(config):
         # For that task, peft's auto classes would load the text model alone, whose modules have other names.
         plan.config.task_type = None
         plan.config.auto_mapping = {"base_model_class": own_class.__name__, "parent_library": own_class.__module__}

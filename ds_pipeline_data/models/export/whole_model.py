@@ -53,7 +53,7 @@ class WholeModelWriter:
         if base and (self._excluded or skeleton.towers):
             files = WeightFiles(base)
             needed: list[str] | None = None if self._excluded else []
-            stored = pretrained_weights(skeleton, files, trained.run_dtype, needed, resize_embeddings=True)
+            stored = pretrained_weights(skeleton, files, trained.run_dtype, needed, resize_embeddings=True, seed=seed)
             self._read_base = stored.tensor
             self._expected = {name: tensor for name, tensor in self._expected.items() if not stored.lacks_tower(name)}
         self._shard_bytes = shard_bytes(files or _files_at_hand(base))

@@ -33,6 +33,8 @@ _ADAPTER = "default"
 # What peft's model and its files put before the names of the base model.
 _PEFT_PREFIX = "base_model.model."
 _TRAINED_ROWS = "trainable_tokens_delta"
+# peft lists both in every classifier's `modules_to_save`, though a model has only one.
+_PEFT_CLASSIFIER_HEADS = ("classifier", "score")
 
 
 def base_name(name: str) -> str:
@@ -63,6 +65,7 @@ class LoraPlan:
         self._skeleton = skeleton
         self._start = None if adapter is None else AdapterFiles(adapter)
         self.config = lora_config(lora, self._start)
+        self._fit_task_to_head()
         self._use_own_names_for_rows()
         self._peft = import_extra("peft", "model.lora")
         # By module: the rank and alpha of its adapter; and the rows of its weight that are trained.
@@ -85,6 +88,19 @@ class LoraPlan:
             self._check_start(self._start)
 
     # Planning
+
+    def _fit_task_to_head(self) -> None:
+        """Have peft train and save a score head whole, as it does a classifier's."""
+        config = self.config
+        if self._skeleton.scores:
+            config.task_type = "SEQ_CLS"
+            others = [name for name in config.modules_to_save or [] if name not in _PEFT_CLASSIFIER_HEADS]
+            config.modules_to_save = list(dict.fromkeys([*others, self._skeleton.head_name]))
+        elif config.task_type == "SEQ_CLS":
+            raise DataError(
+                "the task_type of model.lora or model.adapter is SEQ_CLS, but this is a language model. Use CAUSAL_LM; "
+                "or, for a reward model, set objective.type=reward."
+            )
 
     def _use_own_names_for_rows(self) -> None:
         """Let `trainable_token_indices` name a multimodal model's embedding and head as its text model does."""
@@ -272,8 +288,9 @@ class LoraPlan:
                 raise DataError(f"model.adapter {start.name} has {file_key} as {shape}, not {expected}. {remedy}")
         found = {name for file_key, name in self.file_keys.items() if file_key in start.shapes}
         for file_key, name in self.file_keys.items():
-            # Rows that the adapter didn't train start as the base has them.
-            if name not in found and _TRAINED_ROWS not in name:
+            # Rows that the adapter didn't train start as the base has them, and so does a score head.
+            is_score_head = self._skeleton.scores and name.startswith(f"{self._skeleton.head_name}.")
+            if name not in found and _TRAINED_ROWS not in name and not is_score_head:
                 raise DataError(f"model.adapter {start.name} lacks {file_key}. {remedy}")
 
     def _match_text_model(self, start: AdapterFiles) -> None:

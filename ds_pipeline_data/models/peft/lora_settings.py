@@ -64,7 +64,7 @@ _SUPPORTED: dict[str, tuple[Callable[[Any], bool], str]] = {
     "lora_bias": _SWITCH,
     "ensure_weight_tying": _SWITCH,
     "fan_in_fan_out": _SWITCH,
-    "task_type": (lambda value: value == "CAUSAL_LM", "CAUSAL_LM"),
+    "task_type": (lambda value: value in ("CAUSAL_LM", "SEQ_CLS"), "CAUSAL_LM, or for a reward model SEQ_CLS"),
 }
 # What peft records about an adapter, which has no bearing on training it.
 _RECORDS = ("peft_type", "peft_version", "auto_mapping", "base_model_name_or_path", "revision", "runtime_config")
@@ -99,7 +99,7 @@ def lora_config(lora: Any, adapter: AdapterFiles | None) -> Any:
         settings = {**saved, **settings}
     used = {key: value for key, value in settings.items() if key in _SUPPORTED and value is not None}
     try:
-        return peft.LoraConfig(**{**used, "task_type": "CAUSAL_LM"})
+        return peft.LoraConfig(**{"task_type": "CAUSAL_LM", **used})
     except (ValueError, TypeError) as error:
         raise DataError(f"model.lora: peft refuses these settings. {error}") from None
 

@@ -12,8 +12,7 @@ from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
 from ... import upstream
-from ...batches.chunked_loss import Chunking
-from ...batches.loss import causal_lm_loss
+from ...batches.chunked_loss import Chunking, DeferredLogits
 from ...engines.rollback import SMALL_ELEMENTS
 from ...engines.weight_gradients import WeightGradients
 from ...errors import DataError, in_one_line
@@ -23,6 +22,7 @@ from ..split.dataflow import Tokens, tensors_in
 from ..split.documents import RowContents
 from ..split.layer_plans import SplitModel
 from ..split.layers import DecoderLayer, Head, deferred_tied_head, tied_head
+from ..split.routing import RoutedLogits
 from ..split.skeleton import Skeleton
 from . import stand_ins
 from .allocations import Allocations
@@ -66,7 +66,8 @@ class LayerProbe:
         attention: The run's attention implementation, which needn't be the one that `model` was split with.
         dtype: The weights' dtype.
         autocast: The dtype of `torch_autocast`, if that is on.
-        shape: A micro-batch's rows, and their length.
+        by_token: As in `Workload`.
+        shape: A micro-batch's sequences, and their length.
 
     Raises:
         UnplannableError: Here or later, if a layer can't run without values.
@@ -79,12 +80,14 @@ class LayerProbe:
         attention: str | None,
         dtype: torch.dtype,
         autocast: torch.dtype | None,
+        by_token: bool,
         shape: tuple[int, int],
     ) -> None:
         self._plans = model.plans
         self._tuning = tuning
         self._dtype = dtype
         self._autocast = autocast
+        self._by_token = by_token
         self._skeleton = _skeleton_for_fakes(model.skeleton, attention)
         self._chunking = None
         if head_can_be_chunked(model, tuning):
@@ -217,14 +220,16 @@ class LayerProbe:
         if type(result) is tuple:
             floats = [tensor for tensor in result if tensor.is_floating_point()]
             return floats, sum(tensor.nbytes for tensor in floats)
-        labels = (self._tokens.ids, torch.ones(()))
-        routing = self._skeleton.routing
-        loss = (
-            routing.loss(self._skeleton.tally, result, labels)
-            if routing.coefficient
-            else causal_lm_loss(result, labels)
-        )
-        return [loss], tensors_in(result)[0].nbytes if self._chunking is None else 0
+        return [self._loss(result)], tensors_in(result)[0].nbytes if self._chunking is None else 0
+
+    def _loss(self, result: Any) -> torch.Tensor:
+        ids = self._tokens.ids
+        logits: Any = result.logits if isinstance(result, RoutedLogits) else result
+        if self._skeleton.scores:
+            return logits.sum()
+        if self._by_token and isinstance(logits, DeferredLogits):
+            return logits.per_token(functools.partial(nn.functional.cross_entropy, reduction="none"), ids, ids).sum()
+        return self._skeleton.routing.loss(self._skeleton.tally, result, (ids, torch.ones(())))
 
     @contextmanager
     def _faking(self) -> Iterator[None]:

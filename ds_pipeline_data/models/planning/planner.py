@@ -120,9 +120,9 @@ class Planner:
         self._workload = workload
         self._measure_optimizer = functools.cache(measure_optimizer)
         self._weights_by_layer = [self._layer_weights(plan.names) for plan in model.plans]
-        self._probe = functools.cache(
-            lambda rows: LayerProbe(model, tuning, attention, setup.dtype, setup.autocast, (rows, row_length))
-        )
+        self._sequences_in_row = 2 if workload.pairs else 1
+        probe = functools.partial(LayerProbe, model, tuning, attention, setup.dtype, setup.autocast, workload.by_token)
+        self._probe = functools.cache(lambda rows: probe((rows * self._sequences_in_row, row_length)))
 
     def _layer_weights(self, modules: list[str]) -> StageWeights:
         tuning = self._tuning
@@ -203,6 +203,7 @@ class Planner:
             weights=weights.size,
             trained_elements=sum(weights.trained),
             received=received,
+            has_reference_pass=self._workload.reference_pass,
             shared=probe.shared_bytes,
             is_last=stage == layout.stages - 1,
         )
@@ -216,7 +217,7 @@ class Planner:
 
     def time(self, layout: Layout) -> StepTime:
         """Return how long a step's passes take."""
-        tokens = layout.micro_batch_size * self._workload.row_length
+        tokens = layout.micro_batch_size * self._sequences_in_row * self._workload.row_length
         durations = []
         for stage in range(layout.stages):
             passes = [self.passes[index] for index in self._indices(layout, stage)]
@@ -224,7 +225,7 @@ class Planner:
             backward = sum(layer.backward for layer in passes) + again
             deferred = sum(layer.deferrable for layer in passes) if layout.schedule == "zero_bubble" else 0
             own = {
-                FORWARD: sum(layer.forward for layer in passes),
+                FORWARD: sum(layer.forward + layer.reference for layer in passes),
                 BACKWARD: backward - deferred,
                 WEIGHT_PASS: deferred,
             }

@@ -45,6 +45,7 @@ def stage_memory(
     weights: int,
     trained_elements: int,
     received: int,
+    has_reference_pass: bool,
     shared: int,
     is_last: bool,
 ) -> StageMemory:
@@ -57,12 +58,15 @@ def stage_memory(
         weights: The bytes of all its weights.
         trained_elements: The elements of the trained ones, with a tied weight once.
         received: The bytes that it receives for a micro-batch.
+        has_reference_pass: Whether as much again passes between stages, for the model without its adapters.
         shared: The bytes of a micro-batch's masks and rotary tables.
         is_last: Whether it computes the loss.
     """
     memories = [layer.memory for layer in layers]
     # The engine holds a stage's output until its backward pass is over, and has one buffer to receive into.
     output = memories[-1].output
+    if has_reference_pass:
+        received, output = 2 * received, 2 * output
     buffers = received if is_last else max(received, output)
     kept_before = list(itertools.accumulate((memory.kept for memory in memories), initial=received + shared))
     micro_batch = kept_before[-1] + output

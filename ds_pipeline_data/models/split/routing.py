@@ -18,7 +18,7 @@ from torch import nn
 
 from ...batches.chunked_loss import IGNORED, DeferredLogits
 from ...batches.loss import causal_lm_loss
-from ...engines.tally import RoutingTally
+from ...engines.tally import StepTally
 from .dataflow import Tokens, tensors_in
 from .documents import is_padding
 
@@ -74,7 +74,7 @@ class Routing:
 
     @contextmanager
     def watching(
-        self, index: int, layer: nn.Module, tokens: Tokens, tally: RoutingTally | None
+        self, index: int, layer: nn.Module, tokens: Tokens, tally: StepTally | None
     ) -> Iterator[list[torch.Tensor]]:
         """Yield a list that gets the router logits of decoder layer `index` as it runs. `tally` gets its choices."""
         found: list[torch.Tensor] = []
@@ -122,16 +122,22 @@ class Routing:
         routed_tokens = (choices.detach().sum() / self.top_k).clamp(min=1)
         return self.expert_count * (probabilities / routed_tokens * choices / routed_tokens).sum()
 
-    def loss(self, tally: RoutingTally, outputs: Any, labels_and_scale: Any) -> torch.Tensor:
+    def loss(self, tally: StepTally, outputs: Any, labels_and_scale: Any) -> torch.Tensor:
         """Return `causal_lm_loss`, plus in training the auxiliary loss, which weighs as the micro-batch's labels do."""
         if not isinstance(outputs, RoutedLogits):
             return causal_lm_loss(outputs, labels_and_scale)
         cross_entropy = causal_lm_loss(outputs.logits, labels_and_scale)
         labels, scale = labels_and_scale
         weight = labels[..., 1:].ne(IGNORED).sum() * scale
-        auxiliary = self.coefficient * self.auxiliary_loss(outputs.totals, labels) * weight
+        return cross_entropy + self.weighted_loss(tally, outputs.totals, labels, weight)
+
+    def weighted_loss(
+        self, tally: StepTally, totals: torch.Tensor, labels: torch.Tensor, weight: torch.Tensor
+    ) -> torch.Tensor:
+        """Return the auxiliary part of the loss of a micro-batch with this weight in its step, and tally it."""
+        auxiliary = self.coefficient * self.auxiliary_loss(totals, labels) * weight
         tally.add_auxiliary_loss(auxiliary)
-        return cross_entropy + auxiliary
+        return auxiliary
 
 
 def _summed(by_token: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:

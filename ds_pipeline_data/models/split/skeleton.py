@@ -14,11 +14,12 @@ import torch
 from torch import nn
 
 from ... import upstream
-from ...engines.tally import RoutingTally
+from ...engines.tally import StepTally
 from .attention import is_flash
 from .dataflow import Dataflow, LayerCall, Tokens, split_call
 from .documents import RowContents
 from .routing import Routing
+from .score_head import has_score_head
 from .weightless import Parts, UnsplittableError, is_within, weightless
 from .zero_weights import NoteUsedWeights, SkipZeroWeights
 
@@ -103,6 +104,7 @@ class Skeleton:
         embedding_name, layers_name, head_name: Those modules' names in it.
         layer_count: The number of decoder layers.
         tied: Whether the head uses the embedding's weight.
+        scores: Whether the head gives one score for each token, and no logits.
         before, after: The names of the outer modules with weights that run before the decoder layers, and after them.
         token_tables: The names of the embeddings among those of `before` that are looked up by token.
         towers: The names of the modules, and of the lone weights, that text never reaches, such as a vision tower.
@@ -114,7 +116,7 @@ class Skeleton:
         self.flow = flow
         self.routing = routing
         self.rows = rows
-        self.tally = RoutingTally()
+        self.tally = StepTally()
         self.model = weightless(config)
         self.text_config = self.model.config.get_text_config()
         parts = Parts.of(self.model)
@@ -123,6 +125,7 @@ class Skeleton:
         layers = self.model.get_submodule(parts.layers)
         head = self.model.get_submodule(parts.head)
         self.tied = head.weight is embedding.weight
+        self.scores = has_score_head(config)
         self.layer_count = len(layers)
         self._embedding_width = embedding.weight.shape[1]
         # A model may look at the weights of its embedding and head, as for their dtype.
@@ -151,7 +154,12 @@ class Skeleton:
         self.towers = self._find_towers()
         self._outer_modules = {module: name for module, name in self._outer_modules.items() if not self.in_tower(name)}
         self._placement = None
-        self.changes_logits = self._changes_logits()
+        self.changes_logits = not self.scores and self._changes_logits()
+
+    @property
+    def vocabulary_ends(self) -> list[str]:
+        """The names of the embedding, and of the head if that has rows of its own for the tokens."""
+        return [self.embedding_name] if self.tied or self.scores else [self.embedding_name, self.head_name]
 
     def in_tower(self, name: str) -> bool:
         """Return True if a module or a tensor is part of one of `towers`."""
@@ -159,7 +167,7 @@ class Skeleton:
 
     def text_name(self, name: str) -> str:
         """Return the name that a multimodal model's module or tensor has in its text model alone, as a causal model."""
-        if self.text_config is self.model.config:
+        if self.text_config is self.model.config or (self.scores and is_within(name, self.head_name)):
             return name
         for own, usual in ((self.head_name, "lm_head"), (self.layers_name.rpartition(".")[0], "model")):
             if is_within(name, own):

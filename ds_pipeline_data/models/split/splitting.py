@@ -14,6 +14,7 @@ from ..configs import require_language_model
 from .attention import check_known, for_trial, is_flash, load_attention, with_attention, without_warnings
 from .documents import RowContents
 from .layer_plans import SplitModel
+from .score_head import has_score_head
 from .skeleton import Skeleton
 from .trial import Trial
 from .weightless import UnsplittableError
@@ -37,7 +38,8 @@ def split_model(
     attention also with a stand-in that is told only what the kernel will be. The global random generators and `config`
     are left as they were.
 
-    Of a multimodal model, the layers are those of its text model.
+    Of a multimodal model, the layers are those of its text model. Of a reward model, which is a sequence classifier
+    with one label, the last layer gives a score for each token.
 
     Args:
         config: The model's transformers config, as from `model_config`.
@@ -53,15 +55,17 @@ def split_model(
             "flex_attention". By default the one that `config` names, and else the family's.
 
     Raises:
-        DataError: If the model fails the trial; the message names the family and the reason. Also if the config is a
-            classifier's; or if the attention implementation is unknown, isn't one of the family's, or can't be loaded.
+        DataError: If the model fails the trial; the message names the family and the reason. Also if the config is any
+            other classifier's; or if the attention implementation is unknown, isn't one of the family's, or can't be
+            loaded.
 
     Example:
         >>> config = model_config(None, {"model_type": "llama", "num_hidden_layers": 2, "hidden_size": 256})
         >>> split_model(config, packed=True, attention="sdpa").plans[2].names
         ['model.layers.0']
     """
-    require_language_model(config)
+    if not has_score_head(config):
+        require_language_model(config)
     documents_per_row = optional_whole_number("documents_per_row", documents_per_row, 1)
     row_length = optional_whole_number("row_length", row_length, 1)
     if documents_per_row is not None and documents_per_row > 1:

@@ -17,6 +17,7 @@ from .experts import stacked_weights
 from .layer_plans import SplitModel
 from .repeats import Repeats
 from .routing import Routing
+from .score_head import has_score_head
 from .skeleton import Skeleton
 from .tracing import Trace
 from .virtual_weights import give_virtual_weights
@@ -82,6 +83,12 @@ class Trial:
             map(stacked_weights, whole.modules())
         ):
             inputs["output_router_logits"] = True
+        token_scores: list[torch.Tensor] = []
+        if has_score_head(config):
+            inputs = {"input_ids": self._rows, "use_cache": False}
+            # No token is padding, so a row's score is that of its last.
+            whole.config.get_text_config().pad_token_id = -1
+            whole.get_submodule(parts.head).register_forward_hook(lambda *call: token_scores.append(call[-1]))
         try:
             trace = Trace(whole, parts, **inputs)
         except UnsplittableError:
@@ -91,6 +98,10 @@ class Trial:
                 config, f"it can't be run on text alone with this config, on a CPU ({in_one_line(error)})"
             ) from error
         self._expected = trace.output
+        if token_scores:
+            if token_scores[0].ndim != 3 or not _agree(token_scores[0][:, -1], self._expected.logits):
+                raise UnsplittableError(config, "its classifier doesn't score a text by its last token")
+            self._expected.logits = token_scores[0]
         self.routing = _routing(whole, trace, self._repeats)
         self.flow = trace.plain_dataflow()
         self._split = self._new_split()
@@ -115,7 +126,8 @@ class Trial:
             raise UnsplittableError(
                 self._named, "its forward uses weights or earlier results in a way that no stage could repeat"
             )
-        self._check_loss(totals)
+        if not self._split.skeleton.scores:
+            self._check_loss(totals)
 
     def _check_loss(self, totals: torch.Tensor | None) -> None:
         expected = self._expected

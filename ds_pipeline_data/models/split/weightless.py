@@ -10,6 +10,7 @@ from torch import nn
 
 from ... import upstream
 from ...errors import DataError, in_one_line
+from .score_head import classifier_class, has_score_head
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -31,10 +32,12 @@ def model_classes(config: PreTrainedConfig) -> tuple[Any, type[PreTrainedModel]]
     """Return the auto class that builds a config's language model, and the class that it builds.
 
     That is the multimodal class if `config.architectures` names it or the family has no other, so that weights and
-    adapters have the names under which the pretrained model is loaded.
+    adapters have the names under which the pretrained model is loaded. For a reward model it is the classifier.
     """
     import transformers
 
+    if has_score_head(config):
+        return transformers.AutoModelForSequenceClassification, classifier_class(config)
     causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     multimodal = transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING.get(type(config), None)
     if multimodal is not None and multimodal is not causal and not config.is_encoder_decoder:
@@ -121,6 +124,9 @@ class Parts:
         names = {module: name for name, module in model.named_modules()}
         embedding = model.get_input_embeddings()
         head = model.get_output_embeddings()
+        if has_score_head(config):
+            beside_base = [child for child in model.children() if child is not model.base_model]
+            head = beside_base[0] if len(beside_base) == 1 else None
         if not isinstance(getattr(embedding, "weight", None), nn.Parameter):
             raise UnsplittableError(config, "its input isn't one table of token embeddings")
         if not isinstance(head, nn.Linear):

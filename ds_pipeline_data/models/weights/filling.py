@@ -83,11 +83,13 @@ def pretrained_weights(
     modules: Collection[str] | None = None,
     *,
     resize_embeddings: bool = False,
+    seed: int = 0,
 ) -> "PretrainedWeights":
     """Return a function that gives a module its weights from a hub name or a folder, as `from_pretrained` would.
 
     The names of all are checked here. Those of `modules`, by default of all but the towers, are downloaded, and their
     shapes and dtypes checked. With `resize_embeddings`, the embedding and the head may have another number of rows.
+    `seed` is for a score head that isn't stored.
 
     Raises:
         DataError: If the weights can't be fetched, are quantised, or aren't exactly those of the model.
@@ -101,16 +103,16 @@ def pretrained_weights(
         for warning in plan.warnings:
             log.warning("%s", warning)
 
-    return PretrainedWeights(skeleton, plan, dtype)
+    return PretrainedWeights(skeleton, plan, dtype, seed)
 
 
 class PretrainedWeights:
     """Gives a module its stored weights. It is a `FillWeights`, and `pretrained_weights` makes one."""
 
-    def __init__(self, skeleton: Skeleton, plan: WeightPlan, dtype: torch.dtype) -> None:
+    def __init__(self, skeleton: Skeleton, plan: WeightPlan, dtype: torch.dtype, seed: int) -> None:
         self._plan = plan
         self._skeleton = skeleton
-        self._new_reader = partial(_Reader, skeleton, plan, dtype)
+        self._new_reader = partial(_Reader, skeleton, plan, dtype, seed)
 
     def __call__(self, name: str, module: nn.Module) -> None:
         with torch.device("cpu"):
@@ -135,9 +137,10 @@ def check_weights(skeleton: Skeleton, name: str) -> None:
 class _Reader:
     """Reads some of the model's tensors. The files stay mapped for as long as it lives."""
 
-    def __init__(self, skeleton: Skeleton, plan: WeightPlan, dtype: torch.dtype) -> None:
+    def __init__(self, skeleton: Skeleton, plan: WeightPlan, dtype: torch.dtype, seed: int) -> None:
         self._skeleton = skeleton
         self._plan = plan
+        self._seed = seed
         self._dtype = dtype
         self._readers: dict[str, Callable[[str], torch.Tensor]] = {}
         # One conversion may give several tensors, which wait here.
@@ -175,5 +178,6 @@ class _Reader:
             return self._plan.expected[name].clone()
         owner_name, _, local_name = name.rpartition(".")
         owner = self._skeleton.copy_module(owner_name)
-        FreshWeights(self._skeleton, 0, self._dtype)(owner_name, owner)
+        seed = self._seed if owner_name == self._skeleton.head_name else 0
+        FreshWeights(self._skeleton, seed, self._dtype)(owner_name, owner)
         return owner.get_parameter(local_name).detach()

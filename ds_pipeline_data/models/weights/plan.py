@@ -1,5 +1,6 @@
 """Matching a pretrained model's stored tensors with the model's own, and refusing all that doesn't match."""
 
+import copy
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -8,6 +9,7 @@ import torch
 
 from ...errors import DataError
 from ..split.skeleton import Skeleton
+from ..split.weightless import Parts, is_within, on_meta_device
 from ..upstream import Conversion, not_ignored, plan_conversions
 from .files import WeightFiles
 
@@ -27,8 +29,8 @@ _NAMES_SHOWN = 4
 
 def vocabulary_tensors(skeleton: Skeleton) -> list[str]:
     """Return the names of the tensors that have a row for each token."""
-    ends = [f"{skeleton.embedding_name}.weight", f"{skeleton.head_name}.weight", f"{skeleton.head_name}.bias"]
-    return [*ends, *(f"{table}.weight" for table in skeleton.token_tables)]
+    of_head = [] if skeleton.scores else [f"{skeleton.head_name}.weight", f"{skeleton.head_name}.bias"]
+    return [f"{skeleton.embedding_name}.weight", *of_head, *(f"{table}.weight" for table in skeleton.token_tables)]
 
 
 class WeightPlan:
@@ -59,6 +61,10 @@ class WeightPlan:
         self._refuse_quantised(unexpected)
         # Training needs nothing of a tower, so one that isn't stored just stays out of the export too.
         absent = [name for name in self.expected if name not in self.conversion_of and not skeleton.in_tower(name)]
+        if skeleton.scores:
+            # A reward model usually begins as a language model, whose head makes way for a new one.
+            absent = [name for name in absent if not is_within(name, skeleton.head_name)]
+            unexpected = self._without_language_head(unexpected)
         missing, reported = not_ignored(skeleton.model, absent, unexpected.values())
         self._check_missing(absent, missing, unexpected)
         self._check_unexpected({stored: name for stored, name in unexpected.items() if name in reported})
@@ -94,6 +100,15 @@ class WeightPlan:
             self.conversion_of[head] = replace(self.conversion_of[embedding], targets=[head])
         elif head in self.conversion_of:
             self.conversion_of[embedding] = replace(self.conversion_of[head], targets=[embedding])
+
+    def _without_language_head(self, unexpected: dict[str, str]) -> dict[str, str]:
+        config = copy.deepcopy(self._skeleton.model.config)
+        config.architectures = None
+        language_model = on_meta_device(config, torch.float32)
+        head = Parts.of(language_model).head
+        conversions, _ = plan_conversions(language_model, unexpected)
+        of_head = {source for found in conversions if is_within(found.targets[0], head) for source in found.sources}
+        return {stored: name for stored, name in unexpected.items() if stored not in of_head}
 
     def _refuse_quantised(self, unexpected: Iterable[str]) -> None:
         config = self._skeleton.model.config

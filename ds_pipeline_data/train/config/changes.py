@@ -104,6 +104,10 @@ def refusal(change: Change, saved: Settings, now: Settings, *, has_only_moved: b
         return (
             f"{problem}. Put those back; or export the run, and begin another output_dir with the export as model.name."
         )
+    if change.key == "objective.type":
+        return (
+            f"{problem}. Put that back; or export the run, and begin another output_dir with the export as model.name."
+        )
     if change.key in ("model.name", "model.adapter"):
         return f"{problem}. Put that back; or, to train the other model, set another output_dir."
     return f"{problem}. Put that back. {_START_ANOTHER.format(checkpoint)}"

@@ -17,7 +17,7 @@ from .errors import invalid
 from .factory_checks import check_factory_keys
 from .idle_keys import check_idle_keys
 from .references import is_reference
-from .schema import NAMED_OPTIMIZERS, Config
+from .schema import NAMED_OBJECTIVES, NAMED_OPTIMIZERS, Config
 
 # DeepSpeed's keys that the run fills in, and the key that each follows from.
 _DERIVED_DEEPSPEED_KEYS = {
@@ -43,6 +43,7 @@ def check_config(config: Config, given: Mapping[str, Any]) -> None:
     if not config.data.sources:
         raise invalid("data.sources", {}, "Name at least one source, with a path or a factory")
     check_factory_keys(config)
+    _check_objective(config)
     _check_stages(config)
     _check_data(config)
     _check_evaluation_splits(config, given)
@@ -78,6 +79,35 @@ def _try_locations(locations: dict[str, str | None], attempt: Callable[[str], ob
             attempt(location)
         except DataError as error:
             raise DataError(f"{key}: {error}") from None
+
+
+def _check_objective(config: Config) -> None:
+    """Check the objective's name. What depends on its class is checked once that is imported."""
+    name = config.objective.type
+    if name not in NAMED_OBJECTIVES and not is_reference(name):
+        raise invalid("objective.type", name, f"Use one of {', '.join(NAMED_OBJECTIVES)}, or module:Class")
+    if config.model.factory is not None:
+        if not config.has_default_objective:
+            raise invalid(
+                "objective.type", name, "The model of model.factory has its own loss: leave one of the two out"
+            )
+        if config.eval.generate.prompts:
+            raise invalid(
+                "eval.generate", "set", "Only a transformers model can generate, and not that of model.factory"
+            )
+    for prompt in config.eval.generate.prompts:
+        if not prompt or not isinstance(prompt, str | list):
+            raise DataError(
+                f"eval.generate.prompts has {prompt!r:.200}. Give text, in quotes if it holds a colon; or a list of "
+                "messages."
+            )
+
+
+def _check_corpus(config: Config, path: str) -> None:
+    """Check a corpus's keys, unless the objective has a say in them. The job checks them then."""
+    spec = config.corpora.get(path)
+    if spec is not None and config.has_default_objective and not spec.is_paired:
+        spec.check(f"{path}.")
 
 
 def _check_stages(config: Config) -> None:
@@ -137,14 +167,12 @@ def _check_data(config: Config) -> None:
     if config.corpora and not data.tokenizer and not config.model.name:
         raise invalid("data.tokenizer", None, "Give a hub name, a folder, or bytes")
     for name, spec in data.sources.items():
-        if spec.factory is None:
-            spec.check(f"data.sources.{name}.")
+        _check_corpus(config, f"data.sources.{name}")
         if spec.validation and name in config.eval.sets:
             raise invalid(f"eval.sets.{name}", "taken", "That source's validation part has this name: use another")
     _check_shares(config)
     for name, set_spec in config.eval.sets.items():
-        if set_spec.factory is None:
-            set_spec.check(f"eval.sets.{name}.")
+        _check_corpus(config, f"eval.sets.{name}")
         if set_spec.validation:
             raise invalid(
                 f"eval.sets.{name}.validation", set_spec.validation, "All of a set is evaluated: leave it out"
@@ -192,7 +220,11 @@ def _check_shares(config: Config) -> None:
 
 def _check_evaluation_splits(config: Config, given: Mapping[str, Any]) -> None:
     """Refuse a set that would be the training data only because `split` is train by default."""
-    trained = [spec.paths for spec in config.data.sources.values() if spec.factory is None and spec.split == "train"]
+    trained = [
+        spec.paths
+        for spec in config.data.sources.values()
+        if spec.factory is None and spec.split == "train" and spec.path
+    ]
     for name, spec in config.eval.sets.items():
         if spec.factory is not None or spec.data_files is not None or spec.paths not in trained:
             continue
@@ -247,6 +279,8 @@ def _check_checkpointing(config: Config) -> None:
         raise invalid("checkpoint.start_with_optimizer", True, "Set checkpoint.start_from too, or leave it out")
     if checkpoint.start_from == "":
         raise invalid("checkpoint.start_from", "", "Give another run's output_dir, or null")
+    if config.stop.patience is not None and (checkpoint.best is None or config.eval.every is None):
+        raise invalid("stop.patience", config.stop.patience, "Set checkpoint.best and eval.every too, or leave it out")
     if checkpoint.best is None:
         return
     sets = config.evaluated_sets
@@ -261,7 +295,7 @@ def _check_checkpointing(config: Config) -> None:
     name, metric = parts
     # Which names a function of the user's gives shows only at the first evaluation.
     has_own_metrics = config.eval.metrics or (name in config.eval.sets and config.eval.sets[name].metrics)
-    if metric not in ("loss", "perplexity") and not has_own_metrics:
+    if metric not in ("loss", "perplexity") and not has_own_metrics and config.has_default_objective:
         raise invalid("checkpoint.best", checkpoint.best, f"That set has only {name}.loss and {name}.perplexity")
 
 

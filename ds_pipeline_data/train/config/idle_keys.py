@@ -6,7 +6,8 @@ from typing import Any
 
 from ...errors import DataError
 from .errors import invalid
-from .schema import Config
+from .keys import fields_of
+from .schema import NAMED_OBJECTIVES, Config, ObjectiveConfig
 
 # With any of these parameters, DeepSpeed's or torch's scheduler pays no heed to the optimizer's rate.
 _SCHEDULERS_OWN_RATES = ("warmup_max_lr", "cycle_max_lr", "max_lr", "lr_range_test_min_lr")
@@ -30,8 +31,12 @@ def check_idle_keys(config: Config, given: Mapping[str, Any]) -> None:
         if train.warmup_ratio is None:
             _refuse_changed(config, "train.decay_steps", "train.decay is none")
     if not config.evaluated_sets:
-        for key in ("eval.every", "eval.at_start", "eval.max_samples", "eval.metrics"):
+        of_timing = () if config.eval.generate.prompts else ("eval.every", "eval.at_start")
+        for key in (*of_timing, "eval.max_samples", "eval.metrics"):
             _refuse_changed(config, key, "nothing is evaluated without eval.sets, or a source's validation")
+    if not config.eval.generate.prompts:
+        _refuse_changed(config, "eval.generate.max_new_tokens", "eval.generate.prompts is empty")
+    _check_objective_keys(config)
     if config.model.activation_checkpointing != "auto":
         _refuse_changed(config, "model.gpu_memory", "model.activation_checkpointing isn't auto")
     if "optimizer" in config.deepspeed:
@@ -78,6 +83,15 @@ def _refuse_changed(config: Config, key: str, reason: str) -> None:
     value = operator.attrgetter(key)(config)
     if value != operator.attrgetter(key)(Config()):
         raise DataError(f"{key} is {value!r:.200}, which would do nothing: {reason}. Leave it out.")
+
+
+def _check_objective_keys(config: Config) -> None:
+    name = config.objective.type
+    used = NAMED_OBJECTIVES[name][1] if name in NAMED_OBJECTIVES else ("arguments",)
+    for key in fields_of(ObjectiveConfig):
+        if key not in ("type", *used):
+            takes = f", which takes objective.{' and objective.'.join(used)}" if used else ""
+            _refuse_changed(config, f"objective.{key}", f"objective.type is {name}{takes}")
 
 
 def _check_optimizer_keys(config: Config, given_train: object) -> None:

@@ -91,12 +91,26 @@ _EQUIVALENTS = (
     ("data.regroup", "with packing: none", "group_by_length train_sampling_strategy"),
     ("data.prepare", "a module:function", "data_collator collate_fn"),
     ("seed", "", "data_seed"),
+    ("objective.type", "causal_lm, dpo, reward, or module:Class for any other", "rl dpo kto orpo reward_model stage"),
+    ("objective.beta", "with objective.type=dpo", "beta dpo_beta rl_beta pref_beta"),
+    ("objective.loss", "sigmoid or ipo, with objective.type=dpo", "pref_loss loss_type dpo_loss_type"),
+    (f"{_SOURCE}.chosen", "", "field_chosen"),
+    (f"{_SOURCE}.rejected", "", "field_rejected"),
+    (
+        "stop.patience",
+        "in evaluations, with checkpoint.best",
+        "early_stopping early_stopping_patience early_stopping_steps patience",
+    ),
+    ("eval.generate.prompts", "which are answered greedily", "generate predict_with_generate generation_config"),
 )
 # Names that need no key here, by the reason.
 _NEEDLESS = {
     "metrics.jsonl gets every step": "logging_steps logging_strategy logging_first_step log_interval",
     "a run resumes from its output_dir, and never overwrites it": "overwrite_output_dir",
     "a run always trains, and evaluates if it has something to evaluate on": "do_train do_eval",
+    "DPO's reference is the model that the run begins with, and is never held beside it": (
+        "ref_model precompute_ref_log_probs"
+    ),
     "a model's own code is never run": "trust_remote_code",
     "there is one set of rules for rows, and a stored run is brought to it": "row_version",
     "a corpus is tokenized on all cores, and its rows are read without workers": (
@@ -106,12 +120,8 @@ _NEEDLESS = {
 }
 # Features that the YAML run doesn't have, each with others' names for it.
 _LACKING = {
-    "Preference tuning, such as DPO, KTO, ORPO or a reward model,": (
-        "objective rl dpo kto orpo beta dpo_beta rl_beta pref_beta pref_loss loss_type ref_model reward_model stage "
-        "chosen rejected"
-    ),
     "Reinforcement learning, such as PPO or GRPO,": "ppo grpo num_generations reward_funcs use_vllm vllm",
-    "Distillation": "kd_trainer teacher teacher_model distillation",
+    "Running a teacher model beside the student": "kd_trainer teacher teacher_model distillation",
     "Sharding the weights among replicas, as FSDP and ZeRO 2 and 3 do,": "fsdp fsdp_config",
     "Tensor, sequence or expert parallelism": (
         "tensor_parallel tensor_parallel_size tensor_model_parallel_size tp_size sequence_parallel_degree "
@@ -122,8 +132,6 @@ _LACKING = {
     "NEFTune": "neftune_noise_alpha",
     "Label smoothing": "label_smoothing label_smoothing_factor",
     "An average of the weights (EMA)": "ema use_ema ema_decay",
-    "Early stopping": "early_stopping early_stopping_patience early_stopping_steps patience",
-    "Generating text during a run": "generate predict_with_generate generation_config",
     "Uploading to the hub": "push_to_hub hub_model_id hub_strategy hub_token",
     "A search for the batch size": "auto_find_batch_size",
     "A learning rate for each part of the model": "loraplus_lr_ratio embedding_lr lr_groups",

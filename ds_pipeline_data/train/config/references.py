@@ -31,6 +31,7 @@ def as_list(selector: Any) -> list[Any]:
 
 def _values_that_may_name_code(config: Config) -> Iterator[Any]:
     yield config.model.factory
+    yield config.objective.type
     yield config.train.optimizer
     yield config.eval.metrics
     for source in config.data.sources.values():

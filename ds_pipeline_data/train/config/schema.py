@@ -85,14 +85,21 @@ NAMED_OPTIMIZERS = {
     "adamw_8bit": "bitsandbytes.optim:AdamW8bit",
     "sgd": "torch.optim:SGD",
 }
+# Each one's class, and the keys of `objective` that it takes.
+NAMED_OBJECTIVES = {
+    "causal_lm": ("ds_pipeline_data.train.objectives:CausalLM", ()),
+    "dpo": ("ds_pipeline_data.train.objectives:DPO", ("beta", "loss")),
+    "reward": ("ds_pipeline_data.train.objectives:Reward", ()),
+}
 
 # A field's key or position, or a `module:function`; or a list of them.
 Selector = Any
 
 
+DROPOUT_SETTINGS = ("*dropout*", "*pdrop")
 # These change no weight's shape or meaning, so a run may go on with other values.
 _CHANGEABLE_MODEL_SETTINGS = (
-    *("*dropout*", "*pdrop", "rope_*", "text_config.rope_*", "*rotary*", "*use_cache", "architectures"),
+    *(*DROPOUT_SETTINGS, "rope_*", "text_config.rope_*", "*rotary*", "*use_cache", "architectures"),
     *("*output_router_logits", "*aux_loss_coef"),
 )
 
@@ -149,6 +156,16 @@ class Model:
         "Accept a `data.tokenizer` whose token ids mean other text than the pretrained model's own. The model then "
         "has to learn every token anew.",
     )
+
+
+@dataclass
+class ObjectiveConfig:
+    """What the run optimizes. See [Objectives](../guides/objectives.md)."""
+
+    type: str = key("causal_lm", REFUSED, "`causal_lm`, `dpo`, `reward`, or one of your own as `module:Class`.")
+    beta: PositiveAmount = key(0.1, APPLIED, "For `dpo`: the larger, the nearer the model stays to its reference.")
+    loss: Literal["sigmoid", "ipo"] = key("sigmoid", APPLIED, "For `dpo`: the loss of a pair.")
+    arguments: dict[str, Any] = key({}, APPLIED, "The keyword arguments of your own class.")
 
 
 @dataclass
@@ -245,7 +262,9 @@ class _DataSources:
     end_token: str | None = key(
         None, DATA, "The special token that ends a document or a completion. By default the tokenizer's."
     )
-    sequence_length: Annotated[int, Field(ge=2)] = key(1024, DATA, "Tokens in a row.")
+    sequence_length: Annotated[int, Field(ge=2)] = key(
+        1024, DATA, "Tokens in a row; of a preference pair, in the prompt and one answer."
+    )
     cache_dir: str | None = key(
         None, APPLIED, "Where prepared corpora go: a path, not a URL. By default `~/.cache/ds_pipeline_data`."
     )
@@ -287,7 +306,9 @@ class Train:
         None, APPLIED, "The run's length in epochs, which may be a fraction. With `steps`, the earlier end holds."
     )
     global_batch_size: PositiveCount = key(
-        8, DATA, "Rows in a step, over all replicas. The accumulation steps follow from it."
+        8,
+        DATA,
+        "Rows in a step, over all replicas; a preference pair is one row. The accumulation steps follow from it.",
     )
     micro_batch_size: PositiveCount = key(1, DATA, "Rows in a micro-batch.")
     pipeline_schedule: Literal["1f1b", "zero_bubble"] = key(
@@ -321,6 +342,18 @@ class Train:
 
 
 @dataclass
+class Generate:
+    """The prompts that the model answers, greedily, at each evaluation."""
+
+    prompts: list[Any] = key(
+        [],
+        APPLIED,
+        "Strings, or lists of messages. If the run trains only on conversations, a string is a user's message.",
+    )
+    max_new_tokens: PositiveCount = key(64, APPLIED, "The most tokens in an answer.")
+
+
+@dataclass
 class Eval:
     """What to evaluate on, and when."""
 
@@ -329,6 +362,7 @@ class Eval:
     at_start: bool = key(False, APPLIED, "Also evaluate before the first step.")
     max_samples: PositiveCount | None = key(None, APPLIED, "Rows of each set. By default all.")
     metrics: str | None = key(None, APPLIED, "A `module:function` that gives further metrics, as in `evaluate`.")
+    generate: Generate = field(default_factory=Generate)
 
 
 @dataclass
@@ -363,7 +397,7 @@ class Checkpointing:
 
 @dataclass
 class Stop:
-    """What makes the run take one more step, save, and end early."""
+    """What makes the run save and end early."""
 
     signals: list[Signal] = key(["SIGTERM", "SIGINT", "SIGUSR1"], APPLIED, "Any of these signals, on any rank.")
     file: str | None = key(
@@ -372,6 +406,11 @@ class Stop:
         "This file, which is then removed. By default `STOP` in `output_dir`. Only rank 0 looks at a URL.",
     )
     after_minutes: PositiveAmount | None = key(None, APPLIED, "This much time, counted from when the model is ready.")
+    patience: PositiveCount | None = key(
+        None,
+        APPLIED,
+        "This many evaluations in a row in which `checkpoint.best` hasn't improved. The run is then finished.",
+    )
 
 
 @dataclass
@@ -381,6 +420,7 @@ class Config:
     output_dir: str = key("", APPLIED, "The run's folder: a path, or an fsspec URL.")
     seed: Annotated[Count, Field(lt=2**63)] = key(0, REFUSED, "For fresh weights, the data's order and dropout.")
     model: Model = field(default_factory=Model)
+    objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
     data: Data = field(default_factory=Data)
     train: Train = field(default_factory=Train)
     eval: Eval = field(default_factory=Eval)
@@ -406,6 +446,11 @@ class Config:
     def __post_init__(self) -> None:
         # No key: `load_config` puts here, by path, the free-form sections as they are safe to store.
         self.sections_to_store: dict[tuple[str, ...], Any] = {}
+
+    @property
+    def has_default_objective(self) -> bool:
+        """Whether `objective.type` is as by default, so that the settings can be checked without importing it."""
+        return self.objective.type == ObjectiveConfig().type
 
     @property
     def regroups(self) -> bool:

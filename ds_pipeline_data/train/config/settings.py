@@ -1,8 +1,8 @@
 """A config as plain JSON that is safe to store, and back.
 
-The free-form sections, which are `deepspeed` and each factory's `arguments`, are where credentials go. There a value
-that reads the environment is stored as it was written, and a value under a key such as `password` is hidden. Every
-other key is stored resolved, since `show` and `export` need its value on any host.
+The free-form sections, which are `deepspeed` and the `arguments` of the user's code, are where credentials go. There
+a value that reads the environment is stored as it was written, and a value under a key such as `password` is hidden.
+Every other key is stored resolved, since `show` and `export` need its value on any host.
 """
 
 import copy
@@ -29,6 +29,7 @@ _REFERENCE_START = re.compile(r"(\\*)\$\{")
 def free_form_sections(settings: Settings) -> Iterator[tuple[tuple[str, ...], dict[str, Any]]]:
     """Yield the path of each free-form section that the settings have, and the dict that holds it."""
     holders: dict[tuple[str, ...], Any] = {("deepspeed",): settings, ("model", "arguments"): settings.get("model")}
+    holders["objective", "arguments"] = settings.get("objective")
     for section, group in (("data", "sources"), ("eval", "sets")):
         specs = settings[section].get(group) if isinstance(settings.get(section), dict) else None
         if isinstance(specs, dict):

@@ -34,6 +34,8 @@ _REMEDIES = {
 _HOW_TO_FILL = {
     "deepspeed": "Write DeepSpeed's settings below it, not the path of a file that has them.",
     "data.pad": "Map fields to numbers, as in {input_ids: 0, labels: -100}.",
+    "objective": "Its name goes in objective.type.",
+    "eval.generate": "The prompts go in eval.generate.prompts.",
     "model": "A hub name or a folder goes in model.name.",
 }
 

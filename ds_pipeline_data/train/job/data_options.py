@@ -6,12 +6,14 @@ from typing import Any
 import ds_pipeline_data as dpd
 
 from ...corpus import CorpusSpec
-from ...corpus.packing.rows import PADDING
+from ...corpus.packing.rows import PADDING, PAIR_ID
 from ..config.errors import ConfigError
 from ..config.idle_keys import check_padding_keys
 from ..config.keys import fields_of
 from ..config.references import FUNCTION_OPTIONS, NO_FUNCTION, SELECTOR_OPTIONS, as_list, is_reference
 from ..config.schema import BatchOptions, Config, EvaluationSet
+from ..objectives import Objective, protocol
+from ..objectives.stage_loss import TermCounter
 from .user_code import import_reference
 
 # How the training data is split says nothing about an evaluation set, which has these two only as its own.
@@ -19,11 +21,14 @@ _SPLIT_OPTIONS = ("sharded", "shards")
 _WITH_POSITIONS = ("input_ids", "position_ids")
 
 
-def training_options(config: Config, corpora: Mapping[str, CorpusSpec], pads_rows: bool) -> dict[str, Any]:
+def training_options(
+    config: Config, objective: Objective, corpora: Mapping[str, CorpusSpec], pads_rows: bool
+) -> dict[str, Any]:
     """Return the keyword arguments for `wrap`, with their functions imported.
 
     Args:
         config: The settings.
+        objective: The run's.
         corpora: `Job.source_specs`.
         pads_rows: Whether any corpus of the run has rows of their own lengths.
     """
@@ -34,7 +39,13 @@ def training_options(config: Config, corpora: Mapping[str, CorpusSpec], pads_row
         raise ConfigError(str(error)) from None
     # A loader must give positions only to share steps with packed rows.
     has_positions = not data.has_factories or any(spec.how_packed == "best_fit" for spec in corpora.values())
-    options = _with_defaults(config, _imported(_batch_keys(config), "data", config), has_positions, pads_rows)
+    options = _with_defaults(config, objective, _imported(_batch_keys(config), "data", config), has_positions)
+    _complete(
+        options,
+        objective,
+        pads_rows,
+        has_ids=all(spec.factory is None or not spec.is_drawn for spec in data.sources.values()),
+    )
     options["shuffle"] = data.shuffle
     options["on_error"] = data.on_error
     options["max_skips"] = data.max_skips
@@ -45,7 +56,7 @@ def training_options(config: Config, corpora: Mapping[str, CorpusSpec], pads_row
     return options
 
 
-def evaluation_options(config: Config, name: str, pads_rows: bool) -> dict[str, Any]:
+def evaluation_options(config: Config, objective: Objective, name: str, pads_rows: bool) -> dict[str, Any]:
     """Return the keyword arguments for `evaluate`, on one of `eval.sets` or on a source's held-out part."""
     spec = config.eval.sets.get(name) or config.data.sources[name]
     own: dict[str, Any] = {}
@@ -56,7 +67,8 @@ def evaluation_options(config: Config, name: str, pads_rows: bool) -> dict[str, 
         **_imported(shared, "data", config),
         **_imported(own, f"eval.sets.{name}.options", config),
     }
-    options = _with_defaults(config, options, has_positions=spec.factory is None, pads_rows=pads_rows)
+    options = _with_defaults(config, objective, options, has_positions=spec.factory is None)
+    _complete(options, objective, pads_rows, has_ids=spec.factory is None)
     if "regroup" not in own and not options["pad"]:
         options["regroup"] = False
     # That the training data is split says nothing about this set, and a wrong True would count rows twice.
@@ -74,7 +86,7 @@ def _batch_keys(config: Config) -> dict[str, Any]:
     return {key: getattr(config.data, key) for key in fields_of(BatchOptions) if key not in _SPLIT_OPTIONS}
 
 
-def _with_defaults(config: Config, given: dict[str, Any], has_positions: bool, pads_rows: bool) -> dict[str, Any]:
+def _with_defaults(config: Config, objective: Objective, given: dict[str, Any], has_positions: bool) -> dict[str, Any]:
     """Return the options with the defaults that rows of tokens need, if the run has a language model or a corpus."""
     options = {**given, "seed": config.seed}
     if config.model.factory is None or config.corpora:
@@ -82,16 +94,26 @@ def _with_defaults(config: Config, given: dict[str, Any], has_positions: bool, p
             # Our model can count the positions itself. The user's gets one form from all sources and sets.
             options["inputs"] = _WITH_POSITIONS if has_positions or config.model.factory else "input_ids"
         if options["labels"] is None:
-            options["labels"] = "labels"
+            options["labels"] = "labels" if protocol.takes_labels_alone(objective) else protocol.fields_of(objective)
         if options["loss_terms"] is None:
-            options["loss_terms"] = dpd.causal_lm_terms
+            options["loss_terms"] = TermCounter(objective)
     if options["loss_terms"] == NO_FUNCTION:
         options["loss_terms"] = None
+    return options
+
+
+def _complete(options: dict[str, Any], objective: Objective, pads_rows: bool, has_ids: bool) -> None:
+    """Add what the objective's fields need to be padded, and a corpus's id of each pair, for a stored reference."""
+    if objective.needs_reference and has_ids:
+        options["labels"] = (*options["labels"], PAIR_ID)
     if pads_rows:
         selected = [*as_list(options["inputs"]), *as_list(options["labels"])]
         fills = {field: fill for field, fill in PADDING.items() if field in selected}
         options["pad"] = {**fills, **(options["pad"] or {})}
-    return options
+    if options["pad"] and objective.columns:
+        options["pad"] = {**dict.fromkeys(objective.columns, 0), **options["pad"]}
+        # A token's value may have dimensions of its own, which follow that of the tokens.
+        options["pad_dim"] = {**dict.fromkeys(objective.columns, int(objective.pairs)), **(options["pad_dim"] or {})}
 
 
 def _sharded(config: Config) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -22,7 +22,10 @@ from ...models import SplitModel, model_config, split_model
 from ...models.split.attention import for_trial, is_flash
 from ...models.split.trial import UnpackableError
 from ..config.schema import Config, EvaluationSet, SourceConfig
+from ..objectives import Objective
 from . import data_options
+from .model_settings import config_for, fitted_config
+from .objective import adapters_off_gives_start, check_fit, make_objective, spec_for
 from .own_model import model_factory
 from .packing import split_for_packing
 from .record_kinds import RecordKind, record_kind
@@ -48,6 +51,7 @@ class Job:
         chat_template: The template that a past launch had, in place of whatever the files hold now.
         corpus_defaults: As in `Launch`.
         resumes: Whether it goes on from a checkpoint of its own run.
+        reference_model: As in the `Launch` that it goes on from.
     """
 
     def __init__(
@@ -57,8 +61,10 @@ class Job:
         chat_template: ChatTemplate | None = None,
         corpus_defaults: Mapping[str, dict[str, Any]] | None = None,
         resumes: bool = False,
+        reference_model: dict[str, Any] | None = None,
     ) -> None:
         self.config = config
+        self.reference_model = reference_model
         self.starts_from_base = not resumes and config.checkpoint.start_from is None
         self.corpus_defaults = {path: kept for path, kept in (corpus_defaults or {}).items() if path in config.corpora}
         self._chat_template = chat_template
@@ -71,6 +77,7 @@ class Job:
 
     def import_code(self) -> None:
         """Import all of the user's code that the config names, and call none, so that what is missing shows early."""
+        _ = self.objective
         if self.config.model.factory is not None:
             model_factory(self.config)
         for name, source in self.config.data.sources.items():
@@ -83,6 +90,30 @@ class Job:
         held_out = [name for name, source in self.config.data.sources.items() if source.validation]
         for name in [*held_out, *self.config.eval.sets]:
             self.evaluation_options(name)
+
+    # The objective
+
+    @cached_property
+    def objective(self) -> Objective:
+        """What the run optimizes, checked against the other settings. With `model.factory` it only shapes the rows."""
+        objective = make_objective(self.config)
+        check_fit(objective, self.config, self._stores_reference_for(objective))
+        return objective
+
+    @property
+    def stores_reference(self) -> bool:
+        """Whether a reference model's log-probabilities are computed before training, and kept in the run's folder."""
+        return self._stores_reference_for(self.objective)
+
+    def _stores_reference_for(self, objective: Objective) -> bool:
+        # `checkpoint.start_from` may have been left out since, which mustn't change the reference.
+        has_stored = self.reference_model is not None
+        return objective.needs_reference and (has_stored or not adapters_off_gives_start(self.config))
+
+    @property
+    def has_reference_pass(self) -> bool:
+        """Whether each micro-batch also runs through the model without its adapters, as the reference."""
+        return self.objective.needs_reference and not self.stores_reference
 
     # The model
 
@@ -161,53 +192,12 @@ class Job:
         assert model.factory is None, "the user's model has no transformers config"
         if not self._needs_tokenizer:
             return model_config(model.name, model.config)
-        tokenizer = self.tokenizer
-        settings = {}
-        # A new model is fitted to the tokenizer, unless the user's settings say otherwise.
-        if not model.name:
-            settings["vocab_size"] = len(tokenizer)
-            settings["bos_token_id"] = tokenizer.bos_token_id
-            settings["eos_token_id"] = tokenizer.eos_token_id
-            # Given there, they would be given twice.
-            settings = {
-                key: value for key, value in settings.items() if key not in (model.config.get("text_config") or ())
-            }
-        settings.update(model.config)
-        config = model_config(model.name, settings)
+        return fitted_config(self.config, self.tokenizer)
 
-        text_config = config.get_text_config()
-        rows = self._vocabulary_size(text_config.vocab_size)
-        # Gemma 4 has a second table with a row for each token.
-        if getattr(text_config, "vocab_size_per_layer_input", None) == text_config.vocab_size:
-            text_config.vocab_size_per_layer_input = rows
-        text_config.vocab_size = rows
-        length = self.config.data.sequence_length
-        positions = getattr(text_config, "max_position_embeddings", None)
-        if self.config.corpora and positions and length > positions:
-            raise dpd.DataError(
-                f"data.sequence_length is {length}, and the model has {positions} positions. Use at most that."
-            )
-        return config
-
-    def _vocabulary_size(self, rows: int) -> int:
-        """Return the model's `rows`, or more if the added tokens need them. Other tokens without a row are refused."""
-        tokenizer = self.tokenizer
-        data = self.config.data
-        added = tokenizer.convert_tokens_to_ids([*data.added_tokens, *data.added_special_tokens])
-        without_row = {token for token in added if token >= rows}
-        needed = max(len(tokenizer), max(added, default=0) + 1)
-        if len(tokenizer) - len(without_row) > rows:
-            raise dpd.DataError(
-                f"data.tokenizer has {len(tokenizer):,} tokens, and the model only {rows:,}. Use the model's own; or, "
-                f"if it is that with tokens added, set model.config.vocab_size={needed}."
-            )
-        settings = self.config.model.config
-        if without_row and "vocab_size" in {*settings, *(settings.get("text_config") or ())}:
-            raise dpd.DataError(
-                f"model.config.vocab_size is {rows}, and with its added tokens the tokenizer needs {needed}. Set it to "
-                "that or more, or leave it out."
-            )
-        return max(rows, needed)
+    @cached_property
+    def training_config(self) -> PreTrainedConfig:
+        """`model_config`, with the objective's head and dropout."""
+        return config_for(self.objective, self.model_config, self.config)
 
     @cached_property
     def model(self) -> SplitModel:
@@ -216,23 +206,23 @@ class Job:
     def split_with(self, attention: str | None) -> SplitModel:
         """Return the model with this attention implementation, told what the run's rows hold."""
         if not self._may_get_own_positions() and not self._uses_packing("best_fit"):
-            return split_model(self.model_config, documents_per_row=1, attention=attention)
+            return split_model(self.training_config, documents_per_row=1, attention=attention)
         all_are_packed = all(spec.how_packed == "best_fit" for spec in self.source_specs.values())
         packed = self._split_for_packing(attention)
         if isinstance(packed, UnpackableError):
             if self._uses_packing("best_fit"):
                 raise packed
             # The user's positions may then mark padding, but no second document.
-            return split_model(self.model_config, documents_per_row=1, attention=attention)
+            return split_model(self.training_config, documents_per_row=1, attention=attention)
         if is_flash(attention) or (all_are_packed and not self.config.data.has_factories):
             return packed
         # The trial above has shown that packed rows are safe. But many micro-batches won't be packed, and a mask for
         # each of them would cost more than reading the positions does.
-        return split_model(self.model_config, row_length=packed.skeleton.rows.row_length, attention=attention)
+        return split_model(self.training_config, row_length=packed.skeleton.rows.row_length, attention=attention)
 
     def _split_for_packing(self, attention: str | None) -> SplitModel | UnpackableError:
         if attention not in self._packed_splits:
-            self._packed_splits[attention] = split_for_packing(self.model_config, self.config.data, attention)
+            self._packed_splits[attention] = split_for_packing(self.training_config, self.config.data, attention)
         return self._packed_splits[attention]
 
     @cached_property
@@ -247,7 +237,7 @@ class Job:
 
     def _may_get_own_positions(self) -> bool:
         """Return True if the user's code may give the model positions, and so rows with any number of documents."""
-        if not self.config.python_path and not self.config.data.has_factories:
+        if self.objective.pairs or (not self.config.python_path and not self.config.data.has_factories):
             return False
         all_options = [self.training_options(), *map(self.evaluation_options, self.config.eval.sets)]
         specs: list[list[SourceConfig | EvaluationSet]] = [list(self.config.data.sources.values())]
@@ -275,8 +265,7 @@ class Job:
 
     def _corpus(self, path: str) -> CorpusSpec:
         """Return the spec of the corpus at a dotted path, with the defaults that its run has kept."""
-        given = self.config.corpora[path]
-        spec = recognised(CorpusSpec(**{key.name: getattr(given, key.name) for key in fields(CorpusSpec)}))
+        spec = recognised(spec_for(self.objective, self.config, path))
         if spec.packing is None and spec.how_packed == "best_fit" and self.why_unpacked is not None:
             spec = replace(spec, packing="none")
         kept = {key: value for key, value in self.corpus_defaults.get(path, {}).items() if getattr(spec, key) is None}
@@ -357,7 +346,7 @@ class Job:
         counts = corpus.counts
         if spec.how_packed == "concatenate":
             return length, length * min(1, trained_tokens / counts["tokens"])
-        positions = counts["tokens"] if spec.packing == "none" else counts["slots"]
+        positions = counts["tokens"] if spec.how_packed == "none" else counts["slots"]
         return positions / counts["rows"], trained_tokens / counts["rows"]
 
     def evaluation_sets(self) -> dict[str, Any]:
@@ -384,13 +373,13 @@ class Job:
 
     def training_options(self) -> dict[str, Any]:
         """Return the keyword arguments for `wrap`."""
-        options = data_options.training_options(self.config, self.source_specs, self._pads_rows)
+        options = data_options.training_options(self.config, self.objective, self.source_specs, self._pads_rows)
         self._require_positions("data.inputs", options, self.source_specs)
         return options
 
     def evaluation_options(self, name: str) -> dict[str, Any]:
         """Return the keyword arguments for `evaluate`, on one of `evaluation_sets`."""
-        options = data_options.evaluation_options(self.config, name, self._pads_rows)
+        options = data_options.evaluation_options(self.config, self.objective, name, self._pads_rows)
         if name in self.evaluation_specs:
             self._require_positions(f"eval.sets.{name}.options.inputs", options, {name: self.evaluation_specs[name]})
         return options

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ...corpus import CorpusSpec
 from ...corpus.omissions import Omissions
 from ...corpus.readers.inputs import Input, find_inputs
-from ...corpus.schemas.contents import Conversation
+from ...corpus.schemas.contents import Conversation, Preference
 from ...corpus.tokenize.encoder import RecordEncoder
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class RecordKind(NamedTuple):
     """The shape of a corpus's records."""
 
-    # One of the choices of a spec's `shape`; or "template", or "token_files".
+    # One of the choices of a spec's `shape`; or "template", "pairs" or "token_files".
     shape: str
     # With the columns that are read.
     in_words: str
@@ -31,6 +31,10 @@ def record_kind(spec: CorpusSpec, tokenizer: PreTrainedTokenizerFast) -> RecordK
     if first.is_tokenized:
         return RecordKind("token_files", "token files")
     columns = ", ".join(map(repr, spec.columns))
+    if spec.is_paired:
+        is_conversation = _begins_with_conversation(first, spec, tokenizer)
+        how = ", through the chat template" if is_conversation else ""
+        return RecordKind("pairs", f"preference pairs ({columns}){how}", is_conversation)
     if spec.input_ids is not None:
         return RecordKind("input_ids", f"tokens ({columns})")
     if spec.shape == "sharegpt":
@@ -54,4 +58,5 @@ def _begins_with_conversation(part: Input, spec: CorpusSpec, tokenizer: PreTrain
     """Return True if the first record's prompt and completion are lists of messages, and not strings."""
     omissions = Omissions(skips_bad=spec.on_bad == "skip")
     entry = next(RecordEncoder(spec, tokenizer).entries(part.records(spec), omissions), None)
-    return entry is not None and isinstance(entry.content, Conversation)
+    content = None if entry is None else entry.content
+    return isinstance(content.chosen if isinstance(content, Preference) else content, Conversation)

@@ -50,7 +50,7 @@ def _refuse_frozen_new_tokens(job: Job, model: SplitModel, tuning: Tuning) -> No
     known = load_tokenizer(data.tokenizer or str(job.config.model.name)).get_vocab()
     new = [token for token in added if token not in known]
     skeleton = model.skeleton
-    for end in [skeleton.embedding_name] if skeleton.tied else [skeleton.embedding_name, skeleton.head_name]:
+    for end in skeleton.vocabulary_ends:
         if new and not any(name.startswith(f"{end}.") for name in tuning.trained):
             raise DataError(
                 f"model.freeze has {end}, so the run would never learn the added tokens {new!r:.200}. Unfreeze it, or "
@@ -76,7 +76,7 @@ def lora_settings(job: Job, model: SplitModel) -> dict[str, Any] | None:
                     f"{tokens}, would never be learned. Add them there; or merge the adapter, and train a new one."
                 )
         return settings.lora
-    ends = [skeleton.embedding_name] if skeleton.tied else [skeleton.embedding_name, skeleton.head_name]
+    ends = skeleton.vocabulary_ends
     trained_matrices = [name for name in plan.trained if len(plan.shapes[name]) > 1]
     frozen_ends = [end for end in ends if not any(name.startswith(f"{end}.") for name in trained_matrices)]
     if not frozen_ends:

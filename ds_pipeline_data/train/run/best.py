@@ -23,6 +23,7 @@ _KEYS_OF_EVERY_SET = (
     "data.labels",
     "data.loss_terms",
     "data.prepare",
+    "objective",
 )
 
 

@@ -22,7 +22,7 @@ _TOKENIZER = "data.tokenizer"
 _KEYS_OF_ALL_ROWS = ("data.sequence_length", "data.chat_template", "data.end_token")
 _KEYS_OF_OWN_ROWS = (
     *("subset", "revision", "data_files", "text", "prompt", "completion", "separator", "messages", "template"),
-    *("input_ids", "documents", "packing", "validation"),
+    *("input_ids", "documents", "packing", "validation", "chosen", "rejected"),
 )
 # These keys of a config.json say who saved it, and nothing about the model.
 _PROVENANCE_KEYS = ("transformers_version", "_name_or_path")

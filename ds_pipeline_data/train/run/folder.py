@@ -48,6 +48,7 @@ class RunFolder:
     launches.jsonl     one line for each launch, with its settings
     config.yaml        the last launch's settings, for people to read
     metrics.jsonl      one line for each step, none twice
+    reference/         a reference model's log-probabilities, if the objective needs them stored
     STOP, SAVE         made by the user to stop the run, or to ask for a checkpoint
     .writer            there while a job writes here
     """
@@ -58,6 +59,7 @@ class RunFolder:
         self._checkpoint_store = self._store if is_checkpoints else self._store.child("checkpoints")
         self.path = self._store.location
         self.checkpoints = self._checkpoint_store.location
+        self.reference = self._store.child("reference")
         self.stop_file = f"{self.path}/STOP"
         self.request_file = f"{self.path}/SAVE"
         # These three are set only on the rank that writes.
@@ -107,7 +109,7 @@ class RunFolder:
             return job
         latest = self.latest_checkpoint()
         launch = self.resumed_record(latest or checkpoints[-1], config).launch
-        job = Job(config, corpus_defaults=launch.corpus_defaults, resumes=True)
+        job = Job(config, corpus_defaults=launch.corpus_defaults, resumes=True, reference_model=launch.reference_model)
         job.has_changed_rows = any(changes_the_rows(change, launch) for change in changes_since(launch, job))
         if latest is not None:
             check_can_resume(launch, job, str(latest.path))

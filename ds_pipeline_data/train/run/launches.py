@@ -40,6 +40,7 @@ class Launch:
         marks: By key, the digests of the files of the model, the adapter and the tokenizer.
         lora: The settings of its adapters, if it has any.
         corpus_defaults: The defaults that a corpus had when the run began to read it, where today's differ.
+        reference_model: If the run stores a reference model's log-probabilities, what tells that model from others.
         data_state: The data's state as it began, for looking up a step. None if it streams, and in a checkpoint.
     """
 
@@ -58,6 +59,7 @@ class Launch:
     marks: dict[str, Marks] = field(default_factory=dict)
     lora: LoraSettings | None = None
     corpus_defaults: CorpusDefaults = field(default_factory=dict)
+    reference_model: dict[str, Any] | None = None
     data_state: dict[str, Any] | None = None
 
     @property

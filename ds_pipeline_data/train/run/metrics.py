@@ -34,11 +34,23 @@ class SourceMetrics(TypedDict):
     """What one source of a mixture gave to a step."""
 
     loss: float | None
+    # One of these, as in `StepMetrics`.
     tokens: NotRequired[int]
+    pairs: NotRequired[int]
+    examples: NotRequired[int]
+
+
+class Generated(TypedDict):
+    """The model's answer to one of `eval.generate.prompts`."""
+
+    prompt: Any
+    # Without the token at which it stopped, which `token_ids` has.
+    text: str
+    token_ids: list[int]
 
 
 class StepMetrics(TypedDict):
-    """One line of the file."""
+    """One line of the file. An objective's metrics stand beside these."""
 
     step: int
     loss: float | None
@@ -51,6 +63,11 @@ class StepMetrics(TypedDict):
     tokens: NotRequired[int]
     tokens_per_second: NotRequired[float]
     total_tokens: NotRequired[int]
+    # In their place, if the objective's loss terms are pairs, or whole examples.
+    pairs: NotRequired[int]
+    pairs_per_second: NotRequired[float]
+    examples: NotRequired[int]
+    examples_per_second: NotRequired[float]
     # Where rows are padded: the share of the step's positions that this has filled.
     padding_share: NotRequired[float]
     # Before clipping.
@@ -70,9 +87,15 @@ class StepMetrics(TypedDict):
     # By the set's name. Only a launch's first step can have the first.
     eval_at_start: NotRequired[dict[str, EvaluationMetrics]]
     eval: NotRequired[dict[str, EvaluationMetrics]]
+    generated_at_start: NotRequired[list[Generated]]
+    generated: NotRequired[list[Generated]]
     # Only if the gradients overflowed, so that the step changed no weight.
     overflow: NotRequired[bool]
     diverged: NotRequired[Divergence]
+
+
+# No metric of an objective's may have one of these.
+RESERVED_NAMES = frozenset({*StepMetrics.__annotations__, *OWN_FIGURES})
 
 
 def named_metrics(result: EvaluationMetrics) -> dict[str, Any]:
@@ -91,6 +114,8 @@ def monitor_figures(metrics: StepMetrics) -> dict[str, float]:
         "Train/Samples/aux_loss": metrics.get("aux_loss"),
         "Train/Samples/expert_balance": metrics.get("expert_balance"),
     }
+    of_objective: dict[str, Any] = {name: value for name, value in metrics.items() if name not in RESERVED_NAMES}
+    figures |= {f"Train/Samples/{name}": value for name, value in of_objective.items()}
     for name, source in metrics.get("sources", {}).items():
         # The CSV monitor names a file by the last part alone.
         figures[f"Train/Sources/{name}_source_loss"] = source["loss"]

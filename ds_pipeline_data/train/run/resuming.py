@@ -60,8 +60,13 @@ class Beginning:
     has_borrowed_weights: bool
 
 
-def begin(job: Job, engine: PipelineEngine, data: dpd.PipelineData, folder: RunFolder) -> Beginning:
-    """Load the latest checkpoint, if any. The folder is written only afterwards, so a refusal leaves it as it was."""
+def begin(
+    job: Job, engine: PipelineEngine, data: dpd.PipelineData, folder: RunFolder, start: dpd.Checkpoint | None
+) -> Beginning:
+    """Load the latest checkpoint, if any. The folder is written only afterwards, so a refusal leaves it as it was.
+
+    `start` is what `checkpoint.start_from` leads to, if that is settled already. Its run may have saved again since.
+    """
     config = job.config
     own_settings = group_settings(engine)
     with _without_scheduler(engine):
@@ -70,7 +75,10 @@ def begin(job: Job, engine: PipelineEngine, data: dpd.PipelineData, folder: RunF
     saved = None
     has_borrowed_weights = False
     if client_state is None:
-        has_borrowed_weights = _start_from_other_run(job, data)
+        other = start or on_rank_zero(lambda: find_starting_point(job))
+        has_borrowed_weights = other is not None
+        if other is not None:
+            take_weights(job, data, other)
     else:
         saved = on_rank_zero(lambda: _checked_record(job, folder, step))
     _plan_skips(config, data, saved, step)
@@ -139,11 +147,8 @@ def _note_on_failed_load(job: Job, folder: RunFolder, conflict: Conflict | None)
     return "".join(f"\n  {line}" for line in lines)
 
 
-def _start_from_other_run(job: Job, data: dpd.PipelineData) -> bool:
-    """Load `checkpoint.start_from`, and return whether it is set."""
-    checkpoint = on_rank_zero(lambda: find_starting_point(job))
-    if checkpoint is None:
-        return False
+def take_weights(job: Job, data: dpd.PipelineData, checkpoint: dpd.Checkpoint) -> None:
+    """Load the checkpoint that `checkpoint.start_from` leads to. Call it on every rank."""
     location, tag = folder_and_tag(checkpoint)
     try:
         data.start_from(location, tag=tag, with_optimizer=job.config.checkpoint.start_with_optimizer)
@@ -154,7 +159,6 @@ def _start_from_other_run(job: Job, data: dpd.PipelineData) -> bool:
         if error.conflict is Conflict.OPTIMIZER:
             remedy = "To start the optimizer afresh, set checkpoint.start_with_optimizer=false."
         raise dpd.ResumeError(f"checkpoint.start_from: {error}\n  {remedy}") from error.__cause__
-    return True
 
 
 def _checked_record(job: Job, folder: RunFolder, step: int) -> RunRecord:
@@ -203,6 +207,7 @@ def _record_from_here(job: Job, saved: RunRecord | None, changes: list[Change], 
         marks={key: marks_of(key, name) for key, name in names_of_files(config).items()},
         lora=lora_in_force(config.model),
         corpus_defaults=job.corpus_defaults,
+        reference_model=job.reference_model,
     )
     if saved is None:
         return RunRecord(launch)
@@ -211,8 +216,8 @@ def _record_from_here(job: Job, saved: RunRecord | None, changes: list[Change], 
     causes = [change.key for change in changes if best is not None and makes_incomparable(change, best.figure)]
     if best is not None and causes:
         log.warning("Step %d no longer counts as the best, since %s has changed.", best.step, causes[0])
-        best = None
-    return RunRecord(launch, saved.total_tokens, best)
+        return RunRecord(launch, saved.total_tokens)
+    return RunRecord(launch, saved.total_tokens, best, saved.evaluations_since_best)
 
 
 def _plan(job: Job, record: RunRecord, state: dict[str, Any] | None, step: int) -> RunPlan:

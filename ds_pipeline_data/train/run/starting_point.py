@@ -2,6 +2,7 @@
 
 import ds_pipeline_data as dpd
 
+from ...models.checkpoint_settings import SCORE_HEAD
 from ...storage.locations import as_url, open_store
 from ..job.job import Job
 from .adapter_settings import scale_difference
@@ -22,7 +23,7 @@ def find_starting_point(job: Job) -> dpd.Checkpoint | None:
     if given is None or dpd.list_checkpoints(RunFolder(config.output_dir).checkpoints):
         return None
     try:
-        checkpoint = _checkpoint_at(given)
+        checkpoint = checkpoint_at(given)
         _require_same_model(job, checkpoint)
     except dpd.DataError as error:
         raise dpd.DataError(f"checkpoint.start_from is {given!r}: {error}") from None
@@ -34,7 +35,7 @@ def folder_and_tag(checkpoint: dpd.Checkpoint) -> tuple[str, str]:
     return str(checkpoint.path).rpartition("/")[0] or ".", checkpoint.tag
 
 
-def _checkpoint_at(given: str) -> dpd.Checkpoint:
+def checkpoint_at(given: str) -> dpd.Checkpoint:
     """Return the checkpoint at a run's folder, a folder of checkpoints, one of them, or `RUN/checkpoints/best`."""
     run = RunFolder(given)
     location = str(run.path)
@@ -62,6 +63,11 @@ def _checkpoint_at(given: str) -> dpd.Checkpoint:
 
 def _require_same_model(job: Job, checkpoint: dpd.Checkpoint) -> None:
     """Refuse what would give the weights another meaning, which no shape shows: other tokens, or another LoRA scale."""
+    if bool(checkpoint.model_settings.get(SCORE_HEAD)) != (job.objective.head == "score"):
+        raise dpd.DataError(
+            "of that model and this run's, one is a reward model and the other isn't. Export that run, and give the "
+            "export as model.name."
+        )
     checkpoints, _ = folder_and_tag(checkpoint)
     record = RunFolder(checkpoints.removesuffix("/checkpoints")).record_of(checkpoint)
     if record is None:

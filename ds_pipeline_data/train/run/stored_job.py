@@ -44,7 +44,13 @@ def job_of(launch: Launch, last: Launch, *, reads_data: bool, overrides: Sequenc
         config = config_from(settings)
     except DataError as error:
         raise ConfigError(str(error)) from None
-    return Job(config, chat_template=launch.chat_template, corpus_defaults=launch.corpus_defaults, resumes=True)
+    return Job(
+        config,
+        chat_template=launch.chat_template,
+        corpus_defaults=launch.corpus_defaults,
+        resumes=True,
+        reference_model=launch.reference_model,
+    )
 
 
 def _overlay(settings: Settings, override: Settings) -> None:
