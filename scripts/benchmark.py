@@ -22,6 +22,7 @@ from benchmarks import (
     loaders,
     memory,
     planning,
+    preferences,
     preparing,
     regrouping,
     resume,
@@ -51,6 +52,7 @@ ON_REQUEST = {
     "regroup": regrouping.step_times,
     "head": head.memory_and_time,
     "finetune": yaml_runs.finetuning,
+    "dpo": preferences.dpo,
     "startup": yaml_runs.start_up,
     "plan": planning.memory,
     "recompute": planning.recomputation,
@@ -59,14 +61,14 @@ ON_REQUEST = {
     "schedules": schedules.llama_steps,
 }
 # The options that name the files which a section reads.
-FILES = {"regroup": ["gsm8k", "shakespeare"], "finetune": ["gsm8k"]}
+FILES = {"regroup": ["gsm8k", "shakespeare"], "finetune": ["gsm8k"], "dpo": ["gsm8k"]}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sections", nargs="*", help=f"{', '.join(SECTIONS)}; and if named, {', '.join(ON_REQUEST)}")
     parser.add_argument("--quick", action="store_true", help="too few rounds to trust, to see that it runs")
-    parser.add_argument("--gsm8k", type=Path, help="GSM8K's test.jsonl, for regroup and finetune")
+    parser.add_argument("--gsm8k", type=Path, help="GSM8K's test.jsonl, for regroup, finetune and dpo")
     parser.add_argument("--shakespeare", type=Path, help="the text of Tiny Shakespeare, for regroup")
     given = parser.parse_args()
     known = {**SECTIONS, **ON_REQUEST}

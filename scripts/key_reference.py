@@ -1,5 +1,6 @@
 """Write the manual's reference of YAML keys from the schema: `python scripts/key_reference.py`."""
 
+import copy
 import dataclasses
 import inspect
 import json
@@ -40,7 +41,7 @@ def reference() -> str:
     for name, section in top_level.items():
         if is_section(section.type):
             title = f"`{name}`\n\n{inspect.getdoc(section.type)}"
-            parts.append(_table(title, fields_of(section.type).values(), f"{name}."))
+            parts.append(_table(title, _keys_of(section.type), f"{name}."))
     title = "A source\n\nThe keys of `data.sources.NAME`. [Text data](text.md) explains how they work together."
     parts.append(_table(title, fields_of(SourceConfig).values()))
     own_keys = [key for name, key in fields_of(EvaluationSet).items() if name not in fields_of(SourceConfig)]
@@ -49,6 +50,17 @@ def reference() -> str:
     )
     parts.append(_table(title, own_keys))
     return "\n".join(parts)
+
+
+def _keys_of(section: Any) -> Iterable[dataclasses.Field[Any]]:
+    """Yield a section's keys, with those of a section within it under dotted names."""
+    for key in fields_of(section).values():
+        if not is_section(key.type):
+            yield key
+            continue
+        for inner in map(copy.copy, _keys_of(key.type)):
+            inner.name = f"{key.name}.{inner.name}"
+            yield inner
 
 
 def _table(title: str, keys: Iterable[dataclasses.Field[Any]], prefix: str = "") -> str:

@@ -11,6 +11,7 @@ FORMATS = ("text", "jsonl", "json", "csv", "parquet", "arrow", "tokens", "hub")
 # The columns in which TRL and transformers mark the tokens that are trained on.
 LOSS_MASKS = ("completion_mask", "assistant_masks")
 ON_LONG_IS_FOR = "`packing` best_fit and none; a concatenated document goes on in the next row"
+PAIR_COLUMNS = ("chosen", "rejected")
 # Where a preference pair's prompt is looked for, if the spec doesn't name its column.
 PROMPT_COLUMNS = ("prompt", "conversations", "messages", "instruction", "question")
 _PROMPT_OF_SHAPE = {"sharegpt": "conversations", "messages": "messages", "alpaca": "instruction"}

@@ -7,6 +7,8 @@ because its data has changed, can still score them.
 from __future__ import annotations
 
 import contextlib
+import json
+import os
 from collections.abc import Sized
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -22,6 +24,8 @@ from ..corpus.packing.rows import PADDING, PAIR_ID
 from ..distributed.job import from_every_rank, on_rank_zero
 from ..log import log
 from ..progress_bar import ProgressBar
+from ..storage.checksums import checksum
+from ..storage.locations import as_url
 from .config.settings import settings_of
 from .job.job import Job
 from .objectives.outputs import Outputs
@@ -29,7 +33,7 @@ from .run.file_marks import marks_of, names_of_files
 from .run.folder import RunFolder
 from .run.reference_files import ENTRY, ReferenceFile, ReferenceModel, is_same_model
 from .run.resuming import take_weights
-from .run.starting_point import checkpoint_at
+from .run.starting_point import checkpoint_at, find_starting_point
 
 if TYPE_CHECKING:
     from deepspeed.runtime.pipe.engine import PipelineEngine
@@ -115,27 +119,39 @@ def _parts(job: Job) -> list[_Part]:
 
 
 def _starting_checkpoint(job: Job) -> dpd.Checkpoint | None:
-    """Return what `checkpoint.start_from` leads to now. For a run that has begun, that may be gone."""
-    given = job.config.checkpoint.start_from
-    with contextlib.suppress(dpd.DataError):
-        return None if given is None else checkpoint_at(given)
+    """Return the other run's checkpoint that this run begins from. If it has begun already, that may be gone."""
+    if job.reference_model is None:
+        return find_starting_point(job)
+    # By now the key may be left out, or lead to a later checkpoint; or the files may have moved to where it leads.
+    for location in filter(None, [job.reference_model["start_location"], job.config.checkpoint.start_from]):
+        with contextlib.suppress(dpd.DataError):
+            found = checkpoint_at(location)
+            if _identity(found) == job.reference_model["settings"]["start_from"]:
+                return found
     return None
+
+
+def _identity(checkpoint: dpd.Checkpoint) -> str:
+    # Not every checkpoint has an id.
+    return checksum(json.dumps(checkpoint.manifest, sort_keys=True).encode())
 
 
 def _reference_model(job: Job, start: dpd.Checkpoint | None) -> ReferenceModel:
     """Return the record of the model that this launch has before it loads a checkpoint of its own run."""
     stored = settings_of(job.config)
     settings = {key: stored[section][key] for section, keys in _SETTINGS_OF_WEIGHTS.items() for key in keys}
-    settings |= {"seed": job.config.seed, "start_from": None if start is None else start.id}
+    settings |= {"seed": job.config.seed, "start_from": None if start is None else _identity(start)}
     names = names_of_files(job.config)
-    return {"settings": settings, "marks": {key: marks_of(key, names[key]) for key in ("model.name", "model.adapter")}}
+    marks = {key: marks_of(key, names[key]) for key in ("model.name", "model.adapter")}
+    location = None if start is None else as_url(start.path) or os.path.abspath(start.path)
+    return {"settings": settings, "marks": marks, "start_location": location}
 
 
 def _lost_model_error(name: str, folder: RunFolder) -> dpd.DataError:
     return dpd.ResumeError(
         f"{folder.reference.location} lacks the reference's scores for {name}, and the model that the run began with "
-        "can't be built again: model.config, the files of model.name or model.adapter, or the checkpoint at "
-        "checkpoint.start_from aren't as they were. Put those back, or the data; or export the run, and begin another "
+        "can't be built again: model.config, the files of model.name or model.adapter, or the checkpoint "
+        "that it started from aren't as they were. Put those back, or the data; or export the run, and begin another "
         "output_dir with the export as model.name."
     )
 

@@ -37,7 +37,7 @@ def _python(*arguments: str) -> None:
         raise SystemExit(done.stderr)
 
 
-def _train(config: str, output: Path, *overrides: str) -> None:
+def train(config: str, output: Path, *overrides: str) -> None:
     settings = [f"output_dir={output}", f"data.cache_dir={output}-cache", *overrides]
     _python("-m", *_LAUNCHER, "ds_pipeline_data.train", f"configs/{config}", *settings)
 
@@ -94,7 +94,7 @@ def finetuning(quick: bool, gsm8k: Path) -> None:
         "eval.at_start=false",
     ]
     with tempfile.TemporaryDirectory() as folder:
-        _train(_FINETUNING, Path(folder, "ours"), *overrides)
+        train(_FINETUNING, Path(folder, "ours"), *overrides)
         ours = _rate_of(Path(folder, "ours"))
         with ProcessPoolExecutor(1, local_ranks.context) as pool:
             theirs = pool.submit(_rate_of_trainer, gsm8k.resolve(), f"{folder}/trainer", steps).result()
@@ -113,7 +113,7 @@ class _Resumer:
         self._steps += 1
         began = time.time()
         settings = [f"train.steps={self._steps}", "data.sources.docs.validation=0"]
-        _train("quickstart.yaml", self._output, *settings)
+        train("quickstart.yaml", self._output, *settings)
         # The step's line is the last that the run has written there.
         self.seconds_to_step.append((self._output / "metrics.jsonl").stat().st_mtime - began)
 

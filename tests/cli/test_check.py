@@ -7,6 +7,7 @@ from harness import ROOT
 from toy_corpora import sums, write_lines
 from toy_families import save_family
 from toy_models import saved_model
+from toy_pairs import pairs
 
 from ds_pipeline_data.cli.main import main as command
 
@@ -24,7 +25,8 @@ def test_check_passes_every_config_of_text(name, cache, tmp_path, capsys):
         {**pair, "text": str(pair), "messages": [{**messages[0], "content": str(pair)}, messages[1]]}
         for pair in sums(4000)
     ]
-    path = write_lines(tmp_path / "data.jsonl", records)
+    takes_pairs = "objective" in yaml.safe_load(text)
+    path = write_lines(tmp_path / "data.jsonl", pairs(4000) if takes_pairs else records)
     source = next(reversed(yaml.safe_load(text)["data"]["sources"]))
     overrides = [
         cache,
@@ -33,7 +35,7 @@ def test_check_passes_every_config_of_text(name, cache, tmp_path, capsys):
         "data.sequence_length=128",
         f"data.sources.{source}.path={path}",
     ]
-    if not {"prompt", "messages"} & set(yaml.safe_load(text)["data"]["sources"][source]):
+    if not takes_pairs and not {"prompt", "messages"} & set(yaml.safe_load(text)["data"]["sources"][source]):
         overrides.append(f"data.sources.{source}.shape=text")
     if "  name:" in text:
         save, family = (save_family, "qwen3_moe") if "experts" in name else (saved_model, "llama")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...storage.remote_files import RemoteFile
-from ..spec import SHAPES, shapes_among
+from ..spec import PAIR_COLUMNS, SHAPES, shapes_among
 from .passages import Excerpt
 
 DataFile = Path | RemoteFile
@@ -30,10 +30,10 @@ class Columns(NamedTuple):
         return required + self.optional
 
     def are_among(self, names: Collection[str]) -> bool:
-        """Return True if `names` has the required columns, or without any, all columns of some shape."""
+        """Return True if `names` has the required columns, or without any, all columns of some shape or of a pair."""
         if self.required:
             return all(column in names for column in self.required)
-        return bool(shapes_among(names))
+        return bool(shapes_among(names)) or all(column in names for column in PAIR_COLUMNS)
 
 
 class Record(NamedTuple):

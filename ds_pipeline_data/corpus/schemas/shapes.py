@@ -8,7 +8,7 @@ from ...errors import DataError
 from ..notices import say_once
 from ..readers.inputs import Input, find_inputs
 from ..readers.record import Columns
-from ..spec import LOSS_MASKS, SHAPES, CorpusSpec, shapes_among
+from ..spec import LOSS_MASKS, PAIR_COLUMNS, SHAPES, CorpusSpec, shapes_among
 from .first_records import INPUTS_SEARCHED, RECORDS_SEARCHED
 from .record_contents import columns_read
 from .values import is_missing
@@ -23,7 +23,8 @@ def recognised(spec: CorpusSpec, inputs: list[Input] | None = None) -> CorpusSpe
     If no shape fits, the spec is returned as it is, and reading it says which columns there are.
 
     Raises:
-        DataError: If the records fit several shapes, or a setting doesn't apply to the shape that they have.
+        DataError: If the records fit several shapes, or are preference pairs, whose columns must be named; or if a
+            setting doesn't apply to the shape that they have.
     """
     if spec.names_columns:
         return spec
@@ -68,19 +69,25 @@ def _first_shapes(spec: CorpusSpec, inputs: list[Input]) -> tuple[set[str], str 
 
     The first input in which any record fits decides, so an empty file or a bad record doesn't hide the rest.
     """
-    columns = Columns(optional=_LABELS, ignored=spec.ignored_columns)
-    has_records = False
+    columns = Columns(optional=(*_LABELS, *PAIR_COLUMNS), ignored=spec.ignored_columns)
+    has_records = has_pairs = False
     for part in inputs[:INPUTS_SEARCHED]:
         shapes: set[str] = set()
         labels = None
         for record in islice(part.records_with(columns), RECORDS_SEARCHED):
             has_records = True
+            has_pairs |= all(column in record.fields for column in PAIR_COLUMNS)
             fitting = shapes_among(record.fields)
             if fitting and not shapes:
                 labels = next((name for name in _LABELS if not is_missing(record.fields.get(name))), None)
             shapes.update(fitting)
         if shapes:
             return shapes, labels
+        if has_pairs:
+            raise DataError(
+                f"the records of {spec.path} are preference pairs. To train on pairs, set objective.type to dpo or "
+                "reward. To train on the better answers alone, name their column as `completion` or `messages`."
+            )
     if not has_records and len(inputs) <= INPUTS_SEARCHED:
         raise DataError(f"there is no text in {spec.path}: it has no rows. Check the files.")
     return set(), None

@@ -21,7 +21,7 @@ from ..readers.inputs import Input
 from ..schemas.entries import Entry, windows
 from ..schemas.shapes import unused_columns
 from ..schemas.token_values import value_type
-from ..spec import CorpusSpec
+from ..spec import PAIR_COLUMNS, CorpusSpec
 from .encoder import RecordEncoder
 from .examples import Example
 from .likely_places import LikelyPlaces
@@ -45,7 +45,6 @@ _SETTINGS_OUTSIDE_KEY = (
     # These act on the examples once they are made. Bad records are counted in the cache, and refused from there.
     *("packing", "on_long", "on_bad", "streaming"),
 )
-_SETTINGS_OF_PAIRS = ("chosen", "rejected")
 
 
 class TokenizedPart(NamedTuple):
@@ -110,7 +109,7 @@ def _identity(inputs: list[Input], spec: CorpusSpec, tokenizer: PreTrainedTokeni
         content.append([part.format, *digests, *part.identity])
     # A subclass's own fields, such as a source's weight, are left out.
     names = sorted(field.name for field in dataclasses.fields(CorpusSpec) if field.name not in _SETTINGS_OUTSIDE_KEY)
-    settings = {name: getattr(spec, name) for name in names if spec.is_paired or name not in _SETTINGS_OF_PAIRS}
+    settings = {name: getattr(spec, name) for name in names if spec.is_paired or name not in PAIR_COLUMNS}
     if spec.token_values:
         settings["token_values"] = str(value_type(spec))
     return [content, fingerprint(tokenizer), settings, _TOKENIZING_RULES]

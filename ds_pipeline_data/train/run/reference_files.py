@@ -15,6 +15,7 @@ from .file_marks import are_same
 ENTRY = np.dtype([("id", "<i8"), ("log_probs", "<f4", 2)])
 
 # What tells one reference model from another, as JSON values: `settings`, and `marks` of its files by their key.
+# `start_location` says where any checkpoint was that it came from.
 ReferenceModel = dict[str, Any]
 
 
