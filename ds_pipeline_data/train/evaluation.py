@@ -10,7 +10,7 @@ import ds_pipeline_data as dpd
 from ..distributed.job import from_every_rank
 from ..errors import NoLossTermsError
 from .job.job import Job
-from .objectives.protocol import is_cross_entropy
+from .objectives.causal_lm import is_cross_entropy
 from .objectives.stage_loss import TermCounter
 from .run.metrics import EvaluationMetrics, named_metrics
 

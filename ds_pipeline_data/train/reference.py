@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 
 # The scores are stored after the pairs of this many steps, which take about a third as long as training on them.
 _STEPS_BETWEEN_WRITES = 16
-_SETTINGS_OF_WEIGHTS = {"model": ("config", "quantize"), "data": ("added_tokens", "added_special_tokens")}
+_SETTINGS_OF_WEIGHTS = {"model": ("config", "quantize", "lora"), "data": ("added_tokens", "added_special_tokens")}
 
 
 class _Part(NamedTuple):

@@ -57,7 +57,7 @@ REFUSALS = [
         "streaming is True, but objective.type is dpo",
     ),
     (DPO, [WHOLE, "data.prepare=copy:copy"], "data.prepare is 'copy:copy', but objective.type is dpo"),
-    (DPO, ["checkpoint.best=held_out.perplexity"], "has only held_out.loss and held_out.accuracy"),
+    (DPO, ["checkpoint.best=held_out.perplexity"], "use one of held_out.loss, held_out.accuracy"),
     (DPO, ["model.lora.task_type=SEQ_CLS"], "this is a language model"),
     (DPO, ["stop.patience=2"], "Set checkpoint.best and eval.every"),
     (DPO, ["eval.generate.max_new_tokens=5"], "eval.generate.prompts is empty"),

@@ -124,19 +124,20 @@ def test_both_answers_are_scored_from_the_same_place_when_one_merges_with_the_pr
     assert [trained.removesuffix(tokenizer.eos_token) for _, trained in texts(row, tokenizer)] == [" true", " 42"]
 
 
+ALIKE = {"chosen": "The one", "rejected": "The other"}
 BAD = {
     "identical": ({**GOOD, "rejected": " Yes"}, "are identical"),
-    "identical_conversations": ({"chosen": EARLIER[:3], "rejected": EARLIER[:3]}, "are identical"),
+    "identical_conversations": ({"prompt": "Hi", "chosen": EARLIER[:3], "rejected": EARLIER[:3]}, "are identical"),
     "too_long": ({**GOOD, "rejected": "x" * 40}, "longer than a row of 32"),
     "blank_chosen": ({**GOOD, "chosen": " "}, "'chosen' is blank"),
     "missing": ({"prompt": "Q?", "chosen": "Yes"}, "no column 'rejected'"),
     "null": ({**GOOD, "rejected": None}, "'rejected' is None"),
-    "no_prompt": (ANSWERS, "have no prompt"),
-    "empty_prompt": ({"prompt": "", **ANSWERS}, "differ in their first token"),
-    "unknown_prompt": ({"query": "Q?", "chosen": "The one", "rejected": "The other"}, r"among \['query'\]"),
+    "no_prompt": (ALIKE, "no column 'prompt'"),
+    "null_prompt": ({"prompt": None, **ALIKE}, "'prompt' is None"),
+    "empty_prompt": ({"prompt": "", **ALIKE}, "the prompt is blank"),
     "two_prompts": ({**GOOD, "question": "R?"}, "in 'prompt' or in 'question'"),
     "other_prompts": (
-        {"chosen": [user("Q?"), assistant("Yes")], "rejected": [user("R?"), assistant("No")]},
+        {"prompt": "Q?", "chosen": [user("Q?"), assistant("Yes")], "rejected": [user("R?"), assistant("No")]},
         "part at message 1",
     ),
     "prompt_left_out": ({"prompt": "R?", **answers([user("Q?")])}, "don't hold the prompt"),
@@ -168,6 +169,15 @@ def test_a_bad_pair_is_refused_with_its_place_or_skipped_whole_and_counted(tmp_p
     assert [texts(row) for row in rows] == [AS_TEXT] * 2
     assert (report.bad.count, report.dropped, report.trained_tokens) == (1, 1, 18)
     assert "pairs.jsonl, line 2: " in report.bad.places[0]
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".parquet", ".csv"])
+@pytest.mark.parametrize(
+    ("record", "cause"), [(ANSWERS, "have no prompt"), ({"query": "Q?", **ALIKE}, "among .'query'")]
+)
+def test_strings_arent_taken_for_whole_texts_if_their_prompt_may_be_elsewhere(tmp_path, record, cause, suffix):
+    with pytest.raises(DataError, match=cause):
+        corpus(tmp_path, save(tmp_path / f"pairs{suffix}", [record]), **PAIRED)
 
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".parquet", ".csv"])

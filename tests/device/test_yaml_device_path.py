@@ -16,7 +16,8 @@ from harness import launch
 from host_syncs import host_syncs
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
-from yaml_runs import by_name, run_here
+from toy_pairs import DPO, LORA, REWARD, WHOLE, settings_in
+from yaml_runs import by_name, run_config, run_here
 
 from ds_pipeline_data import upstream
 from ds_pipeline_data.cli.main import main as command
@@ -225,3 +226,16 @@ def without_flash(monkeypatch):
         monkeypatch.setitem(
             modeling_flash_attention_utils.FLASH_ATTENTION_COMPATIBILITY_MATRIX[2], check, lambda: False
         )
+
+
+def objectives_on_another_device(root, common):
+    generate = "eval.generate={prompts: [Hi], max_new_tokens: 2}"
+    runs = {"stored": (DPO, WHOLE, generate), "adapters": (DPO, LORA), "reward": (REWARD,)}
+    with MetaByDefault():
+        return [run_config(config, root / name, *common, *more) for name, (config, *more) in runs.items()]
+
+
+def test_objectives_make_no_tensor_on_the_default_device(tmp_path):
+    common = [*settings_in(tmp_path, f"data.cache_dir={tmp_path / 'cache'}"), "train.steps=2"]
+    outcomes = launch(2, objectives_on_another_device, tmp_path, common).results[0]
+    assert [outcome.steps for outcome in outcomes] == [[1, 2]] * 3, [outcome.log for outcome in outcomes]

@@ -1,6 +1,8 @@
 """Preference pairs, and small models to train on them."""
 
+import torch
 from harness import ROOT
+from torch.nn import functional
 from toy_corpora import write_lines
 from toy_models import saved_model
 
@@ -46,3 +48,16 @@ def settings_in(root, cache):
         "data.sequence_length=64",
         "checkpoint={best: null, best_mode: min}",
     ]
+
+
+@torch.no_grad()
+def answer_log_probs(model, tokenizer, records):
+    """Of each pair's two answers, by transformers alone."""
+    found = []
+    for record in records:
+        start = len(tokenizer(record["prompt"]).input_ids)
+        for answer in ("chosen", "rejected"):
+            ids = torch.tensor(tokenizer(record["prompt"] + record[answer] + tokenizer.eos_token).input_ids)
+            logits = model.eval()(input_ids=ids[None]).logits[0]
+            found.append(-functional.cross_entropy(logits[start - 1 : -1], ids[start:], reduction="sum"))
+    return torch.stack(found).view(-1, 2)

@@ -18,7 +18,7 @@ from peft_oracle import base_model, with_adapter
 from torch.nn import functional
 from toy_corpora import sums, write_lines
 from toy_families import save_family
-from toy_pairs import DPO, LORA, REWARD, WHOLE, as_conversations, pairs, save_base, settings_in
+from toy_pairs import DPO, LORA, REWARD, WHOLE, answer_log_probs, as_conversations, pairs, save_base, settings_in
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from yaml_runs import run_config
 
@@ -55,6 +55,7 @@ SINGLE = {
     "tokens": (DPO, LORA, "data.added_tokens=[That]", "train.lr=0.01"),
     "carried": (DPO, LORA, "model.name=ROOT/gemma3n_text"),
     "experts": (DPO, LORA, "model.name=ROOT/qwen3_moe", "model.lora.target_parameters=[experts.down_proj]"),
+    "multimodal_reward": (REWARD, "model.name=ROOT/gemma3"),
     "experts_reward": (REWARD, "model.name=ROOT/qwen3_moe"),
     "factory": (
         *(DPO, LORA, "data.regroup=false"),
@@ -87,7 +88,7 @@ def run(tmp_path_factory, cache):
     write_lines(
         root / "rated.jsonl", [{"text": pair["answer"], "rating": len(pair["answer"]) / 20} for pair in sums(9)]
     )
-    for family in ("gemma3n_text", "qwen3_moe"):
+    for family in ("gemma3", "gemma3n_text", "qwen3_moe"):
         save_family(family, root / family)
         load_tokenizer("bytes").save_pretrained(root / family)
     return Runs(root, [*settings_in(root, cache), SHORT])
@@ -131,19 +132,6 @@ def test_a_mixture_counts_each_sources_pairs(outcomes):
     assert not {"tokens", "total_tokens"} & set(outcomes["dpo"].metrics[0])
 
 
-@torch.no_grad()
-def log_probs(model, tokenizer, records):
-    """Of each pair's two answers, by transformers alone."""
-    found = []
-    for record in records:
-        start = len(tokenizer(record["prompt"]).input_ids)
-        for answer in ("chosen", "rejected"):
-            ids = torch.tensor(tokenizer(record["prompt"] + record[answer] + tokenizer.eos_token).input_ids)
-            logits = model.eval()(input_ids=ids[None]).logits[0]
-            found.append(-functional.cross_entropy(logits[start - 1 : -1], ids[start:], reduction="sum"))
-    return torch.stack(found).view(-1, 2)
-
-
 def assert_has_rewards(evaluation, rewards):
     margins = rewards[:, 0] - rewards[:, 1]
     expected = {
@@ -165,7 +153,9 @@ def test_dpos_export_has_the_rewards_that_the_run_reports_against_its_base(run, 
     ask(capsys, "export", run.root / name, tmp_path)
     model = base_model(tmp_path) if name == "dpo" else with_adapter(base_model(run.root / base), tmp_path)
     tokenizer = AutoTokenizer.from_pretrained(tmp_path)
-    policy, reference = (log_probs(one, tokenizer, pairs(7, 100)) for one in (model, base_model(run.root / base)))
+    policy, reference = (
+        answer_log_probs(one, tokenizer, pairs(7, 100)) for one in (model, base_model(run.root / base))
+    )
     assert_has_rewards(last_evaluation(outcomes[name]), 0.1 * (policy - reference))
 
 
@@ -188,6 +178,7 @@ def test_dpo_begins_at_its_reference_and_learns(run, outcomes, name):
     [
         ("reward", []),
         ("experts_reward", []),
+        ("multimodal_reward", []),
         ("reward_lora", []),
         ("reward_lora", ["--merge"]),
         ("reward_qlora", ["--merge"]),
@@ -244,7 +235,7 @@ def test_show_gives_both_answers_of_the_pairs_that_a_step_trained_on(run, outcom
 
 # The stored reference
 
-LONG = [WHOLE, "train.global_batch_size=2", "data.sources.pairs.path=ROOT/many.jsonl"]
+LONG = [WHOLE, "eval.max_samples=3", "train.global_batch_size=2", "data.sources.pairs.path=ROOT/many.jsonl"]
 
 
 def killed_while_scoring(run):
@@ -304,6 +295,7 @@ def test_the_references_scores_survive_a_kill_and_are_computed_again_after_damag
     expected = references["unkilled"].losses
     assert "80 pairs of pairs, of which 64 are stored already" in references["killed"].log
     assert references["killed"].losses == pytest.approx(expected, abs=1e-5)
+    assert last_evaluation(references["killed"])["loss"] < 0.69
     assert "is damaged" in references["damaged"].log
     assert references["damaged"].losses == expected
 

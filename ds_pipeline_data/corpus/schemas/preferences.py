@@ -54,6 +54,8 @@ class PreferenceReader(ContentReader):
             self._check_repeated_prompt(fields, answers[0])
             return self._of_conversations(fields, [], *answers)
         prompt = self._prompt(fields)
+        if isinstance(prompt, str) and not prompt.strip():
+            raise DataError("the prompt is blank, so the answers answer nothing. Fill it in, or remove the record.")
         if isinstance(chosen, str) and isinstance(rejected, str) and not isinstance(prompt, list):
             if prompt is None:
                 return self._of_whole_texts(fields, chosen, rejected)

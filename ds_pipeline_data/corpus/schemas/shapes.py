@@ -2,13 +2,13 @@
 
 import logging
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 
 from ...errors import DataError
 from ..notices import say_once
 from ..readers.inputs import Input, find_inputs
 from ..readers.record import Columns
-from ..spec import LOSS_MASKS, PAIR_COLUMNS, SHAPES, CorpusSpec, shapes_among
+from ..spec import LOSS_MASKS, PAIR_COLUMNS, PROMPT_COLUMNS, SHAPES, CorpusSpec, shapes_among
 from .first_records import INPUTS_SEARCHED, RECORDS_SEARCHED
 from .record_contents import columns_read
 from .values import is_missing
@@ -26,6 +26,8 @@ def recognised(spec: CorpusSpec, inputs: list[Input] | None = None) -> CorpusSpe
         DataError: If the records fit several shapes, or are preference pairs, whose columns must be named; or if a
             setting doesn't apply to the shape that they have.
     """
+    if spec.is_paired:
+        return _with_prompt_named(spec, inputs)
     if spec.names_columns:
         return spec
     inputs = inputs or find_inputs(spec)
@@ -45,6 +47,21 @@ def recognised(spec: CorpusSpec, inputs: list[Input] | None = None) -> CorpusSpe
     if spec.shape is None and shape != "text":
         say_once(logging.INFO, f"The records of {spec.path} are taken as {SHAPES[shape].in_words}.")
     return named
+
+
+def _with_prompt_named(spec: CorpusSpec, inputs: list[Input] | None) -> CorpusSpec:
+    """Name the column that has the prompt of the first pairs of strings, if they agree on one.
+
+    A later record that lacks it is then bad. By itself it might pass for two whole texts, if its answers begin alike.
+    """
+    if spec.pair_prompt is not None or spec.template is not None:
+        return spec
+    records = chain.from_iterable(part.records(spec) for part in (inputs or find_inputs(spec))[:INPUTS_SEARCHED])
+    of_strings = [
+        record for record in islice(records, RECORDS_SEARCHED) if isinstance(record.fields.get(str(spec.chosen)), str)
+    ]
+    found = [name for name in PROMPT_COLUMNS if any(not is_missing(record.fields.get(name)) for record in of_strings)]
+    return replace(spec, prompt=found[0]) if len(found) == 1 else spec
 
 
 def unused_columns(spec: CorpusSpec, part: Input) -> list[str]:

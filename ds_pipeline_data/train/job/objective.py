@@ -141,7 +141,7 @@ def _misfits(objective: Objective, config: Config, stores_reference: bool) -> It
     best = split_figure(config.checkpoint.best or "", config.evaluated_sets)
     if best is not None and objective.metrics is not None:
         name, metric = best
-        has_own_metrics = config.eval.metrics or (name in config.eval.sets and config.eval.sets[name].metrics)
         known = [f"{name}.{known}" for known in ("loss", *objective.metrics)]
-        if f"{name}.{metric}" not in known and not has_own_metrics:
-            yield f"checkpoint.best is {config.checkpoint.best!r}. That set has only {' and '.join(known)}."
+        has_others = config.eval.metrics or (name in config.eval.sets and config.eval.sets[name].metrics)
+        if f"{name}.{metric}" not in known and not has_others:
+            yield f"checkpoint.best is {config.checkpoint.best!r}. By the objective's `metrics`, use one of {', '.join(known)}."

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ...models import Workload
-from ..objectives.protocol import is_cross_entropy
+from ..objectives.causal_lm import is_cross_entropy
 from .job import Job
 from .shares import row_shares
 

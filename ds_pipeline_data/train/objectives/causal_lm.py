@@ -9,7 +9,10 @@ from .protocol import Batch, Objective
 class CausalLM(Objective):
     """The mean cross-entropy of a step's trained tokens."""
 
-    metrics = ("perplexity",)
-
     def loss(self, outputs: Outputs, batch: Batch) -> torch.Tensor:
         return outputs.cross_entropy()
+
+
+def is_cross_entropy(objective: Objective) -> bool:
+    """Return True if the loss is `CausalLM`'s own, and so has a perplexity. A subclass may have another."""
+    return type(objective).loss is CausalLM.loss

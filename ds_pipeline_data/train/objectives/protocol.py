@@ -12,6 +12,7 @@ from .outputs import IGNORED, Outputs
 Batch = Mapping[str, torch.Tensor]
 # For each name, a sum and the count that it is to be divided by.
 Metrics = dict[str, tuple[Any, Any]]
+PREFERENCE_METRICS = ("accuracy", "margin", "chosen_reward", "rejected_reward")
 
 
 class Objective:
@@ -30,7 +31,6 @@ class Objective:
         needs_reference: Whether `outputs.reference` is read. It is only for pairs.
         dropout: False turns off the dropout that the model's config.json asks for.
         metrics: The names of the metrics that `loss` gives, if `checkpoint.best` is to be checked before training.
-            With "perplexity" among them, an evaluation reports the exponential of its loss as that.
 
     Example:
         >>> class Smoothed(Objective):
@@ -78,16 +78,8 @@ def takes_labels_alone(objective: Objective) -> bool:
     return not objective.pairs and fields_of(objective) == ("labels",)
 
 
-def is_cross_entropy(objective: Objective) -> bool:
-    """Return True if the loss is the tokens' mean cross-entropy, as an objective says by having a perplexity."""
-    return "perplexity" in (objective.metrics or ())
-
-
 def preference_metrics(rewards: torch.Tensor) -> Metrics:
     """Return the metrics of rewards of the shape (pairs, 2). As in TRL, a tie doesn't count as accurate."""
     chosen, rejected = rewards.detach().unbind(1)
     by_pair = zip(PREFERENCE_METRICS, [chosen > rejected, chosen - rejected, chosen, rejected], strict=True)
     return {name: (values.sum(), len(values)) for name, values in by_pair}
-
-
-PREFERENCE_METRICS = ("accuracy", "margin", "chosen_reward", "rejected_reward")
