@@ -9,12 +9,13 @@ from ..corpus.chat.stop_tokens import stop_tokens
 from ..log import log
 from ..models import export_model, split_model
 from ..models.export.folder import BASE_CONFIG_FOLDER, DTYPES, config_as_saved
-from ..models.split.score_head import has_score_head, scoring_pad_token
+from ..models.split.score_head import has_score_head
 from ..models.split.weightless import model_classes
 from ..storage.locations import open_store
 from ..train.config.errors import ConfigError
 from ..train.config.schema import Model
 from ..train.job.job import Job
+from ..train.job.model_settings import pad_token_of_scores
 from ..train.job.tuning import lora_settings
 from ..train.run.adapter_settings import lora_in_force
 from ..train.run.continuity import base_config_difference, note_unchecked_tokenizer, tokenizer_difference
@@ -88,6 +89,7 @@ def export(
     if difference is not None:
         raise dpd.DataError(f"{checkpoint.tag} can't be exported: {difference}")
     saved_config = config_as_saved(checkpoint, model_config)
+    pad_token = pad_token_of_scores(job.config, job.tokenizer) if has_score_head(saved_config) else None
     export_model(
         checkpoint,
         model_config,
@@ -100,13 +102,14 @@ def export(
         merge=merge,
         weights=model.name,
         seed=job.config.seed,
+        pad_token_id=pad_token,
     )
     kind = "adapter" if has_adapters and not merge else "model"
     facts: dict[str, object] = {"checkpoint": checkpoint.tag, "step": checkpoint.step, "folder": destination}
     message = f"Exported the {kind} of {checkpoint.tag} to {destination}."
     base_class = model_classes(saved_config)[1].__name__
-    if kind == "adapter" and has_score_head(saved_config):
-        message += f" Load it on a {base_class} with num_labels=1 and pad_token_id={scoring_pad_token(job.tokenizer)}."
+    if kind == "adapter" and pad_token is not None:
+        message += f" Load it on a {base_class} with num_labels=1 and pad_token_id={pad_token}."
     elif kind == "adapter" and model_config.get_text_config() is not model_config:
         message += f" Load it on a {base_class}, and not on the text model alone."
     if kind == "adapter" and model.config and open_store(destination).child(BASE_CONFIG_FOLDER).sizes():

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import DataError
 from .config_edits import edited
+from .peft.adapter_files import CONFIG_FILE
 from .split.weightless import UnsplittableError
 
 if TYPE_CHECKING:
@@ -15,7 +17,7 @@ if TYPE_CHECKING:
 
 # Every transformers config accepts these, and only a classifier's head reads them.
 _CLASSIFIER_SETTINGS = ("num_labels", "id2label", "label2id", "problem_type")
-_REWARD_REMEDY = "For a reward model, set objective.type=reward."
+_REWARD_REMEDY = "A reward model needs only objective.type=reward."
 _OTHER_TASK_REMEDY = "For another task, build a PipelineModule of your own, and in a YAML run name it as model.factory."
 
 
@@ -127,4 +129,9 @@ def _base_config(name: str | None, family: str | None) -> PreTrainedConfig:
             return AutoConfig.for_model(family)
         return AutoConfig.from_pretrained(name)
     except Exception as error:
+        if name is not None and Path(name, CONFIG_FILE).is_file():
+            raise DataError(
+                f"model.name is {name!r}, which is an adapter. Give it as model.adapter, and its base as model.name; "
+                "or export it with --merge."
+            ) from None
         raise DataError(f"model.name: {name!r} can't be loaded ({error}). Give a hub name or a folder.") from None

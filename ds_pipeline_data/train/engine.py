@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import copy
+import logging
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ..corpus.notices import say_once
 from ..distributed.job import on_every_rank
 from ..errors import DataError
 from ..models import SplitModel, pipeline_module, trainable_groups
 from ..models.planning.state_memory import default_bucket
 from ..models.reference_pass import ReferencePass
-from ..models.split.score_head import scoring_pad_token
+from ..models.split.score_head import has_score_head
 from .config.engine_trial import check_engine
 from .config.host_checks import check_precision
 from .job.job import Job
+from .job.model_settings import pad_token_of_scores
 from .job.own_model import own_module
 from .job.tuning import tuning_options
 from .job.workload import workload_of
@@ -102,11 +105,15 @@ def stage_loss(job: Job, model: SplitModel) -> StageLoss:
     """Return the `loss_fn` for the job's objective. `model` is the job's, split with any attention."""
     pad_token = None
     if model.skeleton.scores:
-        if job.tokenizer is None:
-            raise DataError(
-                "a score head needs the tokenizer's pad or end token, and there is none. Set data.tokenizer."
+        pad_token = pad_token_of_scores(job.config, job.tokenizer)
+        own = getattr(job.model_config.get_text_config(), "pad_token_id", None)
+        if has_score_head(job.model_config) and own not in (None, pad_token):
+            say_once(
+                logging.WARNING,
+                f"{job.config.model.name} has pad_token_id={own}, but as in TRL the run takes the tokenizer's, "
+                f"{pad_token}, and so may score a text at another token. To keep it, set "
+                f"model.config.pad_token_id={own}.",
             )
-        pad_token = scoring_pad_token(job.tokenizer)
     return StageLoss(job.objective, model.skeleton, pad_token)
 
 

@@ -29,6 +29,7 @@ from ..storage.locations import as_url
 from .config.settings import settings_of
 from .job.job import Job
 from .objectives.outputs import Outputs
+from .planning import engine_setup
 from .run.file_marks import marks_of, names_of_files
 from .run.folder import RunFolder
 from .run.reference_files import ENTRY, ReferenceFile, ReferenceModel, is_same_model
@@ -143,8 +144,10 @@ def _reference_model(job: Job, start: dpd.Checkpoint | None) -> ReferenceModel:
     settings |= {"seed": job.config.seed, "start_from": None if start is None else _identity(start)}
     names = names_of_files(job.config)
     marks = {key: marks_of(key, names[key]) for key in ("model.name", "model.adapter")}
+    setup = engine_setup(job.config.deepspeed)
+    precision = str(setup.autocast or setup.dtype)
     location = None if start is None else as_url(start.path) or os.path.abspath(start.path)
-    return {"settings": settings, "marks": marks, "start_location": location}
+    return {"settings": settings, "marks": marks, "start_location": location, "precision": precision}
 
 
 def _lost_model_error(name: str, folder: RunFolder) -> dpd.DataError:

@@ -19,7 +19,7 @@ from .yaml_runs import CORES, ROOT, train
 
 PAIRS_IN_STEP = 8
 # The first is left out, since it allocates the optimizer's state.
-STEPS = 4
+STEPS = 3
 _CONFIG = "dpo.yaml"
 
 
@@ -51,7 +51,7 @@ def _ours(pairs: Path, steps: int, *overrides: str) -> _Result:
     return _Result(rate, lines[-1]["peak_memory"])
 
 
-def _theirs(pairs: list[dict[str, str]], steps: int, pairs_at_once: int) -> _Result:
+def _theirs(pairs: list[dict[str, str]], steps: int) -> _Result:
     """Train in this process, with a thread for each core, and without the recomputation that TRL has by default."""
     from datasets import Dataset
     from peft import LoraConfig
@@ -69,8 +69,9 @@ def _theirs(pairs: list[dict[str, str]], steps: int, pairs_at_once: int) -> _Res
     with tempfile.TemporaryDirectory() as output:
         arguments = DPOConfig(
             output,
-            per_device_train_batch_size=pairs_at_once,
-            gradient_accumulation_steps=PAIRS_IN_STEP // pairs_at_once,
+            # With more at once it pads more, and on a CPU is slower.
+            per_device_train_batch_size=1,
+            gradient_accumulation_steps=PAIRS_IN_STEP,
             max_steps=steps,
             learning_rate=config.train.lr,
             lr_scheduler_type="constant",
@@ -98,23 +99,22 @@ def dpo(quick: bool, gsm8k: Path) -> None:
     steps, rounds = (2, 2) if quick else (STEPS, 3)
     pairs = gsm8k_pairs(gsm8k)[: steps * PAIRS_IN_STEP]
 
-    def in_new_process(pairs_at_once: int) -> _Result:
+    def in_new_process() -> _Result:
         with ProcessPoolExecutor(1, local_ranks.context) as pool:
-            return pool.submit(_theirs, pairs, steps, pairs_at_once).result()
+            return pool.submit(_theirs, pairs, steps).result()
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "pairs.jsonl")
         path.write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
         contenders = {
-            "DPOTrainer, 1 pair at once": lambda: in_new_process(1),
-            "DPOTrainer, 2 pairs at once": lambda: in_new_process(2),
+            "DPOTrainer": in_new_process,
             "ours, 2 stages": lambda: _ours(path, steps),
             "ours, 2 replicas": lambda: _ours(path, steps, "model.stages=1"),
         }
         by_round = [{name: run() for name, run in contenders.items()} for _ in range(rounds)]
-    best = [max(result.pairs_per_second for name, result in found.items() if "DPO" in name) for found in by_round]
+    baseline = [found["DPOTrainer"].pairs_per_second for found in by_round]
     for name in contenders:
         rates = [found[name].pairs_per_second for found in by_round]
         peak = max(found[name].peak_memory for found in by_round)
         note = f"{statistics.median(rates):.3f} pairs/s, a process's peak {peak / 1e9:.2f} GB"
-        report(f"{name} / DPOTrainer's best", rates, best, note)
+        report(f"pairs a second: {name} / DPOTrainer", rates, baseline, note)

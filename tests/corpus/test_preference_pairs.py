@@ -74,6 +74,7 @@ FORMS = {
         {},
         AS_CHAT,
     ),
+    "orca": ({"system": "", "question": "Q?", **ANSWERS}, {"messages": "question"}, AS_CHAT),
     "repeated_prompt": ({"prompt": EARLIER, **answers(EARLIER)}, {}, AS_LONG_CHAT),
     "sharegpt": (
         {
@@ -141,7 +142,7 @@ BAD = {
         "part at message 1",
     ),
     "prompt_left_out": ({"prompt": "R?", **answers([user("Q?")])}, "don't hold the prompt"),
-    "system_of_strings": ({**GOOD, "system": "S"}, "column 'system'"),
+    "system_of_strings": ({**GOOD, "system": "S"}, "column 'system'.*prompt's column as `messages`"),
     "margin": ({**GOOD, "margin": 2}, "column 'margin'"),
     "spelt_messages": ({"prompt": "Q", **answers(form=lambda text: f'{{"from": "gpt", "value": "{text}"}}')}, "spell"),
 }
@@ -186,6 +187,15 @@ def test_pairs_that_are_read_as_text_are_refused_with_the_key_to_set(tmp_path, s
     with pytest.raises(DataError, match=r"objective\.type"):
         corpus(tmp_path, path)
     assert texts(corpus(tmp_path, path, **PAIRED).train[0]) == AS_TEXT
+
+
+def test_texts_that_all_repeat_their_prompt_are_refused_with_a_remedy_that_works(tmp_path):
+    repeating = {"prompt": "Q?", "chosen": "Q? Yes", "rejected": "Q? No"}
+    path = write_lines(tmp_path / "pairs.jsonl", [repeating])
+    with pytest.raises(DataError, match=r"trained on twice. Set `ignore_columns: \[prompt\]`"):
+        corpus(tmp_path, path, **PAIRED)
+    assert texts(corpus(tmp_path, path, ignore_columns="prompt", **PAIRED).train[0]) == AS_TEXT
+    assert len(corpus(tmp_path, write_lines(path, [repeating, GOOD]), **PAIRED).train) == 2
 
 
 def test_pairs_that_share_a_prompt_are_held_out_together_and_have_ids_of_their_own(tmp_path):

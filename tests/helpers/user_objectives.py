@@ -57,3 +57,13 @@ def pair_rows(count):
     """A factory's pairs, of one length."""
     tokens = torch.randint(256, (count, 2, 6), generator=torch.Generator().manual_seed(0))
     return torch.utils.data.StackDataset(input_ids=tokens, labels=tokens.masked_fill(torch.arange(6) < 2, -100))
+
+
+class Mean(SimPO):
+    def loss(self, outputs, batch):
+        return outputs.log_probs().sum(-1).mean()
+
+
+class WithWeights(SimPO):
+    def __init__(self):
+        self.temperature = torch.nn.Parameter(torch.ones(()))

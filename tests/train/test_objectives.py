@@ -55,6 +55,8 @@ SINGLE = {
     "tokens": (DPO, LORA, "data.added_tokens=[That]", "train.lr=0.01"),
     "carried": (DPO, LORA, "model.name=ROOT/gemma3n_text"),
     "experts": (DPO, LORA, "model.name=ROOT/qwen3_moe", "model.lora.target_parameters=[experts.down_proj]"),
+    # Each answer is then scored at its end token, and no longer at the one before.
+    "own_pad_token": (REWARD, "model.config.pad_token_id=0"),
     "multimodal_reward": (REWARD, "model.name=ROOT/gemma3"),
     "experts_reward": (REWARD, "model.name=ROOT/qwen3_moe"),
     "factory": (
@@ -179,6 +181,7 @@ def test_dpo_begins_at_its_reference_and_learns(run, outcomes, name):
         ("reward", []),
         ("experts_reward", []),
         ("multimodal_reward", []),
+        ("own_pad_token", []),
         ("reward_lora", []),
         ("reward_lora", ["--merge"]),
         ("reward_qlora", ["--merge"]),
@@ -196,6 +199,9 @@ def test_a_reward_models_export_gives_its_scores_in_a_padded_batch(run, outcomes
         assert not any(report.values())
     assert not (tmp_path / "generation_config.json").exists()
     texts = [record["prompt"] + record[answer] for record in pairs(7, 100) for answer in ("chosen", "rejected")]
+    if name == "own_pad_token":
+        texts = [text + tokenizer.eos_token for text in texts]
+        tokenizer.pad_token_id = 0
     with torch.no_grad():
         scores = model.eval()(**tokenizer(texts, padding=True, return_tensors="pt")).logits.view(-1, 2)
     assert_has_rewards(last_evaluation(outcomes[name]), scores)
@@ -264,6 +270,8 @@ def after_the_kill(run):
 
     # Scores that an earlier launch left, of another model, before it had a checkpoint.
     run.on_rank_zero(lambda: shutil.copytree(root / "unkilled/reference", root / "other/reference"))
+    run.on_rank_zero(lambda: shutil.copytree(root / "unkilled/reference", root / "half/reference"))
+    found["half"] = run("half", DPO, *LONG, *HALF, "train.steps=1")
     found["other"] = run("other", DPO, *LONG, "model.config.rms_norm_eps=0.5", "train.steps=1")
 
     # The other run has trained, so the base would be the wrong reference; with adapters, the model without them too.
@@ -303,6 +311,7 @@ def test_the_references_scores_survive_a_kill_and_are_computed_again_after_damag
 def test_the_reference_is_the_model_that_the_run_began_with_or_the_run_is_refused(references):
     for name in ("other", "started"):
         assert references[name].losses[0] == pytest.approx(math.log(2), abs=1e-5)
+    assert "The reference model scores the 80 pairs of pairs." in references["half"].log
     refused = references["start_is_gone"]
     assert (refused.code, refused.steps) == (1, [1, 2, 3, 4])
     assert "lacks the reference's scores for the evaluation set new" in refused.log

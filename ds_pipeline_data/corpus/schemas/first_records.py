@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 from ...errors import DataError
+from ..notices import say_once
 from ..readers.inputs import Input
 from ..spec import CorpusSpec
 from .contents import Content, Conversation, Pair, Preference, Text
@@ -37,21 +39,24 @@ def check_first_records(spec: CorpusSpec, inputs: list[Input], tokenizer: PreTra
 
     Raises:
         DataError: If the text spells a special token and `parse_special_tokens` isn't set; if a TSV file's quotes are
-            ambiguous; if a CSV file's texts are printed lists or bytes; if `separator` or `tools` applies to none of
-            the records; or if a file can't be read.
+            ambiguous; if a CSV file's texts are printed lists or bytes; if pairs repeat their prompts; if `separator`
+            or `tools` applies to none of the records; or if a file can't be read.
     """
     if inputs[0].is_tokenized:
         return
     reader = content_reader(spec, bool(tokenizer.chat_template), len(tokenizer))
     special_token = _any_special_token(tokenizer) if spec.parse_special_tokens is None else None
     kinds = set()
-    for location, content in _first_contents(spec, inputs, reader):
+    contents = list(_first_contents(spec, inputs, reader))
+    for location, content in contents:
         kinds.add(type(content))
         if special_token is not None:
             _refuse_special_tokens(content, special_token, location)
     if spec.template is None and kinds == {Text}:
         for part in inputs[:INPUTS_SEARCHED]:
             _refuse_printed_values(spec, part)
+    if spec.is_paired:
+        _check_forms_of_pairs(spec, [content for _, content in contents])
     if spec.separator and kinds == {Conversation}:
         raise DataError(
             f"`separator` is {spec.separator!r}, which doesn't apply to {spec.path}: its records are conversations, "
@@ -59,6 +64,23 @@ def check_first_records(spec: CorpusSpec, inputs: list[Input], tokenizer: PreTra
         )
     if spec.tools != CorpusSpec.tools:
         _require_tools(spec, inputs)
+
+
+def _check_forms_of_pairs(spec: CorpusSpec, answers: list[Content]) -> None:
+    """Refuse texts that all repeat their prompt. One such among others may be meant, as a greeting's answer is."""
+    texts = [answer for answer in answers if isinstance(answer, Pair) and answer.prompt]
+    if 0 < len(texts) < len(answers) and any(isinstance(answer, Conversation) for answer in answers):
+        say_once(
+            logging.WARNING,
+            f"Of the pairs in {spec.path}, some are strings, which get no chat template, and others conversations. To "
+            "make all conversations, name the prompt's column as `messages`.",
+        )
+    prompts = (text.prompt.removesuffix(spec.separator).strip() for text in texts)
+    if texts and all(text.completion.lstrip().startswith(prompt) for text, prompt in zip(texts, prompts, strict=True)):
+        raise DataError(
+            f"in {spec.path}, the first answers all begin with their prompt, which would be trained on twice. Set "
+            f"`ignore_columns: [{spec.pair_prompt or 'prompt'}]`, and their shared beginning is taken as the prompt."
+        )
 
 
 def _first_contents(spec: CorpusSpec, inputs: list[Input], reader: ContentReader) -> Iterator[tuple[str, Content]]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from typing import Any
 
 from ...errors import DataError
@@ -15,6 +16,7 @@ from .values import is_missing, refuse_printed_messages, spells_messages, text_i
 Answer = str | list[Message]
 # These hold messages even as a string, which is then their JSON.
 _COLUMNS_OF_MESSAGES = ("conversations", "messages")
+_BEGINS_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 
 
 def content_reader(spec: CorpusSpec, has_chat_template: bool, vocabulary: int) -> ContentReader:
@@ -96,6 +98,8 @@ class PreferenceReader(ContentReader):
         if column is None:
             return None
         value = fields[column]
+        if column == self._spec.messages and isinstance(value, str) and not _BEGINS_LIST_OF_OBJECTS.match(value):
+            return [{"role": "user", "content": value}] if value.strip() else value
         if isinstance(value, list) or column in (*_COLUMNS_OF_MESSAGES, self._spec.messages):
             refuse_printed_messages(value, column)
             return parse_messages(value, column, self._ignored)
@@ -140,7 +144,8 @@ class PreferenceReader(ContentReader):
     def _of_whole_texts(self, fields: dict[str, Any], chosen: str, rejected: str) -> Preference:
         """Return the pair of two texts that each hold the prompt, which is their shared beginning."""
         # Two answers may begin alike by chance, so that alone doesn't show that the prompt is in no other column.
-        others = [name for name in self._unread(fields, self._columns) if isinstance(fields[name], str)]
+        # pandas gives the column of its index no name.
+        others = [name for name in self._unread(fields, self._columns) if name and isinstance(fields[name], str)]
         if others:
             raise DataError(
                 f"no column has a usual name for the prompt. If it is among {others}, name it as `prompt`. If both "

@@ -48,8 +48,8 @@ def for_each_token(numbers: Mapping[str, NDArray[Any]], of_token: np.dtype[np.vo
     for column, given in numbers.items():
         if given.ndim > of_token[column].ndim and len(given) != tokens:
             raise DataError(
-                f"column {column!r} has {len(given)} values for {tokens} tokens. Give one for each token, special ones "
-                "included. To be sure of the tokens, store them too, as `input_ids`."
+                f"column {column!r} has {len(given)} values for {tokens} tokens. Give one for all, or one for each "
+                "token, special ones included. A pair's answers share their values."
             )
         values[column] = given
     return values

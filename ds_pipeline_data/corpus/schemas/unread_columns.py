@@ -96,6 +96,11 @@ _CONTEXT = Meaning(
     "which the answer may depend on, but it would be left out. Put it into the messages, or into the prompt with "
     "`template`.",
 )
+_SYSTEM_OF_PAIR = Meaning(
+    ("system",),
+    "which the answers may depend on, but strings have no place for it. To make the pair a conversation, name its "
+    "prompt's column as `messages`; or put it into the prompt with `template`.",
+)
 _CHAT_OPTIONS = Meaning(
     ("tools", "functions", "chat_template_kwargs"),
     "which is for a chat template, but it would be left out. The record must be a conversation, and `tools` must name "
@@ -128,6 +133,8 @@ def meanings(spec: CorpusSpec) -> dict[str, Meaning]:
         found += [_OTHER_TARGETS, _DOCUMENT_LENGTHS, _DOCUMENT_EDGES]
     elif spec.has_answers:
         found += [_STEP_VERDICTS, _CONTEXT, _CHAT_OPTIONS._replace(columns=(spec.tools, *_CHAT_OPTIONS.columns))]
+    if spec.is_paired:
+        found.append(_SYSTEM_OF_PAIR)
     if "instruction" in spec.columns:
         found.append(_ALPACA_INPUT)
     settled = {*spec.columns, *spec.ignored_columns}

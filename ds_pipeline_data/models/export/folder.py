@@ -52,6 +52,7 @@ def export_model(
     merge: bool = False,
     weights: str | None = None,
     seed: int = 0,
+    pad_token_id: int | None = None,
 ) -> None:
     """Write a checkpoint of a `pipeline_module` as a folder that `from_pretrained` of transformers or of peft loads.
 
@@ -66,8 +67,7 @@ def export_model(
     An adapter's files can't hold a config. So if `config` differs from the base's, it is saved in `base_config/`.
 
     Its generation_config.json is that of the model which `config` was loaded from, if any. Generation stops where
-    that did, at the tokenizer's end token, and at `stop_tokens`. A reward model has none, and gets the `pad_token_id`
-    of its tokenizer, or else the end token.
+    that did, at the tokenizer's end token, and at `stop_tokens`. A reward model has no such file.
 
     Args:
         checkpoint: As from `ds_pipeline_data.find_checkpoint`.
@@ -81,6 +81,8 @@ def export_model(
         merge: Whether to write the whole model, with the adapters added to its weights.
         weights: The base's hub name or folder; by default the one that `config` was loaded from.
         seed: As given to `pipeline_module`, if frozen weights were drawn afresh.
+        pad_token_id: For a reward model, the token that was passed over at a text's end. By default the tokenizer's pad
+            token, or else its end token.
 
     Raises:
         DataError: If the folder isn't empty or can't be written; or if the checkpoint is damaged, has weights that
@@ -107,11 +109,12 @@ def export_model(
         plan = None if lora is None and adapter is None else LoraPlan(model.skeleton, lora, adapter)
         trained = TrainedModel(checkpoint, model, plan)
         if model.skeleton.scores and tokenizer is not None:
-            # Only now, since an embedding that is built with this setting has other fresh weights.
             tokenizer = copy.deepcopy(tokenizer)
             tokenizer.pad_token_id = scoring_pad_token(tokenizer)
-            for text_config in (config.get_text_config(), model.skeleton.text_config):
-                text_config.pad_token_id = tokenizer.pad_token_id
+            pad_token_id = tokenizer.pad_token_id if pad_token_id is None else pad_token_id
+        if model.skeleton.scores and pad_token_id is not None:
+            # Only now, since an embedding that is built with this setting has other fresh weights.
+            config.get_text_config().pad_token_id = model.skeleton.text_config.pad_token_id = pad_token_id
         write: Callable[[Path], None]
         if plan is None or merge:
             write = WholeModelWriter(trained, base, seed, dtype).write

@@ -51,7 +51,7 @@ def check_config(config: Config, given: Mapping[str, Any]) -> None:
     _check_optimizer(config)
     _check_pipeline_schedule(config)
     _check_schedule(config)
-    _check_checkpointing(config)
+    _check_checkpointing(config, given)
     _check_deepspeed(config)
     _check_attention(config)
     check_idle_keys(config, given)
@@ -272,7 +272,7 @@ def _check_schedule(config: Config) -> None:
             raise invalid("train.warmup_ratio", train.warmup_ratio, "A stream's length is unknown, so set train.steps")
 
 
-def _check_checkpointing(config: Config) -> None:
+def _check_checkpointing(config: Config, given: Mapping[str, Any]) -> None:
     """Check what the best checkpoint goes by, and where a new run starts."""
     checkpoint = config.checkpoint
     if checkpoint.start_with_optimizer and checkpoint.start_from is None:
@@ -293,6 +293,11 @@ def _check_checkpointing(config: Config) -> None:
     if parts is None:
         raise invalid("checkpoint.best", checkpoint.best, f"Give a set and one of its figures, such as {examples}")
     name, metric = parts
+    has_mode = (given.get("checkpoint") or {}).get("best_mode") is not None
+    if not config.has_default_objective and metric not in ("loss", "perplexity") and not has_mode:
+        raise invalid(
+            "checkpoint.best", checkpoint.best, "Say which way is better: set checkpoint.best_mode to max, or to min"
+        )
     # Which names a function of the user's gives shows only at the first evaluation.
     has_own_metrics = config.eval.metrics or (name in config.eval.sets and config.eval.sets[name].metrics)
     if metric not in ("loss", "perplexity") and not has_own_metrics and config.has_default_objective:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ...errors import DataError
 from ...models import model_config
 from ...models.configs import require_language_model
-from ...models.split.score_head import with_score_head
+from ...models.split.score_head import scoring_pad_token, with_score_head
 from ..config.schema import DROPOUT_SETTINGS, Config
 from ..objectives import Objective
 
@@ -79,3 +79,14 @@ def config_for(objective: Objective, fitted: PreTrainedConfig, config: Config) -
             if is_dropout and name not in given:
                 setattr(text_config, name, 0.0)
     return trained
+
+
+def pad_token_of_scores(config: Config, tokenizer: PreTrainedTokenizerFast | None) -> int:
+    """Return the token that a score head passes over at a text's end: that of `model.config`, or the tokenizer's."""
+    settings = config.model.config
+    given = {**settings, **(settings.get("text_config") or {})}.get("pad_token_id")
+    if given is not None:
+        return int(given)
+    if tokenizer is None:
+        raise DataError("a score head needs a pad token. Set data.tokenizer, or model.config.pad_token_id.")
+    return scoring_pad_token(tokenizer)

@@ -7,6 +7,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from ...corpus import CorpusSpec
 from ...corpus.packing.rows import PADDING, PAIR_ID
@@ -21,6 +22,7 @@ from .user_code import failure, import_reference
 
 # The options of `wrap` that say what a batch is, which an objective with batches of its own decides.
 _DECIDED_OPTIONS = ("inputs", "labels", "loss_terms")
+_ROUTER_LOSS_SETTINGS = ("output_router_logits", "router_aux_loss_coef", "aux_loss_coef")
 _COLUMN_TYPES = ("int32", "int64", "float16", "float32")
 
 
@@ -56,16 +58,20 @@ def _wrong_declaration(objective: Objective) -> str | None:
         return f"whose head is {objective.head!r}. Use logits or score"
     if objective.needs_reference and (not objective.pairs or objective.head != "logits"):
         return "which needs a reference. That is only for pairs and a head of logits"
+    for name, held in vars(objective).items():
+        weights = list(held.parameters()) if isinstance(held, torch.nn.Module) else [held]
+        if any(isinstance(weight, torch.Tensor) and weight.requires_grad for weight in weights):
+            return f"whose {name} has weights that nothing would train or save. Freeze them, or use model.factory"
     if not hasattr(objective.columns, "items"):
         return f'whose columns are {objective.columns!r}. Give each with its type, as in {{"weight": "float32"}}'
     for column, given in objective.columns.items():
         if column in (*PADDING, PAIR_ID):
             return f"whose columns have {column!r}, which is a field of every row. Use another name"
         try:
-            name = np.dtype(given).base.name
+            base_type = np.dtype(given).base.name
         except (TypeError, ValueError):
-            name = None
-        if name not in _COLUMN_TYPES:
+            base_type = None
+        if base_type not in _COLUMN_TYPES:
             return f"whose column {column!r} has the type {given!r}. Use one of {_COLUMN_TYPES}, or (type, shape)"
     return None
 
@@ -123,11 +129,14 @@ def _misfits(objective: Objective, config: Config, stores_reference: bool) -> It
         for key, value in {"eval.metrics": config.eval.metrics, **own_metrics}.items():
             if value is not None:
                 yield f"{key} is {value!r}, but {under}. Return metrics from the `loss` of an objective of your own."
+    for section, options in sections.items():
+        if objective.pairs and options.get("group_rows", 1) != 1:
+            yield f"{section}.group_rows is {options['group_rows']}, but a pair is one row already. Leave it out."
     if objective.head == "score":
         if config.eval.generate.prompts:
             yield f"eval.generate is set, but {under}, whose model gives scores and no text. Leave it out."
-        if config.model.config.get("output_router_logits"):
-            yield f"model.config.output_router_logits is true, but {under}, which has no routers' loss. Leave it out."
+        for key in filter(config.model.config.get, _ROUTER_LOSS_SETTINGS):
+            yield f"model.config.{key} is set, but {under}, which has no routers' loss. Leave it out."
     if stores_reference:
         remedy = "Or train new LoRA adapters and nothing else, for which no reference is stored."
         because = f"but {under}, whose reference scores every pair once, before the first step."

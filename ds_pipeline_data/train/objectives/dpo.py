@@ -25,6 +25,8 @@ class DPO(Objective):
     def __init__(self, beta: float = 0.1, loss: str = "sigmoid") -> None:
         if loss not in ("sigmoid", "ipo"):
             raise ValueError(f"loss is {loss!r}. Use sigmoid or ipo.")
+        if not beta > 0:
+            raise ValueError(f"beta is {beta!r}. It must be above 0.")
         self.beta = beta
         self._is_ipo = loss == "ipo"
 

@@ -40,6 +40,7 @@ class Outputs:
         self._reference = reference
         # Set only for a score head.
         self._pad_token = pad_token
+        self._cross_entropy: torch.Tensor | None = None
 
     @property
     def reference(self) -> torch.Tensor:
@@ -48,10 +49,13 @@ class Outputs:
         return self._reference
 
     def cross_entropy(self) -> torch.Tensor:
-        """Return the sum of the trained tokens' cross-entropy. It is quicker than `log_probs`. Call it once."""
+        """Return the sum of the trained tokens' cross-entropy. It is quicker than `log_probs`."""
         self._require_logits()
-        one: Any = 1.0
-        return dpd.causal_lm_loss(self._result, (self._labels, one))
+        if self._cross_entropy is None:
+            one: Any = 1.0
+            # Kept, because deferred logits have only one gradient to give.
+            self._cross_entropy = dpd.causal_lm_loss(self._result, (self._labels, one))
+        return self._cross_entropy
 
     def log_probs(self) -> torch.Tensor:
         """Return each trained token's log-probability."""

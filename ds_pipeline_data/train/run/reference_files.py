@@ -15,7 +15,7 @@ from .file_marks import are_same
 ENTRY = np.dtype([("id", "<i8"), ("log_probs", "<f4", 2)])
 
 # What tells one reference model from another, as JSON values: `settings`, and `marks` of its files by their key.
-# `start_location` says where any checkpoint was that it came from.
+# `start_location` says where any checkpoint was that it came from, and `precision` what the run began in.
 ReferenceModel = dict[str, Any]
 
 
@@ -53,8 +53,10 @@ class ReferenceFile(NamedTuple):
         if digest != checksum(content).encode():
             log.warning("%s/%s is damaged, so its pairs are scored again.", self.store.location, self.name)
             return np.zeros(0, ENTRY)
-        model, _, entries = content.partition(b"\n")
-        return np.frombuffer(entries if is_same_model(json.loads(model), self.model) else b"", ENTRY)
+        header, _, entries = content.partition(b"\n")
+        model = json.loads(header)
+        is_own = is_same_model(model, self.model) and model["precision"] == self.model["precision"]
+        return np.frombuffer(entries if is_own else b"", ENTRY)
 
     def write(self, entries: NDArray[np.void]) -> None:
         """Replace the file, atomically."""
