@@ -145,7 +145,7 @@ def test_columns_that_nothing_reads_are_named(tmp_path):
         ([{"messages": [ANSWER]}], {"tools": "tols"}, "`tools` is 'tols', but none"),
         ([PAIR], {"prompt": "prompt", "completion": "completion", "ignore_columns": "prompt"}, "a column to train on"),
         ([PAIR], {"ignore_columns": 1}, "Give a list of column names"),
-        ([{"prompt": "Q", "chosen": "A", "rejected": "B"}], {}, "part of a preference pair"),
+        ([{"prompt": "Q", "chosen": "A", "rejected": "B"}], {}, "are preference pairs.*objective.type"),
         ([{**TOKENS, "attention_mask": [1, 1, 2, 2]}], {}, "line 1: .* several documents in one record"),
         ([{**TOKENS, "completion_mask": [0, 1, 2, 2]}], {}, "line 1: .* a mask has only 0 and 1"),
         ([{**PAIR, "completion": " \n"}], {}, "line 1: column 'completion' is blank"),

@@ -7,6 +7,7 @@ whose names were those of its text model. `rotary` has a `rope_theta` of 2, whic
 import json
 import os
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -35,13 +36,32 @@ def loss_of_step(model, root, step):
     return model(input_ids=tokens, labels=tokens).loss.item()
 
 
+def unpacking_as_recorded():
+    """Have bitsandbytes unpack 4-bit weights as it does with AVX-512, on which the losses of `run` were recorded.
+
+    That kernel takes each row to begin a block of 64. This model's rows are shorter, so other CPUs give other weights.
+    """
+    from bitsandbytes.functional import get_4bit_type
+
+    def unpack(packed, scales, block_size, kind, shape, dtype):
+        codes = torch.stack([packed.flatten() >> 4, packed.flatten() & 15], dim=1).long()
+        values = get_4bit_type(kind, "cpu")[codes].view(-1, shape[-1])
+        rows, width = values.shape
+        blocks = torch.arange(rows)[:, None] * (width // block_size) + torch.arange(width) // block_size
+        return (values * scales[blocks]).view(tuple(shape)).to(dtype)
+
+    return mock.patch.object(torch.ops.bitsandbytes.dequantize_4bit, "default", unpack)
+
+
 def resume_twice(root, name):
     os.chdir(root)
-    return [run_config(f"{name}.yaml", name, f"train.steps={steps}") for steps in (3, 4)]
+    with unpacking_as_recorded():
+        return [run_config(f"{name}.yaml", name, f"train.steps={steps}") for steps in (3, 4)]
 
 
 def test_the_multimodal_run_merges_into_its_bases_class_with_its_experts_whole(root, capsys):
-    ask(capsys, "export", "run", "merged", "--merge")
+    with unpacking_as_recorded():
+        ask(capsys, "export", "run", "merged", "--merge")
     model, report = AutoModelForImageTextToText.from_pretrained("merged", output_loading_info=True)
     assert not any(report.values())
     assert loss_of_step(model, root, 3) == pytest.approx(EXPECTED["run"][2], abs=1e-4)

@@ -40,7 +40,7 @@ def test_another_trainers_name_leads_to_ours(theirs, ours):
 @pytest.mark.parametrize(
     ("override", "words"),
     [
-        ("train.beta=0.1", "Preference tuning, such as DPO"),
+        ("train.num_generations=8", "Reinforcement learning, such as PPO"),
         ("model.tensor_parallel_size=2", "parallelism isn't supported"),
         ("train.neftune_noise_alpha=5", "NEFTune isn't supported"),
         ("data.sources.docs.row_version=2", "Leave it out: there is one set of rules"),
