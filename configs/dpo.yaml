@@ -32,7 +32,7 @@ train:
   global_batch_size: 8
   micro_batch_size: 1
   lr: 1e-4
-  warmup_ratio: 0.1
+  warmup_steps: 5
   decay: linear
 
 eval:

@@ -44,7 +44,7 @@ def _ours(pairs: Path, steps: int, *overrides: str) -> _Result:
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "run")
         data = [f"data.sources.pairs={{path: {pairs}, validation: 0}}", "data.shuffle=false", "eval=null"]
-        schedule = f"train={{steps: {steps}, global_batch_size: {PAIRS_IN_STEP}, warmup_ratio: null, decay: none}}"
+        schedule = f"train={{steps: {steps}, global_batch_size: {PAIRS_IN_STEP}, warmup_steps: 0, decay: none}}"
         train(_CONFIG, output, *data, schedule, *overrides)
         lines = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
     rate = statistics.harmonic_mean(line["pairs_per_second"] for line in lines[1:])

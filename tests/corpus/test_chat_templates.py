@@ -19,6 +19,7 @@ from toy_chats import (
     smollm2,
     stretches,
     system,
+    trained_texts,
     user,
 )
 
@@ -179,7 +180,7 @@ def check_against_marks(tokenizer, name, messages, tools, example):
     difference = next((edge for pattern, edge in DIFFERENCES.items() if fits(name, pattern)), "(?!)")
     # Marks commonly take in the line break after the stop token, which is never generated.
     expected = [turn.rstrip() for turn in stretches(tokenizer, theirs["input_ids"], theirs["assistant_masks"])]
-    found = stretches(tokenizer, *example)
+    found = trained_texts(tokenizer, example)
     assert [re.sub(difference, "", turn) for turn in found] == [re.sub(difference, "", turn) for turn in expected]
     return True
 
@@ -204,7 +205,7 @@ def test_tokens_are_transformers_and_masks_the_oracles(name):
         text = whole_text(tokenizer, name, messages, tools)
         assert example.tokens.tolist() == tokenizer.encode(text, add_special_tokens=False), case
         expected = mask_by_prompts(tokenizer, name, messages, tools)
-        assert stretches(tokenizer, *example) == stretches(tokenizer, example.tokens, expected), case
+        assert trained_texts(tokenizer, example) == stretches(tokenizer, example.tokens, expected), case
         assert example.targets.tolist() == expected, case
         compared.append(check_against_marks(tokenizer, name, messages, tools, example))
     assert compared

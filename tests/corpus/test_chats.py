@@ -22,6 +22,7 @@ from toy_chats import (
     stretches,
     system,
     trained,
+    trained_texts,
     user,
 )
 from toy_corpora import corpus, write_lines
@@ -98,7 +99,7 @@ def test_a_call_is_trained_on_however_it_is_written(name, turn):
     tokenizer = smollm2(name)
     example = example_of(tokenizer, [LOOP[0], turn, *LOOP[2:]], json.dumps(TOOLS))
     assert example.tokens.tolist() == tokenizer.apply_chat_template(LOOP, tools=TOOLS)["input_ids"]
-    assert stretches(tokenizer, *example)[0] == QWEN_CALL
+    assert trained_texts(tokenizer, example)[0] == QWEN_CALL
 
 
 def test_sharegpt_gives_the_same_example():
@@ -141,14 +142,14 @@ def test_a_turn_without_weight_is_context(weight):
     messages = [user("A"), assistant("B", **weight), user("C"), assistant("D", weight=1)]
     example = example_of(tokenizer, messages)
     assert tokenizer.decode(example.tokens) == "user: A<|end|>assistant: B<|end|>user: C<|end|>assistant: D<|end|>"
-    assert stretches(tokenizer, *example) == ["D<|end|>"]
+    assert trained_texts(tokenizer, example) == ["D<|end|>"]
 
 
 def test_the_answers_in_a_prompt_are_context():
     tokenizer = load_tokenizer("bytes")
     conversation = parse_conversation([*EXCHANGE, user("C")], [assistant("D")], None, None)
     (example,) = ChatEncoder(tokenizer, False).encode([conversation])
-    assert stretches(tokenizer, *example) == ["D<|end|>"]
+    assert trained_texts(tokenizer, example) == ["D<|end|>"]
 
 
 @pytest.mark.parametrize(
@@ -210,7 +211,10 @@ def test_an_error_stands_in_its_records_place():
     records = [EXCHANGE, [user("A"), *EXCHANGE], [user("\ud800"), assistant("B")], [user("<eos>"), assistant("C")]]
     conversations = [parse_conversation([], messages, None, None) for messages in records]
     first, second, third, fourth = ChatEncoder(tokenizer, False).encode(conversations)
-    assert stretches(tokenizer, *first) + stretches(tokenizer, *fourth) == ["Hello<end_of_turn>", "C<end_of_turn>"]
+    assert trained_texts(tokenizer, first) + trained_texts(tokenizer, fourth) == [
+        "Hello<end_of_turn>",
+        "C<end_of_turn>",
+    ]
     assert "roles must alternate" in str(second)
     assert "surrogate" in str(third)
 
@@ -349,11 +353,11 @@ def test_an_empty_answer_is_refused_where_the_template_writes_it_otherwise():
 def test_the_loss_of_earlier_reasoning_is_told_once_and_can_be_avoided(name, caplog):
     tokenizer = smollm2(name)
     encoder = ChatEncoder(tokenizer, False)
-    (alone,) = stretches(tokenizer, *encode(encoder, THOUGHTS[:2]))
+    (alone,) = trained_texts(tokenizer, encode(encoder, THOUGHTS[:2]))
     assert re.search(r"\bb\b", alone)
     assert "reasoning of earlier turns" not in caplog.text
     for _ in range(2):
-        first, second = stretches(tokenizer, *encode(encoder, THOUGHTS))
+        first, second = trained_texts(tokenizer, encode(encoder, THOUGHTS))
     assert not re.search(r"\bb\b", first)
     assert re.search(r"\bd\b", second)
     assert caplog.text.count("reasoning of earlier turns") == 1
@@ -464,7 +468,7 @@ def test_special_tokens_stay_text_anywhere_in_a_record_unless_parsed():
     parsed = example_of(tokenizer, messages, tools, parse_special_tokens=True)
     assert parsed.tokens.tolist() == tokenizer.apply_chat_template(messages, tools=tools)["input_ids"]
     assert tokenizer.decode(quoted.tokens) == tokenizer.decode(parsed.tokens)
-    assert stretches(tokenizer, *quoted) == stretches(tokenizer, *parsed)
+    assert trained_texts(tokenizer, quoted) == trained_texts(tokenizer, parsed)
     names = tokenizer.convert_ids_to_tokens(quoted.tokens)
     assert (names.count(end), names.count("<think>"), names.count("</think>")) == (4, 1, 1)
 
@@ -481,7 +485,7 @@ def test_a_tokenizer_that_adds_a_space_and_strips_others_gets_no_seams():
     assert tokenizer.decode(example.tokens) == (
         "<|user|>a<|end|> b<|end|><|assistant|>c<|end|><|user|>d<|end|><|assistant|>e<|end|></s>"
     )
-    assert stretches(tokenizer, *example) == ["c<|end|>", "e<|end|>"]
+    assert trained_texts(tokenizer, example) == ["c<|end|>", "e<|end|>"]
 
 
 NASTY = [
@@ -522,10 +526,10 @@ def test_no_text_moves_a_mask(name):
         parsed = encode(parsing, messages, TOOLS)
         assert not isinstance(parsed, DataError), parsed
         assert parsed.tokens.tolist() == theirs["input_ids"]
-        assert stretches(tokenizer, *parsed) == expected
+        assert trained_texts(tokenizer, parsed) == expected
         quoted = encode(quoting, messages, TOOLS)
         assert tokenizer.decode(quoted.tokens) == tokenizer.decode(parsed.tokens)
-        assert stretches(tokenizer, *quoted) == expected
+        assert trained_texts(tokenizer, quoted) == expected
         harmless = tokenizer.apply_chat_template(messages_of(rounds, lambda _: "x"), tools=TOOLS)["input_ids"]
         assert [token for token in quoted.tokens if token in special] == [t for t in harmless if t in special]
 

@@ -92,5 +92,9 @@ def stretches(tokenizer, tokens, mask):
     return [tokenizer.decode(run) for run in runs]
 
 
+def trained_texts(tokenizer, example):
+    return stretches(tokenizer, example.tokens, example.targets)
+
+
 def trained(tokenizer, messages, tools=None, **options):
-    return stretches(tokenizer, *example_of(tokenizer, messages, tools, **options))
+    return trained_texts(tokenizer, example_of(tokenizer, messages, tools, **options))

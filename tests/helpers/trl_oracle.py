@@ -12,7 +12,7 @@ LR = 2e-3
 # The same optimizer and schedule for the YAML run.
 OUR_SETTINGS = [
     f"train={{steps: {STEPS}, epochs: null, global_batch_size: {PAIRS_IN_STEP}, lr: {LR}, betas: [0.9, 0.999]}}",
-    "train={warmup_ratio: null, decay: none}",
+    "train={warmup_steps: 0, decay: none}",
     "data.shuffle=false",
     "deepspeed.gradient_clipping=1.0",
 ]

@@ -24,8 +24,10 @@ def exit_codes(folder):
         return train(f"stop.file={folder / 'STOP'}", *arguments)
 
     def signal_rank_1(data, stop_on=dpd.PipelineData.stop_on, **triggers):
-        dpd.PipelineData.stop_on = stop_on
         stop_on(data, **triggers)
+        if "signals" not in triggers:
+            return
+        dpd.PipelineData.stop_on = stop_on
         if dist.get_rank() == 1:
             os.kill(os.getpid(), signal.SIGTERM)
 

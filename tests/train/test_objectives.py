@@ -26,7 +26,7 @@ from ds_pipeline_data.corpus import load_tokenizer
 from ds_pipeline_data.train.run.folder import RunFolder
 from ds_pipeline_data.train.run.reference_files import ReferenceFile
 
-SHORT = "train={steps: 6, epochs: null, global_batch_size: 4, lr: 0.003, warmup_ratio: null, decay: none}"
+SHORT = "train={steps: 6, epochs: null, global_batch_size: 4, lr: 0.003, warmup_steps: 0, decay: none}"
 HALFWAY = "train.steps=3"
 MIXED = "data.sources.chats={path: ROOT/chats.jsonl, weight: 0.5}"
 STREAMED = "data.sources.pairs.streaming=true"

@@ -54,7 +54,7 @@ def pretrained_stand_in(name, layers, folder):
     return folder
 
 
-def data_stand_in(source, as_tokens, folder):
+def data_stand_in(source, as_tokens, as_pairs, folder):
     """A file with the fields that a source names. It has enough documents for the smallest held-out share."""
     count = max(60, math.ceil(2 / source.get("validation", 1)))
     texts = [f"{number} and one are {number + 1}." for number in range(count)]
@@ -66,6 +66,8 @@ def data_stand_in(source, as_tokens, folder):
     records = [{"text": text * 2} for text in texts]
     if "prompt" in source:
         records = [{source["prompt"]: "Add.", source["completion"]: text} for text in texts]
+    if as_pairs:
+        records = [{"prompt": f"{number}+1?", "chosen": text, "rejected": "No."} for number, text in enumerate(texts)]
     if "messages" in source:
         question = {"role": "user", "content": "Add."}
         records = [{source["messages"]: [question, {"role": "assistant", "content": text}]} for text in texts]
@@ -102,7 +104,8 @@ def shrunken(path, folder):
     for name, source in settings["data"]["sources"].items():
         if source["path"] == "???":
             # The config's header shows what it is meant for.
-            overrides[f"data.sources.{name}.path"] = data_stand_in(source, "*.idx" in path.read_text(), folder)
+            as_tokens = "*.idx" in path.read_text()
+            overrides[f"data.sources.{name}.path"] = data_stand_in(source, as_tokens, "objective" in settings, folder)
     if "tensorboard" in settings.get("deepspeed", {}) and importlib.util.find_spec("tensorboard") is None:
         overrides["deepspeed.tensorboard.enabled"] = "false"
     return [str(path), *(f"{key}={value}" for key, value in overrides.items())]
@@ -144,7 +147,9 @@ def test_a_shipped_config_trains(path, outcomes, root):
     folder = RunFolder(str(root / path.stem / "run"))
     losses = [line["loss"] for line in folder.metrics()]
     assert len(losses) == STEPS
-    assert losses[0] == pytest.approx(math.log(257), abs=0.2)
+    # A new model chooses evenly: between a pair's answers, or among the tokens.
+    choices = 2 if "objective" in yaml.safe_load(path.read_text()) else 257
+    assert losses[0] == pytest.approx(math.log(choices), abs=0.2)
     assert losses[-1] < losses[0] - 0.1
     assert dpd.find_checkpoint(folder.checkpoints).step == STEPS
     held_out = [

@@ -15,4 +15,5 @@ class CausalLM(Objective):
 
 def is_cross_entropy(objective: Objective) -> bool:
     """Return True if the loss is `CausalLM`'s own, and so has a perplexity. A subclass may have another."""
-    return type(objective).loss is CausalLM.loss
+    kind = type(objective)
+    return kind.loss is CausalLM.loss and kind.loss_terms is CausalLM.loss_terms and not objective.pairs
