@@ -38,7 +38,8 @@ class ReferencePass:
         self._layers = module.forward_funcs
         self._is_first = module.stage_id == 0
         self._is_last = module.stage_id == module.num_stages - 1
-        self._modules = list(module.modules())
+        # On a CPU, an int8 layer rounds otherwise when it isn't training, and both passes must round alike.
+        self._modules = [inner for inner in module.modules() if not _is_quantized(inner)]
         lora_layer = import_extra("peft", "model.lora").tuners.lora.LoraLayer
         self._adapted = [inner for inner in self._modules if isinstance(inner, lora_layer)]
         vars(module)["forward"] = self
@@ -68,6 +69,10 @@ class ReferencePass:
             switch_adapters(self._adapted, on=True)
             for attributes in training:
                 attributes["training"] = True
+
+
+def _is_quantized(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.Linear) and not module.weight.is_floating_point()
 
 
 def _joined(own: tuple[torch.Tensor, ...], reference: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:

@@ -51,6 +51,7 @@ SINGLE = {
     "samples": (DPO, LORA, *DROPOUT, "eval.every=2", "train.lr=0.03", GENERATE),
     "no_samples": (DPO, LORA, *DROPOUT, "eval.every=2", "train.lr=0.03"),
     "dpo_qlora": (DPO, LORA, "model.quantize=nf4", "train.pipeline_schedule=zero_bubble", *HALF),
+    "dpo_int8": (DPO, LORA, "model.quantize=int8"),
     "reward_lora": (REWARD, LORA),
     "tokens": (DPO, LORA, "data.added_tokens=[That]", "train.lr=0.01"),
     "carried": (DPO, LORA, "model.name=ROOT/gemma3n_text"),
@@ -167,7 +168,7 @@ def test_the_routers_loss_is_added_to_dpos(outcomes):
     assert first["loss"] == pytest.approx(math.log(2) + first["aux_loss"], abs=1e-5)
 
 
-@pytest.mark.parametrize("name", ["dpo_qlora", "tokens", "factory"])
+@pytest.mark.parametrize("name", ["dpo_qlora", "dpo_int8", "tokens", "factory"])
 def test_dpo_begins_at_its_reference_and_learns(run, outcomes, name):
     losses = outcomes[name].losses
     assert losses[0] == pytest.approx(math.log(2), abs=1e-5)
