@@ -33,8 +33,8 @@ def tokenized_prompts(job: Job, model: SplitModel) -> list[list[int]]:
         return []
     if job.tokenizer is None:
         raise ConfigError("eval.generate needs a tokenizer, and the run has none. Set data.tokenizer.")
-    trained = [spec for name, spec in job.source_specs.items() if job.config.data.sources[name].is_drawn]
-    is_chat = bool(trained) and all(job.record_kind(spec).is_conversation for spec in trained)
+    kinds = job.trained_kinds()
+    is_chat = bool(kinds) and all(kind.is_conversation for kind in kinds)
     skeleton = model.skeleton
     limits = [skeleton.rows.row_length, getattr(skeleton.text_config, "max_position_embeddings", None)]
     limit = min(filter(None, limits), default=None)

@@ -67,9 +67,12 @@ def check_first_records(spec: CorpusSpec, inputs: list[Input], tokenizer: PreTra
 
 
 def _check_forms_of_pairs(spec: CorpusSpec, answers: list[Content]) -> None:
-    """Refuse texts that all repeat their prompt. One such among others may be meant, as a greeting's answer is."""
+    """Warn of strings among conversations, and refuse texts that all repeat their prompt.
+
+    One such text among others may be meant, as the answer to a greeting is.
+    """
     texts = [answer for answer in answers if isinstance(answer, Pair) and answer.prompt]
-    if 0 < len(texts) < len(answers) and any(isinstance(answer, Conversation) for answer in answers):
+    if texts and any(isinstance(answer, Conversation) for answer in answers):
         say_once(
             logging.WARNING,
             f"Of the pairs in {spec.path}, some are strings, which get no chat template, and others conversations. To "

@@ -26,20 +26,23 @@ def numbers_in(fields: Mapping[str, Any], of_token: np.dtype[np.void]) -> dict[s
 
 
 def _numbers(value: Any, column: str, wanted: np.dtype[Any]) -> NDArray[Any]:
-    kind = "whole number" if wanted.base.kind == "i" else "finite number"
-    one = f"{list(wanted.shape)} {kind}s" if wanted.shape else f"a {kind}"
-    error = DataError(f"column {column!r} is {value!r:.60}. Give {one}, or a list with that for each token.")
     try:
         given = np.array(from_json(value))
     except ValueError:
-        raise error from None
+        raise _wrong_value_error(value, column, wanted) from None
     if is_missing(value) or given.dtype.kind not in "biuf" or wanted.shape not in (given.shape, given.shape[1:]):
-        raise error
+        raise _wrong_value_error(value, column, wanted)
     with np.errstate(all="ignore"):
         numbers = given.astype(wanted.base)
     if not np.isfinite(numbers).all() or (wanted.base.kind == "i" and (numbers != given).any()):
-        raise error
+        raise _wrong_value_error(value, column, wanted)
     return numbers
+
+
+def _wrong_value_error(value: Any, column: str, wanted: np.dtype[Any]) -> DataError:
+    kind = "whole number" if wanted.base.kind == "i" else "finite number"
+    one = f"{list(wanted.shape)} {kind}s" if wanted.shape else f"a {kind}"
+    return DataError(f"column {column!r} is {value!r:.60}. Give {one}, or a list with that for each token.")
 
 
 def for_each_token(numbers: Mapping[str, NDArray[Any]], of_token: np.dtype[np.void], tokens: int) -> TokenValues:

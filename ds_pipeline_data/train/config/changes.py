@@ -100,13 +100,9 @@ def refusal(change: Change, saved: Settings, now: Settings, *, has_only_moved: b
         return f"{problem}, and has begun. Put that back; or, for a new run, set another output_dir."
     if rule is OnResume.MOVED:
         problem += ", and the files aren't known to be the same"
-    if change.key.startswith("data."):
+    if change.key.startswith(("data.", "objective.")):
         return (
             f"{problem}. Put those back; or export the run, and begin another output_dir with the export as model.name."
-        )
-    if change.key == "objective.type":
-        return (
-            f"{problem}. Put that back; or export the run, and begin another output_dir with the export as model.name."
         )
     if change.key in ("model.name", "model.adapter"):
         return f"{problem}. Put that back; or, to train the other model, set another output_dir."

@@ -299,8 +299,7 @@ def _check_checkpointing(config: Config, given: Mapping[str, Any]) -> None:
             "checkpoint.best", checkpoint.best, "Say which way is better: set checkpoint.best_mode to max, or to min"
         )
     # Which names a function of the user's gives shows only at the first evaluation.
-    has_own_metrics = config.eval.metrics or (name in config.eval.sets and config.eval.sets[name].metrics)
-    if metric not in ("loss", "perplexity") and not has_own_metrics and config.has_default_objective:
+    if metric not in ("loss", "perplexity") and not config.has_metrics_function(name) and config.has_default_objective:
         raise invalid("checkpoint.best", checkpoint.best, f"That set has only {name}.loss and {name}.perplexity")
 
 

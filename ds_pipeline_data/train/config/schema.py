@@ -495,6 +495,10 @@ class Config:
         }
         return {path: spec for path, spec in specs.items() if spec.factory is None}
 
+    def has_metrics_function(self, set_name: str) -> bool:
+        """Return True if a function of the user's gives an evaluation set metrics, whose names only it knows."""
+        return bool(self.eval.metrics or (set_name in self.eval.sets and self.eval.sets[set_name].metrics))
+
     @property
     def evaluated_sets(self) -> list[str]:
         """The names of all that is evaluated: the sources that hold a part out, and then `eval.sets`."""

@@ -278,11 +278,14 @@ class Job:
         """Return what the records of a source or an evaluation set are taken as."""
         return record_kind(spec, self.tokenizer)
 
+    def trained_kinds(self) -> list[RecordKind]:
+        """Return what the records are taken as, for each corpus that some step trains on."""
+        sources = self.config.data.sources
+        return [self.record_kind(spec) for name, spec in self.source_specs.items() if sources[name].is_drawn]
+
     def stop_tokens(self) -> list[int]:
         """Return the tokens that end a turn in the conversations that are trained on, if there are any."""
-        sources = self.config.data.sources
-        trained = [spec for name, spec in self.source_specs.items() if sources[name].is_drawn]
-        if any(self.record_kind(spec).is_conversation for spec in trained):
+        if any(kind.is_conversation for kind in self.trained_kinds()):
             return stop_tokens(self.tokenizer)
         return []
 

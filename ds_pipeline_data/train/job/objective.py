@@ -151,7 +151,6 @@ def _misfits(objective: Objective, config: Config, stores_reference: bool) -> It
     if best is not None and objective.metrics is not None:
         name, metric = best
         known = [f"{name}.{known}" for known in ("loss", *objective.metrics)]
-        has_others = config.eval.metrics or (name in config.eval.sets and config.eval.sets[name].metrics)
-        if f"{name}.{metric}" not in known and not has_others:
+        if f"{name}.{metric}" not in known and not config.has_metrics_function(name):
             choices = ", ".join(known)
             yield f"checkpoint.best is {config.checkpoint.best!r}. By the objective's `metrics`, use one of {choices}."
