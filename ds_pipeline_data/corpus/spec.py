@@ -242,9 +242,7 @@ class CorpusSpec:
         Raises:
             DataError: For the first wrong setting.
         """
-        is_given = isinstance(self.path, str | list) and bool(self.path)
-        if not is_given or not all(isinstance(path, str) for path in self.paths):
-            raise DataError(f"{at}path is {self.path!r}. Give a file, a glob, a list of them, or a dataset's hub name.")
+        self.check_path(at)
         if self.format is not None:
             _require_choice(f"{at}format", self.format, FORMATS)
         _require_choice(f"{at}documents", self.documents, _DOCUMENTS)
@@ -277,6 +275,12 @@ class CorpusSpec:
         # Otherwise the records decide the shape, and `recognised` checks again.
         if self.names_columns:
             self._check_idle_settings(at)
+
+    def check_path(self, at: str = "") -> None:
+        """Do the part of `check` that makes sure of `paths`, which holds whatever the records are."""
+        is_given = isinstance(self.path, str | list) and bool(self.path)
+        if not is_given or not all(isinstance(path, str) for path in self.paths):
+            raise DataError(f"{at}path is {self.path!r}. Give a file, a glob, a list of them, or a dataset's hub name.")
 
     def _check_columns(self, at: str) -> None:
         has_prompt = self.prompt is not None or (self.template is not None and self.completion is not None)

@@ -153,7 +153,7 @@ def _reference_model(job: Job, start: dpd.Checkpoint | None) -> ReferenceModel:
 def _lost_model_error(name: str, folder: RunFolder) -> dpd.DataError:
     return dpd.ResumeError(
         f"{folder.reference.location} lacks the reference's scores for {name}, and the model that the run began with "
-        "can't be built again: model.config, the files of model.name or model.adapter, or the checkpoint "
+        "can't be built again: model.config, model.lora, the files of model.name or model.adapter, or the checkpoint "
         "that it started from aren't as they were. Put those back, or the data; or export the run, and begin another "
         "output_dir with the export as model.name."
     )

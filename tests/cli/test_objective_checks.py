@@ -5,8 +5,10 @@ from commands import ask
 from manual import examples
 from toy_corpora import sums, write_lines
 from toy_pairs import DPO, LORA, REWARD, WHOLE, settings_in
+from transformers import AutoModelForSequenceClassification
 
 from ds_pipeline_data.cli.main import main
+from ds_pipeline_data.corpus import load_tokenizer
 from ds_pipeline_data.train.config.loading import load_config
 
 
@@ -16,6 +18,10 @@ def settings(tmp_path_factory):
     write_lines(root / "sums.jsonl", sums(3))
     (root / "prose.txt").write_text("Words.")
     common = settings_in(root, f"data.cache_dir={root / 'cache'}")
+    AutoModelForSequenceClassification.from_pretrained(root / "base", num_labels=1).save_pretrained(
+        root / "reward_model"
+    )
+    load_tokenizer("bytes").save_pretrained(root / "reward_model")
     return lambda *more: [*common, f"output_dir={root / 'run'}", *(word.replace("ROOT", str(root)) for word in more)]
 
 
@@ -39,6 +45,8 @@ REFUSALS = [
     (DPO, ["objective.type=causal_lm", "data.sources.pairs.chosen=good"], "objective.type is causal_lm"),
     (DPO, ["data.sources.pairs.path=ROOT/sums.jsonl"], "no column 'chosen'"),
     (DPO, ["data.sources.pairs.path=ROOT/prose.txt"], "have no columns"),
+    (DPO, ["eval.sets.held_out.path=null"], "eval.sets.held_out.path is None"),
+    (DPO, ["model.name=ROOT/reward_model"], "its head would be dropped"),
     (DPO, ["objective.type=kto"], "Use one of causal_lm, dpo, reward, or module:Class"),
     (DPO, ["objective.loss_type=ipo"], "Here it is objective.loss"),
     (DPO, ["objective.beta=0"], "objective.beta is 0"),

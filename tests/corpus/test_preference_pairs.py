@@ -228,6 +228,8 @@ def test_a_pairs_value_is_at_each_token_of_both_answers(tmp_path):
     _, (row,) = with_values(tmp_path, [{**GOOD, "weight": 3, "others": [1, 2]}], **PAIRED)
     assert row["weight"].tolist() == [[3] * 7, [3] * 6 + [0]]
     assert row["others"].shape == (2, 7, 2)
+    with pytest.raises(DataError, match=r"no column 'others'.*The objective reads it"):
+        with_values(tmp_path, [{**GOOD, "weight": 3}], **PAIRED)
 
 
 @pytest.mark.parametrize(

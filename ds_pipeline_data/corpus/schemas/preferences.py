@@ -28,6 +28,8 @@ class PreferenceReader(ContentReader):
     """Reads each record as two answers to one prompt. Each is then what it would be as a record of its own."""
 
     def _missing_column_error(self, column: str, record: Record) -> DataError:
+        if column in self._spec.token_values:
+            return super()._missing_column_error(column, record)
         return DataError(
             f"there is no column {column!r}, only {list(record.fields)}. Name a pair's columns with `prompt`, `chosen` "
             "and `rejected`; or, if the records are no pairs, set another objective.type."

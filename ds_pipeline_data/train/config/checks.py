@@ -104,10 +104,14 @@ def _check_objective(config: Config) -> None:
 
 
 def _check_corpus(config: Config, path: str) -> None:
-    """Check a corpus's keys, unless the objective has a say in them. The job checks them then."""
+    """Check a corpus's keys; or only its path, if the objective has a say in the others. The job checks those."""
     spec = config.corpora.get(path)
-    if spec is not None and config.has_default_objective and not spec.is_paired:
+    if spec is None:
+        return
+    if config.has_default_objective and not spec.is_paired:
         spec.check(f"{path}.")
+    else:
+        spec.check_path(f"{path}.")
 
 
 def _check_stages(config: Config) -> None:
@@ -220,11 +224,7 @@ def _check_shares(config: Config) -> None:
 
 def _check_evaluation_splits(config: Config, given: Mapping[str, Any]) -> None:
     """Refuse a set that would be the training data only because `split` is train by default."""
-    trained = [
-        spec.paths
-        for spec in config.data.sources.values()
-        if spec.factory is None and spec.split == "train" and spec.path
-    ]
+    trained = [spec.paths for spec in config.data.sources.values() if spec.factory is None and spec.split == "train"]
     for name, spec in config.eval.sets.items():
         if spec.factory is not None or spec.data_files is not None or spec.paths not in trained:
             continue
