@@ -2,10 +2,12 @@
 
 import os
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -75,9 +77,29 @@ class AllocatorPeak(NamedTuple):
     losses: list[float]
 
 
+@contextmanager
+def releases_in_sight() -> Iterator[None]:
+    """A context in which `all_reduce` returns only when gloo's thread has let go of the tensor.
+
+    On a busy machine that thread may be the last to hold it. The profiler sees no release on another thread, so the
+    tensor would count for the rest of the run.
+    """
+    all_reduce = dist.all_reduce
+
+    def waiting(tensor: torch.Tensor, *arguments: Any, **options: Any) -> Any:
+        holders = tensor._use_count()
+        pending = all_reduce(tensor, *arguments, **options)
+        while pending is None and tensor._use_count() > holders:
+            time.sleep(1e-4)
+        return pending
+
+    with mock.patch.object(dist, "all_reduce", waiting):
+        yield
+
+
 def allocator_peak(job: Job, steps_before: int = 1) -> AllocatorPeak:
     """Train under torch's profiler, which reports each allocation and release of the allocator itself."""
-    with torch.profiler.profile(profile_memory=True) as profile, running(job) as run:
+    with releases_in_sight(), torch.profiler.profile(profile_memory=True) as profile, running(job) as run:
         for _ in range(steps_before):
             run.step()
         with torch.profiler.record_function("measured"):
