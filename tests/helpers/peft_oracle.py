@@ -1,5 +1,7 @@
 """peft and transformers in one plain process, with none of our code."""
 
+import functools
+import math
 import warnings
 
 import torch
@@ -9,10 +11,27 @@ TOKENS = torch.randint(0, 257, (40, 12), generator=torch.Generator().manual_seed
 LR = 3e-3
 
 
+@functools.cache
+def unpack_plainly():
+    """Unpack 4-bit weights in plain torch from now on. With AVX-512, bitsandbytes gets rows as short as ours wrong."""
+    from bitsandbytes.functional import get_4bit_type
+
+    def unpack(packed, scales, block_size, kind, shape, dtype):
+        count = math.prod(shape)
+        codes = torch.stack([packed.flatten() >> 4, packed.flatten() & 15], dim=1).flatten()[:count].long()
+        return (get_4bit_type(kind, "cpu")[codes] * scales[torch.arange(count) // block_size]).view(shape).to(dtype)
+
+    library = torch.library.Library("bitsandbytes", "IMPL")
+    with warnings.catch_warnings(action="ignore"):
+        library.impl("dequantize_4bit", unpack, "CPU", allow_override=True)
+    return library
+
+
 def base_model(folder, quantize=None, unquantized=(), **options):
     if quantize is not None:
         from transformers import BitsAndBytesConfig
 
+        unpack_plainly()
         nf4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
         settings = nf4 if quantize == "nf4" else {"load_in_8bit": True}
         if unquantized:

@@ -9,6 +9,7 @@ from torch import nn
 
 from ...engines.fingerprints import fingerprint, note_source, source_of
 from ...errors import DataError
+from .cpu_kernel import BLOCK_SIZE, patch_unpacking
 from .extras import import_extra
 
 KINDS = ("nf4", "int8")
@@ -44,6 +45,8 @@ def quantized(linear: Any, kind: str, device: torch.device | str) -> Any:
         weight = weight.T.contiguous()
     outputs, inputs = weight.shape
     if kind == "nf4":
+        if inputs % BLOCK_SIZE and torch.device(device).type == "cpu":
+            patch_unpacking()
         layer_class = _keeping_weight(bitsandbytes.nn.Linear4bit)
         layer = layer_class(inputs, outputs, False, weight.dtype, quant_type="nf4", device="meta")
         layer.weight = bitsandbytes.nn.Params4bit(weight, quant_type="nf4", compress_statistics=True, module=layer)
