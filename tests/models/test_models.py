@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 import ds_pipeline_data as dpd
 from ds_pipeline_data import models
 from ds_pipeline_data.models import model_config, split_model
+from ds_pipeline_data.models.split.score_head import with_score_head
 from ds_pipeline_data.models.weights.filling import FreshWeights, pretrained_weights
 
 KEEP_DOCUMENTS_APART = ["gpt2", "llama", "qwen3", "mistral", "gpt_neox", "gemma3_text", "phi"]
@@ -95,6 +96,11 @@ def test_a_stored_classifier_is_refused_unless_a_language_model_is_asked_for(tmp
     tokens = torch.randint(2, 257, (2, 12))
     logits = split.logits(pretrained_weights(split.skeleton, str(tmp_path), torch.float32), tokens)
     torch.testing.assert_close(logits, AutoModelForCausalLM.from_pretrained(tmp_path)(tokens).logits)
+
+
+def test_a_reward_model_needs_a_loss_function():
+    with pytest.raises(dpd.DataError, match=r"is a reward model.*loss_fn="):
+        models.pipeline_module(split_model(with_score_head(config_of("llama"))), 1)
 
 
 @pytest.mark.parametrize("name", ["model_config", "split_model", "SplitModel"])
