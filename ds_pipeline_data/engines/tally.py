@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from ..ratios import Ratio
+
 
 class StepTally:
     """One rank's sums over a step's micro-batches. They stay on the device until they are asked for.
@@ -43,9 +45,9 @@ class StepTally:
         """Return the tokens that each expert has got, by its router."""
         return {str(router): loads.tolist() for router, loads in self._loads.items()}
 
-    def metrics(self) -> dict[str, tuple[float, float]]:
+    def metrics(self) -> dict[str, Ratio]:
         """Return each metric's sum and count."""
-        return {name: (float(total), float(count)) for name, (total, count) in self._metrics.items()}
+        return {name: Ratio(float(total), float(count)) for name, (total, count) in self._metrics.items()}
 
     def auxiliary_loss(self) -> float | None:
         """Return the sum of the auxiliary losses, or None if this rank has computed none."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..engines.protocol import Engine
 from ..engines.schedules import PASSES
-from .evaluation.metrics import Ratio, add_ratios
+from ..ratios import Ratio, add_ratios
 from .step.planner import StepPlanner
 from .trace import trace_events
 
@@ -115,7 +115,7 @@ class Meter:
             busy_seconds={comm.topology.stage: sum(interval.end - interval.start for interval in passes)},
             passes_end=passes[-1].end if passes else 0.0,
             flops=gauges.flops(),
-            ratios={name: Ratio(*sums) for name, sums in tally.metrics().items()},
+            ratios=tally.metrics(),
         )
         with comm.call("Meter.read()"):
             readings = comm.collect(readings, _merged)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from functools import reduce
 from typing import TYPE_CHECKING, Any, cast
 
 import ds_pipeline_data as dpd
 
 from ..distributed.job import from_every_rank
 from ..errors import NoLossTermsError
+from ..ratios import add_ratios
 from .job.job import Job
 from .objectives.causal_lm import is_cross_entropy
 from .objectives.stage_loss import TermCounter
@@ -42,21 +44,13 @@ def evaluate_set(job: Job, engine: PipelineEngine, name: str, source: Any, **cha
     counts_tokens = isinstance(options["loss_terms"], TermCounter) or options["loss_terms"] is dpd.causal_lm_terms
     if is_cross_entropy(job.objective) and (job.config.model.factory is None or counts_tokens):
         figures["perplexity"] = math.exp(result.loss) if result.loss < _MAX_LOSS_WITH_PERPLEXITY else math.inf
-    figures |= _averages(from_every_rank(lambda: own_sums))
+    ratios = reduce(add_ratios, from_every_rank(lambda: own_sums))
+    figures |= {metric: ratio.value for metric, ratio in ratios.items()}
     for metric, value in sorted(result.metrics.items()):
         if metric in figures:
             raise dpd.DataError(f"the metrics of {name} have one called {metric!r}, as the run's own is. Rename it.")
         figures[metric] = value
     return cast(EvaluationMetrics, figures)
-
-
-def _averages(by_rank: list[dict[str, tuple[float, float]]]) -> dict[str, float]:
-    """Return each metric's sum over its count, both over all ranks; NaN if nothing was counted."""
-    averages = {}
-    for name in dict.fromkeys(name for sums in by_rank for name in sums):
-        total, count = map(sum, zip(*(sums[name] for sums in by_rank if name in sums), strict=True))
-        averages[name] = total / count if count else math.nan
-    return averages
 
 
 def try_evaluation_sets(job: Job, engine: PipelineEngine) -> None:

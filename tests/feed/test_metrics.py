@@ -16,7 +16,8 @@ from toy_text import language_model, ragged_rows
 from toys import FIELDS, WIDTH, Block, Rows, RowStream, error_of, make_engine, sample
 
 import ds_pipeline_data as dpd
-from ds_pipeline_data.feed.evaluation.metrics import Ratio, add_ratios, ratios_of
+from ds_pipeline_data.feed.evaluation.metrics import ratios_of
+from ds_pipeline_data.ratios import Ratio, add_ratios
 
 dual_pipe = pytest.mark.skipif(not hasattr(deepspeed.pipe, "DualPipeVModule"), reason="needs DualPipeV")
 TEXT = {"inputs": "ids", "pad": {"ids": 0, "labels": -100}}

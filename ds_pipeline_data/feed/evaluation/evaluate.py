@@ -17,11 +17,12 @@ from ...engines.protocol import Engine
 from ...engines.refusals import last_layer_computes_loss
 from ...errors import DataError, NoLossTermsError
 from ...progress_bar import ProgressBar
+from ...ratios import Ratio, add_ratios
 from ..opening import Opening, open_on_all_ranks
 from ..options import Options, optional_whole_number
 from ..reader import Reader
 from ..step.device import SideStream
-from .metrics import MetricsFunction, Ratio, add_ratios, ratios_of
+from .metrics import MetricsFunction, ratios_of
 from .outputs import Entries, OutputsFunction, entries_of, joined, require_same_form
 from .planner import EvaluationPlanner, EvaluationStep
 

@@ -1,40 +1,20 @@
-"""The named ratios of `evaluate(metrics=)`: checking what the user's function returns, and adding it up."""
+"""Checking what the function of `evaluate(metrics=)` returns, and turning it into ratios."""
 
 import math
 import numbers
 import reprlib
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from ...errors import DataError
+from ...ratios import Ratio
 
 MetricsFunction = Callable[[Any, Any], Mapping[str, tuple[Any, Any]]]
 
 _REMEDY = 'It must return {name: (sum, count)}, as in {"accuracy": (correct.sum(), correct.numel())}.'
-
-
-class Ratio(NamedTuple):
-    """A metric over some rows, in the form that can be added to that of other rows."""
-
-    numerator: float = 0.0
-    denominator: float = 0.0
-
-    @property
-    def value(self) -> float:
-        """The metric's value, or NaN if nothing was counted."""
-        return self.numerator / self.denominator if self.denominator else math.nan
-
-
-def add_ratios(one: Mapping[str, Ratio], other: Mapping[str, Ratio]) -> dict[str, Ratio]:
-    """Add two sets of ratios by name. A name that one side lacks counts as zero there."""
-    total = dict(one)
-    for name, ratio in other.items():
-        before = total.get(name, Ratio())
-        total[name] = Ratio(before.numerator + ratio.numerator, before.denominator + ratio.denominator)
-    return total
 
 
 def ratios_of(returned: Any) -> dict[str, Ratio]:

@@ -9,6 +9,7 @@ import torch
 from ...models.reference_pass import ReferencePass, WithReference
 from ...models.split.routing import RoutedLogits
 from ...models.split.skeleton import Skeleton
+from ...ratios import Ratio
 from ...structure import kind_of
 from ..run.metrics import RESERVED_NAMES
 from .outputs import Outputs
@@ -88,7 +89,7 @@ class StageLoss:
             if self.reference_pass is not None:
                 self.reference_pass.is_on = True
 
-    def take_metrics(self) -> dict[str, tuple[float, float]]:
+    def take_metrics(self) -> dict[str, Ratio]:
         """Return this rank's sums and counts since the last step or the last call, and begin again."""
         return self._skeleton.tally.take().metrics()
 
