@@ -56,7 +56,7 @@ except Exception as error:
 PYTHON
 }
 
-# The exit codes of --detailed-exit-codes. After each of them the run has taken a step and saved it.
+# The exit codes of --detailed-exit-codes. After each of them the run has got further, and has saved that.
 finished=0
 stopped_by_file=80
 stopped_by_signal=81

@@ -28,10 +28,11 @@ from ..train.engine import engine_settings
 from ..train.generation import tokenized_prompts
 from ..train.job.job import Job
 from ..train.job.tuning import check_tuning
+from ..train.objective_trial import try_objective
+from ..train.objectives.protocol import unit_of
 from ..train.run.starting_point import find_starting_point
 from .micro_batches import describe_micro_batch
 from .model_trial import try_step, whole_module
-from .objective_trial import try_objective
 from .output import Report, plain, table
 from .prepare import job_to_launch, summarise_corpora
 from .stages import describe_stages
@@ -77,7 +78,8 @@ def _check_config(job: Job, steps: int, read_all: bool) -> Report:
     if module is None:
         _try_own_evaluation_sets(job)
         if not config.has_default_objective:
-            objective = try_objective(job, split, first_micro_batch)
+            _inputs, (*labels, _loss_scale) = first_micro_batch
+            objective = _describe_objective(job, try_objective(job, split, labels))
             model.facts.update(objective.facts)
             model.display.extend(objective.display)
     else:
@@ -88,6 +90,20 @@ def _check_config(job: Job, steps: int, read_all: bool) -> Report:
 
     facts = {**model.facts, **corpora.facts, **rehearsal.facts}
     return Report(facts, [*model.display, *notes, *corpora.display, *rehearsal.display])
+
+
+def _describe_objective(job: Job, metrics: list[str]) -> Report:
+    facts = {"type": job.config.objective.type, "terms": unit_of(job.objective), "metrics": metrics, "reference": None}
+    words = f"The objective is {facts['type']}, a mean over {facts['terms']}."
+    if metrics:
+        words += f" Its metrics are {', '.join(metrics)}."
+    if job.has_reference_pass:
+        facts["reference"] = "without_adapters"
+        words += " Its reference is the model without the adapters."
+    if job.stores_reference:
+        facts["reference"] = "stored"
+        words += " Its reference is the model that the run begins with, which scores every pair before the first step."
+    return Report({"objective": facts}, [plain(f"{words}\n")])
 
 
 def _check_language_model(job: Job) -> tuple[SplitModel, Report]:

@@ -36,7 +36,7 @@ from .step.device import PairQueue, PairsOnDevice, SideStream, pinned_copy
 from .step.metadata import Step, StepHeader, StepMetadata, merge_metadata
 from .step.planner import StepLimits, StepPlanner
 from .step.read_time import ReadTime
-from .stopping import SaveRequests, StopTriggers, Timer
+from .stopping import SaveRequests, StopRequest, StopTriggers, Timer
 
 
 class _EngineStep(NamedTuple):
@@ -320,6 +320,16 @@ class PipelineData:
             after_seconds: A time limit, counted from now.
         """
         self._stop_triggers.watch(signals, file, after_seconds)
+
+    def pending_stop(self) -> StopRequest | None:
+        """Return the `kind` and the `reason` of any rank's request for a stop, for long work between steps.
+
+        The request stands, so the next step is still the last.
+        """
+        own = self._stop_triggers.poll()
+        with self._call("pending_stop()"):
+            requests = self._comm.agree([] if own is None else [own], operator.add)
+        return min(requests, default=None)
 
     def meter(self) -> Meter:
         """Return a `Meter`, which reads each step's gradient norm, its parts' losses, its times and the peak memory."""

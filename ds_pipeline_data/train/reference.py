@@ -44,6 +44,17 @@ _STEPS_BETWEEN_WRITES = 16
 _SETTINGS_OF_WEIGHTS = {"model": ("config", "quantize", "lora"), "data": ("added_tokens", "added_special_tokens")}
 
 
+class StoppedWhileScoring(Exception):
+    """The run was told to stop before all pairs had their scores. Those so far are stored.
+
+    Attributes:
+        kind: As a step's `stop_kind`.
+    """
+
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+
+
 class _Part(NamedTuple):
     """Pairs that the run reads: the first `needed` of `rows`."""
 
@@ -77,6 +88,7 @@ def provide_reference(
 
     Raises:
         DataError: If some pairs have none yet, and the model that the run began with can't be built again.
+        StoppedWhileScoring: On every rank, after one of `data`'s triggers for a stop.
     """
     start = on_rank_zero(lambda: _starting_checkpoint(job))
     at_hand = on_rank_zero(lambda: _reference_model(job, start))
@@ -92,7 +104,7 @@ def provide_reference(
             if start is not None and not is_built:
                 take_weights(job, data, start)
             is_built = True
-            entries = _score_the_rest(job, engine, part, file, entries)
+            entries = _score_the_rest(job, engine, data, part, file, entries)
         tables.append(entries)
     if engine.is_last_stage():
         engine.module.loss_fn.stored_reference = StoredReference(np.concatenate(tables), engine.device)
@@ -160,7 +172,12 @@ def _lost_model_error(name: str, folder: RunFolder) -> dpd.DataError:
 
 
 def _score_the_rest(
-    job: Job, engine: PipelineEngine, part: _Part, file: ReferenceFile, entries: NDArray[np.void]
+    job: Job,
+    engine: PipelineEngine,
+    data: dpd.PipelineData,
+    part: _Part,
+    file: ReferenceFile,
+    entries: NDArray[np.void],
 ) -> NDArray[np.void]:
     """Return a part's entries, with those added and stored that `entries` lacks."""
     is_rank_zero = engine.global_rank == 0
@@ -175,6 +192,11 @@ def _score_the_rest(
             entries = np.concatenate([entries, _score(job, engine, Subset(part.rows, rows))])
             on_rank_zero(partial(file.write, entries))
             bar.update(len(rows))
+            # Only after some work, so that a chain of short jobs gets to the end.
+            if len(entries) < part.needed and (stop := data.pending_stop()) is not None:
+                if is_rank_zero:
+                    log.info("Stopping after %s of those pairs, because of %s.", f"{len(entries):,}", stop.reason)
+                raise StoppedWhileScoring(stop.kind)
     return entries
 
 

@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import ds_pipeline_data as dpd
 
@@ -18,8 +18,9 @@ from .console import open_progress_bar, show_step
 from .evaluation import evaluate_set, in_words, monitor_events, try_evaluation_sets
 from .generation import Generator
 from .job.job import Job
+from .objective_trial import try_own_objective
 from .objectives.protocol import unit_of
-from .reference import provide_reference
+from .reference import StoppedWhileScoring, provide_reference
 from .run.best import Best, improvement
 from .run.divergence import DivergenceCheck, DivergenceError, advice
 from .run.folder import RunFolder
@@ -48,30 +49,42 @@ def train(job: Job, engine: PipelineEngine, folder: RunFolder) -> int:
     if stop_file is not None and as_url(stop_file) and not is_rank_zero:
         stop_file = None
     with dpd.wrap(job.source(), engine, **job.training_options()) as data:
-        data.stop_on(file=stop_file, after_seconds=_seconds(stop.after_minutes))
-        generator = Generator(job, engine) if job.config.eval.generate.prompts else None
-        # Meanwhile a signal ends the job at once. What has been scored is stored, and there is nothing to save.
-        start = provide_reference(job, engine, data, folder) if job.stores_reference else None
         # Before the resume, which may start the loader's workers: they must outlive a signal too.
-        data.stop_on(signals=stop.signals)
-        job.learn_length(data.epoch_steps)
-        try_evaluation_sets(job, engine)
-        beginning = begin(job, engine, data, folder, start)
-        with closing(RunSaver(job.config, engine, data, folder, beginning)) as saver:
-            if beginning.has_borrowed_weights:
-                # From here on the run needs nothing of the other, which may move on or be deleted.
-                saver.save_and_wait()
-            trainer = _Trainer(job, engine, data, folder, saver, beginning, generator)
-            last_step = trainer.run()
-    if stop_file is not None and last_step is not None and last_step.stop_reason is not None:
+        data.stop_on(signals=stop.signals, file=stop_file, after_seconds=_seconds(stop.after_minutes))
+        try:
+            ending = _resume_and_train(job, engine, data, folder)
+        except StoppedWhileScoring as stopped:
+            ending = _Ending(stopped.kind, is_finished=False, where="while the reference scores its pairs")
+    if stop_file is not None and ending.stop_kind is not None:
         _remove_stop_file(stop_file)
-    is_finished = last_step is None or trainer.completes_run(last_step) or trainer.is_out_of_patience
     if is_rank_zero:
-        ending = "Finished" if is_finished else "Stopped"
-        log.info("%s at step %d. The run is in %s.", ending, engine.global_steps, folder.path)
-    if last_step is None or is_finished:
-        return 0
-    return _STOP_EXIT_CODES.get(last_step.stop_kind or "", 0)
+        log.info("%s %s. The run is in %s.", "Finished" if ending.is_finished else "Stopped", ending.where, folder.path)
+    return 0 if ending.is_finished else _STOP_EXIT_CODES.get(ending.stop_kind or "", 0)
+
+
+class _Ending(NamedTuple):
+    """How a launch has ended. It may have been told to stop, and have finished the run all the same."""
+
+    stop_kind: str | None
+    is_finished: bool
+    where: str
+
+
+def _resume_and_train(job: Job, engine: PipelineEngine, data: dpd.PipelineData, folder: RunFolder) -> _Ending:
+    generator = Generator(job, engine) if job.config.eval.generate.prompts else None
+    try_own_objective(job, engine, data)
+    start = provide_reference(job, engine, data, folder) if job.stores_reference else None
+    job.learn_length(data.epoch_steps)
+    try_evaluation_sets(job, engine)
+    beginning = begin(job, engine, data, folder, start)
+    with closing(RunSaver(job.config, engine, data, folder, beginning)) as saver:
+        if beginning.has_borrowed_weights:
+            # From here on the run needs nothing of the other, which may move on or be deleted.
+            saver.save_and_wait()
+        trainer = _Trainer(job, engine, data, folder, saver, beginning, generator)
+        last_step = trainer.run()
+    is_finished = last_step is None or trainer.completes_run(last_step) or trainer.is_out_of_patience
+    return _Ending(None if last_step is None else last_step.stop_kind, is_finished, f"at step {engine.global_steps}")
 
 
 def _remove_stop_file(location: str) -> None:

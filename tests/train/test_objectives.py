@@ -22,6 +22,7 @@ from toy_pairs import DPO, LORA, REWARD, WHOLE, answer_log_probs, as_conversatio
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from yaml_runs import run_config
 
+import ds_pipeline_data as dpd
 from ds_pipeline_data.corpus import load_tokenizer
 from ds_pipeline_data.train.run.folder import RunFolder
 from ds_pipeline_data.train.run.reference_files import ReferenceFile
@@ -325,7 +326,44 @@ def test_a_run_cant_go_on_or_start_with_another_head(references):
     assert "one is a reward model and the other isn't" in references["other_head"].log
 
 
+def stopping_while_scoring(run):
+    """Each launch gets through 32 of the 112 pairs. Only the last rank gets the signal."""
+    settings = [DPO, *LONG, "data.sources.pairs.path=ROOT/more.jsonl", "--detailed-exit-codes"]
+    stop_file = run.root / "stopped/STOP"
+    read = ReferenceFile.read
+    found = [run("stopped", *settings, "stop.after_minutes=1e-9")]
+    with mock.patch.object(ReferenceFile, "read", lambda file: (stop_file.touch(), read(file))[1]):
+        found.append(run("stopped", *settings))
+    evaluate = dpd.evaluate
+
+    def signal_and_evaluate(*arguments, **options):
+        if dist.get_rank() == 1:
+            signal.raise_signal(signal.SIGTERM)
+        return evaluate(*arguments, **options)
+
+    with mock.patch.object(dpd, "evaluate", signal_and_evaluate):
+        found.append(run("stopped", *settings, "model.stages=1"))
+    return *found, run("stopped", *settings), run("unstopped", *settings)
+
+
+def test_the_time_limit_the_stop_file_and_a_signal_stop_the_reference_and_it_goes_on(run):
+    write_lines(run.root / "more.jsonl", pairs(112))
+    *stopped, finished, unstopped = launch(2, stopping_while_scoring, run).results[0]
+    assert [(one.code, one.steps) for one in stopped] == [(82, []), (80, []), (81, [])]
+    for outcome, scored in zip(stopped, (32, 64, 96), strict=True):
+        assert f"Stopping after {scored} of those pairs" in outcome.log
+    assert "of which 96 are stored already" in finished.log
+    assert (finished.code, finished.steps) == (0, list(range(1, 7)))
+    assert finished.losses == pytest.approx(unstopped.losses, abs=1e-5)
+
+
 # Early stopping, and an objective of one's own
+
+
+def test_a_launch_refuses_a_loss_that_is_a_mean_on_every_rank(run):
+    for outcome in launch(2, run, "mean", DPO, "objective.type=user_objectives:Mean").results:
+        assert (outcome.code, outcome.steps) == (1, [])
+        assert "as a mean is" in outcome.log
 
 
 def stopping_early(run):
