@@ -5,8 +5,9 @@ import json
 from pathlib import Path
 
 import pytest
+from tokenizers import Tokenizer, models
 from toy_corpora import corpus, write_lines
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from ds_pipeline_data import DataError
 from ds_pipeline_data.corpus import load_tokenizer
@@ -137,3 +138,17 @@ def test_the_vocabulary_digest_follows_the_ids_and_nothing_else(tmp_path):
     assert vocabulary_digest(load_tokenizer(str(tmp_path), TEMPLATE, end_token="<a>")) == vocabulary_digest(tokenizer)
     swapped = load_tokenizer("bytes", added_special_tokens=["<b>", "<a>"])
     assert vocabulary_digest(swapped) != vocabulary_digest(tokenizer)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "qwen2", "gemma", "mbart"])
+def test_a_models_folder_without_a_vocabulary_is_refused(tmp_path, family):
+    (tmp_path / "config.json").write_text(f'{{"model_type": "{family}"}}')
+    with pytest.raises(DataError, match="has no vocabulary"):
+        load_tokenizer(str(tmp_path))
+
+
+def test_a_vocabulary_may_consist_of_added_tokens(tmp_path):
+    bases = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE()), eos_token="<end>")
+    bases.add_tokens(list("ACGT"))
+    bases.save_pretrained(tmp_path)
+    assert load_tokenizer(str(tmp_path))("GATC")["input_ids"] == [3, 1, 4, 2]

@@ -5,8 +5,6 @@ import importlib.util
 import re
 from pathlib import Path
 
-from transformers import AutoTokenizer
-
 from ds_pipeline_data.corpus import load_tokenizer
 from ds_pipeline_data.corpus.chat.conversations import parse_conversation, parse_messages
 from ds_pipeline_data.corpus.chat.encoding import ChatEncoder
@@ -23,10 +21,8 @@ _SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @functools.cache
 def _smollm2():
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(_SMOLLM2, local_files_only=True)
-    except (OSError, ValueError):
-        tokenizer = load_tokenizer(_SMOLLM2)
+    # Not with local_files_only, which takes another process's half-finished download for a tokenizer without words.
+    tokenizer = load_tokenizer(_SMOLLM2)
     # Its own are ChatML's markers, which would hide a mix-up of the two.
     tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": EOS})
     tokenizer.add_tokens(sorted(set(MARKER.findall("\n".join(TEMPLATES.values())))), special_tokens=True)

@@ -43,8 +43,8 @@ def load_tokenizer(
         end_token: The special token that ends a document or a completion, in place of the tokenizer's `eos_token`.
 
     Raises:
-        DataError: If it can't be loaded, or lacks an end-of-text token or a `tokenizer.json`; if the template can't be
-            read or drops the messages; or if `end_token` isn't a special token.
+        DataError: If it can't be loaded, or lacks a vocabulary, an end-of-text token or a `tokenizer.json`; if the
+            template can't be read or drops the messages; or if `end_token` isn't a special token.
 
     Example:
         >>> tokenizer = load_tokenizer("bytes")
@@ -106,14 +106,22 @@ def _special_tokens(tokenizer: PreTrainedTokenizerFast) -> list[str]:
 
 
 def _pretrained(name: str) -> PreTrainedTokenizerFast:
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     try:
-        return AutoTokenizer.from_pretrained(name)
+        tokenizer = AutoTokenizer.from_pretrained(name)
     except Exception as error:
         raise DataError(
             f"the tokenizer {name!r} can't be loaded ({error}). Give a hub name, a folder, or bytes."
         ) from None
+    # From a config alone, a family's class makes one that drops all text: its markers, and at most one other token.
+    # The plain class always comes from a tokenizer.json, which may well consist of added tokens.
+    if type(tokenizer) is not PreTrainedTokenizerFast and len(tokenizer) - len(tokenizer.added_tokens_decoder) <= 1:
+        raise DataError(
+            f"the tokenizer {name!r} has no vocabulary, as when only a model was saved there or a download is "
+            "unfinished. Put its tokenizer.json there, or name a tokenizer that is whole."
+        )
+    return tokenizer
 
 
 def _byte_tokenizer() -> PreTrainedTokenizerFast:
