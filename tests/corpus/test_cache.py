@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from unittest import mock
 
@@ -88,7 +89,17 @@ def test_of_several_processes_one_prepares_and_the_rest_wait(tmp_path):
     assert sorted(found, key=str) == [len(corpus(tmp_path, path).train)] * 3 + ["tokenized"]
 
 
+class FinishingAtOnce(ThreadPoolExecutor):
+    """How much is held at the peak depends on how far the thread has got. This one is always as far as it can be."""
+
+    def submit(self, *arguments):
+        future = super().submit(*arguments)
+        wait([future])
+        return future
+
+
 def test_memory_while_preparing_does_not_grow_with_the_corpus(tmp_path, monkeypatch):
+    monkeypatch.setattr("ds_pipeline_data.corpus.tokenize.writing.ThreadPoolExecutor", FinishingAtOnce)
     monkeypatch.setattr("ds_pipeline_data.corpus.tokenize.writing._WINDOW_BYTES", 2**14)
     monkeypatch.setattr("ds_pipeline_data.corpus.packing.plan._PACKING_WINDOW", 500)
     peaks = []
