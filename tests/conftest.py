@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 from unittest import mock
 
@@ -95,3 +96,8 @@ def pytest_collection_modifyitems(items):
     """The folders with the longest files go first, so that no process is left with one of them at the end."""
     first = ["scripts", "distributed", "train", "checkpoint", "docs", "feed"]
     items.sort(key=lambda item: first.index(item.path.parent.name) if item.path.parent.name in first else len(first))
+
+
+def pytest_collection_finish():
+    """Or every collection of garbage, here and in the workers that loaders fork, would go through all imports."""
+    gc.freeze()

@@ -31,7 +31,6 @@ def planner_for(job: Job) -> RunPlanner:
 
 def predicted_and_real(cases: dict[str, list[str]]) -> dict[str, tuple[int, int]]:
     """On every rank: for each list of overrides, its peak as predicted and as the allocator had it."""
-    gc.freeze()
     peaks = {}
     for name, overrides in cases.items():
         job = job_for(overrides)

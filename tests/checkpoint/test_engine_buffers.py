@@ -1,6 +1,5 @@
 """Buffers of any legal kind train as in plain torch and resume exactly, and changed frozen weights are saved."""
 
-import gc
 import warnings
 
 import pytest
@@ -26,7 +25,6 @@ def points():
 
 
 def started(layers, stages=1, **options):
-    gc.freeze()
     warnings.simplefilter("ignore")
     engine = make_engine(stages, 2, 2 * stages // dist.get_world_size(), layers=layers, **options)
     return engine, dpd.wrap(points(), engine, **FIELDS)

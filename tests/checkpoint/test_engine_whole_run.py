@@ -2,7 +2,6 @@
 
 import base64
 import copy
-import gc
 import json
 from functools import partial
 
@@ -24,7 +23,6 @@ ZERO = {"zero_optimization": {"stage": 1, "reduce_bucket_size": 1000}}
 
 
 def started(stages, layers=None, **options):
-    gc.freeze()
     engine = make_engine(stages, 2, 4 * stages // dist.get_world_size(), layers=layers, **options)
     return engine, dpd.wrap(Rows(64), engine, seed=1, **FIELDS)
 

@@ -6,7 +6,6 @@ The oracle is one process of plain torch, with a set of buffers for each replica
 """
 
 import copy
-import gc
 import itertools
 import tempfile
 from collections import Counter
@@ -199,7 +198,6 @@ def build(recipe, life, noise, own_seed):
 
 def live(recipe, life, root, life_number):
     """On every rank: what each event shows. A load that is refused ends the life."""
-    gc.freeze()
     noise = models.Noise()
     engine = build(recipe, life, noise, own_seed=1000 * life_number + 100 * torch.distributed.get_rank())
     module, fields, shown = engine.module, {"inputs": 0, "labels": 1}, []

@@ -1,7 +1,6 @@
 """What DeepSpeed alone trains wrongly, or not at all, trains like plain torch after `wrap`, or is refused."""
 
 import copy
-import gc
 
 import pytest
 import torch
@@ -62,7 +61,6 @@ def plain_losses(layers, rows, loss_fn=squared_error, max_norm=None):
 
 
 def engine_of(stages, layers, **options):
-    gc.freeze()
     replicas = dist.get_world_size() // stages // options.get("tensor_ranks", 1)
     with torch.no_grad():
         return make_engine(stages, 2, 4 // replicas, layers=layers, **{"optimizer": sgd, **options})

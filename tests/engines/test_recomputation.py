@@ -1,6 +1,5 @@
 """Activation checkpointing shows a recomputation what the forward pass saw, or refuses by the layer's name."""
 
-import gc
 from functools import partial
 
 import pytest
@@ -166,7 +165,6 @@ def plain_losses(layers):
 
 
 def engine_of(stages, layers, **options):
-    gc.freeze()
     options = {"optimizer": sgd, "activation_checkpoint_interval": 1, **options}
     return make_engine(stages, ROWS, MICRO_BATCHES, layers=layers, **options)
 

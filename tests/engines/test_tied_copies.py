@@ -3,7 +3,6 @@
 tests/stored/unmended-1 has step 3 of three cases of `matrix` on two stages, saved by a release that mended nothing.
 """
 
-import gc
 import math
 import re
 import shutil
@@ -124,7 +123,6 @@ def go_on(folder, case, save_to=None):
 
 
 def scenarios(root):
-    gc.freeze()
     found = {name: go_on(STORED / name, case, root / name) for name, case in STORED_CASES.items()}
     return {
         **found,

@@ -1,6 +1,5 @@
 """The configurations that GPUs run: a small language model trained in one of them, and the same in plain torch."""
 
-import gc
 import itertools
 import logging
 from dataclasses import dataclass, field
@@ -328,6 +327,4 @@ def run_case(case, folder, wait):
 
 def run_cases(cases, root):
     """On every rank of a launch. Every other case saves in the background."""
-    # DeepSpeed collects garbage several times for each engine, which is slow over all that has been imported.
-    gc.freeze()
     return [run_case(case, root / str(number), wait=number % 2 == 0) for number, case in enumerate(cases)]

@@ -1,7 +1,6 @@
 """The YAML run with the user's own model and loaders, against plain torch; and the commands on such a run."""
 
 import contextlib
-import gc
 import io
 import json
 import shutil
@@ -70,8 +69,6 @@ FAILURES = {
 
 
 def on_two_ranks(root, cache):
-    gc.freeze()
-
     def run(folder, *overrides, config="run.yaml"):
         return run_config(root / config, root / folder, *overrides)
 
@@ -90,7 +87,6 @@ def on_two_ranks(root, cache):
 
 
 def on_four_ranks(root):
-    gc.freeze()
     return {
         "moved": run_config(root / "run.yaml", root / "moved", "deepspeed.zero_optimization.stage=1"),
         "mixed_moved": run_config(root / "run.yaml", root / "mixed_moved", *MIXED),

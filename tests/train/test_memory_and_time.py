@@ -1,6 +1,5 @@
 """The YAML run's keys for memory and time change no loss, alone or together, and may be switched at a resume."""
 
-import gc
 import json
 from unittest import mock
 
@@ -43,8 +42,6 @@ def counting_forward_passes(folder, *overrides):
 
 
 def all_runs(root, cache, memory):
-    gc.freeze()
-
     def run(name, steps, *overrides):
         return counting_forward_passes(root / name, cache, *FOUR_LAYERS, f"train.steps={steps}", *overrides)
 
@@ -125,7 +122,6 @@ def test_the_metrics_status_and_the_trace_say_where_the_time_goes(runs, root, ca
 
 
 def compiled_runs(root, cache):
-    gc.freeze()
     records = [{"prompt": "Count.", "completion": "1 " * (1 + number % 19)} for number in range(60)]
     write_lines(root / f"{torch.distributed.get_rank()}.jsonl", records)
     torch.distributed.barrier()

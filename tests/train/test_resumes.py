@@ -1,6 +1,5 @@
 """A resume does what the file says, and the metrics are true: against transformers' model in one plain process."""
 
-import gc
 import shutil
 
 import pytest
@@ -54,8 +53,6 @@ REFUSALS = {
 
 
 def all_runs(root, cache):
-    gc.freeze()
-
     def run(folder, *overrides):
         return run_config(root / "run.yaml", root / folder, *overrides)
 

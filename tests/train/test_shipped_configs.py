@@ -1,7 +1,6 @@
 """Each file in configs/ trains on a shrunken model with no download, and so does the run's own AdamW when offloaded."""
 
 import contextlib
-import gc
 import importlib.util
 import io
 import json
@@ -112,7 +111,6 @@ def shrunken(path, folder):
 
 
 def train_each(commands):
-    gc.freeze()
     outcomes = {}
     for name, arguments in commands.items():
         with contextlib.redirect_stderr(io.StringIO()) as log:
@@ -160,8 +158,6 @@ def test_a_shipped_config_trains(path, outcomes, root):
 
 
 def offloaded_runs(root, cache):
-    gc.freeze()
-
     def run(folder, steps, *overrides):
         return run_here(root / folder, cache, f"train.steps={steps}", *overrides)
 

@@ -1,6 +1,5 @@
 """vision_language.yaml as `init` writes it, on small stand-ins for its two models and on generated pictures."""
 
-import gc
 import json
 import runpy
 
@@ -54,7 +53,6 @@ def run(root, folder, *overrides):
 
 
 def on_two_ranks(root):
-    gc.freeze()
     run(root, "moved", "train.steps=4", "train.decay_steps=12")
     return {
         "whole": run(root, "whole"),
