@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from ..global_generators import GeneratorStates, restoring_generators
+
 
 class TokenFunction:
     """One use of a function on one micro-batch.
@@ -39,6 +41,8 @@ class TokenFunction:
         self._hidden, self._weight, self._bias = head
         self._after_head = after_head
         self._slopes = torch.zeros_like(self._hidden) if keeps_slopes else None
+        # A function that draws random numbers must draw the same when it runs again, or the gradient is another's.
+        self._generators = GeneratorStates()
         # Set by the backward pass, if the loss depends on the results.
         self._of_results: torch.Tensor | None = None
 
@@ -76,11 +80,13 @@ class TokenFunction:
         """If it hasn't, yield each chunk's indices and its gradient for the head's output."""
         if self._slopes is not None or self._of_results is None:
             return
-        for places in self._chunks:
-            outputs, part = self._run(places, with_graph=True)
-            if part.requires_grad:
-                yield places, torch.autograd.grad(part, outputs, self._of_results[places])[0]
-            del outputs, part
+        with restoring_generators():
+            self._generators.restore()
+            for places in self._chunks:
+                outputs, part = self._run(places, with_graph=True)
+                if part.requires_grad:
+                    yield places, torch.autograd.grad(part, outputs, self._of_results[places])[0]
+                del outputs, part
 
     def _run(self, places: torch.Tensor, with_graph: bool) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the head's output for a chunk, and the function's results."""

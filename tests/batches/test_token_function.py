@@ -1,5 +1,8 @@
 """A function of each token's logits, in chunks, against autograd on the full logits."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
@@ -71,6 +74,25 @@ def test_logits_exist_only_for_a_chunk_of_trained_tokens_and_a_frozen_heads_only
     Outputs(dpd.deferred_logits(*tensors), {"labels": labels}).per_token(largest).sum().backward()
     assert max(sizes) == 3
     assert sum(sizes) == passes * (labels[..., 1:] != -100).sum()
+
+
+@pytest.mark.parametrize("trains_head", [False, True])
+def test_a_random_function_gets_the_gradient_of_what_it_drew(trains_head):
+    tensors, labels = head_and_labels(trains_head)
+    drawn = []
+
+    def noisy(logits):
+        drawn.append(torch.rand_like(logits) * random.random() * np.random.random())
+        return (logits * drawn[-1]).sum(-1)
+
+    found = Outputs(dpd.deferred_logits(*tensors), {"labels": labels}).per_token(noisy).sum()
+    logits = functional.linear(*tensors)[:, :-1][labels.flatten(0, 1)[:, 1:] != -100]
+    expected = (logits * torch.cat(drawn)).sum()
+    # Other draws come between the two passes, and the second pass must not set them back.
+    torch.rand(1)
+    state = torch.get_rng_state()
+    torch.testing.assert_close(gradients(found, tensors), gradients(expected, tensors))
+    assert torch.equal(torch.get_rng_state(), state)
 
 
 @pytest.mark.parametrize("trains_head", [False, True])

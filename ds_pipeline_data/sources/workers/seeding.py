@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...global_generators import accelerator_in_use, restoring_generators
 from ...order.seeds import generator_seed
 
 
@@ -19,7 +20,7 @@ def seed_all(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     # The accelerator's state is restored after each batch, so every batch would otherwise draw the same there, and so
     # would dropout.
-    accelerator = _accelerator_in_use()
+    accelerator = accelerator_in_use()
     if accelerator is not None:
         accelerator.manual_seed(seed)
 
@@ -29,23 +30,10 @@ def borrowed_generators() -> Iterator[None]:
     """Return a context that restores the global generators on exit, so that draws inside it leave no trace.
 
     That includes the generator of this rank's device, from which dropout draws, and which `torch.manual_seed` seeds
-    too. Its state is kept by the host, so that saving it doesn't wait for the device. Inside, as in a worker, new
-    tensors are on the CPU by default.
+    too. Inside, as in a worker, new tensors are on the CPU by default.
     """
-    python_state = random.getstate()
-    numpy_state = np.random.get_state(legacy=False)
-    torch_state = torch.default_generator.get_state()
-    accelerator = _accelerator_in_use()
-    accelerator_state = None if accelerator is None else accelerator.get_rng_state()
-    try:
-        with cpu_by_default():
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        torch.default_generator.set_state(torch_state)
-        if accelerator is not None:
-            accelerator.set_rng_state(accelerator_state)
+    with restoring_generators(), cpu_by_default():
+        yield
 
 
 def cpu_by_default() -> AbstractContextManager[Any]:
@@ -58,17 +46,6 @@ def cpu_by_default() -> AbstractContextManager[Any]:
     if torch.get_default_device().type == "cpu":
         return nullcontext()
     return torch.device("cpu")
-
-
-def _accelerator_in_use() -> Any:
-    """Return torch's module for the accelerator, such as `torch.cuda`; None if this process hasn't started one.
-
-    A forked worker never has. DeepSpeed's accelerator isn't asked, since data is also read where there is no engine.
-    """
-    module = torch.get_device_module()
-    if module is torch.cpu or not hasattr(module, "is_initialized") or not module.is_initialized():
-        return None
-    return module
 
 
 class PassGenerators:

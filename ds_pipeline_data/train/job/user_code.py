@@ -6,8 +6,7 @@ import os
 import random
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +17,7 @@ import torch
 
 from ...credentials import HIDDEN
 from ...errors import DataError
+from ...global_generators import restoring_generators
 
 
 def import_reference(key: str, reference: str, folders: Sequence[str]) -> Callable[..., Any]:
@@ -139,7 +139,8 @@ class Factory:
             DataError: If it raises, or returns nothing.
         """
         try:
-            with _seeded(seed):
+            with restoring_generators():
+                seed_generators(seed)
                 made = self.function(**deepcopy(dict(self.arguments)))
         except (Exception, SystemExit) as error:
             raise failure(str(self), error) from None
@@ -153,18 +154,3 @@ def seed_generators(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """Seed the global generators for the body, and put them back afterwards."""
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
-    torch_state = torch.get_rng_state()
-    seed_generators(seed)
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        torch.set_rng_state(torch_state)
