@@ -29,7 +29,7 @@ from ..train.generation import tokenized_prompts
 from ..train.job.job import Job
 from ..train.job.tuning import check_tuning
 from ..train.objective_trial import try_objective
-from ..train.objectives.protocol import unit_of
+from ..train.objectives.protocol import name_of_terms
 from ..train.run.starting_point import find_starting_point
 from .micro_batches import describe_micro_batch
 from .model_trial import try_step, whole_module
@@ -93,8 +93,14 @@ def _check_config(job: Job, steps: int, read_all: bool) -> Report:
 
 
 def _describe_objective(job: Job, metrics: list[str]) -> Report:
-    facts = {"type": job.config.objective.type, "terms": unit_of(job.objective), "metrics": metrics, "reference": None}
-    words = f"The objective is {facts['type']}, a mean over {facts['terms']}."
+    facts = {
+        "type": job.config.objective.type,
+        "terms": name_of_terms(job.objective),
+        "metrics": metrics,
+        "reference": None,
+    }
+    over = "its own terms" if facts["terms"] == "terms" else facts["terms"]
+    words = f"The objective is {facts['type']}, a mean over {over}."
     if metrics:
         words += f" Its metrics are {', '.join(metrics)}."
     if job.has_reference_pass:

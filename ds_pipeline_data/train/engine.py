@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import copy
 import logging
+import random
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from ..corpus.notices import say_once
@@ -172,5 +174,13 @@ def build_engine(job: Job, settings: dict[str, Any]) -> PipelineEngine:
         config=settings,
     )
     on_every_rank(lambda: check_sizes(engine))
-    torch.manual_seed((config.seed * _DROPOUT_SEED_STRIDE + engine.global_rank) % 2**64)
+    _seed_training((config.seed * _DROPOUT_SEED_STRIDE + engine.global_rank) % 2**64)
     return engine
+
+
+def _seed_training(seed: int) -> None:
+    """Seed all global generators, since the user's layers or loss may draw from any. Checkpoints hold their states."""
+    torch.manual_seed(seed)
+    random.seed(f"training with {seed}")
+    # From the same number, numpy would make torch's stream.
+    np.random.seed(random.getrandbits(32))

@@ -19,7 +19,7 @@ from .evaluation import evaluate_set, in_words, monitor_events, try_evaluation_s
 from .generation import Generator
 from .job.job import Job
 from .objective_trial import try_own_objective
-from .objectives.protocol import unit_of
+from .objectives.protocol import name_of_terms
 from .reference import StoppedWhileScoring, provide_reference
 from .run.best import Best, improvement
 from .run.divergence import DivergenceCheck, DivergenceError, advice
@@ -228,12 +228,12 @@ class _Trainer:
             metrics["flops_per_second"] = round(measurement.flops / seconds)
         self._trace.add(step)
         cast(dict[str, Any], metrics).update(measurement.metrics)
-        unit = unit_of(self._job.objective)
+        unit = name_of_terms(self._job.objective)
         self._count_terms(step, cast(dict[str, Any], metrics), unit, seconds)
         for name, part in measurement.parts.items():
             source = SourceMetrics(loss=part.loss)
             if part.loss_terms is not None:
-                cast(dict[str, Any], source)[unit] = int(part.loss_terms)
+                cast(dict[str, Any], source)[unit] = _as_count(part.loss_terms, unit)
             metrics.setdefault("sources", {})[name] = source
         return metrics
 
@@ -241,7 +241,7 @@ class _Trainer:
         """Add a step's loss terms to its metrics, as `unit`. After a step without tokens, the run has no total."""
         record = self._record
         if step.loss_terms is not None:
-            metrics[unit] = int(step.loss_terms)
+            metrics[unit] = _as_count(step.loss_terms, unit)
             metrics[f"{unit}_per_second"] = round(metrics[unit] / seconds, 1 if unit == "tokens" else 3)
         if "tokens" not in metrics:
             record.total_tokens = None
@@ -364,6 +364,11 @@ class _StepTimer:
 
 def _seconds(minutes: float | None) -> float | None:
     return None if minutes is None else 60 * minutes
+
+
+def _as_count(loss_terms: float, unit: str) -> float:
+    """An objective's own terms may be weights. All others are whole."""
+    return loss_terms if unit == "terms" else int(loss_terms)
 
 
 def _is_due(step: dpd.Step, every: int | None) -> bool:

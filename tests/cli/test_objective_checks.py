@@ -1,6 +1,7 @@
 """What `check` and `plan` say of an objective."""
 
 import pytest
+import torch
 from commands import ask
 from manual import examples
 from toy_corpora import sums, write_lines
@@ -67,7 +68,14 @@ REFUSALS = [
     (DPO, [WHOLE, "data.prepare=copy:copy"], "data.prepare is 'copy:copy', but objective.type is dpo"),
     (DPO, ["checkpoint={best: held_out.accuracy, best_mode: null}"], "Say which way is better"),
     (DPO, ["data.group_rows=2"], "a pair is one row already"),
-    (DPO, [own("Mean")], "as a mean is"),
+    (DPO, [own("Mean")], "isn't a sum over the rows"),
+    (DPO, [own("PartlyMean")], "isn't a sum over the rows"),
+    (REWARD, [own("Undeclared")], "give the class additive = False"),
+    (DPO, [own("Counting")], "changes from one call to the next"),
+    (DPO, [own("OwnGenerator")], "only from the global generators"),
+    (DPO, [own("OfLogits")], "Use per_token(function)"),
+    (DPO, [own("OfInputs")], "the batch has ['labels'], and no 'input_ids'"),
+    (DPO, [own("ReducedInside")], "Return an entry for each token"),
     (DPO, [own("WithWeights")], "whose temperature has weights"),
     (REWARD, ["model.config.output_router_logits=true"], "has no routers' loss"),
     (DPO, ["checkpoint.best=held_out.perplexity"], "use one of held_out.loss, held_out.accuracy"),
@@ -92,6 +100,19 @@ REFUSALS = [
 def test_what_an_objective_cant_work_with_is_refused_by_name(settings, capsys, config, overrides, words):
     assert main(["check", str(config), *settings(*overrides), "--steps", "1"]) in (1, 2)
     assert words in " ".join(capsys.readouterr().err.split())
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_random_sum_is_never_taken_for_a_mean_and_is_said_to_be_unchecked(settings, caplog, seed):
+    torch.manual_seed(seed)
+    assert main(["check", str(DPO), *settings(own("HalfThePairs"), "train.micro_batch_size=1"), "--steps", "1"]) == 0
+    assert "draws random numbers, so it can't be checked" in caplog.text
+
+
+def test_rows_may_depend_on_each_other_if_the_objective_says_so(settings, capsys):
+    assert (
+        ask(capsys, "check", REWARD, *settings(own("InBatchNegatives")), "--steps", 1)["objective"]["terms"] == "pairs"
+    )
 
 
 def test_plan_counts_both_answers_and_a_score_head_and_needs_no_data(settings, capsys):

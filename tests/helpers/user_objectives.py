@@ -1,5 +1,8 @@
 """Objectives as users write them, right and wrong."""
 
+import random
+
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -67,3 +70,89 @@ class Mean(SimPO):
 class WithWeights(SimPO):
     def __init__(self):
         self.temperature = torch.nn.Parameter(torch.ones(()))
+
+
+class PartlyMean(Objective):
+    """DPO with a term for the chosen answer, ported from a trainer that takes means."""
+
+    pairs = True
+    needs_reference = True
+
+    def loss(self, outputs, batch):
+        log_probs = outputs.log_probs().sum(-1)
+        chosen, rejected = (log_probs - outputs.reference).unbind(1)
+        lengths = (batch["labels"][:, 0] != -100).sum(-1)
+        return -functional.logsigmoid(0.1 * (chosen - rejected)).mean() - (log_probs[:, 0] / lengths).sum()
+
+
+class InBatchNegatives(Objective):
+    pairs = True
+    head = "score"
+    additive = False
+
+    def loss(self, outputs, batch):
+        chosen, rejected = outputs.scores().unbind(1)
+        return (torch.logaddexp(chosen, rejected.logsumexp(0)) - chosen).sum()
+
+
+class Undeclared(InBatchNegatives):
+    additive = True
+
+
+class Counting(SimPO):
+    calls = 0
+
+    def loss(self, outputs, batch):
+        self.calls += 1
+        return super().loss(outputs, batch) * min(1, self.calls / 100)
+
+
+class OwnGenerator(SimPO):
+    def __init__(self):
+        self.generator = torch.Generator().manual_seed(0)
+
+    def loss(self, outputs, batch):
+        return super().loss(outputs, batch) * torch.rand((), generator=self.generator)
+
+
+class OfLogits(SimPO):
+    def loss(self, outputs, batch):
+        return outputs.logits.sum()
+
+
+class OfInputs(SimPO):
+    def loss(self, outputs, batch):
+        return super().loss(outputs, batch) + batch["input_ids"].sum()
+
+
+class ReducedInside(SimPO):
+    def loss(self, outputs, batch):
+        return outputs.per_token(functional.cross_entropy, batch["labels"]).sum()
+
+
+class HalfThePairs(SimPO):
+    def loss(self, outputs, batch):
+        chosen, rejected = outputs.log_probs().sum(-1).unbind(1)
+        return ((rejected - chosen) * (torch.rand(len(chosen)) < 0.5)).sum()
+
+
+class Noisy(SimPO):
+    """It draws from all three global generators."""
+
+    def loss(self, outputs, batch):
+        return super().loss(outputs, batch) * random.uniform(1, 2) * np.random.uniform(1, 2) * (1 + torch.rand(()))
+
+
+class Weighted(Objective):
+    columns = {"weight": "float32"}  # noqa: RUF012
+
+    def loss(self, outputs, batch):
+        return -(outputs.log_probs() * batch["weight"]).sum()
+
+    def loss_terms(self, batch):
+        return (batch["weight"] * (batch["labels"] != -100))[:, 1:].sum()
+
+
+class Guarded(Weighted):
+    def loss(self, outputs, batch):
+        return super().loss(outputs, batch) if self.loss_terms(batch) else torch.zeros(())

@@ -343,12 +343,15 @@ def stopping_while_scoring(run):
 
     with mock.patch.object(dpd, "evaluate", signal_and_evaluate):
         found.append(run("stopped", *settings, "model.stages=1"))
-    return *found, run("stopped", *settings), run("unstopped", *settings)
+    why = RunFolder(run.root / "stopped").why_no_run()
+    dist.barrier()
+    return why, *found, run("stopped", *settings), run("unstopped", *settings)
 
 
 def test_the_time_limit_the_stop_file_and_a_signal_stop_the_reference_and_it_goes_on(run):
     write_lines(run.root / "more.jsonl", pairs(112))
-    *stopped, finished, unstopped = launch(2, stopping_while_scoring, run).results[0]
+    why, *stopped, finished, unstopped = launch(2, stopping_while_scoring, run).results[0]
+    assert "only got as far as scoring pairs" in why
     assert [(one.code, one.steps) for one in stopped] == [(82, []), (80, []), (81, [])]
     for outcome, scored in zip(stopped, (32, 64, 96), strict=True):
         assert f"Stopping after {scored} of those pairs" in outcome.log
@@ -363,7 +366,43 @@ def test_the_time_limit_the_stop_file_and_a_signal_stop_the_reference_and_it_goe
 def test_a_launch_refuses_a_loss_that_is_a_mean_on_every_rank(run):
     for outcome in launch(2, run, "mean", DPO, "objective.type=user_objectives:Mean").results:
         assert (outcome.code, outcome.steps) == (1, [])
-        assert "as a mean is" in outcome.log
+        assert "isn't a sum over the rows" in outcome.log
+
+
+def unusual_objectives(run):
+    noisy = [DPO, "objective.type=user_objectives:Noisy", "train.steps=4"]
+    whole = run("noisy", *noisy)
+    run("noisy_resumed", *noisy, "train.steps=2")
+    found = {"noisy": whole, "resumed": run("noisy_resumed", *noisy)}
+    weighted = ["data.sources.pairs.path=ROOT/weighted.jsonl", "data.sources.pairs.packing=none", "eval=null"]
+    weighted += ["data.shuffle=false", "data.regroup=false", "train.micro_batch_size=1"]
+    for name in ("Weighted", "Guarded"):
+        found[name] = run(name, DPO, *weighted, f"objective.type=user_objectives:{name}")
+    return found
+
+
+@pytest.fixture(scope="module")
+def unusual(run):
+    records = [{"text": "abc" * (1 + number % 3), "weight": number % 2 / 64} for number in range(40)]
+    write_lines(run.root / "weighted.jsonl", records)
+    return launch(2, unusual_objectives, run).results[0]
+
+
+def test_a_loss_that_draws_from_any_global_generator_repeats_and_resumes_exactly(unusual):
+    assert unusual["resumed"].steps == [1, 2, 3, 4]
+    assert unusual["resumed"].losses == unusual["noisy"].losses
+
+
+def test_a_constant_zero_trains_like_a_computed_one_also_in_the_first_micro_batch(unusual):
+    assert unusual["Guarded"].code == 0, unusual["Guarded"].log
+    assert len(unusual["Guarded"].losses) > 1
+    assert unusual["Guarded"].losses == unusual["Weighted"].losses
+
+
+def test_an_objectives_own_terms_arent_called_tokens(unusual):
+    first = unusual["Weighted"].metrics[0]
+    assert 0 < first["terms"] < 1
+    assert not {"tokens", "total_tokens", "tokens_per_second"} & set(first)
 
 
 def stopping_early(run):

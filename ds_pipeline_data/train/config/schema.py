@@ -418,7 +418,9 @@ class Config:
     """The whole file."""
 
     output_dir: str = key("", APPLIED, "The run's folder: a path, or an fsspec URL.")
-    seed: Annotated[Count, Field(lt=2**63)] = key(0, REFUSED, "For fresh weights, the data's order and dropout.")
+    seed: Annotated[Count, Field(lt=2**63)] = key(
+        0, REFUSED, "For fresh weights, the data's order, dropout and other draws in training."
+    )
     model: Model = field(default_factory=Model)
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
     data: Data = field(default_factory=Data)

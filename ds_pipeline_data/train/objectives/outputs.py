@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.nn import functional
@@ -11,6 +11,7 @@ import ds_pipeline_data as dpd
 
 from ...corpus.packing.rows import PADDING
 from ...models.split.documents import is_padding
+from ...structure import kind_of
 
 IGNORED = PADDING["labels"]
 
@@ -48,6 +49,13 @@ class Outputs:
             raise AttributeError("there is no reference model. Give the objective needs_reference = True.")
         return self._reference
 
+    @property
+    def logits(self) -> NoReturn:
+        """Refuse what users of transformers try first."""
+        raise AttributeError(
+            "the whole logits are never made. Use per_token(function), log_probs() or cross_entropy()."
+        )
+
     def cross_entropy(self) -> torch.Tensor:
         """Return the sum of the trained tokens' cross-entropy. It is quicker than `log_probs`."""
         self._require_logits()
@@ -66,10 +74,12 @@ class Outputs:
 
         Args:
             function: It gets float32 logits of the shape (tokens, vocabulary) for some of the tokens, and their entries
-                of `fields`. It returns an entry for each, which depends on that token alone. It may run twice.
+                of `fields`. It returns an entry for each, which depends on that token alone. It may run twice,
+                and then draws the same numbers from the global generators.
             *fields: Tensors with an entry for each token, such as the batch's.
         """
         self._require_logits()
+        function = partial(_for_each_token, function)
         # The logits at a position predict the token after it.
         targets = functional.pad(self._labels[:, 1:], (0, 1), value=IGNORED)
         shifted = [self._as_sequences(field).roll(-1, dims=1) for field in fields]
@@ -104,3 +114,13 @@ class Outputs:
             raise TypeError(
                 'the model gives scores, and no logits. Use scores(), or give the objective head = "logits".'
             )
+
+
+def _for_each_token(function: Callable[..., Any], logits: torch.Tensor, *fields: torch.Tensor) -> torch.Tensor:
+    results = function(logits, *fields)
+    if not isinstance(results, torch.Tensor) or results.shape[:1] != logits.shape[:1]:
+        raise ValueError(
+            f"the function of per_token gave {kind_of(results)} for {len(logits)} tokens. Return an entry for each "
+            'token, as reduction="none" does.'
+        )
+    return results

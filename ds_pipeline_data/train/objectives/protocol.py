@@ -30,6 +30,8 @@ class Objective:
             such as "float32" or `("int64", 8)`. A record gives a value for each token, or one for all of them.
         needs_reference: Whether `outputs.reference` is read. It is only for pairs.
         dropout: False turns off the dropout that the model's config.json asks for.
+        additive: False declares that a row's loss depends on the other rows of its micro-batch, as with in-batch
+            negatives. The result then depends on the micro-batch's size, which is otherwise refused.
         metrics: The names of the metrics that `loss` gives, if `checkpoint.best` is to be checked before training.
 
     Example:
@@ -44,6 +46,7 @@ class Objective:
     columns: Mapping[str, Any] = MappingProxyType({})
     needs_reference: bool = False
     dropout: bool = True
+    additive: bool = True
     metrics: tuple[str, ...] | None = None
 
     def loss(self, outputs: Outputs, batch: Batch) -> torch.Tensor | tuple[torch.Tensor, Metrics]:
@@ -60,10 +63,15 @@ class Objective:
 
 
 def unit_of(objective: Objective) -> str:
-    """Return what an objective's loss terms are called in the metrics."""
+    """Return what an objective's loss terms are, unless it counts them in its own way."""
     if objective.pairs:
         return "pairs"
     return "examples" if objective.head == "score" else "tokens"
+
+
+def name_of_terms(objective: Objective) -> str:
+    """Return what an objective's loss terms are called in the metrics."""
+    return unit_of(objective) if type(objective).loss_terms is Objective.loss_terms else "terms"
 
 
 def fields_of(objective: Objective) -> tuple[str, ...]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -26,9 +26,14 @@ class TermCounter:
         return self._objective.loss_terms(batch_of(self._objective, labels if isinstance(labels, tuple) else (labels,)))
 
 
+class _Batch(dict[str, torch.Tensor]):
+    def __missing__(self, name: str) -> NoReturn:
+        raise KeyError(f"the batch has {list(self)}, and no {name!r}. A record's own column must be among `columns`.")
+
+
 def batch_of(objective: Objective, labels: tuple[torch.Tensor, ...]) -> dict[str, torch.Tensor]:
     """Return a micro-batch's labels by their names. A pair's id and the loss scale, which follow them, are left out."""
-    return dict(zip(fields_of(objective), labels, strict=False))
+    return _Batch(zip(fields_of(objective), labels, strict=False))
 
 
 class StageLoss:
@@ -67,6 +72,8 @@ class StageLoss:
         logits = result.logits if isinstance(result, RoutedLogits) else result
         returned = self._objective.loss(Outputs(logits, batch, reference, self._pad_token), batch)
         total, metrics = _checked(returned, type(self._objective).__name__)
+        if torch.is_grad_enabled() and not total.requires_grad:
+            total = _tied_to_model(total, logits, type(self._objective).__name__)
         tally = self._skeleton.tally
         for name, (metric_total, count) in metrics.items():
             tally.add_metric(name, metric_total, count)
@@ -107,6 +114,17 @@ def _checked(returned: Any, name: str) -> tuple[torch.Tensor, Metrics]:
                 f"{name}.loss gave a metric called {metric!r}, which the run's metrics can't take. Rename it."
             )
     return total, dict(metrics)
+
+
+def _tied_to_model(constant: torch.Tensor, logits: Any, name: str) -> torch.Tensor:
+    """Return a 0 that the objective gave for a micro-batch without terms, in a form that has a backward pass."""
+    if constant != 0:
+        raise ValueError(
+            f"{name}.loss gave {constant.item():.4g}, which doesn't depend on the model. Compute it from `outputs`, "
+            "and don't detach it."
+        )
+    # An empty sum is 0 even if a logit isn't finite.
+    return logits[:0].sum().float() if isinstance(logits, torch.Tensor) else logits.link
 
 
 def _is_sum_and_count(value: Any) -> bool:

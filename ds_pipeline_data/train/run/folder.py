@@ -249,6 +249,10 @@ class RunFolder:
                 f"{self.path} has checkpoints, but no {LAUNCHES_FILE} with the settings of their steps. They were "
                 "copied here, or saved by a loop of your own. Give the output_dir of the YAML run that trained them."
             )
+        if self.reference.sizes():
+            return (
+                f"the run in {self.path} has taken no step: it has only got as far as scoring pairs with its reference."
+            )
         if self._store.stamp("config.json"):
             return f"{self.path} is a model's folder, not a run's. Give a run's output_dir."
         return f"no run has begun in {self.path}. Give the output_dir of a run that has started."

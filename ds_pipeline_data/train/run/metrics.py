@@ -38,6 +38,7 @@ class SourceMetrics(TypedDict):
     tokens: NotRequired[int]
     pairs: NotRequired[int]
     examples: NotRequired[int]
+    terms: NotRequired[float]
 
 
 class Generated(TypedDict):
@@ -63,11 +64,13 @@ class StepMetrics(TypedDict):
     tokens: NotRequired[int]
     tokens_per_second: NotRequired[float]
     total_tokens: NotRequired[int]
-    # In their place, if the objective's loss terms are pairs, or whole examples.
+    # In their place, if the objective's loss terms are pairs, whole examples, or counted in its own way.
     pairs: NotRequired[int]
     pairs_per_second: NotRequired[float]
     examples: NotRequired[int]
     examples_per_second: NotRequired[float]
+    terms: NotRequired[float]
+    terms_per_second: NotRequired[float]
     # Where rows are padded: the share of the step's positions that this has filled.
     padding_share: NotRequired[float]
     # Before clipping.
