@@ -4,7 +4,7 @@ Each chunk's gradients are taken as soon as its loss is, while its logits are at
 multiplies them by the gradient of the loss, so nothing is computed twice.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional
 
 from ..errors import DataError
-from .token_function import TokenFunction
+from .token_function import PerToken, TokenFunction
 
 # The label that cross-entropy ignores.
 IGNORED = -100
@@ -92,20 +92,15 @@ class _Head:
             self._gradients = self._zero_gradients()
         return self._run(self._gradients, factor=None)
 
-    def token_function(
-        self, function: Callable[..., torch.Tensor], targets: torch.Tensor, fields: Sequence[torch.Tensor]
-    ) -> TokenFunction:
+    def token_function(self, per_token: PerToken, targets: torch.Tensor) -> TokenFunction:
         """Return a `TokenFunction` of the positions that have a target, whose gradients `gradients` will include."""
         self._check_shape(targets)
         hidden, weight, bias = self._tensors
         # Even without a target it runs once, which shows the shape of its results.
         chunks = list(self._find_chunks(targets.flatten())) or [targets.new_zeros(0, dtype=torch.long)]
-        flat_fields = [field.flatten(0, targets.ndim - 1) for field in fields]
         keeps_slopes = self._needs_gradient == [True, False, False] and weight.dtype != torch.float16
         head = (hidden.flatten(0, -2), weight, bias)
-        self._functions.append(
-            TokenFunction(function, flat_fields, chunks, head, self._chunking.after_head, keeps_slopes)
-        )
+        self._functions.append(TokenFunction(per_token, chunks, head, self._chunking.after_head, keeps_slopes))
         return self._functions[-1]
 
     def _check_shape(self, targets: torch.Tensor) -> None:
@@ -137,7 +132,7 @@ class _Head:
         of_hidden = function.hidden_gradient()
         if of_hidden is not None:
             gradients.hidden.flatten(0, -2).add_(of_hidden)
-        for places, of_logits in function.output_gradients():
+        for places, (of_logits,) in function.output_gradients():
             self._add_gradients(gradients, of_logits, self._tensors.hidden.flatten(0, -2)[places], places)
             del of_logits
 
@@ -261,13 +256,19 @@ class DeferredLogits(NamedTuple):
         return self.link + self.head.loss(targets)
 
     def per_token(
-        self, function: Callable[..., torch.Tensor], targets: torch.Tensor, *fields: torch.Tensor
+        self,
+        function: Callable[..., torch.Tensor],
+        targets: torch.Tensor,
+        *fields: torch.Tensor,
+        is_trusted: bool = False,
     ) -> torch.Tensor:
         """Return `function(logits, *fields)` at each position whose target isn't -100, and 0 at the others.
 
         The function gets some of the positions at a time, along one dimension, and must treat each by itself.
+        `is_trusted` is as in `PerToken`.
         """
-        results = self.head.token_function(function, targets, fields).results(self.link)
+        flat = [field.flatten(0, targets.ndim - 1) for field in fields]
+        results = self.head.token_function(PerToken(function, flat, is_trusted), targets).results(self.link, flat)
         has_target = (targets != IGNORED).reshape(-1, *[1] * (results.ndim - 1))
         return results.where(has_target, 0).unflatten(0, targets.shape)
 

@@ -3,23 +3,53 @@
 Unlike a sum of cross-entropies, its results may enter a loss in any way, so their gradients are known only in the
 backward pass. That computes each chunk's logits again, unless the head is frozen and a token's result is one number.
 Then the result's derivative by the token's hidden state is kept from the forward pass, and only has to be scaled.
+
+So autograd never sees the function itself. One whose gradient would then be wrong is refused.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
 
 from ..global_generators import GeneratorStates, restoring_generators
 
+# A second run's results may differ by this share, since some of an accelerator's kernels add in any order.
+_TOLERANCE = 1e-3
+
+
+class PerToken(NamedTuple):
+    """What to compute for each token.
+
+    Attributes:
+        function: Takes float32 logits of the shape (tokens, vocabulary), and those tokens' entries of `fields`.
+        fields: Tensors with an entry for each token.
+        is_trusted: Whether the function is known to depend on its arguments alone, and to leave them as they are. That
+            saves a copy of each chunk's logits, and a wait for the accelerator.
+    """
+
+    function: Callable[..., torch.Tensor]
+    fields: Sequence[torch.Tensor]
+    is_trusted: bool = False
+
+
+class _Run(NamedTuple):
+    """One run of the function on one chunk: the leaves of its graph, and its results."""
+
+    outputs: torch.Tensor
+    fields: list[torch.Tensor]
+    results: torch.Tensor
+
+    def gradients(self, leaves: Sequence[torch.Tensor], of_results: torch.Tensor) -> Sequence[torch.Tensor]:
+        return torch.autograd.grad(self.results, leaves, of_results, materialize_grads=True)
+
 
 class TokenFunction:
     """One use of a function on one micro-batch.
 
     Args:
-        function: Takes float32 logits of the shape (tokens, vocabulary), and those tokens' entries of `fields`.
-        fields: Tensors with an entry for each token.
+        per_token: The function, and fields whose first dimension is that of the tokens.
         chunks: The indices of each chunk's tokens.
         head: The head's input of the shape (tokens, width), its weight and its bias, all detached.
         after_head: As in `Chunking`.
@@ -28,47 +58,72 @@ class TokenFunction:
 
     def __init__(
         self,
-        function: Callable[..., torch.Tensor],
-        fields: Sequence[torch.Tensor],
+        per_token: PerToken,
         chunks: list[torch.Tensor],
         head: tuple[torch.Tensor, torch.Tensor, torch.Tensor | None],
         after_head: Callable[[torch.Tensor], torch.Tensor] | None,
         keeps_slopes: bool,
     ) -> None:
-        self._function = function
-        self._fields = fields
+        self._function, fields, self._is_trusted = per_token
+        # Without their graph, which leads back here and would never be freed.
+        self._fields = [field.detach().requires_grad_(field.requires_grad) for field in fields]
         self._chunks = chunks
         self._hidden, self._weight, self._bias = head
         self._after_head = after_head
         self._slopes = torch.zeros_like(self._hidden) if keeps_slopes else None
         # A function that draws random numbers must draw the same when it runs again, or the gradient is another's.
         self._generators = GeneratorStates()
+        self._is_checked = False
+        self._first_results: list[torch.Tensor] = []
+        self._has_other_inputs = False
         # Set by the backward pass, if the loss depends on the results.
         self._of_results: torch.Tensor | None = None
 
-    def results(self, link: torch.Tensor) -> torch.Tensor:
-        """Return each token's result, or 0 outside the chunks. In the graph they depend on `link` alone."""
-        return _Results.apply(link, self)
+    def results(self, link: torch.Tensor, fields: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Return each token's result, or 0 outside the chunks. In the graph they depend on `link` and `fields`."""
+        is_for_gradient = torch.is_grad_enabled() and link.requires_grad
+        self._is_checked = is_for_gradient and not self._is_trusted
+        if not is_for_gradient:
+            self._slopes = None
+        return _Results.apply(link, self, *fields)
 
     def compute(self) -> torch.Tensor:
         """Return the results, with no graph."""
         parts = []
         for places in self._chunks:
-            outputs, part = self._run(places, with_graph=self._slopes is not None)
-            if part.ndim > 1 or not part.requires_grad:
+            run = self._run(places, with_graph=self._is_checked or self._slopes is not None)
+            if self._is_checked and _has_other_leaves(run):
+                self._has_other_inputs = True
+            if run.results.ndim > 1 or not run.results.requires_grad:
                 self._slopes = None
             if self._slopes is not None:
-                self._slopes[places] = torch.autograd.grad(part, outputs, torch.ones_like(part))[0] @ self._weight
-            parts.append(part.detach())
-            # Otherwise these would still be held beside the next chunk's.
-            del outputs, part
+                self._slopes[places] = run.gradients([run.outputs], torch.ones_like(run.results))[0] @ self._weight
+            parts.append(run.results.detach())
+            # Otherwise this would still be held beside the next chunk's.
+            del run
+        if self._is_checked:
+            self._first_results = parts
         results = parts[0].new_zeros(len(self._hidden), *parts[0].shape[1:])
         results[torch.cat(self._chunks)] = torch.cat(parts)
         return results
 
     def receive(self, of_results: torch.Tensor) -> None:
-        """Take the gradient of the results, for the two methods below."""
+        """Take the gradient of the results, for the three methods below."""
+        if self._has_other_inputs:
+            raise ValueError(
+                "the function of per_token uses a tensor that depends on the model and isn't among its arguments, so "
+                "that tensor would get no gradient. Pass it as a field, expanded to the labels' shape; or detach it."
+            )
         self._of_results = of_results
+
+    def field_gradients(self) -> list[torch.Tensor | None]:
+        """Return the gradient of each field that needs one."""
+        gradients = {index: torch.zeros_like(field) for index, field in enumerate(self._fields) if field.requires_grad}
+        if gradients:
+            for places, found in self._differentiate(lambda run: [run.fields[index] for index in gradients]):
+                for gradient, part in zip(gradients.values(), found, strict=True):
+                    gradient[places] = part
+        return [gradients.get(index) for index in range(len(self._fields))]
 
     def hidden_gradient(self) -> torch.Tensor | None:
         """Return the gradient of the head's input, if the forward pass has prepared it."""
@@ -76,36 +131,73 @@ class TokenFunction:
             return None
         return (self._slopes * self._of_results[:, None]).to(self._slopes.dtype)
 
-    def output_gradients(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """If it hasn't, yield each chunk's indices and its gradient for the head's output."""
-        if self._slopes is not None or self._of_results is None:
+    def output_gradients(self) -> Iterator[tuple[torch.Tensor, Sequence[torch.Tensor]]]:
+        """If it hasn't, yield each chunk's indices, and its gradient for the head's output as a sequence of one."""
+        if self._slopes is None:
+            yield from self._differentiate(lambda run: [run.outputs])
+
+    def _differentiate(
+        self, leaves_of: Callable[[_Run], Sequence[torch.Tensor]]
+    ) -> Iterator[tuple[torch.Tensor, Sequence[torch.Tensor]]]:
+        """Run the function again, and yield each chunk's indices and the gradients of some of its run's leaves."""
+        if self._of_results is None:
             return
         with restoring_generators():
             self._generators.restore()
-            for places in self._chunks:
-                outputs, part = self._run(places, with_graph=True)
-                if part.requires_grad:
-                    yield places, torch.autograd.grad(part, outputs, self._of_results[places])[0]
-                del outputs, part
+            for number, places in enumerate(self._chunks):
+                run = self._run(places, with_graph=True)
+                if self._is_checked:
+                    _require_same(run.results.detach(), self._first_results[number])
+                if run.results.requires_grad:
+                    yield places, run.gradients(leaves_of(run), self._of_results[places])
+                del run
 
-    def _run(self, places: torch.Tensor, with_graph: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return the head's output for a chunk, and the function's results."""
+    def _run(self, places: torch.Tensor, with_graph: bool) -> _Run:
         outputs = functional.linear(self._hidden[places], self._weight, self._bias).requires_grad_(with_graph)
+        fields = [field.detach()[places].requires_grad_(with_graph and field.requires_grad) for field in self._fields]
         with torch.set_grad_enabled(with_graph):
             # A copy, since a model may scale its logits in place.
             logits = self._after_head(outputs.clone()) if self._after_head is not None and len(places) else outputs
-            return outputs, self._function(logits.float(), *(field[places] for field in self._fields))
+            # So may the function, which autograd allows for no leaf.
+            logits = logits.to(torch.float32, copy=not self._is_trusted)
+            given = fields if self._is_trusted else [field.clone() for field in fields]
+            return _Run(outputs, fields, self._function(logits, *given))
+
+
+def _has_other_leaves(run: _Run) -> bool:
+    """Return True if a gradient of the results would reach anything but the run's own leaves."""
+    own = {id(leaf) for leaf in (run.outputs, *run.fields)}
+    waiting: list[Any] = [run.results.grad_fn]
+    seen = {None}
+    while waiting:
+        node = waiting.pop()
+        if node in seen:
+            continue
+        seen.add(node)
+        if hasattr(node, "variable") and id(node.variable) not in own:
+            return True
+        waiting.extend(earlier for earlier, _ in node.next_functions)
+    return False
+
+
+def _require_same(results: torch.Tensor, first: torch.Tensor) -> None:
+    if results.shape != first.shape or (results - first).float().norm() > _TOLERANCE * first.float().norm():
+        raise ValueError(
+            "the function of per_token gave other results when it ran again for the backward pass, so its gradient "
+            "would be wrong. It reads something that has changed since, such as a loop's variable. Bind that with "
+            "functools.partial, or pass it as a field."
+        )
 
 
 class _Results(torch.autograd.Function):
     """Hands the results' gradient to their `TokenFunction`, which the link's own backward pass then asks."""
 
     @staticmethod
-    def forward(ctx: Any, _link: torch.Tensor, function: TokenFunction) -> torch.Tensor:
+    def forward(ctx: Any, _link: torch.Tensor, function: TokenFunction, *_fields: torch.Tensor) -> torch.Tensor:
         ctx.function = function
         return function.compute()
 
     @staticmethod
-    def backward(ctx: Any, *of_outputs: torch.Tensor) -> tuple[torch.Tensor, None]:
+    def backward(ctx: Any, *of_outputs: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         ctx.function.receive(of_outputs[0])
-        return of_outputs[0].new_zeros((), dtype=torch.float32), None
+        return of_outputs[0].new_zeros((), dtype=torch.float32), None, *ctx.function.field_gradients()

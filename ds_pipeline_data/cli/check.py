@@ -74,14 +74,15 @@ def _check_config(job: Job, steps: int, read_all: bool) -> Report:
         **job.training_options(),
     }
     options["micro_batches"], first_micro_batch = _try_first_step(job, options)
+    # Before the rehearsal, which would blame the data for a `loss_terms` that is random.
+    if module is None and not config.has_default_objective:
+        _inputs, (*labels, _loss_scale) = first_micro_batch
+        objective = _describe_objective(job, try_objective(job, split, labels))
+        model.facts.update(objective.facts)
+        model.display.extend(objective.display)
     rehearsal = _rehearse(job.source, options, steps, job.steps_per_epoch())
     if module is None:
         _try_own_evaluation_sets(job)
-        if not config.has_default_objective:
-            _inputs, (*labels, _loss_scale) = first_micro_batch
-            objective = _describe_objective(job, try_objective(job, split, labels))
-            model.facts.update(objective.facts)
-            model.display.extend(objective.display)
     else:
         loss = try_step(job, module, options["micro_batches"])
         model.facts["model"]["trial_loss"] = loss

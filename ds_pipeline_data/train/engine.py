@@ -103,20 +103,20 @@ def _allow_own_optimizer(settings: dict[str, Any]) -> None:
         )
 
 
-def stage_loss(job: Job, model: SplitModel) -> StageLoss:
-    """Return the `loss_fn` for the job's objective. `model` is the job's, split with any attention."""
-    pad_token = None
-    if model.skeleton.scores:
-        pad_token = pad_token_of_scores(job.config, job.tokenizer)
-        own = getattr(job.model_config.get_text_config(), "pad_token_id", None)
-        if has_score_head(job.model_config) and own not in (None, pad_token):
-            say_once(
-                logging.WARNING,
-                f"{job.config.model.name} has pad_token_id={own}, but as in TRL the run takes the tokenizer's, "
-                f"{pad_token}, and so may score a text at another token. To keep it, set "
-                f"model.config.pad_token_id={own}.",
-            )
-    return StageLoss(job.objective, model.skeleton, pad_token)
+def scores_pad_token(job: Job, model: SplitModel) -> int | None:
+    """Return the token that a score head passes over, or None for logits. `model` is the job's, with any attention."""
+    if not model.skeleton.scores:
+        return None
+    pad_token = pad_token_of_scores(job.config, job.tokenizer)
+    own = getattr(job.model_config.get_text_config(), "pad_token_id", None)
+    if has_score_head(job.model_config) and own not in (None, pad_token):
+        say_once(
+            logging.WARNING,
+            f"{job.config.model.name} has pad_token_id={own}, but as in TRL the run takes the tokenizer's, "
+            f"{pad_token}, and so may score a text at another token. To keep it, set "
+            f"model.config.pad_token_id={own}.",
+        )
+    return pad_token
 
 
 def build_engine(job: Job, settings: dict[str, Any]) -> PipelineEngine:
@@ -132,7 +132,7 @@ def build_engine(job: Job, settings: dict[str, Any]) -> PipelineEngine:
         module = own_module(config)
     else:
         partition, recomputed = stages_to_build(job, settings)
-        loss = stage_loss(job, job.model)
+        loss = StageLoss(job.objective, job.model.skeleton, scores_pad_token(job, job.model))
         module = pipeline_module(
             job.model,
             config.model.stages,
@@ -174,8 +174,15 @@ def build_engine(job: Job, settings: dict[str, Any]) -> PipelineEngine:
         config=settings,
     )
     on_every_rank(lambda: check_sizes(engine))
+    if config.model.factory is None:
+        loss.current_step = partial(_current_step, engine)
     _seed_training((config.seed * _DROPOUT_SEED_STRIDE + engine.global_rank) % 2**64)
     return engine
+
+
+def _current_step(engine: PipelineEngine) -> int:
+    """Return the number of the step in training, or in an evaluation that of the last. `prepare` gets the same."""
+    return engine.global_steps + 1 if engine.module.training else max(1, engine.global_steps)
 
 
 def _seed_training(seed: int) -> None:

@@ -2,31 +2,39 @@
 
 from __future__ import annotations
 
-import random
-from typing import TYPE_CHECKING, Any, NamedTuple
+import math
+from collections.abc import Collection, Mapping
+from numbers import Number
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 
 import ds_pipeline_data as dpd
 
 from ..distributed.job import on_rank_zero
-from ..global_generators import restoring_generators
 from ..log import log
 from ..models import SplitModel
 from .config.schema import NAMED_OBJECTIVES
-from .engine import stage_loss
+from .engine import scores_pad_token
 from .job.job import Job
 from .job.user_code import failure
-from .objectives.outputs import Outputs
-from .objectives.stage_loss import TermCounter, batch_of
+from .objectives import Objective
+from .objectives.stand_in import Call, StandIn
 
 if TYPE_CHECKING:
     from deepspeed.runtime.pipe.engine import PipelineEngine
 
-_STAND_IN_WIDTH = 4
 # Gradients that differ by less than this share of their norm count as equal. It allows for a loss in bfloat16.
 _TOLERANCE = 1e-2
+_KEEP_NO_STATE = (
+    "from one call to the next, so no resume could be exact. Keep no state in the objective: a schedule can read "
+    "outputs.step. Draw random numbers only from the global generators of torch, numpy or `random`."
+)
+_DECLARE_DEPENDENCE = (
+    "If rows are meant to depend on each other, give the class additive = False. It must still return a sum, which is "
+    "then not checked."
+)
+_ALONE = ", which must take any rows alone unless the class has additive = False,"
 
 
 def try_own_objective(job: Job, engine: PipelineEngine, data: dpd.PipelineData) -> None:
@@ -57,92 +65,128 @@ def try_objective(job: Job, model: SplitModel, labels: list[torch.Tensor]) -> li
     Raises:
         DataError: If the objective fails or keeps state, or its loss isn't finite or isn't a sum over the rows.
     """
-    stand_in = _StandIn(job, model, labels)
-    subject = f"objective.type is {job.config.objective.type}, and on the run's first data its loss"
-    try:
-        with restoring_generators():
-            undisturbed = _next_draws(stand_in.device)
-        first, again, doubled = (stand_in.call_objective(copies) for copies in (1, 1, 2))
-    except Exception as error:
-        raise failure(subject, error) from None
-    finally:
-        # Or they would count for the first step.
-        metrics = list(stand_in.loss_fn.take_metrics())
-
-    if not (first.loss.isfinite() and first.gradient.isfinite().all()):
-        raise dpd.DataError(f"{subject} or its gradient isn't finite. Check it for a division by 0, or a log of 0.")
-    if _differ(again.gradient, first.gradient):
-        raise dpd.DataError(
-            f"{subject} changes from one call to the next, so no resume could be exact. Keep no state in the "
-            "objective, and draw random numbers only from the global generators of torch, numpy or `random`."
-        )
+    stand_in = StandIn(job.objective, labels, model.skeleton.text_config.vocab_size, scores_pad_token(job, model))
+    trial = _Trial(stand_in, f"objective.type is {job.config.objective.type}, and on the run's first data its loss")
+    whole = trial.call_repeatably(job.objective)
     if not job.objective.additive:
-        return metrics
-    is_random = first.next_draws != undisturbed
-    if is_random or not first.terms or not first.gradient.any():
-        why = "draws random numbers" if is_random else "has no gradient"
-        log.warning("%s %s, so it can't be checked. See to it that it is a sum, and not a mean.", subject, why)
-    elif _differ(doubled.gradient * first.terms, first.gradient * doubled.terms):
-        raise dpd.DataError(
-            f"{subject} isn't a sum over the rows: for twice the rows it doesn't grow as `loss_terms` does. It, or a "
-            "part of it, depends on the micro-batch's size as a mean does. Return the sum: the run divides by "
-            "`loss_terms`. Or, if rows are meant to depend on each other, give the class additive = False."
-        )
-    return metrics
+        if job.config.train.micro_batch_size == 1:
+            log.warning("The objective isn't additive, but with train.micro_batch_size=1 no row meets another.")
+    elif whole.is_random or not trial.terms(trial.rows) or not whole.gradient.any():
+        why = "draws random numbers" if whole.is_random else "has no gradient"
+        log.warning("%s %s, so it can't be checked. See to it that it is a sum, and not a mean.", trial.subject, why)
+    else:
+        trial.require_sums(whole)
+        trial.require_independent_rows(whole, job.config.data.group_rows)
+        if job.config.data.regroup:
+            trial.require_any_padding(whole, job.training_options()["pad"])
+    return list(whole.metrics)
 
 
-class _Call(NamedTuple):
-    """What one call of the objective gave."""
+class _Trial:
+    """Comparisons of an objective's gradient for one micro-batch with that for others made of the same rows."""
 
-    loss: torch.Tensor
-    # For the stand-in's hidden states.
-    gradient: torch.Tensor
-    terms: float
-    # What the global generators drew next, which shows whether the objective had drawn from them.
-    next_draws: list[float]
+    def __init__(self, stand_in: StandIn, subject: str) -> None:
+        self.rows = list(range(len(stand_in.batch["labels"])))
+        self.subject = subject
+        self._stand_in = stand_in
+
+    def terms(self, rows: list[int]) -> float:
+        try:
+            terms, is_random = self._stand_in.terms(rows)
+        except Exception as error:
+            raise failure(f"{self.subject}_terms", error) from None
+        if is_random:
+            raise dpd.DataError(
+                f"{self.subject}_terms draws random numbers. It runs where the data is read, so `loss` never draws the "
+                "same. Return the number of terms before any are dropped."
+            )
+        return terms
+
+    def call_repeatably(self, objective: Objective) -> Call:
+        """Return the call for the whole micro-batch, if it is finite and a second gives the same."""
+        self.terms(self.rows)
+        first = self._call(self.rows)
+        # Only now, since the first call may fill a cache or move a constant to the device.
+        before = _attributes(objective)
+        again = self._call(self.rows)
+        if not (math.isfinite(first.loss) and first.gradient.isfinite().all()):
+            raise dpd.DataError(
+                f"{self.subject} or its gradient isn't finite. Check it for a division by 0, or a log of 0."
+            )
+        for name, value in _attributes(objective).items():
+            if value != before.get(name):
+                raise dpd.DataError(f"{self.subject} changes self.{name} {_KEEP_NO_STATE}")
+        if _differ(again.gradient, first.gradient):
+            raise dpd.DataError(f"{self.subject} changes {_KEEP_NO_STATE}")
+        return first
+
+    def require_sums(self, whole: Call) -> None:
+        """Refuse a loss, a count of terms or a metric's sum that doesn't double with each row taken twice."""
+        doubled = self._call(self.rows * 2)
+        compared = [(doubled.gradient, whole.gradient)]
+        # A loop over the rows may use the outputs once for each.
+        if len(doubled.uses) == len(whole.uses):
+            compared += zip(doubled.uses, whole.uses, strict=True)
+        if any(_differ(found, 2 * once) for found, once in compared):
+            raise dpd.DataError(
+                f"{self.subject} isn't a sum over the rows: it doesn't double for twice the rows. It, or a part of it, "
+                "depends on the micro-batch's size as a mean does. Return the sum: the run divides by `loss_terms`. "
+                f"{_DECLARE_DEPENDENCE}"
+            )
+        terms, of_doubled = self.terms(self.rows), self.terms(self.rows * 2)
+        if not _is_close(of_doubled, 2 * terms):
+            raise dpd.DataError(
+                f"{self.subject}_terms is {terms:g}, and {of_doubled:g} for twice the rows. Return a sum over the rows."
+            )
+        for name, (total, count) in whole.metrics.items():
+            doubled_total, doubled_count = doubled.metrics.get(name, (0, 0))
+            if total and count and _is_close(doubled_total, total) and _is_close(doubled_count, 2 * count):
+                raise dpd.DataError(
+                    f"{self.subject} gives the metric {name!r} as a mean and a count, so it would be divided twice. "
+                    "Give it as (sum, count)."
+                )
+
+    def require_independent_rows(self, whole: Call, group_rows: int) -> None:
+        """Refuse a loss in which a row's gradient depends on which other rows share its micro-batch."""
+        groups = [self.rows[start : start + group_rows] for start in self.rows[::group_rows]]
+        if len(groups) == 1:
+            return
+        alone = whole.gradient.clone()
+        for group in groups:
+            if self.terms(group):
+                alone[group] = self._call(group, where=_ALONE).gradient[group]
+        if _differ(alone, whole.gradient):
+            raise dpd.DataError(
+                f"{self.subject} isn't a sum over the rows: a row alone gets another gradient than among the others, "
+                "so the run would depend on the micro-batch's size. Take no mean or other statistic across rows. "
+                f"{_DECLARE_DEPENDENCE}"
+            )
+
+    def require_any_padding(self, whole: Call, fills: Mapping[str, Any]) -> None:
+        """Refuse a loss that depends on the padded length, which regrouping chooses anew on each layout."""
+        if all(name in fills for name in self._stand_in.batch) and _differ(
+            self._call(self.rows, fills).gradient, whole.gradient
+        ):
+            raise dpd.DataError(
+                f"{self.subject} changes with more padding, which under data.regroup depends on the layout. Divide by "
+                "a row's trained tokens or by a constant, and not by its padded length as mean(-1) does."
+            )
+
+    def _call(self, rows: list[int], fills: Mapping[str, Any] | None = None, where: str = "") -> Call:
+        try:
+            return self._stand_in.call(rows, fills)
+        except Exception as error:
+            raise failure(self.subject + where, error) from None
 
 
-class _StandIn:
-    """Random hidden states and a random head, for one micro-batch's labels."""
-
-    def __init__(self, job: Job, model: SplitModel, labels: list[torch.Tensor]) -> None:
-        self.device = labels[0].device
-        self.loss_fn = stage_loss(job, model)
-        self._objective = job.objective
-        self._labels = labels
-        self._gives_scores = model.skeleton.scores
-        generator = torch.Generator().manual_seed(0)
-        self._hidden, self._weight = (
-            torch.randn(*shape, _STAND_IN_WIDTH, generator=generator, device="cpu").to(self.device)
-            for shape in (labels[0].flatten(0, -2).shape, [model.skeleton.text_config.vocab_size])
-        )
-        self._reference = None
-        if job.objective.needs_reference:
-            # Near the model's own, as in training. Far from them, a sigmoid would have no gradient to compare.
-            own = Outputs(self._result(self._hidden), batch_of(job.objective, tuple(labels))).log_probs().sum(-1)
-            self._reference = own + torch.randn(own.shape, generator=generator, device="cpu").to(self.device)
-
-    def call_objective(self, copies: int) -> _Call:
-        """Call it for a batch that holds the micro-batch this many times, and leave the generators as they were."""
-        fields = tuple(torch.cat([field] * copies) for field in self._labels)
-        hidden = self._hidden.clone().requires_grad_()
-        if self._reference is not None:
-            reference = torch.cat([self._reference] * copies)
-            self.loss_fn.stored_reference = lambda _: reference
-        with restoring_generators():
-            loss = self.loss_fn(self._result(torch.cat([hidden] * copies)), (*fields, hidden.new_ones(())))
-            (gradient,) = torch.autograd.grad(loss, hidden)
-            terms = float(TermCounter(self._objective)(fields))
-            return _Call(loss.detach(), gradient, terms, _next_draws(self.device))
-
-    def _result(self, hidden: torch.Tensor) -> Any:
-        return hidden[..., :1] if self._gives_scores else dpd.deferred_logits(hidden, self._weight)
-
-
-def _next_draws(device: torch.device) -> list[float]:
-    on_devices = [torch.rand((), dtype=torch.float64, device=where).item() for where in ("cpu", device)]
-    return [random.random(), np.random.random(), *on_devices]
+def _attributes(objective: Objective) -> dict[str, str]:
+    """Return the objective's numbers, tensors and containers as text, which stays as it is when they change."""
+    return {name: repr(value) for name, value in vars(objective).items() if isinstance(value, Number | Collection)}
 
 
 def _differ(gradient: torch.Tensor, expected: torch.Tensor) -> bool:
     return bool((gradient - expected).norm() > _TOLERANCE * expected.norm())
+
+
+def _is_close(number: float, expected: float) -> bool:
+    return math.isclose(number, expected, rel_tol=_TOLERANCE)

@@ -95,6 +95,65 @@ def test_a_random_function_gets_the_gradient_of_what_it_drew(trains_head):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def penalized(logits, log_probs):
+    return logits.softmax(-1).amax(-1) * log_probs
+
+
+def as_two(logits, log_probs):
+    return torch.stack([logits.logsumexp(-1) * log_probs, log_probs], -1)
+
+
+def of_the_field_alone(_logits, log_probs):
+    return log_probs.square()
+
+
+def in_place(logits, log_probs):
+    logits[:, 1] = -1e9
+    return logits.div_(2).logsumexp(-1) * log_probs.mul_(3)
+
+
+@pytest.mark.parametrize("function", [penalized, as_two, of_the_field_alone, in_place])
+@pytest.mark.parametrize("trains_head", [False, True])
+def test_a_field_that_depends_on_the_model_gets_its_gradient(trains_head, function):
+    tensors, labels = head_and_labels(trains_head)
+    outputs = Outputs(dpd.deferred_logits(*tensors), {"labels": labels})
+    found = outputs.per_token(function, outputs.log_probs()).square().sum()
+
+    targets = labels.flatten(0, 1)[:, 1:]
+    logits = functional.linear(*tensors)[:, :-1][targets != -100]
+    log_probs = -functional.cross_entropy(logits, targets[targets != -100], reduction="none")
+    expected = function(logits, log_probs).square().sum()
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(gradients(found, tensors), gradients(expected, tensors), rtol=1e-4, atol=1e-2)
+
+
+@pytest.mark.parametrize("trains_head", [False, True])
+def test_a_captured_tensor_whose_gradient_would_be_lost_is_refused(trains_head):
+    tensors, labels = head_and_labels(trains_head)
+
+    def results():
+        outputs = Outputs(dpd.deferred_logits(*tensors), {"labels": labels})
+        total = outputs.cross_entropy()
+        return total, outputs.per_token(lambda logits: logits.amax(-1) * total).sum()
+
+    total, captures = results()
+    with pytest.raises(ValueError, match=r"uses a tensor that depends on the model.*as a field"):
+        (total + captures).backward()
+    # As a metric it loses nothing.
+    total, captures = results()
+    assert gradients(total + captures.detach(), tensors)[0].any()
+
+
+def test_a_function_that_gives_other_results_in_the_backward_pass_is_refused():
+    tensors, labels = head_and_labels(True)
+    outputs = Outputs(dpd.deferred_logits(*tensors), {"labels": labels})
+    total = 0
+    for temperature in (1, 4):
+        total += outputs.per_token(lambda logits: (logits / temperature).logsumexp(-1)).sum()  # noqa: B023
+    with pytest.raises(ValueError, match=r"gave other results.*functools.partial"):
+        total.backward()
+
+
 @pytest.mark.parametrize("trains_head", [False, True])
 def test_a_micro_batch_without_labels_gives_zeros(trains_head):
     tensors, labels = head_and_labels(trains_head)

@@ -71,11 +71,22 @@ REFUSALS = [
     (DPO, [own("Mean")], "isn't a sum over the rows"),
     (DPO, [own("PartlyMean")], "isn't a sum over the rows"),
     (REWARD, [own("Undeclared")], "give the class additive = False"),
-    (DPO, [own("Counting")], "changes from one call to the next"),
+    (DPO, [own("SmallMean")], "it doesn't double for twice the rows"),
+    (DPO, [own("Centred"), "train.micro_batch_size=2"], "a row alone gets another gradient"),
+    (DPO, [own("InTwos"), "train.micro_batch_size=2"], "must take any rows alone unless"),
+    (DPO, [own("ByPaddedLength")], "changes with more padding"),
+    (DPO, [own("OneTerm")], "loss_terms is 1, and 1 for twice the rows"),
+    (DPO, [own("RandomTerms")], "loss_terms draws random numbers"),
+    (DPO, [own("MeanAsMetric")], "the metric 'again' as a mean and a count"),
+    (DPO, [own("Counting")], "changes self.calls from one call to the next"),
+    (DPO, [own("CountingForLater")], "a schedule can read outputs.step"),
+    (DPO, [own("LateBound")], "such as a loop's variable"),
+    (DPO, [own("Capturing")], "Pass it as a field"),
+    (DPO, [own("Rewrapped")], "doesn't depend on the model"),
     (DPO, [own("OwnGenerator")], "only from the global generators"),
     (DPO, [own("OfLogits")], "Use per_token(function)"),
     (DPO, [own("OfInputs")], "the batch has ['labels'], and no 'input_ids'"),
-    (DPO, [own("ReducedInside")], "Return an entry for each token"),
+    (DPO, [own("ReducedInside")], "with an entry for each token"),
     (DPO, [own("WithWeights")], "whose temperature has weights"),
     (REWARD, ["model.config.output_router_logits=true"], "has no routers' loss"),
     (DPO, ["checkpoint.best=held_out.perplexity"], "use one of held_out.loss, held_out.accuracy"),
@@ -107,6 +118,13 @@ def test_a_random_sum_is_never_taken_for_a_mean_and_is_said_to_be_unchecked(sett
     torch.manual_seed(seed)
     assert main(["check", str(DPO), *settings(own("HalfThePairs"), "train.micro_batch_size=1"), "--steps", "1"]) == 0
     assert "draws random numbers, so it can't be checked" in caplog.text
+
+
+@pytest.mark.parametrize(("name", "regroups"), [("Caching", True), ("Focal", True), ("ByPaddedLength", False)])
+def test_an_unusual_sum_passes_every_check(settings, caplog, name, regroups):
+    overrides = settings(own(name), "train.micro_batch_size=2", f"data.regroup={regroups}")
+    assert main(["check", str(DPO), *overrides, "--steps", "1"]) == 0
+    assert "can't be checked" not in caplog.text
 
 
 def test_rows_may_depend_on_each_other_if_the_objective_says_so(settings, capsys):

@@ -156,3 +156,103 @@ class Weighted(Objective):
 class Guarded(Weighted):
     def loss(self, outputs, batch):
         return super().loss(outputs, batch) if self.loss_terms(batch) else torch.zeros(())
+
+
+class GuardedAfterwards(Weighted):
+    """It takes a cross-entropy that it doesn't use, and gives a 0 that asks for a gradient."""
+
+    def loss(self, outputs, batch):
+        outputs.cross_entropy()
+        return super().loss(outputs, batch) if self.loss_terms(batch) else torch.zeros((), requires_grad=True)
+
+
+class OfStep(SimPO):
+    def loss(self, outputs, batch):
+        return super().loss(outputs, batch), {"seen_step": (outputs.step, 1)}
+
+
+class SmallMean(SimPO):
+    def loss(self, outputs, batch):
+        return super().loss(outputs, batch) + 1e-6 * outputs.per_token(lambda logits: logits.logsumexp(-1)).mean()
+
+
+class Centred(SimPO):
+    """Twice the rows have the same mean, so its loss does double."""
+
+    def loss(self, outputs, batch):
+        chosen = outputs.log_probs().sum(-1)[:, 0]
+        return (chosen - chosen.mean()).square().sum()
+
+
+class InTwos(SimPO):
+    def loss(self, outputs, batch):
+        return outputs.log_probs().sum(-1)[:, 0].view(-1, 2).logsumexp(1).sum()
+
+
+class ByPaddedLength(SimPO):
+    def loss(self, outputs, batch):
+        return -outputs.log_probs().mean(-1).sum()
+
+
+class OneTerm(SimPO):
+    def loss_terms(self, batch):
+        return 1
+
+
+class RandomTerms(SimPO):
+    def loss_terms(self, batch):
+        return len(batch["labels"]) * random.random()
+
+
+class MeanAsMetric(SimPO):
+    def loss(self, outputs, batch):
+        total, count = super().loss(outputs, batch), self.loss_terms(batch)
+        return total, {"again": (total / count, count)}
+
+
+class CountingForLater(SimPO):
+    calls = 0
+
+    def loss(self, outputs, batch):
+        self.calls += 1
+        return super().loss(outputs, batch) * (1 if self.calls < 100 else 2)
+
+
+class Caching(SimPO):
+    """Right, though its first call sets an attribute and it uses the outputs once for each row."""
+
+    def loss(self, outputs, batch):
+        if not hasattr(self, "signs"):
+            self.signs = torch.tensor([-1.0, 1.0])
+        return sum(outputs.log_probs()[row].sum(-1) @ self.signs for row in range(len(batch["labels"])))
+
+
+class Rewrapped(SimPO):
+    def loss(self, outputs, batch):
+        return torch.tensor(super().loss(outputs, batch).item(), requires_grad=True)
+
+
+class LateBound(SimPO):
+    def loss(self, outputs, batch):
+        return sum([outputs.per_token(lambda logits: logits.logsumexp(-1) / part).sum() for part in (1, 4)])  # noqa: B023
+
+
+class Capturing(SimPO):
+    def loss(self, outputs, batch):
+        total = outputs.cross_entropy()
+        return outputs.per_token(lambda logits: logits.logsumexp(-1) * total).sum()
+
+
+class Focal(SimPO):
+    def loss(self, outputs, batch):
+        return -outputs.per_token(self.focus, outputs.log_probs(), batch["labels"]).sum()
+
+    def focus(self, logits, log_probs, _labels):
+        return log_probs * logits.softmax(-1).amax(-1).log().square()
+
+
+class FocalFromLogits(Focal):
+    """The same loss, with no gradient through a field."""
+
+    def focus(self, logits, _log_probs, labels):
+        return super().focus(logits, -functional.cross_entropy(logits, labels, reduction="none"), labels)

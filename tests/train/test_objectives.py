@@ -376,8 +376,15 @@ def unusual_objectives(run):
     found = {"noisy": whole, "resumed": run("noisy_resumed", *noisy)}
     weighted = ["data.sources.pairs.path=ROOT/weighted.jsonl", "data.sources.pairs.packing=none", "eval=null"]
     weighted += ["data.shuffle=false", "data.regroup=false", "train.micro_batch_size=1"]
-    for name in ("Weighted", "Guarded"):
+    for name in ("Weighted", "Guarded", "GuardedAfterwards"):
         found[name] = run(name, DPO, *weighted, f"objective.type=user_objectives:{name}")
+    split_backward = [WHOLE, "train.steps=3", "train.pipeline_schedule=zero_bubble", "eval=null"]
+    for name in ("Focal", "FocalFromLogits"):
+        found[name] = run(name, DPO, *split_backward, f"objective.type=user_objectives:{name}")
+    for steps in (2, 4):
+        found["OfStep"] = run(
+            "step", DPO, "objective.type=user_objectives:OfStep", "eval.every=2", f"train.steps={steps}"
+        )
     return found
 
 
@@ -393,10 +400,26 @@ def test_a_loss_that_draws_from_any_global_generator_repeats_and_resumes_exactly
     assert unusual["resumed"].losses == unusual["noisy"].losses
 
 
-def test_a_constant_zero_trains_like_a_computed_one_also_in_the_first_micro_batch(unusual):
-    assert unusual["Guarded"].code == 0, unusual["Guarded"].log
-    assert len(unusual["Guarded"].losses) > 1
-    assert unusual["Guarded"].losses == unusual["Weighted"].losses
+@pytest.mark.parametrize("name", ["Guarded", "GuardedAfterwards"])
+def test_a_constant_zero_trains_like_a_computed_one_also_in_the_first_micro_batch(unusual, name):
+    assert unusual[name].code == 0, unusual[name].log
+    assert len(unusual[name].losses) > 1
+    assert unusual[name].losses == unusual["Weighted"].losses
+
+
+def test_a_fields_gradient_reaches_the_model_with_the_backward_pass_in_two_halves(unusual):
+    found, expected = (
+        [value for line in unusual[name].metrics for value in (line["loss"], line["grad_norm"])]
+        for name in ("Focal", "FocalFromLogits")
+    )
+    assert len(found) == 6
+    assert found == pytest.approx(expected, rel=1e-4)
+
+
+def test_an_objective_gets_the_steps_number_in_training_and_evaluation_across_a_resume(unusual):
+    lines = unusual["OfStep"].metrics
+    assert [line["seen_step"] for line in lines if "loss" in line] == [1, 2, 3, 4]
+    assert [line["eval"]["held_out"]["seen_step"] for line in lines if "eval" in line] == [2, 4]
 
 
 def test_an_objectives_own_terms_arent_called_tokens(unusual):

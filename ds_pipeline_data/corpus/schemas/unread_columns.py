@@ -75,8 +75,8 @@ _PREFERENCES = Meaning(
         *("chosen", "rejected", "chosen_ids", "rejected_ids", "chosen_response", "rejected_response"),
         *("rejected_messages", "preferred_output", "non_preferred_output"),
     ),
-    "which is part of a preference pair. To train on pairs, set objective.type to dpo or reward. To train on the "
-    "better answers alone, name their column as `completion` or `messages`.",
+    "which is part of a preference pair. To train on pairs, set objective.type to dpo or reward, or to a class with "
+    "pairs = True. To train on the better answers alone, name their column as `completion` or `messages`.",
 )
 _MARGINS = Meaning(
     ("margin",),

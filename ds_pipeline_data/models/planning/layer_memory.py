@@ -228,7 +228,8 @@ class LayerProbe:
         if self._skeleton.scores:
             return logits.sum()
         if self._by_token and isinstance(logits, DeferredLogits):
-            return logits.per_token(functools.partial(nn.functional.cross_entropy, reduction="none"), ids, ids).sum()
+            cross_entropy = functools.partial(nn.functional.cross_entropy, reduction="none")
+            return logits.per_token(cross_entropy, ids, ids, is_trusted=True).sum()
         return self._skeleton.routing.loss(self._skeleton.tally, result, (ids, torch.ones(())))
 
     @contextmanager

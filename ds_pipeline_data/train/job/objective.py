@@ -89,7 +89,8 @@ def spec_for(objective: Objective, config: Config, path: str) -> CorpusSpec:
     if spec.is_paired and not objective.pairs:
         raise ConfigError(
             f"{path} names the columns of preference pairs, but objective.type is {config.objective.type}, which takes "
-            "none. Set it to dpo or reward; or, to train on the better answers alone, name theirs as `completion`."
+            "none. Set it to dpo or reward, or to a class with pairs = True; or, to train on the better answers alone, "
+            "name theirs as `completion`."
         )
     try:
         spec.check(f"{path}.")

@@ -1,6 +1,6 @@
 """What an objective can ask of the model's last layer."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
@@ -24,6 +24,7 @@ class Outputs:
 
     Attributes:
         reference: With `needs_reference`: the reference model's log-probability of each answer, as (pairs, 2).
+        step: The number of the step that is being trained, from 1. In an evaluation it is that of the last step.
     """
 
     def __init__(
@@ -32,7 +33,9 @@ class Outputs:
         batch: Mapping[str, torch.Tensor],
         reference: torch.Tensor | None = None,
         pad_token: int | None = None,
+        step: int = 1,
     ) -> None:
+        self.step = step
         # Logits, whole or deferred, or scores. A pair's two sequences are two rows of them.
         self._result = result
         self._batch = batch
@@ -62,33 +65,40 @@ class Outputs:
         if self._cross_entropy is None:
             one: Any = 1.0
             # Kept, because deferred logits have only one gradient to give.
-            self._cross_entropy = dpd.causal_lm_loss(self._result, (self._labels, one))
+            self._cross_entropy = dpd.causal_lm_loss(self._take_result(), (self._labels, one))
         return self._cross_entropy
 
     def log_probs(self) -> torch.Tensor:
         """Return each trained token's log-probability."""
-        return -self.per_token(partial(functional.cross_entropy, reduction="none"), self._batch["labels"].long())
+        cross_entropy = partial(functional.cross_entropy, reduction="none")
+        return -self._per_token(cross_entropy, [self._batch["labels"].long()], is_trusted=True)
 
     def per_token(self, function: Callable[..., torch.Tensor], *fields: torch.Tensor) -> torch.Tensor:
         """Return `function(logits, *fields)` for each trained token.
 
         Args:
             function: It gets float32 logits of the shape (tokens, vocabulary) for some of the tokens, and their entries
-                of `fields`. It returns an entry for each, which depends on that token alone. It may run twice,
-                and then draws the same numbers from the global generators.
-            *fields: Tensors with an entry for each token, such as the batch's.
+                of `fields`. It returns an entry for each, which depends on that token alone. It may run again in the
+                backward pass, where it draws the same numbers from the global generators and must give the same.
+            *fields: Tensors with an entry for each token, such as the batch's. Whatever else than the logits is to get
+                a gradient must be among them.
         """
+        return self._per_token(partial(_for_each_token, function), fields, is_trusted=False)
+
+    def _per_token(
+        self, function: Callable[..., torch.Tensor], fields: Sequence[torch.Tensor], is_trusted: bool
+    ) -> torch.Tensor:
         self._require_logits()
-        function = partial(_for_each_token, function)
+        result = self._take_result()
         # The logits at a position predict the token after it.
         targets = functional.pad(self._labels[:, 1:], (0, 1), value=IGNORED)
         shifted = [self._as_sequences(field).roll(-1, dims=1) for field in fields]
-        if isinstance(self._result, torch.Tensor):
+        if isinstance(result, torch.Tensor):
             is_trained = targets != IGNORED
-            trained = function(self._result[is_trained].float(), *(field[is_trained] for field in shifted))
+            trained = function(result[is_trained].float(), *(field[is_trained] for field in shifted))
             results = trained.new_zeros(*targets.shape, *trained.shape[1:]).index_put((is_trained,), trained)
         else:
-            results = self._result.per_token(function, targets, *shifted)
+            results = result.per_token(function, targets, *shifted, is_trusted=is_trusted)
         return results.roll(1, dims=1).unflatten(0, self._shape[:-1])
 
     def scores(self) -> torch.Tensor:
@@ -99,7 +109,11 @@ class Outputs:
         # transformers finds the token in this way, so the export gives the scores that were trained.
         is_candidate = ~is_padding(positions) & (tokens != self._pad_token)
         last = (is_candidate * torch.arange(tokens.shape[1], device=tokens.device)).argmax(1, keepdim=True)
-        return self._result.squeeze(-1).gather(1, last).float().view(self._shape[:-1])
+        return self._take_result().squeeze(-1).gather(1, last).float().view(self._shape[:-1])
+
+    def _take_result(self) -> Any:
+        """Return the model's result for one use. A trial overrides this, to tell the uses' gradients apart."""
+        return self._result
 
     def _as_sequences(self, field: torch.Tensor) -> torch.Tensor:
         if field.shape[: len(self._shape)] != self._shape:
@@ -120,7 +134,7 @@ def _for_each_token(function: Callable[..., Any], logits: torch.Tensor, *fields:
     results = function(logits, *fields)
     if not isinstance(results, torch.Tensor) or results.shape[:1] != logits.shape[:1]:
         raise ValueError(
-            f"the function of per_token gave {kind_of(results)} for {len(logits)} tokens. Return an entry for each "
-            'token, as reduction="none" does.'
+            f"the function of per_token gave {kind_of(results)} for {len(logits)} tokens. Return one tensor with an "
+            'entry for each token, as reduction="none" does. For several values, stack them along a last dimension.'
         )
     return results

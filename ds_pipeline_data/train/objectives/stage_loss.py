@@ -13,7 +13,7 @@ from ...ratios import Ratio
 from ...structure import kind_of
 from ..run.metrics import RESERVED_NAMES
 from .outputs import Outputs
-from .protocol import Metrics, Objective, fields_of
+from .protocol import Batch, Metrics, Objective, fields_of
 
 
 class TermCounter:
@@ -47,11 +47,13 @@ class StageLoss:
     Attributes:
         reference_pass: What gives the reference's outputs, if that is the model without its adapters.
         stored_reference: Otherwise, a function from pairs' ids to the reference's log-probabilities.
+        current_step: Gives `Outputs.step`.
     """
 
     def __init__(self, objective: Objective, skeleton: Skeleton, pad_token: int | None) -> None:
         self.reference_pass: ReferencePass | None = None
         self.stored_reference: Callable[[torch.Tensor], torch.Tensor] | None = None
+        self.current_step: Callable[[], int] = lambda: 1
         self._objective = objective
         self._skeleton = skeleton
         self._pad_token = pad_token
@@ -70,10 +72,11 @@ class StageLoss:
         elif self.stored_reference is not None:
             reference = self.stored_reference(labels[-2])
         logits = result.logits if isinstance(result, RoutedLogits) else result
-        returned = self._objective.loss(Outputs(logits, batch, reference, self._pad_token), batch)
-        total, metrics = _checked(returned, type(self._objective).__name__)
-        if torch.is_grad_enabled() and not total.requires_grad:
-            total = _tied_to_model(total, logits, type(self._objective).__name__)
+        outputs = Outputs(logits, batch, reference, self._pad_token, self.current_step())
+        total, metrics = take_loss(self._objective, outputs, batch)
+        if torch.is_grad_enabled() and total.grad_fn is None:
+            require_zero(self._objective, total)
+            total = _zero_with_backward_pass(logits)
         tally = self._skeleton.tally
         for name, (metric_total, count) in metrics.items():
             tally.add_metric(name, metric_total, count)
@@ -101,8 +104,10 @@ class StageLoss:
         return self._skeleton.tally.take().metrics()
 
 
-def _checked(returned: Any, name: str) -> tuple[torch.Tensor, Metrics]:
-    """Return the loss and the metrics in what an objective has returned. Raises `TypeError` for any other form."""
+def take_loss(objective: Objective, outputs: Outputs, batch: Batch) -> tuple[torch.Tensor, Metrics]:
+    """Return an objective's loss and metrics. Raises `TypeError` if it gives them in any other form."""
+    returned: Any = objective.loss(outputs, batch)
+    name = type(objective).__name__
     total, metrics = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, {})
     if not isinstance(total, torch.Tensor) or total.ndim:
         raise TypeError(f"{name}.loss gave {kind_of(total)} as the loss. Return the sum of its terms, as one number.")
@@ -116,15 +121,21 @@ def _checked(returned: Any, name: str) -> tuple[torch.Tensor, Metrics]:
     return total, dict(metrics)
 
 
-def _tied_to_model(constant: torch.Tensor, logits: Any, name: str) -> torch.Tensor:
-    """Return a 0 that the objective gave for a micro-batch without terms, in a form that has a backward pass."""
+def require_zero(objective: Objective, constant: torch.Tensor) -> None:
+    """Raise `ValueError` unless a loss that doesn't depend on the model is 0, as for a micro-batch without terms."""
     if constant != 0:
         raise ValueError(
-            f"{name}.loss gave {constant.item():.4g}, which doesn't depend on the model. Compute it from `outputs`, "
-            "and don't detach it."
+            f"{type(objective).__name__}.loss gave {constant.item():.4g}, which doesn't depend on the model. Compute "
+            "it from `outputs`, and don't detach it."
         )
-    # An empty sum is 0 even if a logit isn't finite.
-    return logits[:0].sum().float() if isinstance(logits, torch.Tensor) else logits.link
+
+
+def _zero_with_backward_pass(logits: Any) -> torch.Tensor:
+    if isinstance(logits, torch.Tensor):
+        # An empty sum is 0 even if a logit isn't finite.
+        return logits[:0].sum().float()
+    # The link itself would pass on the gradient of a cross-entropy that the objective took and then left out.
+    return 0 * logits.link
 
 
 def _is_sum_and_count(value: Any) -> bool:
