@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch.nn import functional
 
 from ds_pipeline_data.train.objectives import Objective
@@ -256,3 +257,36 @@ class FocalFromLogits(Focal):
 
     def focus(self, logits, _log_probs, labels):
         return super().focus(logits, -functional.cross_entropy(logits, labels, reduction="none"), labels)
+
+
+class FocalCompiled(Focal):
+    """It counts its compilations in a metric."""
+
+    def __init__(self):
+        graphs = []
+
+        def backend(graph, _inputs):
+            graphs.append(graph)
+            return graph
+
+        self.count_graphs = graphs.__len__
+        self.focus = torch.compile(super().focus, backend=backend, fullgraph=True, dynamic=True)
+
+    def loss(self, outputs, batch):
+        return super().loss(outputs, batch), {"graphs": (self.count_graphs(), 1)}
+
+
+class SharingLoss(SimPO):
+    additive = False
+
+    def loss(self, outputs, batch):
+        baseline = outputs.cross_entropy().detach().clone()
+        dist.all_reduce(baseline)
+        return super().loss(outputs, batch) / baseline
+
+
+class SharingTerms(SimPO):
+    def loss_terms(self, batch):
+        terms = torch.tensor(len(batch["labels"]))
+        dist.all_reduce(terms)
+        return terms

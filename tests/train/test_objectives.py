@@ -20,7 +20,7 @@ from toy_corpora import sums, write_lines
 from toy_families import save_family
 from toy_pairs import DPO, LORA, REWARD, WHOLE, answer_log_probs, as_conversations, pairs, save_base, settings_in
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
-from yaml_runs import run_config
+from yaml_runs import by_name, run_config
 
 import ds_pipeline_data as dpd
 from ds_pipeline_data.corpus import load_tokenizer
@@ -363,10 +363,20 @@ def test_the_time_limit_the_stop_file_and_a_signal_stop_the_reference_and_it_goe
 # Early stopping, and an objective of one's own
 
 
-def test_a_launch_refuses_a_loss_that_is_a_mean_on_every_rank(run):
-    for outcome in launch(2, run, "mean", DPO, "objective.type=user_objectives:Mean").results:
-        assert (outcome.code, outcome.steps) == (1, [])
-        assert "isn't a sum over the rows" in outcome.log
+WRONG = {
+    "Mean": "isn't a sum over the rows",
+    "SharingLoss": "its loss failed: it communicates with other ranks, in c10d.allreduce_",
+    "SharingTerms": "its loss_terms failed: it communicates with other ranks",
+}
+
+
+def wrong_objectives(run):
+    return {name: run(name, DPO, f"objective.type=user_objectives:{name}") for name in WRONG}
+
+
+def test_a_launch_refuses_a_mean_and_an_objective_that_would_wait_for_other_ranks_on_every_rank(run):
+    for name, outcomes in by_name(launch(2, wrong_objectives, run)).items():
+        assert [(one.code, one.steps, WRONG[name] in one.log) for one in outcomes] == [(1, [], True)] * 2, outcomes
 
 
 def unusual_objectives(run):
@@ -379,7 +389,8 @@ def unusual_objectives(run):
     for name in ("Weighted", "Guarded", "GuardedAfterwards"):
         found[name] = run(name, DPO, *weighted, f"objective.type=user_objectives:{name}")
     split_backward = [WHOLE, "train.steps=3", "train.pipeline_schedule=zero_bubble", "eval=null"]
-    for name in ("Focal", "FocalFromLogits"):
+    split_backward += ["model.name=ROOT/capped"]
+    for name in ("Focal", "FocalFromLogits", "FocalCompiled"):
         found[name] = run(name, DPO, *split_backward, f"objective.type=user_objectives:{name}")
     for steps in (2, 4):
         found["OfStep"] = run(
@@ -392,6 +403,8 @@ def unusual_objectives(run):
 def unusual(run):
     records = [{"text": "abc" * (1 + number % 3), "weight": number % 2 / 64} for number in range(40)]
     write_lines(run.root / "weighted.jsonl", records)
+    # Its logits are capped by the model's own forward, which must not count as a tensor that the function captured.
+    save_base(run.root / "capped", "gemma3_text")
     return launch(2, unusual_objectives, run).results[0]
 
 
@@ -414,6 +427,11 @@ def test_a_fields_gradient_reaches_the_model_with_the_backward_pass_in_two_halve
     )
     assert len(found) == 6
     assert found == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_compiled_function_is_still_compiled_after_its_trial(unusual):
+    assert unusual["FocalCompiled"].losses == pytest.approx(unusual["Focal"].losses, rel=1e-5)
+    assert unusual["FocalCompiled"].metrics[0]["graphs"] >= 1
 
 
 def test_an_objective_gets_the_steps_number_in_training_and_evaluation_across_a_resume(unusual):

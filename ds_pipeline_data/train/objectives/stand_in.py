@@ -1,7 +1,8 @@
 """A small random head in a model's place, for taking an objective's gradients without the model."""
 
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch.nn import functional
 
 import ds_pipeline_data as dpd
 
+from ... import upstream
 from ...global_generators import restoring_generators
 from .outputs import Outputs
 from .protocol import Batch, Objective
@@ -68,7 +70,8 @@ class StandIn:
 
     def terms(self, rows: list[int]) -> tuple[float, bool]:
         """Return `loss_terms` for these rows of the micro-batch, and whether it drew from a global generator."""
-        terms, is_random = self._watching_draws(lambda: self._objective.loss_terms(self._batch_of(rows, None)))
+        with _without_other_ranks():
+            terms, is_random = self._watching_draws(lambda: self._objective.loss_terms(self._batch_of(rows, None)))
         return float(terms), is_random
 
     def call(self, rows: list[int], fills: Mapping[str, Any] | None = None) -> Call:
@@ -83,9 +86,10 @@ class StandIn:
 
         reference = None if self._reference is None else self._reference[rows]
         outputs = _SeparateOutputs(new_result, batch, reference, self._pad_token)
-        (loss, metrics), is_random = self._watching_draws(lambda: take_loss(self._objective, outputs, batch))
-        if loss.requires_grad:
-            loss.backward()
+        with _without_other_ranks():
+            (loss, metrics), is_random = self._watching_draws(lambda: take_loss(self._objective, outputs, batch))
+            if loss.requires_grad:
+                loss.backward()
         if all(leaf.grad is None for leaf in leaves):
             require_zero(self._objective, loss)
         zeros = torch.zeros_like(self._hidden)
@@ -122,6 +126,26 @@ class _SeparateOutputs(Outputs):
 
     def _take_result(self) -> Any:
         return self._new_result()
+
+
+class _RefusingCommunication(upstream.TorchDispatchMode):
+    """Raises at any operation of `torch.distributed`, before that can wait for a rank which never joins it."""
+
+    def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if "c10d" in operator.namespace:
+            raise dpd.DataError(
+                f"it communicates with other ranks, in {operator}. Not every rank calls an objective, so that "
+                "would hang or depend on the layout. Use this micro-batch alone: the run adds up the loss, its terms "
+                "and the metrics over all ranks."
+            )
+        return operator(*arguments, **(keywords or {}))
+
+
+@contextmanager
+def _without_other_ranks() -> Iterator[None]:
+    # torch.compile would fail under a dispatch mode, or give up on the user's function for the rest of the run.
+    with torch.compiler.set_stance("force_eager"), _RefusingCommunication():
+        yield
 
 
 def _next_draws(device: torch.device) -> list[float]:
