@@ -5,7 +5,7 @@ import torch
 from harness import launch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 from toy_engines import ThinEngine, subclassed_engine
 from toys import FIELDS, WIDTH, Block, Rows, error_of, make_engine, squared_error
 
@@ -132,6 +132,39 @@ def test_a_batch_function_and_a_length_curriculum_train_as_one_big_batch(ranks, 
         assert steps == expected
         assert before.loss == pytest.approx(held_out_loss, abs=1e-5)
         torch.testing.assert_close(before.outputs, plain_outputs())
+
+
+def with_penalty(logits, labels):
+    return dpd.causal_lm_loss(logits, labels) + logits.square().sum() * labels[1]
+
+
+def mean_times_terms(logits, labels):
+    mean = nn.functional.cross_entropy(logits[:, :-1].transpose(1, 2), labels[0][:, 1:])
+    return mean * (labels[0][:, 1:] >= 0).sum() * labels[1]
+
+
+def half_unlabelled():
+    batch = cut(padded(rows(12)), step=1)
+    batch["y"][:6] = -100
+    return batch["x"], batch["y"]
+
+
+def losses_by_micro_batch_size():
+    data = TensorDataset(*half_unlabelled())
+    return [
+        dpd.evaluate(make_engine(2, size, loss_fn=loss_fn), data, loss_terms=dpd.causal_lm_terms, progress=False).loss
+        for loss_fn in (with_penalty, mean_times_terms)
+        for size in (1, 4, 12)
+    ]
+
+
+def test_a_micro_batch_without_terms_adds_its_penalty_and_not_its_mean_of_nothing():
+    inputs, labels = half_unlabelled()
+    logits = nn.Sequential(*map(Block, range(4)))(inputs)
+    mean = nn.functional.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:])
+    penalized = mean + logits.square().sum() / (labels[:, 1:] >= 0).sum()
+    for losses in launch(2, losses_by_micro_batch_size).results:
+        assert losses == pytest.approx([penalized.item()] * 3 + [mean.item()] * 3, rel=1e-5)
 
 
 def with_random_labels():

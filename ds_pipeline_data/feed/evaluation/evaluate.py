@@ -1,6 +1,7 @@
 """Evaluation in which each row counts once, on any layout."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -304,8 +305,11 @@ def _run_step(engine: Engine, step: EvaluationStep, pairs: list[Any], meter: _Ob
     # Tensor ranks have all seen the same rows.
     if fault is not None or topology.tensor_rank != 0:
         return _Totals(fault)
-    # A micro-batch of weight 0 may have a loss that isn't a number.
-    weighted = [loss.item() * weight for loss, weight in zip(losses, step.weights, strict=True) if weight]
+    weighted = [loss.item() * weight for loss, weight in zip(losses, step.weights, strict=True)]
+    for index in step.without_terms:
+        # A mean of no terms isn't a number. Anything else counts, as in training, or the layout would matter.
+        if math.isnan(weighted[index]):
+            weighted[index] = 0.0
     return _Totals(weighted_loss=sum(weighted), ratios=meter.ratios)
 
 

@@ -51,6 +51,8 @@ class EvaluationStep:
     fault: Fault | None = None
     # For each micro-batch, with `outputs=`.
     row_keys: list[RowKeys] = field(default_factory=list)
+    # The indices of the micro-batches that have no loss terms.
+    without_terms: list[int] = field(default_factory=list)
 
 
 class _Outlook(NamedTuple):
@@ -155,7 +157,10 @@ class EvaluationPlanner:
         row_keys = self._row_keys(rounds, draft, built) if self._keeps_order else []
         self._first_item += rounds_per_step * self._comm.topology.replicas
         weights = self._weights(batch_rows, built.loss_terms)
-        step = EvaluationStep(calls, weights, lone_labels, outlook.rows, is_last, row_keys=row_keys)
+        without_terms = [index for index, terms in enumerate(built.loss_terms) if self._counts_terms and not terms]
+        step = EvaluationStep(
+            calls, weights, lone_labels, outlook.rows, is_last, row_keys=row_keys, without_terms=without_terms
+        )
         scale = torch.tensor(1.0, device="cpu") if self._adds_scale else None
         return step, [batch.for_engine(scale) for batch in built.batches + fillers]
 
@@ -196,7 +201,7 @@ class EvaluationPlanner:
     def _weights(self, rows: list[int], loss_terms: list[float]) -> list[float]:
         """Return the factor that turns each micro-batch's loss into a sum."""
         if self._adds_scale:
-            return [float(terms > 0) for terms in loss_terms]
+            return [1.0] * len(loss_terms)
         if self._counts_terms:
             return loss_terms
         return [float(count) for count in rows]
