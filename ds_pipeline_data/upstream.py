@@ -30,6 +30,11 @@ def assert_on_device(condition: torch.Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """Return autograd's count of in-place changes to a tensor and its views. Changes through `.data` don't count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def fake_tensor_mode() -> Any:
     """Return a context in which new tensors have a shape and a device, but no memory. Real ones may meet them."""
     from torch._subclasses.fake_tensor import FakeTensorMode

@@ -28,6 +28,13 @@ def test_collator_hands_over_every_kind_of_array():
     )
 
 
+def test_a_tensors_version_counts_the_changes_to_its_views():
+    tensor = torch.zeros(2)
+    before = upstream.version_of(tensor)
+    tensor[:1].add_(0)
+    assert upstream.version_of(tensor) == before + 1
+
+
 def test_a_copied_loader_has_its_own_workers_and_they_can_be_stopped():
     others, loader = set(multiprocessing.active_children()), DataLoader(Rows(8), num_workers=1, persistent_workers=True)
     next(iter(loader))

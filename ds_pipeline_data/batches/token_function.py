@@ -15,8 +15,9 @@ from torch.nn import functional
 
 from ..global_generators import GeneratorStates, restoring_generators
 
-# A second run's results may differ by this share, since some of an accelerator's kernels add in any order.
-_TOLERANCE = 1e-3
+# A second run's results may differ by this much, since some of an accelerator's kernels add in any order.
+_RELATIVE_TOLERANCE = 1e-3
+_ABSOLUTE_TOLERANCE = 1e-4
 
 
 class PerToken(NamedTuple):
@@ -181,7 +182,10 @@ def _has_other_leaves(run: _Run) -> bool:
 
 
 def _require_same(results: torch.Tensor, first: torch.Tensor) -> None:
-    if results.shape != first.shape or (results - first).float().norm() > _TOLERANCE * first.float().norm():
+    # Entry by entry, since in a norm a mask's -inf or -1e9 would hide all others.
+    if results.shape != first.shape or not torch.allclose(
+        results.float(), first.float(), _RELATIVE_TOLERANCE, _ABSOLUTE_TOLERANCE, equal_nan=True
+    ):
         raise ValueError(
             "the function of per_token gave other results when it ran again for the backward pass, so its gradient "
             "would be wrong. It reads something that has changed since, such as a loop's variable. Bind that with "

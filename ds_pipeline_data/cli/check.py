@@ -18,7 +18,6 @@ from ..models import SplitModel
 from ..models.split.attention import AttentionNeedsDeviceError
 from ..models.weights.filling import check_weights
 from ..storage.locations import as_url
-from ..structure import kind_of
 from ..train.config.checks import check_drivers
 from ..train.config.errors import ConfigError
 from ..train.config.host_checks import check_host
@@ -27,6 +26,7 @@ from ..train.config.references import complete_python_path
 from ..train.engine import engine_settings
 from ..train.generation import tokenized_prompts
 from ..train.job.job import Job
+from ..train.job.token_checks import require_tokens
 from ..train.job.tuning import check_tuning
 from ..train.objective_trial import try_objective
 from ..train.objectives.protocol import name_of_terms
@@ -183,7 +183,7 @@ def _try_first_step(job: Job, options: dict[str, Any]) -> tuple[int, Any]:
             continue
         epoch_steps = rehearsal.epoch_steps
         job.learn_length(None if epoch_steps is None else epoch_steps * count / of_all)
-        _require_tokens(job, pairs, "the training data")
+        require_tokens(job, pairs, "the training data")
         return count, pairs[0]
     raise errors[0]
 
@@ -204,30 +204,7 @@ def _try_own_evaluation_sets(job: Job) -> None:
                 _step, pairs = next(rehearsal.steps(max_steps=1))
         except dpd.DataError as error:
             raise dpd.DataError(f"the evaluation set {name}: {error}") from None
-        _require_tokens(job, pairs, f"the evaluation set {name}")
-
-
-def _require_tokens(job: Job, micro_batches: list[Any], what: str) -> None:
-    """Check that the user's batches are what the language model takes, which isn't built here."""
-    if job.config.model.factory is not None or not job.config.python_path:
-        return
-    vocabulary = job.model_config.get_text_config().vocab_size
-    shape = "[pairs, 2, length]" if job.objective.pairs else "[rows, length]"
-    for inputs, (labels, *_) in micro_batches:
-        tokens = inputs[0] if isinstance(inputs, tuple) else inputs
-        has_shape = tokens.shape[1:-1] == (2,) if job.objective.pairs else tokens.ndim == 2
-        if tokens.dtype not in (torch.int32, torch.int64) or not has_shape or labels.shape != tokens.shape:
-            raise dpd.DataError(
-                f"{what} has the inputs {kind_of(tokens)} and the labels {kind_of(labels)}. The language model takes "
-                f"integer tokens of the shape {shape}, and labels of the same. Check data.inputs and data.labels."
-            )
-        used = torch.cat([tokens.flatten(), labels[labels != -100]])
-        outside = used[(used < 0) | (used >= vocabulary)]
-        if len(outside):
-            raise dpd.DataError(
-                f"{what} has the token {int(outside[0])}, and the model only {vocabulary:,}. Tokenize with the model's "
-                "own tokenizer, or raise model.config.vocab_size."
-            )
+        require_tokens(job, pairs, f"the evaluation set {name}")
 
 
 def _check_loader(target: str, overrides: Sequence[str], steps: int) -> Report:

@@ -13,8 +13,9 @@ import torch
 
 from ..serialization import is_dense
 from ..state.generators import generator_state, set_generator_state
+from ..upstream import version_of
 from .generators import held_generators
-from .torch_internals import buffer_table, is_persistent, version_of
+from .torch_internals import buffer_table, is_persistent
 
 # The copy of a tensor with up to this many elements is always kept.
 SMALL_ELEMENTS = 2**16

@@ -29,7 +29,9 @@ class StepTally:
 
     def add_metric(self, name: str, total: torch.Tensor | float, count: torch.Tensor | float) -> None:
         """Add a micro-batch's sum of a metric, and the count that the sum is to be divided by."""
-        added = [value.detach().float() if isinstance(value, torch.Tensor) else value for value in (total, count)]
+        added = [
+            value.detach().float() if isinstance(value, torch.Tensor) else float(value) for value in (total, count)
+        ]
         before = self._metrics.get(name, (0, 0))
         self._metrics[name] = (before[0] + added[0], before[1] + added[1])
 

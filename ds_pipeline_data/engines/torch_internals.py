@@ -11,11 +11,6 @@ from typing import Any
 import torch
 
 
-def version_of(tensor: torch.Tensor) -> int:
-    """Return autograd's count of in-place changes to a tensor and its views. Changes through `.data` don't count."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def has_hooks(tensor: torch.Tensor) -> bool:
     """Return whether a tensor has a hook for its gradient, before or after that is accumulated."""
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)

@@ -15,7 +15,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ..errors import DataError
-from .torch_internals import backward_fills_weights, has_hooks, is_compiled, version_of
+from ..upstream import version_of
+from .torch_internals import backward_fills_weights, has_hooks, is_compiled
 
 
 def deferrable_layers(module: nn.Module) -> list[nn.Module]:

@@ -17,9 +17,10 @@ from ..models import SplitModel
 from .config.schema import NAMED_OBJECTIVES
 from .engine import scores_pad_token
 from .job.job import Job
+from .job.token_checks import require_tokens
 from .job.user_code import failure
 from .objectives import Objective
-from .objectives.stand_in import Call, StandIn
+from .objectives.stand_in import Call, Padding, StandIn
 
 if TYPE_CHECKING:
     from deepspeed.runtime.pipe.engine import PipelineEngine
@@ -45,11 +46,12 @@ def try_own_objective(job: Job, engine: PipelineEngine, data: dpd.PipelineData) 
 
     def try_on_first_batch() -> None:
         try:
-            _inputs, labels = data.peek()
+            inputs, labels = data.peek()
         except dpd.DataError:
             # The step that needs this batch reports that, unless the run is past it or skips it.
             return
         fields = labels if isinstance(labels, tuple) else (labels,)
+        require_tokens(job, [(inputs, fields)], "the training data")
         try_objective(job, job.model, [field.to(engine.device) for field in fields])
 
     if job.config.objective.type not in NAMED_OBJECTIVES:
@@ -63,12 +65,19 @@ def try_objective(job: Job, model: SplitModel, labels: list[torch.Tensor]) -> li
         The names of the loss's metrics.
 
     Raises:
-        DataError: If the objective fails or keeps state, or its loss isn't finite or isn't a sum over the rows.
+        DataError: If the objective fails or keeps state, or its loss isn't a sum over the rows.
     """
     stand_in = StandIn(job.objective, labels, model.skeleton.text_config.vocab_size, scores_pad_token(job, model))
     trial = _Trial(stand_in, f"objective.type is {job.config.objective.type}, and on the run's first data its loss")
     whole = trial.call_repeatably(job.objective)
-    if not job.objective.additive:
+    if not (math.isfinite(whole.loss) and whole.gradient.isfinite().all()):
+        # No refusal, since the stand-in is far from any real model, and a run stops at a loss that isn't finite.
+        log.warning(
+            "%s or its gradient isn't finite with random logits or scores, so it can't be checked. Unless it overflows "
+            "only far from the model's own, look for a division by 0 or a log of 0.",
+            trial.subject,
+        )
+    elif not job.objective.additive:
         if job.config.train.micro_batch_size == 1:
             log.warning("The objective isn't additive, but with train.micro_batch_size=1 no row meets another.")
     elif whole.is_random or not trial.terms(trial.rows) or not whole.gradient.any():
@@ -78,7 +87,7 @@ def try_objective(job: Job, model: SplitModel, labels: list[torch.Tensor]) -> li
         trial.require_sums(whole)
         trial.require_independent_rows(whole, job.config.data.group_rows)
         if job.config.data.regroup:
-            trial.require_any_padding(whole, job.training_options()["pad"])
+            trial.require_any_padding(whole, job.training_options()["pad"], job.config.data.sequence_length)
     return list(whole.metrics)
 
 
@@ -103,16 +112,12 @@ class _Trial:
         return terms
 
     def call_repeatably(self, objective: Objective) -> Call:
-        """Return the call for the whole micro-batch, if it is finite and a second gives the same."""
+        """Return the call for the whole micro-batch, if a second gives the same."""
         self.terms(self.rows)
         first = self._call(self.rows)
         # Only now, since the first call may fill a cache or move a constant to the device.
         before = _attributes(objective)
         again = self._call(self.rows)
-        if not (math.isfinite(first.loss) and first.gradient.isfinite().all()):
-            raise dpd.DataError(
-                f"{self.subject} or its gradient isn't finite. Check it for a division by 0, or a log of 0."
-            )
         for name, value in _attributes(objective).items():
             if value != before.get(name):
                 raise dpd.DataError(f"{self.subject} changes self.{name} {_KEEP_NO_STATE}")
@@ -162,19 +167,22 @@ class _Trial:
                 f"{_DECLARE_DEPENDENCE}"
             )
 
-    def require_any_padding(self, whole: Call, fills: Mapping[str, Any]) -> None:
+    def require_any_padding(self, whole: Call, fills: Mapping[str, Any], max_length: int) -> None:
         """Refuse a loss that depends on the padded length, which regrouping chooses anew on each layout."""
-        if all(name in fills for name in self._stand_in.batch) and _differ(
-            self._call(self.rows, fills).gradient, whole.gradient
-        ):
+        length = self._stand_in.batch["labels"].shape[-1]
+        # An objective may rely on the limit, as with a table of a weight for each position.
+        added = min(length, max_length - length)
+        if added <= 0 or not all(name in fills for name in self._stand_in.batch):
+            return
+        if _differ(self._call(self.rows, Padding(added, fills)).gradient, whole.gradient):
             raise dpd.DataError(
                 f"{self.subject} changes with more padding, which under data.regroup depends on the layout. Divide by "
                 "a row's trained tokens or by a constant, and not by its padded length as mean(-1) does."
             )
 
-    def _call(self, rows: list[int], fills: Mapping[str, Any] | None = None, where: str = "") -> Call:
+    def _call(self, rows: list[int], padding: Padding | None = None, where: str = "") -> Call:
         try:
-            return self._stand_in.call(rows, fills)
+            return self._stand_in.call(rows, padding)
         except Exception as error:
             raise failure(self.subject + where, error) from None
 

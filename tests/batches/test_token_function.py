@@ -144,14 +144,36 @@ def test_a_captured_tensor_whose_gradient_would_be_lost_is_refused(trains_head):
     assert gradients(total + captures.detach(), tensors)[0].any()
 
 
-def test_a_function_that_gives_other_results_in_the_backward_pass_is_refused():
+def masked(logits, mask):
+    return logits.index_fill(1, torch.tensor([0]), mask).log_softmax(-1)
+
+
+@pytest.mark.parametrize("mask", [0.0, -1e9, -torch.inf])
+def test_a_function_that_gives_other_results_in_the_backward_pass_is_refused(mask):
     tensors, labels = head_and_labels(True)
     outputs = Outputs(dpd.deferred_logits(*tensors), {"labels": labels})
     total = 0
     for temperature in (1, 4):
-        total += outputs.per_token(lambda logits: (logits / temperature).logsumexp(-1)).sum()  # noqa: B023
+        total += outputs.per_token(lambda logits: masked(logits / temperature, mask))[..., 1].sum()  # noqa: B023
     with pytest.raises(ValueError, match=r"gave other results.*functools.partial"):
         total.backward()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("is_deferred", [False, True])
+def test_each_cross_entropy_is_whole_whatever_became_of_an_earlier_one(is_deferred, mode):
+    tensors, labels = head_and_labels(True)
+    logits = dpd.deferred_logits(*tensors) if is_deferred else functional.linear(*tensors)
+    outputs = Outputs(logits, {"labels": labels})
+    with mode():
+        assert not outputs.cross_entropy().requires_grad
+    outputs.cross_entropy().mul_(2)
+    found = outputs.cross_entropy()
+
+    of_targets = functional.linear(*tensors)[:, :-1].transpose(1, 2)
+    expected = functional.cross_entropy(of_targets, labels.flatten(0, 1)[:, 1:], reduction="sum")
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(gradients(found, tensors), gradients(expected, tensors))
 
 
 @pytest.mark.parametrize("trains_head", [False, True])

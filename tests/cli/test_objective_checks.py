@@ -83,6 +83,10 @@ REFUSALS = [
     (DPO, [own("LateBound")], "such as a loop's variable"),
     (DPO, [own("Capturing")], "Pass it as a field"),
     (DPO, [own("Rewrapped")], "doesn't depend on the model"),
+    (DPO, [own("Overwriting")], "it changes batch['labels']"),
+    (DPO, [own("Replacing")], "it changes batch['labels']"),
+    (DPO, [own("WithScalarField")], "bind anything else to the function with functools.partial"),
+    (DPO, [own("AsDataclass"), "objective.beta=0.3"], "Give your class objective.arguments.beta"),
     (DPO, [own("OwnGenerator")], "only from the global generators"),
     (DPO, [own("OfLogits")], "Use per_token(function)"),
     (DPO, [own("OfInputs")], "the batch has ['labels'], and no 'input_ids'"),
@@ -120,9 +124,17 @@ def test_a_random_sum_is_never_taken_for_a_mean_and_is_said_to_be_unchecked(sett
     assert "draws random numbers, so it can't be checked" in caplog.text
 
 
-@pytest.mark.parametrize(("name", "regroups"), [("Caching", True), ("Focal", True), ("ByPaddedLength", False)])
+def test_a_loss_that_overflows_on_the_stand_in_is_said_to_be_unchecked(settings, caplog):
+    assert main(["check", str(DPO), *settings(own("Overflowing")), "--steps", "1"]) == 0
+    assert "isn't finite with random logits or scores, so it can't be checked" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "regroups"),
+    [("Caching", True), ("Focal", True), ("Decaying", True), ("ByPaddedLength", False)],
+)
 def test_an_unusual_sum_passes_every_check(settings, caplog, name, regroups):
-    overrides = settings(own(name), "train.micro_batch_size=2", f"data.regroup={regroups}")
+    overrides = settings(own(name), "train.micro_batch_size=2", f"data.regroup={regroups}", "data.sequence_length=40")
     assert main(["check", str(DPO), *overrides, "--steps", "1"]) == 0
     assert "can't be checked" not in caplog.text
 

@@ -43,7 +43,7 @@ def test_only_these_pages_have_examples():
         "checkpoints.md": 1,  # checkpoint/test_adopting.py
         "evaluation.md": 3,  # feed/test_metrics.py
         "models.md": 2,  # models/test_stored_weights.py and train/test_added_tokens.py
-        "objectives.md": 2,  # train/test_objectives.py
+        "objectives.md": 2,  # train/test_own_objectives.py
         "randomness.md": 2,  # sources/test_held_generators.py
         "sources.md": 21,  # for three of them, sources/test_libraries.py
         "speed.md": 1,

@@ -12,6 +12,7 @@ DPO = ROOT / "configs/dpo.yaml"
 REWARD = ROOT / "configs/reward.yaml"
 WHOLE = "model.lora=null"
 LORA = "model.lora={r: 4, lora_alpha: 8}"
+SHORT = "train={steps: 6, epochs: null, global_batch_size: 4, lr: 0.003, warmup_steps: 0, decay: none}"
 
 
 def pairs(count, start=0):

@@ -1,5 +1,6 @@
 """Objectives as users write them, right and wrong."""
 
+import dataclasses
 import random
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.nn import functional
 
-from ds_pipeline_data.train.objectives import Objective
+from ds_pipeline_data.train.objectives import DPO, Objective
 
 
 class Rating(Objective):
@@ -290,3 +291,49 @@ class SharingTerms(SimPO):
         terms = torch.tensor(len(batch["labels"]))
         dist.all_reduce(terms)
         return terms
+
+
+class Overwriting(SimPO):
+    def loss(self, outputs, batch):
+        batch["labels"].clamp_(min=0)
+        return super().loss(outputs, batch)
+
+
+class Replacing(SimPO):
+    def loss(self, outputs, batch):
+        batch["labels"] = batch["labels"].clamp(min=0)
+        return super().loss(outputs, batch)
+
+
+class WithScalarField(SimPO):
+    def loss(self, outputs, batch):
+        return outputs.per_token(lambda logits, temperature: (logits / temperature).logsumexp(-1), 2.0).sum()
+
+
+class Decaying(SimPO):
+    """It has a weight for each position up to the tests' sequence length."""
+
+    def loss(self, outputs, batch):
+        log_probs = outputs.log_probs()
+        return -(log_probs * 0.98 ** torch.arange(40)[: log_probs.shape[-1]]).sum()
+
+
+class Overflowing(SimPO):
+    def loss(self, outputs, batch):
+        return outputs.log_probs().sum(-1).mul(-100).exp().sum()
+
+
+@dataclasses.dataclass
+class AsDataclass(DPO):
+    """DPO, with a metric in numpy's numbers."""
+
+    beta: float = 0.1
+
+    def loss(self, outputs, batch):
+        total, metrics = super().loss(outputs, batch)
+        return total, {**metrics, "half": (np.float32(0.5) * len(batch["labels"]), np.int64(len(batch["labels"])))}
+
+
+def single_pairs():
+    """A list, whose items are taken for micro-batches unless `data.item` says otherwise."""
+    return list(pair_rows(40))

@@ -56,6 +56,23 @@ def run_config(config, output_dir, *overrides):
     return outcome
 
 
+class Runs:
+    """Starts runs in one folder, on every rank of a launch."""
+
+    def __init__(self, root, common):
+        self.root = root
+        self.common = common
+
+    def __call__(self, name, config, *overrides):
+        overrides = [word.replace("ROOT", str(self.root)) for word in overrides]
+        return run_config(config, self.root / name, *self.common, *overrides)
+
+    def on_rank_zero(self, action):
+        if dist.get_rank() == 0:
+            action()
+        dist.barrier()
+
+
 def after_recording(step, action):
     """While this is entered, rank 0 calls `action` once it has recorded `step`."""
     record = RunFolder.record

@@ -13,21 +13,19 @@ import torch.distributed as dist
 import transformers
 from commands import ask
 from harness import launch
-from manual import examples
 from peft_oracle import base_model, with_adapter
 from torch.nn import functional
 from toy_corpora import sums, write_lines
 from toy_families import save_family
-from toy_pairs import DPO, LORA, REWARD, WHOLE, answer_log_probs, as_conversations, pairs, save_base, settings_in
+from toy_pairs import DPO, LORA, REWARD, SHORT, WHOLE, answer_log_probs, as_conversations, pairs, settings_in
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
-from yaml_runs import by_name, run_config
+from yaml_runs import Runs
 
 import ds_pipeline_data as dpd
 from ds_pipeline_data.corpus import load_tokenizer
 from ds_pipeline_data.train.run.folder import RunFolder
 from ds_pipeline_data.train.run.reference_files import ReferenceFile
 
-SHORT = "train={steps: 6, epochs: null, global_batch_size: 4, lr: 0.003, warmup_steps: 0, decay: none}"
 HALFWAY = "train.steps=3"
 MIXED = "data.sources.chats={path: ROOT/chats.jsonl, weight: 0.5}"
 STREAMED = "data.sources.pairs.streaming=true"
@@ -66,23 +64,6 @@ SINGLE = {
         "data.sources.pairs={path: null, factory: 'user_objectives:pair_rows', arguments: {count: 4}}",
     ),
 }
-
-
-class Runs:
-    """Starts runs in one folder, on every rank of a launch."""
-
-    def __init__(self, root, common):
-        self.root = root
-        self.common = common
-
-    def __call__(self, name, config, *overrides):
-        overrides = [word.replace("ROOT", str(self.root)) for word in overrides]
-        return run_config(config, self.root / name, *self.common, *overrides)
-
-    def on_rank_zero(self, action):
-        if dist.get_rank() == 0:
-            action()
-        dist.barrier()
 
 
 @pytest.fixture(scope="module")
@@ -360,90 +341,7 @@ def test_the_time_limit_the_stop_file_and_a_signal_stop_the_reference_and_it_goe
     assert finished.losses == pytest.approx(unstopped.losses, abs=1e-5)
 
 
-# Early stopping, and an objective of one's own
-
-
-WRONG = {
-    "Mean": "isn't a sum over the rows",
-    "SharingLoss": "its loss failed: it communicates with other ranks, in c10d.allreduce_",
-    "SharingTerms": "its loss_terms failed: it communicates with other ranks",
-}
-
-
-def wrong_objectives(run):
-    return {name: run(name, DPO, f"objective.type=user_objectives:{name}") for name in WRONG}
-
-
-def test_a_launch_refuses_a_mean_and_an_objective_that_would_wait_for_other_ranks_on_every_rank(run):
-    for name, outcomes in by_name(launch(2, wrong_objectives, run)).items():
-        assert [(one.code, one.steps, WRONG[name] in one.log) for one in outcomes] == [(1, [], True)] * 2, outcomes
-
-
-def unusual_objectives(run):
-    noisy = [DPO, "objective.type=user_objectives:Noisy", "train.steps=4"]
-    whole = run("noisy", *noisy)
-    run("noisy_resumed", *noisy, "train.steps=2")
-    found = {"noisy": whole, "resumed": run("noisy_resumed", *noisy)}
-    weighted = ["data.sources.pairs.path=ROOT/weighted.jsonl", "data.sources.pairs.packing=none", "eval=null"]
-    weighted += ["data.shuffle=false", "data.regroup=false", "train.micro_batch_size=1"]
-    for name in ("Weighted", "Guarded", "GuardedAfterwards"):
-        found[name] = run(name, DPO, *weighted, f"objective.type=user_objectives:{name}")
-    split_backward = [WHOLE, "train.steps=3", "train.pipeline_schedule=zero_bubble", "eval=null"]
-    split_backward += ["model.name=ROOT/capped"]
-    for name in ("Focal", "FocalFromLogits", "FocalCompiled"):
-        found[name] = run(name, DPO, *split_backward, f"objective.type=user_objectives:{name}")
-    for steps in (2, 4):
-        found["OfStep"] = run(
-            "step", DPO, "objective.type=user_objectives:OfStep", "eval.every=2", f"train.steps={steps}"
-        )
-    return found
-
-
-@pytest.fixture(scope="module")
-def unusual(run):
-    records = [{"text": "abc" * (1 + number % 3), "weight": number % 2 / 64} for number in range(40)]
-    write_lines(run.root / "weighted.jsonl", records)
-    # Its logits are capped by the model's own forward, which must not count as a tensor that the function captured.
-    save_base(run.root / "capped", "gemma3_text")
-    return launch(2, unusual_objectives, run).results[0]
-
-
-def test_a_loss_that_draws_from_any_global_generator_repeats_and_resumes_exactly(unusual):
-    assert unusual["resumed"].steps == [1, 2, 3, 4]
-    assert unusual["resumed"].losses == unusual["noisy"].losses
-
-
-@pytest.mark.parametrize("name", ["Guarded", "GuardedAfterwards"])
-def test_a_constant_zero_trains_like_a_computed_one_also_in_the_first_micro_batch(unusual, name):
-    assert unusual[name].code == 0, unusual[name].log
-    assert len(unusual[name].losses) > 1
-    assert unusual[name].losses == unusual["Weighted"].losses
-
-
-def test_a_fields_gradient_reaches_the_model_with_the_backward_pass_in_two_halves(unusual):
-    found, expected = (
-        [value for line in unusual[name].metrics for value in (line["loss"], line["grad_norm"])]
-        for name in ("Focal", "FocalFromLogits")
-    )
-    assert len(found) == 6
-    assert found == pytest.approx(expected, rel=1e-4)
-
-
-def test_a_compiled_function_is_still_compiled_after_its_trial(unusual):
-    assert unusual["FocalCompiled"].losses == pytest.approx(unusual["Focal"].losses, rel=1e-5)
-    assert unusual["FocalCompiled"].metrics[0]["graphs"] >= 1
-
-
-def test_an_objective_gets_the_steps_number_in_training_and_evaluation_across_a_resume(unusual):
-    lines = unusual["OfStep"].metrics
-    assert [line["seen_step"] for line in lines if "loss" in line] == [1, 2, 3, 4]
-    assert [line["eval"]["held_out"]["seen_step"] for line in lines if "eval" in line] == [2, 4]
-
-
-def test_an_objectives_own_terms_arent_called_tokens(unusual):
-    first = unusual["Weighted"].metrics[0]
-    assert 0 < first["terms"] < 1
-    assert not {"tokens", "total_tokens", "tokens_per_second"} & set(first)
+# Early stopping
 
 
 def stopping_early(run):
@@ -464,44 +362,3 @@ def test_a_run_ends_for_good_when_its_best_hasnt_improved_counting_across_resume
         assert "held_out.loss hasn't improved in 3 evaluations" in outcome.log
         assert "Finished at step 4" in outcome.log
     assert RunFolder(run.root / "impatient").best()[0].step == 1
-
-
-def distilling(folder, cache):
-    os.chdir(folder)
-    plain = ["data.shuffle=false", "data.sources.taught.packing=none", "data.regroup=true"]
-    plain.append("deepspeed.gradient_clipping=1.0")
-    return [
-        run_config("distill.yaml", folder / name, cache, *more) for name, more in (("packed", []), ("plain", plain))
-    ]
-
-
-def test_the_guides_distillation_trains_as_plain_torch_does(tmp_path, cache, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    objective, storing = examples("objectives.md", "Write your own")
-    assert len((objective + storing).splitlines()) < 60
-    (tmp_path / "distill.py").write_text(objective)
-    (tmp_path / "distill.yaml").write_text(*examples("objectives.md", "Write your own", "yaml"))
-    student = base_model(save_base(tmp_path / "student"))
-    teacher = base_model(save_base(tmp_path / "teacher", "qwen3"))
-    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "student")
-    texts = [pair["answer"] for pair in sums(32)]
-    exec(storing, {"texts": texts, "tokenizer": tokenizer, "teacher": teacher})
-    assert ask(capsys, "check", "distill.yaml", cache, "--steps", 1)["objective"]["metrics"] == ["kl"]
-    packed, plain = launch(2, distilling, tmp_path, cache).results[0]
-
-    optimizer = torch.optim.AdamW(student.parameters(), lr=1e-3, betas=(0.9, 0.95), weight_decay=0)
-    for step, line in enumerate(plain.metrics):
-        rows = [torch.tensor(tokenizer(text).input_ids) for text in texts[4 * step : 4 * step + 4]]
-        ours, theirs = (torch.cat([model(row[None]).logits[0, :-1] for row in rows]) for model in (student, teacher))
-        top = theirs.detach().topk(8)
-        divergence = functional.kl_div(
-            ours.log_softmax(-1).gather(-1, top.indices), top.values.softmax(-1), reduction="batchmean"
-        )
-        loss = 0.9 * divergence + 0.1 * functional.cross_entropy(ours, torch.cat([row[1:] for row in rows]))
-        assert (line["loss"], line["kl"]) == pytest.approx((loss.item(), divergence.item()), abs=1e-4)
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(student.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-    assert packed.steps == plain.steps == list(range(1, 9))
-    assert packed.metrics[-1]["kl"] < packed.metrics[0]["kl"]

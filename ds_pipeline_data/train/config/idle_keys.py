@@ -79,10 +79,10 @@ def check_padding_keys(config: Config, packings: list[str | None], pads_rows: bo
             _refuse_changed(config, key, "nothing is padded without data.pad, or packing: none")
 
 
-def _refuse_changed(config: Config, key: str, reason: str) -> None:
+def _refuse_changed(config: Config, key: str, reason: str, remedy: str = "Leave it out") -> None:
     value = operator.attrgetter(key)(config)
     if value != operator.attrgetter(key)(Config()):
-        raise DataError(f"{key} is {value!r:.200}, which would do nothing: {reason}. Leave it out.")
+        raise DataError(f"{key} is {value!r:.200}, which would do nothing: {reason}. {remedy}.")
 
 
 def _check_objective_keys(config: Config) -> None:
@@ -91,7 +91,8 @@ def _check_objective_keys(config: Config) -> None:
     for key in fields_of(ObjectiveConfig):
         if key not in ("type", *used):
             takes = f", which takes objective.{' and objective.'.join(used)}" if used else ""
-            _refuse_changed(config, f"objective.{key}", f"objective.type is {name}{takes}")
+            remedy = "Leave it out" if name in NAMED_OBJECTIVES else f"Give your class objective.arguments.{key}"
+            _refuse_changed(config, f"objective.{key}", f"objective.type is {name}{takes}", remedy)
 
 
 def _check_optimizer_keys(config: Config, given_train: object) -> None:

@@ -21,8 +21,11 @@ class DPO(Objective):
     # The reference has none, so it would only add noise to the rewards.
     dropout = False
     metrics = PREFERENCE_METRICS
+    # Also for a subclass whose constructor doesn't call this one, as a dataclass's doesn't.
+    beta = 0.1
+    _is_ipo = False
 
-    def __init__(self, beta: float = 0.1, loss: str = "sigmoid") -> None:
+    def __init__(self, beta: float = beta, loss: str = "sigmoid") -> None:
         if loss not in ("sigmoid", "ipo"):
             raise ValueError(f"loss is {loss!r}. Use sigmoid or ipo.")
         if not beta > 0:

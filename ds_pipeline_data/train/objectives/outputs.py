@@ -45,6 +45,7 @@ class Outputs:
         # Set only for a score head.
         self._pad_token = pad_token
         self._cross_entropy: torch.Tensor | None = None
+        self._is_for_gradient = torch.is_grad_enabled()
 
     @property
     def reference(self) -> torch.Tensor:
@@ -64,9 +65,11 @@ class Outputs:
         self._require_logits()
         if self._cross_entropy is None:
             one: Any = 1.0
-            # Kept, because deferred logits have only one gradient to give.
-            self._cross_entropy = dpd.causal_lm_loss(self._take_result(), (self._labels, one))
-        return self._cross_entropy
+            # Kept, because deferred logits have only one gradient to give. So it needs its graph even if the first
+            # caller is a metric that has turned gradients off, and each caller gets a copy to change as it likes.
+            with torch.inference_mode(False), torch.set_grad_enabled(self._is_for_gradient):
+                self._cross_entropy = dpd.causal_lm_loss(self._take_result(), (self._labels, one))
+        return self._cross_entropy.clone()
 
     def log_probs(self) -> torch.Tensor:
         """Return each trained token's log-probability."""
@@ -77,9 +80,9 @@ class Outputs:
         """Return `function(logits, *fields)` for each trained token.
 
         Args:
-            function: It gets float32 logits of the shape (tokens, vocabulary) for some of the tokens, and their entries
-                of `fields`. It returns an entry for each, which depends on that token alone. It may run again in the
-                backward pass, where it draws the same numbers from the global generators and must give the same.
+            function: It gets float32 logits of the shape (tokens, vocabulary) for some of the tokens, or for none, and
+                their entries of `fields`. It returns an entry for each, which depends on that token alone. It may run
+                again in the backward pass, where it draws the same random numbers and must give the same results.
             *fields: Tensors with an entry for each token, such as the batch's. Whatever else than the logits is to get
                 a gradient must be among them.
         """
@@ -116,10 +119,10 @@ class Outputs:
         return self._result
 
     def _as_sequences(self, field: torch.Tensor) -> torch.Tensor:
-        if field.shape[: len(self._shape)] != self._shape:
+        if not isinstance(field, torch.Tensor) or field.shape[: len(self._shape)] != self._shape:
             raise ValueError(
-                f"a field has the shape {list(field.shape)}, and the labels {list(self._shape)}. Give an entry for "
-                "each token."
+                f"a field is {kind_of(field)}, and the labels have the shape {list(self._shape)}. Give a tensor with "
+                "an entry for each token, and bind anything else to the function with functools.partial."
             )
         return field.flatten(0, len(self._shape) - 2)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from numbers import Real
 from typing import Any, NoReturn
 
 import torch
@@ -142,7 +143,7 @@ def _is_sum_and_count(value: Any) -> bool:
     return (
         isinstance(value, tuple)
         and len(value) == 2
-        and all(not part.ndim if isinstance(part, torch.Tensor) else isinstance(part, int | float) for part in value)
+        and all(not part.ndim if isinstance(part, torch.Tensor) else isinstance(part, Real) for part in value)
     )
 
 

@@ -37,6 +37,13 @@ class Call(NamedTuple):
     is_random: bool
 
 
+class Padding(NamedTuple):
+    """How many more positions each row gets, and each field's value at them."""
+
+    positions: int
+    fills: Mapping[str, Any]
+
+
 class StandIn:
     """Random hidden states and a random head, for one micro-batch. No method leaves a trace in the global generators.
 
@@ -70,23 +77,23 @@ class StandIn:
 
     def terms(self, rows: list[int]) -> tuple[float, bool]:
         """Return `loss_terms` for these rows of the micro-batch, and whether it drew from a global generator."""
-        with _without_other_ranks():
-            terms, is_random = self._watching_draws(lambda: self._objective.loss_terms(self._batch_of(rows, None)))
+        batch = self._batch_of(rows, None)
+        with _without_other_ranks(), _read_only(batch):
+            terms, is_random = self._watching_draws(lambda: self._objective.loss_terms(batch))
         return float(terms), is_random
 
-    def call(self, rows: list[int], fills: Mapping[str, Any] | None = None) -> Call:
-        """Take the loss and its gradients for these rows. With `fills`, they are padded to twice their length."""
-        batch = self._batch_of(rows, fills)
+    def call(self, rows: list[int], padding: Padding | None = None) -> Call:
+        """Take the loss and its gradients for these rows of the micro-batch."""
+        batch = self._batch_of(rows, padding)
         leaves: list[torch.Tensor] = []
 
         def new_result() -> Any:
             leaves.append(self._hidden.clone().requires_grad_())
-            padding = batch["labels"].shape[-1] - self._hidden.shape[-2]
-            return self._result(functional.pad(leaves[-1][rows], (0, 0, 0, padding)))
+            return self._result(functional.pad(leaves[-1][rows], (0, 0, 0, padding.positions if padding else 0)))
 
         reference = None if self._reference is None else self._reference[rows]
         outputs = _SeparateOutputs(new_result, batch, reference, self._pad_token)
-        with _without_other_ranks():
+        with _without_other_ranks(), _read_only(batch):
             (loss, metrics), is_random = self._watching_draws(lambda: take_loss(self._objective, outputs, batch))
             if loss.requires_grad:
                 loss.backward()
@@ -97,12 +104,15 @@ class StandIn:
         sums = {name: (_number(total), _number(count)) for name, (total, count) in metrics.items()}
         return Call(_number(loss), uses, sum(uses, zeros), sums, is_random)
 
-    def _batch_of(self, rows: list[int], fills: Mapping[str, Any] | None) -> Batch:
+    def _batch_of(self, rows: list[int], padding: Padding | None) -> Batch:
         fields = {name: field[rows] for name, field in self.batch.items()}
         shape = fields["labels"].shape
         for name, field in fields.items():
-            if fills is not None and field.shape[: len(shape)] == shape:
-                fields[name] = torch.cat([field, torch.full_like(field, fills[name])], dim=len(shape) - 1)
+            if padding is not None and field.shape[: len(shape)] == shape:
+                added = field.new_full(
+                    (*shape[:-1], padding.positions, *field.shape[len(shape) :]), padding.fills[name]
+                )
+                fields[name] = torch.cat([field, added], dim=len(shape) - 1)
         return batch_of(self._objective, tuple(fields.values()))
 
     def _result(self, hidden: torch.Tensor) -> Any:
@@ -146,6 +156,18 @@ def _without_other_ranks() -> Iterator[None]:
     # torch.compile would fail under a dispatch mode, or give up on the user's function for the rest of the run.
     with torch.compiler.set_stance("force_eager"), _RefusingCommunication():
         yield
+
+
+@contextmanager
+def _read_only(batch: Batch) -> Iterator[None]:
+    """Raise at its end if a field of the batch has been replaced, or written to."""
+    before = [(name, field, upstream.version_of(field)) for name, field in batch.items()]
+    yield
+    for name, field, version in before:
+        if batch.get(name) is not field or upstream.version_of(field) != version:
+            raise dpd.DataError(
+                f"it changes batch[{name!r}], which `outputs` and the count of terms read too. Change a clone of it."
+            )
 
 
 def _next_draws(device: torch.device) -> list[float]:
