@@ -4,7 +4,8 @@ Unlike a sum of cross-entropies, its results may enter a loss in any way, so the
 backward pass. That computes each chunk's logits again, unless the head is frozen and a token's result is one number.
 Then the result's derivative by the token's hidden state is kept from the forward pass, and only has to be scaled.
 
-So autograd never sees the function itself. One whose gradient would then be wrong is refused.
+Either way the function isn't part of the loss's graph. So two kinds would get a wrong gradient, and are refused: one
+that captures a tensor which depends on the model, and one that gives other results when it runs again.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -109,7 +110,7 @@ class TokenFunction:
         return results
 
     def receive(self, of_results: torch.Tensor) -> None:
-        """Take the gradient of the results, for the three methods below."""
+        """Keep the gradient of the results, from which those of the fields and the head are computed."""
         if self._has_other_inputs:
             raise ValueError(
                 "the function of per_token uses a tensor that depends on the model and isn't among its arguments, so "
@@ -133,7 +134,10 @@ class TokenFunction:
         return (self._slopes * self._of_results[:, None]).to(self._slopes.dtype)
 
     def output_gradients(self) -> Iterator[tuple[torch.Tensor, Sequence[torch.Tensor]]]:
-        """If it hasn't, yield each chunk's indices, and its gradient for the head's output as a sequence of one."""
+        """Yield each chunk's indices and, as a sequence of one, its gradient for the head's output.
+
+        Nothing is yielded if `hidden_gradient` has the gradient already.
+        """
         if self._slopes is None:
             yield from self._differentiate(lambda run: [run.outputs])
 

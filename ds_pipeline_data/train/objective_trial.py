@@ -188,7 +188,7 @@ class _Trial:
 
 
 def _attributes(objective: Objective) -> dict[str, str]:
-    """Return the objective's numbers, tensors and containers as text, which stays as it is when they change."""
+    """Return a snapshot of the objective's numbers, tensors and containers. Being text, no later call can alter it."""
     return {name: repr(value) for name, value in vars(objective).items() if isinstance(value, Number | Collection)}
 
 

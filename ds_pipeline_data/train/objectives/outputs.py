@@ -83,8 +83,8 @@ class Outputs:
             function: It gets float32 logits of the shape (tokens, vocabulary) for some of the tokens, or for none, and
                 their entries of `fields`. It returns an entry for each, which depends on that token alone. It may run
                 again in the backward pass, where it draws the same random numbers and must give the same results.
-            *fields: Tensors with an entry for each token, such as the batch's. Whatever else than the logits is to get
-                a gradient must be among them.
+            *fields: Tensors with an entry for each token, such as the batch's. Gradients flow only through the
+                logits and these, so pass here any other tensor that depends on the model.
         """
         return self._per_token(partial(_for_each_token, function), fields, is_trusted=False)
 
